@@ -1,0 +1,1 @@
+"""Joins requests into batches that the model takes, and decides when they run."""

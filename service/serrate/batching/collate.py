@@ -1,0 +1,92 @@
+"""Rows into padded batches, and a batch's scores back to their requests."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from serrate.errors import InvalidRequest
+from serrate.rows import Column, Rows, Scores, join, offsets_of, with_lengths
+from serrate.signature import IdCount, Signature
+
+
+@dataclass(slots=True)
+class Batch:
+    rows: Rows  # the parts in order, then the padding
+    counts: list[int]  # rows in each part
+    padding: int  # rows that nobody asked for
+
+    def split(self, scores: Scores) -> list[Scores]:
+        """Each part's scores, without the padding."""
+        if len(self.counts) == 1 and not self.padding:
+            return [scores]
+        spans = list(pairwise(accumulate(self.counts, initial=0)))
+        parts: list[Scores] = [{} for _ in spans]
+        for name, (values, lengths) in scores.items():
+            if lengths is None:
+                for part, (start, end) in zip(parts, spans, strict=True):
+                    part[name] = Column(values[start:end])
+            else:
+                offsets = offsets_of(lengths)
+                for part, (start, end) in zip(parts, spans, strict=True):
+                    part[name] = Column(values[offsets[start] : offsets[end]], lengths[start:end])
+        return parts
+
+
+def collate(parts: Sequence[Rows], signature: Signature) -> Batch:
+    """Join `parts` and pad them up to the smallest batch that the model takes.
+
+    Missing ids go into a padding row, where they can't reach a score. The caller keeps the parts within the
+    model's maximums, and leaves a row free wherever ids may be missing (`row_capacity`).
+    """
+    rows, shapes = join(parts), signature.shapes
+    counts = [len(part) for part in parts]
+    padding = max(0, shapes.min_rows - len(rows))
+    missing = [(bound, bound.least - ids_in(rows, bound)) for bound in shapes.id_counts if bound.least]
+    if any(short > 0 for _, short in missing):
+        padding = max(padding, 1)
+    if not padding:
+        return Batch(rows, counts, 0)
+    lengths = np.tile(np.array([feature.min_length for feature in signature.sparse], np.int64), (padding, 1))
+    for bound, short in missing:
+        roomiest = max(bound.features, key=lambda f: signature.sparse[f].max_length or bound.least)
+        lengths[-1, roomiest] += max(0, short - lengths[:, bound.features].sum())
+    return Batch(join([rows, with_lengths(signature, lengths)]), counts, padding)
+
+
+def concatenate(pieces: Sequence[Scores]) -> Scores:
+    """The scores of a request that ran in several pieces."""
+    if len(pieces) == 1:
+        return pieces[0]
+    scores = {}
+    for name in pieces[0]:
+        values, lengths = zip(*[piece[name] for piece in pieces], strict=True)
+        scores[name] = Column(np.concatenate(values), None if lengths[0] is None else np.concatenate(lengths))
+    return scores
+
+
+def ids_in(rows: Rows, bound: IdCount) -> int:
+    """How many ids `rows` put into the argument that `bound` limits."""
+    return int(rows.lengths[rows.index[:, bound.features]].sum())
+
+
+def row_capacity(signature: Signature) -> int | None:
+    """The most rows of requests in one batch. It is 0 where only a request of the exact shape fits."""
+    shapes = signature.shapes
+    if shapes.max_rows is None:
+        return None
+    return shapes.max_rows - any(bound.least for bound in shapes.id_counts)
+
+
+def require_exact_fit(rows: Rows, signature: Signature) -> None:
+    """Refuse a request that must run as it is, but does not have a shape that the model takes."""
+    shapes = signature.shapes
+    sizes = [("rows", len(rows), shapes.min_rows, shapes.max_rows)]
+    sizes += [(f"ids in {b.argument!r}", ids_in(rows, b), b.least, b.most) for b in shapes.id_counts]
+    for what, found, least, most in sizes:
+        if found < least or (most is not None and found > most):
+            takes = f"at least {least}" if most is None else f"exactly {most}" if least == most else f"{least} to {most}"
+            raise InvalidRequest(
+                f"this model can't have a request padded or split, and takes {takes} {what}; the request has {found}"
+            )

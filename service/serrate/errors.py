@@ -1,0 +1,73 @@
+"""Everything that can go wrong, by kind. Only `serrate.http` knows which status each one gets."""
+
+from typing import ClassVar
+
+
+class SerrateError(Exception):
+    """Its message says what is wrong, where, and what to do."""
+
+
+class LoadError(SerrateError):
+    """A model can't be served."""
+
+
+class ConfigError(SerrateError):
+    """A setting or a config file is wrong."""
+
+
+class RequestError(SerrateError):
+    """One request gets no scores. `path` points into it, where there is such a place."""
+
+    code: ClassVar[str]
+
+    def __init__(self, message: str, path: str | None = None) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+class MalformedBody(RequestError):
+    code = "malformed_body"
+
+
+class ModelNotFound(RequestError):
+    code = "model_not_found"
+
+
+class TooLarge(RequestError):
+    code = "too_large"
+
+
+class UnsupportedMediaType(RequestError):
+    code = "unsupported_media_type"
+
+
+class UnknownFeature(RequestError):
+    code = "unknown_feature"
+
+
+class MissingFeature(RequestError):
+    code = "missing_feature"
+
+
+class IdOutOfRange(RequestError):
+    code = "id_out_of_range"
+
+
+class InvalidRequest(RequestError):
+    code = "invalid_request"
+
+
+class Overloaded(RequestError):
+    code = "overloaded"
+
+
+class ModelError(RequestError):
+    code = "model_error"
+
+
+class NotReady(RequestError):
+    code = "not_ready"
+
+
+class DeadlineExceeded(RequestError):
+    code = "deadline_exceeded"

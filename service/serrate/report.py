@@ -1,0 +1,30 @@
+"""What loading found out about a model, for people to read. Plain data."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TableReport:
+    name: str
+    rows: int
+    width: int
+    dtype: str
+    bytes: int
+    features: tuple[str, ...]
+    """Those whose ids reach the table unchanged."""
+    fused: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    device: str
+    path: str
+    """`fused`, `partly fused` or `plain`."""
+    reason: str
+    """Why it takes that path."""
+    tables: tuple[TableReport, ...]
+    weight_bytes: int
+    """Tables included."""
+    torch_version: str
+    """Of the torch that wrote the archive."""
+    warnings: tuple[str, ...]

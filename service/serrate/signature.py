@@ -1,0 +1,92 @@
+"""What a model takes and gives. Plain data: no torch, no HTTP."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class SparseFeature:
+    """A list of ids per row, perhaps with a weight for each."""
+
+    name: str
+    ids: int | None = None
+    """Ids run from 0 to `ids - 1`. None where any value of `dtype` goes."""
+    weighted: bool = False
+    dtype: str = "int64"
+    min_length: int = 0
+    max_length: int | None = None
+    kjt: str | None = None
+    """The KeyedJaggedTensor argument that holds the feature, if one does."""
+    key: str | None = None
+    """Its key there, which is `name` unless two arguments use the same one."""
+    pooled_once: bool = False
+    """Whether a bag costs one lookup however many rows point to it."""
+
+
+@dataclass(frozen=True)
+class DenseFeature:
+    """A tensor of one shape per row."""
+
+    name: str
+    shape: tuple[int, ...] = ()
+    dtype: str = "float32"
+    """A NumPy name, or `bfloat16`."""
+    ids: int | None = None
+    """Set where the values index a table: they then run from 0 to `ids - 1`."""
+
+    @cached_property
+    def array_dtype(self) -> np.dtype[np.generic]:
+        """NumPy has no bfloat16, so that travels as float32."""
+        return np.dtype("float32" if self.dtype == "bfloat16" else self.dtype)
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    shape: tuple[int, ...] = ()
+    """The shape of a row's entry, or of each item in it where the output is jagged."""
+    dtype: str = "float32"
+    jagged: bool = False
+
+
+@dataclass(frozen=True)
+class IdCount:
+    """A bound that the export puts on the number of ids in one argument, over a whole batch."""
+
+    argument: str
+    features: tuple[int, ...]
+    """Positions in `Signature.sparse`."""
+    least: int = 0
+    most: int | None = None
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The batches that a model takes."""
+
+    min_rows: int = 1
+    max_rows: int | None = None
+    id_counts: tuple[IdCount, ...] = ()
+    rows_independent: bool = True
+    """False where a row's score depends on the others: requests then run alone, unpadded and unsplit."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    sparse: tuple[SparseFeature, ...] = ()
+    dense: tuple[DenseFeature, ...] = ()
+    outputs: tuple[Output, ...] = ()
+    shapes: Shapes = field(default_factory=Shapes)
+
+    @cached_property
+    def weighted(self) -> bool:
+        return any(feature.weighted for feature in self.sparse)
+
+    @cached_property
+    def expanded(self) -> NDArray[np.bool_] | None:
+        """(features,): whose bags are copied out for every row that points to them. None if nobody's are."""
+        mask = np.array([not feature.pooled_once for feature in self.sparse], dtype=np.bool_)
+        return mask if mask.any() else None
