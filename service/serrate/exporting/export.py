@@ -1,0 +1,34 @@
+"""`serrate.export`."""
+
+import os
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import nn
+
+from serrate.exporting.example import Example
+from serrate.exporting.trace import trace
+from serrate.exporting.twin import twin_of
+
+
+def export(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str]) -> Path:
+    """Write `model` to `path` as an archive that takes any number of rows and of ids, and return the path.
+
+    `example_inputs` is a tuple of the arguments of `forward`, or a dict of them by name. One row is enough.
+    Neither it nor `model` is changed.
+    """
+    target = Path(path)
+    eager = twin_of(model)
+    example = Example(eager, example_inputs)
+    program = trace(twin_of(eager), example)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # The draft lies beside the target, so that one rename publishes it whole.
+    with TemporaryDirectory(prefix=".exporting-", dir=target.parent) as folder:
+        draft = Path(folder, "model.pt2")
+        torch.export.save(program, draft)
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(target)
+    return target

@@ -1,0 +1,80 @@
+"""Gives TorchRec's modules the form of its IR, whose own package is in no wheel."""
+
+import json
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchrec import EmbeddingBagCollection, KeyedJaggedTensor, KeyedTensor
+from torchrec.modules.embedding_modules import get_embedding_names_by_table
+from torchrec.modules.regroup import KTRegroupAsDict
+
+
+def encapsulate(model: nn.Module) -> tuple[str, ...]:
+    """Turn each embedding bag collection in `model` into a described placeholder, and return their names.
+
+    `model` can only be traced after this. A subclass with a `forward` of its own is traced as it is.
+    """
+    _define_placeholder()
+    names = []
+    for name, module in model.named_modules():
+        forward = getattr(module.forward, "__func__", None)
+        if forward is KTRegroupAsDict.forward:
+            module.forward = MethodType(_regroup, module)
+        elif forward is EmbeddingBagCollection.forward and name:
+            module.forward = MethodType(_look_up, module)
+            module.register_buffer("ir_metadata", _describe(module), persistent=False)
+            names.append(name)
+    return tuple(names)
+
+
+def _define_placeholder() -> None:
+    if hasattr(torch.ops.torchrec, "ir_emb_lookup"):
+        return
+
+    @torch.library.custom_op("torchrec::ir_emb_lookup", mutates_args=())
+    def placeholder(tensors: list[Tensor | None], batch_size: int, dims: list[int]) -> list[Tensor]:
+        raise RuntimeError("torchrec::ir_emb_lookup stands for a lookup and can't run; load the archive with serrate")
+
+    @placeholder.register_fake
+    def _(tensors: list[Tensor | None], batch_size: int, dims: list[int]) -> list[Tensor]:
+        return [torch.empty(batch_size, dim) for dim in dims]
+
+
+def _look_up(collection: Any, features: KeyedJaggedTensor) -> KeyedTensor:
+    tables = collection.embedding_bag_configs()
+    keys = [name for names in get_embedding_names_by_table(tables) for name in names]
+    widths = [table.embedding_dim for table in tables for _ in table.feature_names]
+    tensors = [features.values(), features.weights_or_none(), features.lengths_or_none(), features.offsets_or_none()]
+    pooled = torch.ops.torchrec.ir_emb_lookup(tensors, features.stride(), widths)
+    return KeyedTensor(keys=keys, length_per_key=widths, values=torch.cat(pooled, dim=1))
+
+
+def _regroup(regroup: Any, keyed_tensors: list[KeyedTensor]) -> dict[str, Tensor]:
+    """The same result from plain slices. TorchRec's own way builds fbgemm's tables on its first call."""
+    pooled = {key: tensor for keyed in keyed_tensors for key, tensor in keyed.to_dict().items()}
+    groups = [torch.cat([pooled[key] for key in group], dim=1) for group in regroup._groups]
+    return dict(zip(regroup._keys, regroup.embedding_cast(groups), strict=True))
+
+
+def _describe(collection: Any) -> Tensor:
+    tables = [
+        {
+            "name": table.name,
+            "num_embeddings": int(table.num_embeddings),
+            "embedding_dim": int(table.embedding_dim),
+            "data_type": table.data_type.value,
+            "feature_names": list(table.feature_names),
+            "weight_init_max": table.weight_init_max,
+            "weight_init_min": table.weight_init_min,
+            "need_pos": table.need_pos,
+            "pooling": table.pooling.value,
+        }
+        for table in collection.embedding_bag_configs()
+    ]
+    description = {
+        "typename": "torchrec.modules.embedding_modules.EmbeddingBagCollection",
+        "metadata_dict": {"tables": tables, "is_weighted": collection.is_weighted(), "device": "cpu"},
+    }
+    return torch.frombuffer(bytearray(json.dumps(description).encode()), dtype=torch.uint8).clone()
