@@ -1,0 +1,135 @@
+"""The last step of both readers: limits, id ranges and list lengths are checked here, on the flat arrays."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from serrate.errors import IdOutOfRange, InvalidRequest, TooLarge
+from serrate.rows import Array, Rows, offsets_of
+from serrate.signature import DenseFeature, Signature, SparseFeature
+from serrate.wire.request import Limits
+from serrate.wire.wording import nearest, shown
+
+UINT64 = np.dtype(np.uint64)
+HARMLESS_CELLS = 2**20  # always admitted, so that a tight limit on ids does not also shut out wide models
+
+
+class Paths:
+    """Where a reader found each value. This one kept no record."""
+
+    def of_bag(self, bag: int, item: int | None) -> str | None:
+        return None
+
+    def of_dense(self, name: str, position: int) -> str | None:
+        return None
+
+
+def id_range(feature: SparseFeature) -> tuple[int, int]:
+    """The least and the greatest id."""
+    held = np.iinfo(feature.dtype)
+    return (held.min, held.max) if feature.ids is None else (0, min(feature.ids - 1, held.max))
+
+
+class Assembler:
+    def __init__(self, signature: Signature, limits: Limits) -> None:
+        self.signature, self.limits = signature, limits
+        ranges = [id_range(feature) for feature in signature.sparse]
+        # An id is in range if, less its floor and read as unsigned, it is at most its span: one comparison.
+        floors = [0 if most - least == 2**64 - 1 else least for least, most in ranges]
+        self._floors = np.array(floors, np.int64) if any(floors) else None  # (features,)
+        self._spans = np.array([max(0, most - least) for least, most in ranges], UINT64)  # (features,)
+        self._narrowest = int(self._spans.min(initial=2**64 - 1))
+        self._same_spans = len(set(self._spans.tolist())) <= 1
+        self._shortest = np.array([feature.min_length for feature in signature.sparse], np.int64)  # (features,)
+        longest = [0 if f.ids == 0 else 2**62 if f.max_length is None else f.max_length for f in signature.sparse]
+        self._longest = np.array(longest, np.int64)  # (features,)
+        self._bounds_lengths = bool(self._shortest.any() or (self._longest < 2**62).any())
+        self._output_names = [output.name for output in signature.outputs]
+
+    def admit_rows(self, rows: int, shared_values: int = 0) -> None:
+        """Call before making anything with an entry per row. `shared_values` are dense ones that each row repeats."""
+        if rows > self.limits.max_rows:
+            raise TooLarge(f"the request has {shown(rows)} rows, and the limit is {self.limits.max_rows}; split it")
+        cells = rows * (len(self.signature.sparse) + shared_values)
+        if cells > HARMLESS_CELLS and cells > self.limits.max_ids:
+            limit = max(HARMLESS_CELLS, self.limits.max_ids)
+            raise TooLarge(f"{rows} rows make {cells} lists and shared values, and the limit is {limit}; split them")
+
+    def admit_ids(self, ids: int) -> None:
+        if ids > self.limits.max_ids:
+            raise TooLarge(f"the request looks up {ids} ids or more, and the limit is {self.limits.max_ids}; split it")
+
+    def assemble(self, rows: Rows, paths: Paths) -> Rows:
+        """Check and finish `rows`, whose dense arrays are as `to_dense` made them: flat, and one row if shared."""
+        count, ids = len(rows.index), len(rows.values)
+        if ids * (count or 1) > self.limits.max_ids:
+            self.admit_ids(max(ids, rows.lookups(self.signature)))
+        if self._bounds_lengths:
+            self._check_lengths(rows, paths)
+        if ids:
+            self._check_ids(rows, paths)
+        dense = []
+        for feature, array in zip(self.signature.dense, rows.dense, strict=True):
+            if feature.ids is not None:
+                array = checked_dense_ids(feature, feature.ids, array, paths)
+            shape = (count, *feature.shape)
+            if count != 1 and feature.name in rows.shared:
+                self.admit_rows(count, self._shared_values(rows))
+                dense.append(np.broadcast_to(array.reshape(feature.shape), shape))
+            else:
+                dense.append(array.reshape(shape))
+        rows.dense = tuple(dense)
+        return rows
+
+    def pick_outputs(self, names: Sequence[Any]) -> tuple[str, ...]:
+        if not names:
+            raise InvalidRequest("name at least one output, or leave 'outputs' out to get them all", "outputs")
+        for position, name in enumerate(names):
+            if not isinstance(name, str) or name not in self._output_names:
+                message = f"the model has no output {shown(name)}{nearest(name, self._output_names)}"
+                raise InvalidRequest(message, f"outputs[{position}]")
+        return tuple(dict.fromkeys(names))
+
+    def _shared_values(self, rows: Rows) -> int:
+        return sum(math.prod(feature.shape) for feature in self.signature.dense if feature.name in rows.shared)
+
+    def _check_lengths(self, rows: Rows, paths: Paths) -> None:
+        wrong = (rows.lengths < self._shortest[rows.features]) | (rows.lengths > self._longest[rows.features])
+        if np.count_nonzero(wrong):
+            bag = int(wrong.argmax())
+            f, length = rows.features[bag], rows.lengths[bag]
+            feature = self.signature.sparse[f]
+            takes = f"at least {feature.min_length}" if length < feature.min_length else f"at most {self._longest[f]}"
+            message = f"feature {feature.name!r} takes {takes} ids in a row, and this one has {length}"
+            raise InvalidRequest(message, paths.of_bag(bag, None))
+
+    def _check_ids(self, rows: Rows, paths: Paths) -> None:
+        values = rows.values
+        if self._floors is not None:
+            values = values - self._floors[rows.features].repeat(rows.lengths)
+        spans = self._narrowest if self._same_spans else self._spans[rows.features].repeat(rows.lengths)
+        outside = values.view(UINT64) > spans
+        if np.count_nonzero(outside):
+            first, offsets = int(outside.argmax()), offsets_of(rows.lengths)
+            bag = int(offsets.searchsorted(first, "right")) - 1
+            feature = self.signature.sparse[rows.features[bag]]
+            path = paths.of_bag(bag, first - int(offsets[bag]))
+            raise out_of_range(int(rows.values[first]), feature.name, *id_range(feature), path)
+
+
+def checked_dense_ids(feature: DenseFeature, ids: int, array: Array, paths: Paths) -> Array:
+    dtype = feature.array_dtype
+    most = min(ids - 1, np.iinfo(dtype.name).max) if dtype.kind in "iu" else ids - 1
+    outside = (array < 0) | (array > most)
+    if np.count_nonzero(outside):
+        first = int(outside.argmax())
+        raise out_of_range(int(array[first]), feature.name, 0, most, paths.of_dense(feature.name, first))
+    return array.astype(dtype, copy=False)
+
+
+def out_of_range(value: int, name: str, least: int, most: int, path: str | None) -> IdOutOfRange:
+    # A hash from 2^63 up has turned negative by now, and its sender would not know it.
+    unsigned = f" ({value % 2**64} unsigned)" if value < -(2**32) else ""
+    return IdOutOfRange(f"id {value}{unsigned} is outside feature {name!r}, which has ids {least} to {most}", path)

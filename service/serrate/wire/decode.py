@@ -1,0 +1,88 @@
+"""A request body into checked `Rows`."""
+
+import codecs
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import msgspec
+
+from serrate.errors import InvalidRequest, MalformedBody, TooLarge
+from serrate.signature import Signature
+from serrate.wire.assemble import Assembler
+from serrate.wire.general import GeneralReader
+from serrate.wire.request import Encoding, Limits, Request
+from serrate.wire.strict import StrictReader
+
+SMALL_BODY = 2**16  # too few bytes to hold a harmful number of rows
+
+
+class Skipped(msgspec.Struct, gc=False):
+    """A row that is counted but not read."""
+
+
+class Outline(msgspec.Struct):
+    instances: list[Skipped] = []
+
+
+class Decoder:
+    """Any number of threads may share one. Its methods raise only `RequestError`."""
+
+    def __init__(self, signature: Signature, limits: Limits) -> None:
+        self._limits = limits
+        self._assembler = Assembler(signature, limits)
+        self._general = GeneralReader(signature, self._assembler)
+        self._strict: StrictReader | None = None
+        # The strict reader measures no depth, so it serves only where all that it takes is within the limit.
+        if limits.max_depth >= max([5, *(3 + len(feature.shape) for feature in signature.dense)]):
+            with suppress(ValueError):  # a feature's name that msgspec can't match
+                self._strict = StrictReader(signature, self._assembler)
+
+    def decode(self, body: bytes, encoding: Encoding) -> Request:
+        if encoding is Encoding.JSON:
+            body = body.removeprefix(codecs.BOM_UTF8)
+        if len(body) > SMALL_BODY:
+            self._count_rows(body, encoding)
+        if self._strict is not None and (request := self._strict.read(body, encoding)) is not None:
+            return request
+        return self._general.read(self._parse(body, encoding))
+
+    def decode_document(self, document: object) -> Request:
+        """A request that is already parsed. NumPy arrays may stand wherever a packed array may."""
+        return self._general.read(document)
+
+    def _count_rows(self, body: bytes, encoding: Encoding) -> None:
+        """Refuse too many rows before they are built: an empty one is a byte or three, and takes hundreds."""
+        if encoding is Encoding.JSON and body.count(b"{") <= self._limits.max_rows:
+            return
+        if len(body) > self._limits.max_rows:
+            codec = msgspec.json if encoding is Encoding.JSON else msgspec.msgpack
+            with suppress(msgspec.DecodeError, ValueError, RecursionError):  # the readers will say what is wrong
+                self._assembler.admit_rows(len(codec.decode(body, type=Outline).instances))
+
+    def _parse(self, body: bytes, encoding: Encoding) -> object:
+        name, codec = ("JSON", msgspec.json) if encoding is Encoding.JSON else ("msgpack", msgspec.msgpack)
+        try:
+            document = codec.decode(body)
+        except RecursionError:
+            raise self._too_deep() from None
+        except msgspec.ValidationError as error:
+            raise InvalidRequest(f"the body holds a value that can't be read: {error}") from None
+        except (msgspec.DecodeError, ValueError, TypeError, OverflowError) as error:
+            raise MalformedBody(f"the body is not valid {name}: {error}" if body else "the body is empty") from None
+        if deeper_than(document, self._limits.max_depth):
+            raise self._too_deep()
+        return document
+
+    def _too_deep(self) -> TooLarge:
+        return TooLarge(f"the body is nested too deeply; the limit is {self._limits.max_depth} levels")
+
+
+def deeper_than(document: Any, depth: int) -> bool:
+    level = [document] if isinstance(document, dict | list) else []
+    for _ in range(depth):
+        if not level:
+            break
+        items = chain.from_iterable(node.values() if type(node) is dict else node for node in level)
+        level = [item for item in items if type(item) is list or type(item) is dict]
+    return bool(level)

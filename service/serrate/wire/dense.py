@@ -1,0 +1,80 @@
+"""Every spelling of dense features, for the general reader."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from serrate.errors import InvalidRequest, MissingFeature
+from serrate.rows import Array
+from serrate.signature import DenseFeature
+from serrate.wire.numbers import Locate, is_array, to_dense, unpack
+from serrate.wire.wording import shown
+
+
+@dataclass(slots=True)
+class Tensor:
+    values: Array  # (rows * size,)
+    rows: int
+    locate: Locate
+
+
+def missing(feature: DenseFeature, path: str) -> MissingFeature:
+    return MissingFeature(f"dense feature {feature.name!r} is required, with shape {list(feature.shape)}", path)
+
+
+def read_dense_cells(cells: Sequence[Any], feature: DenseFeature, cell_path: Callable[[int], str]) -> Tensor:
+    """A row from each cell."""
+    level = []
+    for row, cell in enumerate(cells):
+        if cell is None:
+            raise missing(feature, cell_path(row))
+        if is_array(cell):
+            array = unpack(cell, cell_path(row))
+            if array.shape not in (feature.shape, (math.prod(feature.shape),)):
+                raise wrong_shape(feature, f"shape {list(array.shape)}", cell_path(row))
+            cell = array.reshape(feature.shape).tolist()
+        level.append(cell)
+    for depth, size in enumerate(feature.shape):
+        items: list[Any] = []
+        for position, item in enumerate(level):
+            listed = item if isinstance(item, list | tuple) else (item,)
+            if len(listed) != size:
+                raise wrong_shape(feature, shown(item), path_within(feature.shape[:depth], cell_path, position))
+            items += listed
+        level = items
+    return tensor_of(level, len(cells), feature, cell_path)
+
+
+def read_dense_column(column: object, feature: DenseFeature, path: str) -> Tensor:
+    def cell_path(row: int) -> str:
+        return f"{path}[{row}]"
+
+    if isinstance(column, list | tuple):
+        return read_dense_cells(column, feature, cell_path)
+    if not is_array(column):
+        raise InvalidRequest(f"expected a list with a value per row or a packed array, found {shown(column)}", path)
+    array, size = unpack(column, path), math.prod(feature.shape)
+    if array.ndim and array.shape[1:] == feature.shape:
+        return tensor_of(array.ravel(), len(array), feature, cell_path)
+    if array.ndim == 1 and size and len(array) % size == 0:
+        return tensor_of(array, len(array) // size, feature, cell_path)
+    raise wrong_shape(feature, f"a column of shape {list(array.shape)}", path)
+
+
+def tensor_of(numbers: Any, rows: int, feature: DenseFeature, cell_path: Callable[[int], str]) -> Tensor:
+    def locate(position: int) -> str:
+        return path_within(feature.shape, cell_path, position)
+
+    return Tensor(to_dense(numbers, feature, locate), rows, locate)
+
+
+def path_within(shape: tuple[int, ...], cell_path: Callable[[int], str], position: int) -> str:
+    row, within = divmod(position, math.prod(shape))
+    return cell_path(row) + "".join(f"[{i}]" for i in np.unravel_index(within, shape))
+
+
+def wrong_shape(feature: DenseFeature, found: str, path: str) -> InvalidRequest:
+    return InvalidRequest(f"feature {feature.name!r} has shape {list(feature.shape)} in each row; found {found}", path)

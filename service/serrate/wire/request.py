@@ -1,0 +1,25 @@
+"""A decoded request, and what bounds it."""
+
+import enum
+from dataclasses import dataclass
+
+from serrate.rows import Rows
+
+
+class Encoding(enum.Enum):
+    JSON = "application/json"
+    MSGPACK = "application/msgpack"
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_rows: int = 100_000
+    max_ids: int = 32_000_000
+    max_depth: int = 32
+
+
+@dataclass(slots=True)
+class Request:
+    rows: Rows
+    outputs: tuple[str, ...] | None = None  # None for all of them
+    packed: bool = False

@@ -1,0 +1,132 @@
+"""Gathers the strict reader's sparse values as bytes, so that NumPy is called once a request, not once a feature."""
+
+import operator
+import struct
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from serrate.rows import Array, Ints
+from serrate.wire.numbers import FLOAT32, INT64, PACKED_DTYPES, nowhere, pack_ids, to_floats
+from serrate.wire.structs import Weighted
+
+ONE = struct.pack("q", 1)
+UNIT_WEIGHT = struct.pack("f", 1.0)
+
+
+class Unusual(Exception):
+    """The request is wrong, or spelled in a way that only the general reader takes."""
+
+
+def flatten(lists: Iterable[Any]) -> list[Any]:
+    return reduce(operator.iadd, lists, [])
+
+
+def unpacked(packed: Any) -> Array:
+    array = np.frombuffer(packed.data, PACKED_DTYPES[packed.dtype])
+    if packed.shape is not None and packed.shape != [len(array)]:
+        raise Unusual
+    return array
+
+
+def int64_bytes(integers: Any) -> bytes:
+    """A list or a packed array of integers."""
+    if type(integers) is list:
+        return pack_ids(integers)
+    data: bytes = integers.data
+    if integers.dtype == "int64" and not len(data) % 8 and integers.shape in (None, [len(data) // 8]):
+        return data
+    return unpacked(integers).astype(INT64).tobytes()
+
+
+class Runs:
+    """Bags, in the order in which they are added."""
+
+    __slots__ = ("claims", "lengths", "values", "weights")
+
+    def __init__(self, weighted: bool) -> None:
+        self.values: list[bytes] = []  # int64
+        self.lengths: list[bytes] = []  # int64, a run for each of `values`
+        self.weights: list[bytes] | None = [] if weighted else None  # float32, likewise
+        self.claims = False  # whether any lengths are the caller's word, and not counted here
+
+    def add_cells(self, cells: Sequence[Any]) -> None:
+        """A bag from each cell, which is one row's value."""
+        try:
+            self._add(struct.pack(f"{len(cells)}q", *cells), ONE * len(cells))
+            return
+        except struct.error:
+            pass
+        weights = None
+        try:
+            lengths = list(map(len, cells))
+        except TypeError:
+            cells = [(cell,) if type(cell) is int else () if cell is None else cell for cell in cells]
+            if self.weights is not None:
+                cells, weights = split_weights(cells)
+            lengths = list(map(len, cells))
+        self._add(pack_ids(flatten(cells)), pack_ids(lengths), weights)
+
+    def add_column(self, column: Any, weighted: bool) -> int:
+        """A flat form or a packed column. Returns its number of rows."""
+        if column.values is None:
+            if not (column.lengths is column.offsets is column.weights is None) or None in (column.dtype, column.data):
+                raise Unusual
+            values = int64_bytes(column)
+            self._add(values, ONE * (len(values) // 8))
+            return len(values) // 8
+        if not (column.dtype is column.data is column.shape is None):
+            raise Unusual
+        values, weights = int64_bytes(column.values), None
+        if column.offsets is None:
+            if column.lengths is None:
+                raise Unusual
+            lengths = int64_bytes(column.lengths)
+        else:
+            offsets = np.frombuffer(int64_bytes(column.offsets), INT64)
+            if column.lengths is not None or not len(offsets) or offsets[0]:
+                raise Unusual
+            lengths = (offsets[1:] - offsets[:-1]).tobytes()
+        if column.weights is not None:
+            sent = column.weights if type(column.weights) is list else unpacked(column.weights)
+            if not weighted or len(sent) != len(values) // 8:
+                raise Unusual
+            weights = pack_weights(sent) if type(sent) is list else to_floats(sent, "float32", nowhere).tobytes()
+        self._add(values, lengths, weights)
+        self.claims = True
+        return len(lengths) // 8
+
+    def arrays(self) -> tuple[Ints, Array | None, Ints]:
+        """Values, weights and lengths."""
+        values, lengths = np.frombuffer(b"".join(self.values), INT64), np.frombuffer(b"".join(self.lengths), INT64)
+        if self.claims:
+            # Read as unsigned, a negative length is a huge one. With those gone, no sum overflows.
+            if np.count_nonzero(lengths.view(np.uint64) > len(values)):
+                raise Unusual
+            ends = np.cumsum([len(run) // 8 for run in self.lengths]) - 1
+            if not np.array_equal(lengths.cumsum()[ends], np.cumsum([len(run) // 8 for run in self.values])):
+                raise Unusual
+        if self.weights is None:
+            return values, None, lengths
+        return values, to_floats(np.frombuffer(b"".join(self.weights), FLOAT32), "float32", nowhere), lengths
+
+    def _add(self, values: bytes, lengths: bytes, weights: bytes | None = None) -> None:
+        self.values.append(values)
+        self.lengths.append(lengths)
+        if self.weights is not None:
+            self.weights.append(weights or UNIT_WEIGHT * (len(values) // 8))
+
+
+def pack_weights(weights: Sequence[float]) -> bytes:
+    return struct.pack(f"{len(weights)}f", *weights)
+
+
+def split_weights(cells: Sequence[Any]) -> tuple[list[Any], bytes]:
+    """Each cell's ids, and the weights of all of them."""
+    ids = [cell.values if type(cell) is Weighted else cell for cell in cells]
+    weights = [cell.weights if type(cell) is Weighted else (1.0,) * len(cell) for cell in cells]
+    if list(map(len, ids)) != list(map(len, weights)):
+        raise Unusual
+    return ids, pack_weights(flatten(weights))
