@@ -1,0 +1,83 @@
+"""Who waits, and who goes in the next batch. Pure logic: no I/O, and no clock of its own."""
+
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from operator import add, gt
+from typing import Generic, TypeVar
+
+from serrate.batching.pieces import Budget, Piece
+from serrate.errors import Overloaded
+
+Caller = TypeVar("Caller", bound=Hashable)
+
+
+@dataclass(slots=True)
+class Turn(Generic[Caller]):
+    """One batch: `pieces[i]` belongs to `callers[i]`."""
+
+    callers: list[Caller] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
+    rows: int = 0
+    ids: int = 0
+    expired: list[Caller] = field(default_factory=list)  # dropped from the queue on the way
+
+
+class Queue(Generic[Caller]):
+    """First come, first served, but a split request goes to the back after each piece, so that others get through."""
+
+    def __init__(self, budget: Budget, capacity: int) -> None:
+        self._budget = budget
+        self._capacity = capacity
+        self._waiting: OrderedDict[Caller, tuple[deque[Piece], float]] = OrderedDict()
+        self._suspects: set[Caller] = set()  # their next piece runs by itself
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add(self, caller: Caller, pieces: Iterable[Piece], deadline: float) -> None:
+        if len(self._waiting) >= self._capacity:
+            raise Overloaded(f"the queue is full, with {self._capacity} requests waiting; try again shortly")
+        self._waiting[caller] = deque(pieces), deadline
+
+    def withdraw(self, caller: Caller) -> None:
+        """Forget whatever `caller` still has waiting."""
+        self._waiting.pop(caller, None)
+        self._suspects.discard(caller)
+
+    def retry_alone(self, caller: Caller, piece: Piece, deadline: float) -> None:
+        """Put a piece of a failed batch back at the front, to run by itself."""
+        self._waiting.setdefault(caller, (deque(), deadline))[0].appendleft(piece)
+        self._waiting.move_to_end(caller, last=False)
+        self._suspects.add(caller)
+
+    def next_turn(self, now: float) -> Turn[Caller]:
+        """As much as fits of what is waiting, a piece per caller at most. It never holds out for more."""
+        budget, waiting = self._budget, self._waiting
+        turn: Turn[Caller] = Turn()
+        bounded: tuple[int, ...] = (0,) * len(budget.ceilings)
+        for caller, (pieces, deadline) in waiting.items():
+            if deadline <= now:
+                turn.expired.append(caller)
+                continue
+            piece, alone = pieces[0], budget.alone or caller in self._suspects
+            rows, ids = turn.rows + piece.rows, turn.ids + piece.ids
+            if bounded:
+                bounded = tuple(map(add, bounded, piece.bounded))
+            full = rows > budget.rows or ids > budget.ids or (bounded and any(map(gt, bounded, budget.ceilings)))
+            if turn.pieces and (alone or full):
+                break
+            turn.callers.append(caller)
+            turn.pieces.append(pieces.popleft())
+            turn.rows, turn.ids = rows, ids
+            if alone:
+                self._suspects.discard(caller)
+                break
+        for caller in turn.expired:
+            self.withdraw(caller)
+        for caller in turn.callers:
+            if waiting[caller][0]:
+                waiting.move_to_end(caller)
+            else:
+                del waiting[caller]
+        return turn

@@ -1,0 +1,138 @@
+import math
+
+import numpy as np
+import pytest
+
+from serrate.batching.cost import Costs
+from serrate.batching.pieces import Budget
+from serrate.batching.policy import Queue
+from serrate.errors import InvalidRequest, Overloaded
+from serrate.signature import IdCount
+from tests.batching.toy import toy_rows, toy_signature
+
+
+class Line:
+    """A queue of named callers."""
+
+    def __init__(self, rows=8, ids=100, capacity=10, **shapes):
+        self.signature = toy_signature(**shapes)
+        self.budget = Budget(self.signature, rows, ids)
+        self.queue = Queue(self.budget, capacity)
+
+    def add(self, name, count, deadline=math.inf, **lengths):
+        self.queue.add(name, self.budget.cut(toy_rows(self.signature, count, **lengths)), deadline)
+
+    def batches(self, now=0):
+        """Each batch until the queue is empty, as 'a2 b1' for two rows of a and one of b."""
+        batches = []
+        while self.queue:
+            turn = self.queue.next_turn(now)
+            batches.append(" ".join(f"{c}{p.rows}" for c, p in zip(turn.callers, turn.pieces, strict=True)))
+        return batches
+
+
+def test_a_lone_request_runs_at_once():
+    line = Line()
+    line.add("a", 1)
+    assert line.batches() == ["a1"]
+
+
+def test_a_batch_ends_at_the_row_budget_and_nobody_jumps_the_queue():
+    line = Line()
+    for name, count in zip("abcd", (3, 3, 3, 1), strict=True):
+        line.add(name, count)
+    assert line.batches() == ["a3 b3", "c3 d1"]
+
+
+def test_a_batch_ends_at_the_id_budget():
+    line = Line()
+    for name in "abc":
+        line.add(name, 1, history=50)
+    assert line.batches() == ["a1 b1", "c1"]
+
+
+def test_a_row_above_the_id_budget_runs_alone():
+    line = Line()
+    line.add("a", 1, history=1)
+    line.add("b", 2, history=500)
+    line.add("c", 1, history=1)
+    assert line.batches() == ["a1", "b1", "c1", "b1"]
+
+
+def test_others_pass_between_the_pieces_of_a_huge_request():
+    line = Line()
+    line.add("a", 20)
+    line.add("b", 1)
+    assert line.batches() == ["a8", "b1", "a8", "a4"]
+
+
+@pytest.mark.parametrize(("feature", "pieces"), [(0, [8, 8]), (1, [1] * 16)])
+def test_a_long_shared_list_splits_a_request_only_if_each_row_looks_it_up(feature, pieces):
+    line = Line()
+    rows = toy_rows(line.signature, 16, *np.eye(2, dtype=int)[feature] * 500)
+    rows.index[:, feature] = rows.index[0, feature]
+    rows.lengths[np.setdiff1d(np.arange(32), rows.index)] = 0
+    assert [piece.rows for piece in line.budget.cut(rows)] == pieces
+
+
+def test_the_exports_own_maximums_bound_a_batch():
+    line = Line(max_rows=4, id_counts=(IdCount("kjt", (1,), most=10),))
+    line.add("a", 6)
+    line.add("b", 3, items=4)
+    assert line.batches() == ["a4", "b2 a2", "b1"]
+
+
+def test_a_row_that_no_batch_can_hold_is_refused():
+    line = Line(id_counts=(IdCount("kjt", (1,), most=10),))
+    with pytest.raises(InvalidRequest, match=r"row 0 has 11 ids in 'kjt'.* at most 10"):
+        line.add("a", 1, items=11)
+
+
+def test_rows_that_see_each_other_are_neither_joined_nor_split():
+    line = Line(rows_independent=False, max_rows=30)
+    for name, count in zip("abc", (1, 20, 1), strict=True):
+        line.add(name, count)
+    assert line.batches() == ["a1", "b20", "c1"]
+    with pytest.raises(InvalidRequest, match="1 to 30 rows"):
+        line.add("d", 31)
+
+
+def test_callers_whose_time_is_up_are_dropped():
+    line = Line()
+    line.add("a", 1, deadline=5)
+    line.add("b", 20, deadline=7)
+    turn = line.queue.next_turn(now=6)
+    assert (turn.expired, turn.callers) == (["a"], ["b"])
+    turn = line.queue.next_turn(now=7)
+    assert (turn.expired, turn.callers, len(line.queue)) == (["b"], [], 0)
+
+
+def test_a_full_queue_refuses_until_somebody_leaves():
+    line = Line(capacity=2)
+    line.add("a", 1)
+    line.add("b", 1)
+    with pytest.raises(Overloaded):
+        line.add("c", 1)
+    line.queue.withdraw("a")
+    line.add("d", 1)
+    assert line.batches() == ["b1 d1"]
+
+
+def test_a_retried_piece_runs_first_and_by_itself():
+    line = Line()
+    line.add("a", 1)
+    turn = line.queue.next_turn(0)
+    line.add("b", 1)
+    line.add("c", 1)
+    line.queue.retry_alone("a", turn.pieces[0], math.inf)
+    assert line.batches() == ["a1", "b1 c1"]
+
+
+def test_a_batch_is_expected_to_cost_what_others_of_its_size_did():
+    costs = Costs()
+    costs.record(4, 100, 0.001)
+    assert costs.predict(5, 200) == 0.001
+    assert costs.predict(400, 100) == costs.predict(4, 100_000) == math.inf
+    for _ in range(30):
+        costs.record(4, 100, 0.1)
+    assert costs.predict(4, 100) == pytest.approx(0.1, rel=0.01)

@@ -1,0 +1,107 @@
+import asyncio
+import threading
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from serrate.batching.scheduler import INLINE_CELLS, Scheduler
+from serrate.config import Settings
+from serrate.engine import DeviceLost
+from serrate.errors import DeadlineExceeded, InvalidRequest, ModelError, NotReady
+from serrate.signature import IdCount
+from tests.batching.toy import ToyEngine, as_lists, random_rows, toy_rows, toy_scores, toy_signature
+
+SIGNATURES = {
+    "any batch": toy_signature(),
+    "one row": toy_signature(max_rows=1),
+    "a fixed batch": toy_signature(min_rows=4, max_rows=4),
+    "2 to 6 rows": toy_signature(min_rows=2, max_rows=6),
+    "at least two ids": toy_signature(min_rows=2, id_counts=(IdCount("kjt", (0, 1), least=2),)),
+    "at most nine ids": toy_signature(id_counts=(IdCount("kjt", (0, 1), most=9),)),
+    "all fixed": toy_signature(min_rows=5, max_rows=5, id_counts=(IdCount("a", (0,), 7, 7), IdCount("b", (1,), 8, 8))),
+    "no empty lists": toy_signature(1, min_rows=5, id_counts=(IdCount("items", (1,), 2, 9),)),
+}
+TOY = SIGNATURES["any batch"]
+ON_LOOP, ON_THREAD = 1e9, 0
+
+
+def volleys(engine, *groups, **settings):
+    """Each group of requests arrives at once, after the last is answered. Gives all their scores or errors."""
+
+    async def send():
+        answers = []
+        for group in groups:
+            answers += await asyncio.gather(*map(scheduler.score, group), return_exceptions=True)
+        return [answer if isinstance(answer, Exception) else as_lists(answer.scores) for answer in answers]
+
+    with closing(Scheduler(engine.signature, engine, Settings(**settings), lambda *_: None)) as scheduler:
+        return asyncio.run(send())
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_any_mix_of_requests_gets_the_scores_that_each_gets_alone(name, seed):
+    rng, signature = np.random.default_rng(seed), SIGNATURES[name]
+    groups = [[random_rows(signature, rng) for _ in range(count)] for count in (1, 12, 1, 20)]
+    budgets = {"batch_rows": int(rng.choice([3, 16, 512])), "batch_ids": int(rng.choice([5, 40, 10_000]))}
+    batches = []
+    engine = ToyEngine(signature, batches.append)
+    found = volleys(engine, *groups, inline_ms=ON_LOOP if seed % 2 else ON_THREAD, **budgets)
+    assert found == [toy_scores(rows) for group in groups for rows in group]
+    assert len(batches) == len(engine.batches), "a batch had a shape that the model refuses, and was run again"
+
+
+def test_requests_that_arrive_together_share_a_batch():
+    engine = ToyEngine(TOY)
+    volleys(engine, [toy_rows(TOY, 2)] * 5, [toy_rows(TOY, 0)], [toy_rows(TOY, 1)])
+    assert engine.batches == [10, 1]
+
+
+def test_a_request_too_big_to_cut_on_the_loop_is_scored_in_order():
+    rows = toy_rows(TOY, INLINE_CELLS // 2 + 1)
+    rows.dense[0][:] = np.arange(len(rows))
+    assert volleys(ToyEngine(TOY), [rows])[0]["score"] == list(range(len(rows)))
+
+
+@pytest.mark.parametrize("inline_ms", [ON_LOOP, ON_THREAD])
+@pytest.mark.parametrize(("raised", "told"), [(RuntimeError("boom"), ModelError), (InvalidRequest("boom"),) * 2])
+def test_only_the_culprit_of_a_failed_batch_gets_the_error(raised, told, inline_ms):
+    def fail_on_13(rows):
+        if 13 in rows.dense[0]:
+            raise raised
+
+    harmless = [toy_rows(TOY, count, x=count) for count in (1, 2, 11)]
+    harmless[2].dense[0][:] = np.arange(11)
+    culprit = toy_rows(TOY, 1, x=13)
+    sent = [harmless[2], harmless[0], culprit, harmless[1]]
+    found = volleys(ToyEngine(TOY, fail_on_13), [toy_rows(TOY, 7)], sent, batch_rows=8, inline_ms=inline_ms)[1:]
+    error = found.pop(2)
+    assert error is told or type(error) is told
+    assert "boom" in str(error)
+    assert found == [toy_scores(rows) for rows in sent if rows is not culprit]
+
+
+def test_a_lost_device_fails_everybody_and_is_not_tried_again():
+    def lose(rows):
+        raise DeviceLost("it fell off the bus")
+
+    engine = ToyEngine(TOY, lose)
+    found = volleys(engine, [toy_rows(TOY, 1)] * 5, [toy_rows(TOY, 1)], batch_rows=2)
+    assert [type(error) for error in found] == [NotReady] * 6
+    assert engine.batches == [2]
+
+
+@pytest.mark.parametrize(("inline_ms", "on_loop"), [(ON_LOOP, [False, True, False]), (ON_THREAD, [False] * 3)])
+def test_a_batch_runs_on_the_loop_only_once_its_size_is_known_to_be_quick(inline_ms, on_loop):
+    threads = []
+    engine = ToyEngine(TOY, lambda rows: threads.append(threading.current_thread()))
+    volleys(engine, [toy_rows(TOY, 1)], [toy_rows(TOY, 1)], [toy_rows(TOY, 100)], inline_ms=inline_ms)
+    assert [thread is threading.current_thread() for thread in threads] == on_loop
+
+
+def test_a_request_past_its_deadline_never_runs():
+    engine = ToyEngine(TOY)
+    with closing(Scheduler(TOY, engine, Settings(), lambda *_: None)) as scheduler, pytest.raises(DeadlineExceeded):
+        asyncio.run(scheduler.score(toy_rows(TOY, 1), deadline=0))
+    assert engine.batches == []
