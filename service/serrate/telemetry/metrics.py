@@ -1,0 +1,122 @@
+"""The metrics, kept as plain numbers that only the event loop writes, so that the hot path takes no lock."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple, TypeAlias
+
+from serrate.report import Report
+
+SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2e-3, 3e-3, 5e-3, 7.5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+ROWS = tuple(2**n for n in range(14))
+IDS = tuple(4**n for n in range(13))
+
+
+class Metric(NamedTuple):
+    kind: Literal["counter", "gauge", "histogram"]
+    help: str
+    labels: tuple[str, ...] = ()  # after `model` and `version`
+    buckets: tuple[float, ...] = ()
+
+
+METRICS = {
+    "serrate_requests_total": Metric("counter", "Predict requests, by HTTP status.", ("status",)),
+    "serrate_errors_total": Metric("counter", "Predict requests that got no scores, by error code.", ("code",)),
+    "serrate_request_duration_seconds": Metric("histogram", "From a request's headers to its answer.", (), SECONDS),
+    "serrate_stage_duration_seconds": Metric("histogram", "A scored request's time by stage.", ("stage",), SECONDS),
+    "serrate_batch_requests": Metric("histogram", "Requests in a batch.", (), ROWS),
+    "serrate_batch_rows": Metric("histogram", "Rows in a batch, without padding.", (), ROWS),
+    "serrate_batch_ids": Metric("histogram", "Ids looked up for a batch.", (), IDS),
+    "serrate_padding_rows_total": Metric("counter", "Rows added to reach a shape that the model takes."),
+    "serrate_queue_depth": Metric("gauge", "Requests waiting for the engine."),
+    "serrate_model_weight_bytes": Metric("gauge", "The size of the model's weights, tables included."),
+    "serrate_model_info": Metric("gauge", "1 for each loaded model.", ("device", "path", "exported_by_torch")),
+}
+
+Snapshot: TypeAlias = dict[tuple[str, ...], list[float]]
+"""From a metric's name and label values to its value or, for a histogram, its count in each bucket and its sum."""
+
+
+class Stages(NamedTuple):
+    """A request's seconds in each stage."""
+
+    decode: float
+    queue: float
+    collate: float
+    run: float
+    encode: float
+
+
+class Histogram:
+    __slots__ = ("bounds", "counts", "sum")
+
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)  # not cumulative; the last is above every bound
+        self.sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.sum += value
+
+    def numbers(self) -> list[float]:
+        return [*self.counts, self.sum]
+
+
+class RequestMetrics:
+    """How predict requests ended. Those that reached no model have an empty name and version."""
+
+    def __init__(self, model: str = "", version: str = "") -> None:
+        self._labels = model, version
+        self._statuses = Counter({200: 0})
+        self._errors: Counter[str] = Counter()
+        self._duration = Histogram(SECONDS)
+
+    def record_request(self, status: int, seconds: float, code: str | None = None) -> None:
+        self._statuses[status] += 1
+        self._duration.observe(seconds)
+        if code:
+            self._errors[code] += 1
+
+    def snapshot(self) -> Snapshot:
+        return {(name, *self._labels, *labels): numbers for name, labels, numbers in self._series()}
+
+    def _series(self) -> Iterator[tuple[str, tuple[str, ...], list[float]]]:
+        for status, count in self._statuses.items():
+            yield "serrate_requests_total", (str(status),), [count]
+        for code, count in self._errors.items():
+            yield "serrate_errors_total", (code,), [count]
+        yield "serrate_request_duration_seconds", (), self._duration.numbers()
+
+
+class ModelMetrics(RequestMetrics):
+    """All the metrics of one version of a model."""
+
+    def __init__(self, model: str, version: str, report: Report, queue_depth: Callable[[], int]) -> None:
+        super().__init__(model, version)
+        self._report, self._queue_depth = report, queue_depth
+        self._stages = [Histogram(SECONDS) for _ in Stages._fields]
+        self._requests, self._rows, self._ids = Histogram(ROWS), Histogram(ROWS), Histogram(IDS)
+        self._padding = 0
+
+    def record_stages(self, stages: Stages) -> None:
+        for histogram, seconds in zip(self._stages, stages, strict=True):
+            histogram.observe(seconds)
+
+    def record_batch(self, requests: int, rows: int, ids: int, padding: int) -> None:
+        self._requests.observe(requests)
+        self._rows.observe(rows)
+        self._ids.observe(ids)
+        self._padding += padding
+
+    def _series(self) -> Iterator[tuple[str, tuple[str, ...], list[float]]]:
+        yield from super()._series()
+        for stage, histogram in zip(Stages._fields, self._stages, strict=True):
+            yield "serrate_stage_duration_seconds", (stage,), histogram.numbers()
+        yield "serrate_batch_requests", (), self._requests.numbers()
+        yield "serrate_batch_rows", (), self._rows.numbers()
+        yield "serrate_batch_ids", (), self._ids.numbers()
+        yield "serrate_padding_rows_total", (), [self._padding]
+        yield "serrate_queue_depth", (), [self._queue_depth()]
+        yield "serrate_model_weight_bytes", (), [self._report.weight_bytes]
+        yield "serrate_model_info", (self._report.device, self._report.path, self._report.torch_version), [1]

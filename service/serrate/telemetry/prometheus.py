@@ -1,0 +1,49 @@
+"""A snapshot of the metrics as Prometheus text."""
+
+import platform
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, Info, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from serrate import __version__
+from serrate.telemetry.metrics import METRICS, Snapshot
+
+MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Exposition(Collector):
+    """What `/metrics` shows: the snapshot, the build and the process."""
+
+    def __init__(self, snapshot: Callable[[], Snapshot]) -> None:
+        self._snapshot = snapshot
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+        build = Info("serrate_build", "The versions of serrate, torch and Python.", registry=self._registry)
+        build.info({"serrate": __version__, "torch": version("torch"), "python": platform.python_version()})
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        snapshot = self._snapshot()
+        for name, metric in METRICS.items():
+            labels = ("model", "version", *metric.labels)
+            series = [(key[1:], numbers) for key, numbers in snapshot.items() if key[0] == name]
+            if metric.kind == "histogram":
+                histogram = HistogramMetricFamily(name, metric.help, labels=labels)
+                bounds = [*map(floatToGoString, metric.buckets), "+Inf"]
+                for values, (*counts, total) in series:
+                    histogram.add_metric(values, list(zip(bounds, accumulate(counts), strict=True)), total)
+                yield histogram
+            else:
+                kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
+                family = kind(name, metric.help, labels=labels)
+                for values, (number,) in series:
+                    family.add_metric(values, number)
+                yield family
