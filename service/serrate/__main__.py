@@ -1,0 +1,3 @@
+from serrate.cli.main import main
+
+main()

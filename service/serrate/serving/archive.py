@@ -1,0 +1,22 @@
+"""From an archive on disk to a Model."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from serrate.config import Settings
+from serrate.serving.model import Model
+
+
+def name_of(path: Path) -> str:
+    """The file's stem or, for `model.pt2`, its folder's name."""
+    return (path.name == "model.pt2" and path.parent.resolve().name) or path.stem
+
+
+def load_model(path: Path, settings: Settings, progress: Callable[[int, int], None]) -> Model:
+    """Blocks until the model is loaded, probed and warm. `progress` gets the bytes done and the bytes in all."""
+    from serrate.loading.load import load  # imports torch, which takes seconds and which a front never needs
+
+    loaded = load(
+        path, device=settings.device, threads=settings.threads, cache_dir=settings.cache_dir, progress=progress
+    )
+    return Model(name_of(path), "1", loaded.signature, loaded.engine, loaded.report, settings)

@@ -1,0 +1,89 @@
+import json
+import os
+import shutil
+import socket
+import subprocess
+from dataclasses import fields
+
+import pytest
+
+from serrate.cli import summary
+from serrate.config import Settings, flag_of, variable_of
+from serrate.serving.model import Model
+from tests.batching.toy import REPORT, ToyEngine, toy_signature
+from tests.http.gated import gated
+from tests.server import PYTHON, SERRATE, serving
+
+needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+
+
+def run(*words, **env):
+    return subprocess.run(
+        [*SERRATE, *map(str, words)], capture_output=True, text=True, env=os.environ | env, timeout=120
+    )
+
+
+def complaint(*words, **env):
+    """The one line with which `serrate serve` fails."""
+    result = run("serve", *words, **env)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+def answer_to(printed):
+    """Runs the last line of a summary."""
+    line = printed.splitlines()[-1]
+    return json.loads(subprocess.check_output(line, shell=True, env=os.environ | {"no_proxy": "127.0.0.1"}))
+
+
+@needs_curl
+def test_the_demo_prints_a_curl_line_that_works():
+    with serving("--demo") as server:
+        answer = answer_to(server.output)
+    assert answer["model"] == "demo"
+    assert all(answer["outputs"].values())
+
+
+@needs_curl
+def test_an_example_too_long_to_print_is_fetched_by_the_curl_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(summary, "EXAMPLE_CHARACTERS", 10)
+    signature = toy_signature()
+    model = Model("toy", "1", signature, ToyEngine(signature), REPORT, Settings())
+    with gated(tmp_path) as server:
+        printed = summary.summary(model, server.url, 1.0)
+        assert "/example" in printed
+        assert answer_to(printed)["outputs"]["score"]
+
+
+def test_every_setting_has_a_flag_and_a_variable():
+    page = "".join(run("serve", "--help").stdout.split())
+    for field in fields(Settings):
+        assert flag_of(field.name) in page
+        assert variable_of(field.name) in page
+
+
+def test_a_flag_beats_its_variable_and_both_are_checked():
+    assert complaint("--demo", SERRATE_MAX_ROWS="0").endswith("(SERRATE_MAX_ROWS) must be at least 1, not 0")
+    assert complaint("--demo", "--port", 70000, SERRATE_PORT="1").endswith("must be 0 to 65535, not 70000")
+
+
+def test_it_says_what_to_serve_when_given_nothing_or_no_file(tmp_path):
+    assert "--demo" in complaint()
+    assert "missing.pt2 does not exist" in complaint(tmp_path / "missing.pt2")
+
+
+def test_a_busy_port_is_one_clear_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port}: Address already in use" in complaint("--demo", "--port", port)
+
+
+def test_an_archive_that_cannot_load_is_one_clear_line(tmp_path):
+    (tmp_path / "broken.pt2").write_bytes(b"not an archive")
+    assert "broken.pt2" in complaint(tmp_path / "broken.pt2", "--port", 0)
+
+
+def test_the_front_imports_no_torch():
+    code = "import sys, serrate.cli.main, serrate.cli.serve; print('torch' in sys.modules)"
+    assert subprocess.check_output([PYTHON, "-c", code], text=True).strip() == "False"

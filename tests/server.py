@@ -1,0 +1,75 @@
+"""A real `serrate serve` in a subprocess, on a free port."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+PYTHON = os.environ.get("SERRATE_TEST_PYTHON") or sys.executable
+SERRATE = (PYTHON, "-m", "serrate")
+
+
+class Server:
+    """`client` is an `httpx.Client` with the server as its base URL."""
+
+    def __init__(self, process, log):
+        self.process, self._log = process, log
+        self.url = self.wait_for(lambda: re.search(r"Listening on (http://\S+),", self.output))[1]
+        self.port = int(self.url.rpartition(":")[2])
+        self.client = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+
+    @property
+    def output(self):
+        """All that it has printed so far, on either stream."""
+        return self._log.read_text(errors="replace")
+
+    def wait_for(self, condition, seconds=180):
+        """The first true value of `condition()`."""
+        deadline = time.monotonic() + seconds
+        while not (found := condition()):
+            assert self.process.poll() is None, f"the server exited:\n{self.output}"
+            assert time.monotonic() < deadline, f"waited in vain; the server said:\n{self.output}"
+            time.sleep(0.02)
+        return found
+
+    def predict(self, body):
+        """The outputs for a JSON request that must succeed."""
+        reply = self.client.post("/predict", json=body)
+        assert reply.status_code == 200, reply.text
+        return reply.json()["outputs"]
+
+    def metric(self, name, **labels):
+        """The sum of the samples called `name` that have these labels."""
+        families = text_string_to_metric_families(self.client.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+@contextmanager
+def serving(*arguments, env=None, command=SERRATE, ready=True):
+    """Runs `serrate serve *arguments`, and yields a `Server` once it is ready or, without `ready`, listening."""
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        with log.open("wb") as file:
+            words = [*command, "serve", *map(str, arguments), "--port", "0"]
+            process = subprocess.Popen(words, stdout=file, stderr=file, env=os.environ | (env or {}))
+        try:
+            server = Server(process, log)
+            with server.client:
+                if ready:
+                    server.wait_for(lambda: "Try it:" in server.output)
+                yield server
+        finally:
+            process.terminate()
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
+                process.wait()

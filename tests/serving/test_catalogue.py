@@ -1,0 +1,52 @@
+import asyncio
+import json
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from serrate.config import Settings
+from serrate.errors import ModelNotFound, NotReady
+from serrate.serving.archive import name_of
+from serrate.serving.catalogue import Catalogue
+from serrate.serving.model import Model
+from serrate.wire.request import Encoding
+from tests.batching.toy import REPORT, ToyEngine, toy_signature
+
+
+@pytest.fixture
+def catalogue():
+    signature = toy_signature()
+    with closing(Catalogue()) as catalogue:
+        for name, version in [("ads", "1"), ("feed", "1"), ("ads", "2")]:
+            catalogue.add(Model(name, version, signature, ToyEngine(signature), REPORT, Settings()))
+        yield catalogue
+
+
+@pytest.mark.parametrize(
+    ("asked", "found"), [((), ("ads", "2")), (("feed",), ("feed", "1")), (("ads", "1"), ("ads", "1"))]
+)
+def test_a_request_is_answered_by_the_model_that_it_names(catalogue, asked, found):
+    body = b'{"instances": [{"x": 1, "history": [4]}]}'
+    answer = json.loads(asyncio.run(catalogue.resolve(*asked).predict(body, Encoding.JSON, Encoding.JSON))[0])
+    assert (answer["model"], answer["version"], answer["outputs"]["score"]) == (*found, [6])
+
+
+@pytest.mark.parametrize(("asked", "offered"), [(("x" * 9999,), "ads, feed"), (("ads", "3"), "1, 2")])
+def test_an_unknown_name_or_version_is_told_briefly_what_there_is(catalogue, asked, offered):
+    with pytest.raises(ModelNotFound, match=f"^.{{,150}}{offered}$"):
+        catalogue.resolve(*asked)
+
+
+def test_draining_fails_readiness_and_new_requests(catalogue):
+    catalogue.require_ready()
+    catalogue.draining = True
+    for ask in (catalogue.require_ready, catalogue.resolve):
+        with pytest.raises(NotReady, match="shutting down"):
+            ask()
+
+
+def test_a_lone_file_is_named_after_its_stem_or_its_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = [name_of(Path(path)) for path in ("a/ranker.pt2", "a/ads/model.pt2", "model.pt2", "/model.pt2")]
+    assert names == ["ranker", "ads", tmp_path.name, "model"]

@@ -1,0 +1,30 @@
+"""The wire contract, checked from outside by the scripts in `../shared/conformance`."""
+
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from tests.server import SERRATE
+from tests.shared import shared
+
+QUICK = ["ir_weighted_mean"]
+SLOW = ["movielens", "ir_dlrm", "ir_position_weighted", "ir_static_offsets", "ir_vbe"]
+
+
+def check(script, *arguments):
+    command = shlex.join(SERRATE) + " serve {model} --port {port}"
+    words = [sys.executable, "-B", shared("conformance", script), *arguments, "--command", command]
+    result = subprocess.run(words, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("export", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
+def test_the_server_keeps_the_wire_contract(export):
+    check("check.py", export)
+
+
+@pytest.mark.slow
+def test_held_out_ratings_get_the_eager_models_auc():
+    check("movielens.py")
