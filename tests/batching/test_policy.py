@@ -6,9 +6,10 @@ import pytest
 from serrate.batching.cost import Costs
 from serrate.batching.pieces import Budget
 from serrate.batching.policy import Queue
-from serrate.errors import InvalidRequest, Overloaded
+from serrate.config import Settings
+from serrate.errors import InvalidRequest, Overloaded, TooLarge
 from serrate.signature import IdCount
-from tests.batching.toy import toy_rows, toy_signature
+from tests.batching.toy import random_rows, toy_rows, toy_signature
 
 
 class Line:
@@ -16,7 +17,7 @@ class Line:
 
     def __init__(self, rows=8, ids=100, capacity=10, **shapes):
         self.signature = toy_signature(**shapes)
-        self.budget = Budget(self.signature, rows, ids)
+        self.budget = Budget(self.signature, Settings(batch_rows=rows, batch_ids=ids, max_ids=10_000))
         self.queue = Queue(self.budget, capacity)
 
     def add(self, name, count, deadline=math.inf, **lengths):
@@ -66,13 +67,32 @@ def test_others_pass_between_the_pieces_of_a_huge_request():
     assert line.batches() == ["a8", "b1", "a8", "a4"]
 
 
+def sharing(signature, count, feature):
+    """Rows that are empty but for one list of 500 ids, which they share."""
+    rows = toy_rows(signature, count, *np.eye(2, dtype=int)[feature] * 500)
+    rows.lengths[rows.index[1:, feature]] = 0
+    rows.index[:, feature] = rows.index[0, feature]
+    return rows
+
+
 @pytest.mark.parametrize(("feature", "pieces"), [(0, [8, 8]), (1, [1] * 16)])
 def test_a_long_shared_list_splits_a_request_only_if_each_row_looks_it_up(feature, pieces):
     line = Line()
-    rows = toy_rows(line.signature, 16, *np.eye(2, dtype=int)[feature] * 500)
-    rows.index[:, feature] = rows.index[0, feature]
-    rows.lengths[np.setdiff1d(np.arange(32), rows.index)] = 0
-    assert [piece.rows for piece in line.budget.cut(rows)] == pieces
+    assert [piece.rows for piece in line.budget.cut(sharing(line.signature, 16, feature))] == pieces
+
+
+def test_a_shared_list_counts_against_the_id_limit_once_for_each_piece():
+    line = Line(max_rows=2)
+    assert len(line.budget.cut(sharing(line.signature, 40, 0))) == 20
+    with pytest.raises(TooLarge, match="10500 lookups"):
+        line.budget.cut(sharing(line.signature, 41, 0))
+
+
+def test_a_piece_knows_its_size_before_it_is_taken():
+    line, rng = Line(rows=3, ids=8), np.random.default_rng(0)
+    requests = [random_rows(line.signature, rng) for _ in range(100)]
+    pieces = [piece for rows in requests if len(rows) for piece in line.budget.cut(rows)]
+    assert [(p.rows, p.ids) for p in pieces] == [(len(p.take()), p.take().lookups(line.signature)) for p in pieces]
 
 
 def test_the_exports_own_maximums_bound_a_batch():

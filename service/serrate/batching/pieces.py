@@ -1,13 +1,16 @@
 """What fits in a batch, and how a request that does not fit is cut into pieces that do."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 from operator import le
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from serrate.batching.collate import require_exact_fit, row_capacity
-from serrate.errors import InvalidRequest
+from serrate.config import Settings
+from serrate.errors import InvalidRequest, TooLarge
 from serrate.rows import Ints, Rows, offsets_of, ranges
 from serrate.signature import IdCount, Signature
 
@@ -19,7 +22,7 @@ class Piece:
     source: Rows
     span: slice | None  # None for the whole request
     rows: int
-    ids: int  # lookups, at most
+    ids: int  # lookups
     bounded: tuple[int, ...]  # what it uses of each of `Budget.ceilings`
 
     def take(self) -> Rows:
@@ -29,13 +32,14 @@ class Piece:
 class Budget:
     """The most work in one batch: the settings' rows and ids, within the shapes that the model takes."""
 
-    def __init__(self, signature: Signature, rows: int, ids: int) -> None:
+    def __init__(self, signature: Signature, settings: Settings) -> None:
         capacity = row_capacity(signature)
         self.signature = signature
         self.alone = not signature.shapes.rows_independent or capacity == 0
         """Whether each request runs by itself, as it is."""
-        self.rows = min(rows, capacity or rows)
-        self.ids = ids
+        self.rows = min(settings.batch_rows, capacity or settings.batch_rows)
+        self.ids = settings.batch_ids
+        self._max_ids = settings.max_ids
         self._bounds = _ceilings(signature)
         self.ceilings = tuple(ceiling.most for ceiling in self._bounds)
 
@@ -52,27 +56,47 @@ class Budget:
         return self._split(rows, loads)
 
     def _split(self, rows: Rows, loads: list[Ints]) -> list[Piece]:
-        own, common = self._lookups_by_row(rows)
-        # Every piece pools the common bags again, so where they fill the budget, cutting finer only adds work.
-        limits = (max(self.ids - common, self.ids // 2), *self.ceilings)
-        totals = [offsets_of(load) for load in (own, *loads)]  # (rows + 1,) each
-        stops = np.minimum(np.arange(len(rows)) + self.rows, len(rows))  # (rows,) where a piece from each row ends
-        for total, limit in zip(totals, limits, strict=True):
-            stops = np.minimum(stops, total.searchsorted(total[:-1] + min(limit, int(total[-1])), "right") - 1)
-        source, pieces, start = _Source.of(rows), [], 0
-        while start < len(rows):
-            stop = max(int(stops[start]), start + 1)
-            ids, *bounded = [int(total[stop] - total[start]) for total in totals]
-            pieces.append(Piece(source, slice(start, stop), stop - start, ids + common, tuple(bounded)))
-            start = stop
-        return pieces
-
-    def _lookups_by_row(self, rows: Rows) -> tuple[Ints, int]:
-        """Each row's own lookups (rows,), and those of the bags that are pooled once for several rows."""
+        # A common bag is one that is pooled once for several rows.
         common = np.bincount(rows.index.ravel(), minlength=len(rows.lengths)) > 1  # (bags,)
         if self.signature.expanded is not None:
             common &= ~self.signature.expanded[rows.features]
-        return np.where(common, 0, rows.lengths)[rows.index].sum(axis=1), int(rows.lengths[common].sum())
+        own = np.where(common, 0, rows.lengths)[rows.index].sum(axis=1)  # (rows,) lookups
+        # Every piece pools its common bags again, so where they fill the budget, cutting finer only adds work.
+        room = max(self.ids - int(rows.lengths[common].sum()), self.ids // 2)
+        totals = [offsets_of(load) for load in (own, *loads)]  # (rows + 1,) each
+        edges = _edges(totals, (room, *self.ceilings), self.rows)  # (pieces + 1,)
+        used = np.diff(np.array(totals)[:, edges])  # (1 + ceilings, pieces)
+        used[0] += _common_lookups(rows, common, edges)
+        if used[0].sum() > self._max_ids:
+            raise TooLarge(
+                f"the request runs in {len(edges) - 1} batches, each of which looks up its shared ids again: "
+                f"{used[0].sum()} lookups, over the limit of {self._max_ids}; send fewer rows or shorter lists"
+            )
+        source = _Source.of(rows)
+        return [
+            Piece(source, slice(start, stop), stop - start, ids, tuple(bounded))
+            for (start, stop), (ids, *bounded) in zip(pairwise(edges), used.T.tolist(), strict=True)
+        ]
+
+
+def _edges(totals: list[Ints], limits: tuple[int, ...], most_rows: int) -> list[int]:
+    """Where to cut, so that no piece of several rows adds more than its limit to any of the running totals."""
+    count = len(totals[0]) - 1
+    stops = np.minimum(np.arange(count) + min(most_rows, count), count)  # (rows,) where a piece from each row ends
+    for total, limit in zip(totals, limits, strict=True):
+        stops = np.minimum(stops, total.searchsorted(total[:-1] + min(limit, int(total[-1])), "right") - 1)
+    edges = [0]
+    while (start := edges[-1]) < count:
+        edges.append(max(int(stops[start]), start + 1))
+    return edges
+
+
+def _common_lookups(rows: Rows, common: NDArray[np.bool_], edges: list[int]) -> Ints:
+    """(pieces,) the ids in the `common` bags that each piece uses."""
+    pieces, bags = len(edges) - 1, len(common)
+    pairs = np.arange(pieces).repeat(np.diff(edges))[:, None] * bags + rows.index  # (rows, features) piece and bag
+    piece, bag = np.divmod(np.unique(pairs[common[rows.index]]), max(bags, 1))
+    return np.bincount(piece, rows.lengths[bag], pieces).astype(np.int64)
 
 
 class _Ceiling(NamedTuple):

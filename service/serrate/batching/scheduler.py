@@ -64,7 +64,7 @@ class Scheduler:
 
     def __init__(self, signature: Signature, engine: Engine, settings: Settings, on_batch: OnBatch) -> None:
         self._signature, self._engine, self._on_batch = signature, engine, on_batch
-        self._budget = Budget(signature, settings.batch_rows, settings.batch_ids)
+        self._budget = Budget(signature, settings)
         self._queue: Queue[_Job] = Queue(self._budget, settings.max_queue)
         self._costs = Costs()
         self._inline_seconds = settings.inline_ms / 1000
