@@ -105,7 +105,9 @@ def with_lengths(signature: Signature, lengths: Ints) -> Rows:
 def no_scores(signature: Signature) -> Scores:
     """The answer to a request of zero rows."""
     return {
-        output.name: Column(np.empty((0, *output.shape), output.dtype), np.empty(0, np.int64) if output.jagged else None)
+        output.name: Column(
+            np.empty((0, *output.shape), output.dtype), np.empty(0, np.int64) if output.jagged else None
+        )
         for output in signature.outputs
     }
 

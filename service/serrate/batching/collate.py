@@ -86,7 +86,9 @@ def require_exact_fit(rows: Rows, signature: Signature) -> None:
     sizes += [(f"ids in {b.argument!r}", ids_in(rows, b), b.least, b.most) for b in shapes.id_counts]
     for what, found, least, most in sizes:
         if found < least or (most is not None and found > most):
-            takes = f"at least {least}" if most is None else f"exactly {most}" if least == most else f"{least} to {most}"
+            takes = (
+                f"at least {least}" if most is None else f"exactly {most}" if least == most else f"{least} to {most}"
+            )
             raise InvalidRequest(
                 f"this model can't have a request padded or split, and takes {takes} {what}; the request has {found}"
             )

@@ -1,0 +1,69 @@
+"""Choosing a device, and getting a batch onto it."""
+
+import re
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from serrate.errors import ConfigError
+from serrate.rows import Array
+
+CPU = torch.device("cpu")
+_ALIGNMENT = 64
+
+
+def choose_device(name: str, gpus: int) -> torch.device:
+    """The device that `auto`, `cpu`, `cuda` or `cuda:N` means on a host with that many `gpus`."""
+    if name == "cpu" or (name == "auto" and not gpus):
+        return CPU
+    match = re.fullmatch(r"auto|cuda(?::([0-9]{1,3}))?", name)
+    if not match:
+        raise ConfigError(f"{name!r} is not a device: use auto, cpu, cuda or cuda:N")
+    index = int(match[1] or 0)
+    if not gpus:
+        why = "torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA support"
+        raise ConfigError(f"device {name!r} was asked for, but {why}: use --device cpu, or a host with a GPU")
+    if index >= gpus:
+        raise ConfigError(f"device {name!r} was asked for, but this host has cuda:0 to cuda:{gpus - 1}")
+    return torch.device("cuda", index)
+
+
+class Staging:
+    """Packs a batch's arrays into one pinned buffer, so that they reach the device in one copy.
+
+    The buffer is reused, so a batch must have been computed before the next one is sent.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._buffer = torch.empty(0, dtype=torch.uint8)
+
+    def send(self, arrays: Sequence[Array]) -> list[Tensor]:
+        *starts, size = accumulate((-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays), initial=0)
+        if size > len(self._buffer):
+            self._buffer = torch.empty(2 * size, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
+        host = self._buffer.numpy()
+        for array, start in zip(arrays, starts, strict=True):
+            host[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+        sent = self._buffer[:size].to(self._device, non_blocking=True, copy=True)
+        return [
+            sent[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
+            for array, start in zip(arrays, starts, strict=True)
+        ]
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+def is_lost(device: torch.device) -> bool:
+    """A CUDA fault is sticky: after one, every call on the device fails."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError:
+            return True
+    return False

@@ -1,0 +1,83 @@
+"""What loading hands to an engine, and how the graph's results become scores."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from serrate.engine.feeds import Feed
+from serrate.engine.lookup import Pool
+from serrate.rows import Array, Column
+
+Function: TypeAlias = Callable[..., Sequence[Tensor]]
+
+
+class NotByRow(ValueError):
+    """A result does not have an entry per row."""
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Where one output lies among the graph's results."""
+
+    name: str
+    values: int
+    lengths: int | None = None
+    offsets: int | None = None
+    columns: tuple[int, int] | None = None
+    """A key's start and end in a KeyedTensor."""
+    key: tuple[int, int] | None = None
+    """A key's position in a KeyedJaggedTensor, and the number of keys."""
+
+    def read(self, results: Sequence[Array], rows: int) -> Column:
+        values = results[self.values]
+        if self.columns:
+            values = values[:, slice(*self.columns)]
+        if self.lengths is not None:
+            lengths = results[self.lengths].astype(np.int64).ravel()
+        elif self.offsets is not None:
+            lengths = np.diff(results[self.offsets]).astype(np.int64)
+        else:
+            if rows == 1 and not values.ndim:
+                values = values.reshape(1)
+            if values.shape[:1] != (rows,):
+                raise NotByRow(f"output {self.name!r} has shape {values.shape} for {rows} rows")
+            return Column(values)
+        position, keys = self.key or (0, 1)
+        if len(lengths) != rows * keys or lengths.sum() > len(values):
+            raise NotByRow(f"output {self.name!r} has {len(lengths)} lists in {len(values)} values for {rows} rows")
+        start, lengths = lengths[: position * rows].sum(), lengths[position * rows : (position + 1) * rows]
+        return Column(values[start : start + lengths.sum()], lengths)
+
+
+@dataclass(frozen=True)
+class Program:
+    """A model as lookups followed by a graph, which takes the constants, then the pools' results, then the feeds."""
+
+    graph: fx.Graph
+    constants: tuple[Tensor | fx.Graph, ...]
+    """Weights, and the branches of conditions."""
+    pools: tuple[Pool, ...]
+    feeds: tuple[Feed, ...]
+    taps: tuple[Tap, ...]
+    features: int
+    """How many sparse features the model has."""
+
+    def constants_on(self, device: torch.device) -> list[Any]:
+        return [c.to(device) if isinstance(c, Tensor) else function_on(c, device) for c in self.constants]
+
+
+def function_on(graph: fx.Graph, device: torch.device) -> Function:
+    """`graph` as a Python function that makes its tensors on `device`, wherever it was exported."""
+
+    def moved(value: Any) -> Any:
+        return device if isinstance(value, torch.device) else value
+
+    copy = fx.Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    for node in copy.nodes:
+        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), moved)
+    return fx.GraphModule(torch.nn.Module(), copy).forward

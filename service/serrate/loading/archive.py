@@ -1,0 +1,177 @@
+"""Reads a `.pt2` file as data. Its pickles, guard code and shape expressions are never run."""
+
+import json
+import math
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+import torch
+from torch import Tensor
+
+from serrate.errors import LoadError
+from serrate.loading import schema
+
+_CHUNK = 4 << 20
+_REDO = "write it with serrate.export, or with torch.export.export and torch.export.save"
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor that is still in the file."""
+
+    name: str
+    entry: zipfile.ZipInfo
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_contiguous(self) -> bool:
+        return torch.empty_strided(self.shape, self.strides, device="meta").is_contiguous()
+
+
+@contextmanager
+def open_archive(path: Path, progress: Progress | None = None) -> Iterator["Archive"]:
+    try:
+        with path.open("rb") as file, _unzip(file) as zipped:
+            yield Archive(zipped, os.fstat(file.fileno()), progress)
+    except (zipfile.BadZipFile, EOFError, zlib.error) as error:
+        raise LoadError(f"it is damaged ({error}): copy it again") from None
+    except OSError as error:
+        raise LoadError(f"it can't be read: {error.strerror or error}") from None
+
+
+class Archive:
+    def __init__(self, zipped: zipfile.ZipFile, stat: os.stat_result, progress: Progress | None) -> None:
+        self._zip, self._progress = zipped, progress
+        self._entries = {entry.filename.partition("/")[2]: entry for entry in zipped.infolist()}
+        self._done, self._total = 0, sum(entry.file_size for entry in zipped.infolist())
+        self.identity = repr((stat.st_size, stat.st_mtime_ns, [(e.CRC, e.file_size) for e in zipped.infolist()]))
+        model = self._model_name()
+        self.export = self._read_export(self._json(f"models/{model}.json"))
+        self._payloads = {
+            name: (folder, payload)
+            for folder in ("weights", "constants")
+            for name, payload in self._read_payloads(f"data/{folder}/{model}_{folder}_config.json").items()
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._payloads
+
+    def stored(self, name: str) -> Stored:
+        if name not in self._payloads:
+            raise LoadError(f"it lacks the weight {name!r}: export it again")
+        folder, payload = self._payloads[name]
+        meta = payload.tensor_meta
+        if payload.use_pickle or meta is None:
+            raise LoadError(f"{name!r} is a pickle, which could run code: export the model with plain tensors only")
+        entry = self._entry(f"data/{folder}/{payload.path_name}")
+        shape, strides = (tuple(size["as_int"] for size in sizes) for sizes in (meta.sizes, meta.strides))
+        stored = Stored(name, entry, schema.dtype_of(meta.dtype), shape, strides, meta.storage_offset["as_int"])
+        if stored.bytes and (meta.device["type"] == "meta" or not entry.file_size):
+            raise LoadError(f"{name!r} has no values (a meta-device weight): load the checkpoint, then export again")
+        last = stored.offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        if stored.bytes and (last + 1) * stored.dtype.itemsize > entry.file_size:
+            raise LoadError(f"it is damaged ({name!r} has fewer bytes than its shape needs): export it again")
+        return stored
+
+    def read(self, stored: Stored) -> Tensor:
+        if not stored.bytes:
+            return torch.empty(stored.shape, dtype=stored.dtype)
+        storage = torch.empty(stored.entry.file_size, dtype=torch.uint8)
+        memory, at = storage.numpy().data, 0
+        for chunk in self._stream(stored.entry):
+            memory[at : at + len(chunk)] = chunk
+            at += len(chunk)
+        return storage.view(stored.dtype).as_strided(stored.shape, stored.strides, stored.offset)
+
+    def chunks(self, stored: Stored) -> Iterator[bytes]:
+        """The tensor's bytes in row order. Unless it is a strided view, it is never in memory whole."""
+        if not stored.is_contiguous:
+            yield self.read(stored).contiguous().view(torch.uint8).numpy().tobytes()
+            return
+        start = stored.offset * stored.dtype.itemsize
+        for chunk in self._stream(stored.entry):
+            yield chunk[max(start, 0) : max(start + stored.bytes, 0)]
+            start -= len(chunk)
+
+    def _stream(self, entry: zipfile.ZipInfo) -> Iterator[bytes]:
+        left = entry.file_size
+        with self._zip.open(entry) as file:
+            while chunk := file.read(_CHUNK):
+                left -= len(chunk)
+                self._done += len(chunk)
+                if self._progress:
+                    self._progress(min(self._done, self._total), self._total)
+                yield chunk
+        if left:
+            raise EOFError(f"{entry.filename!r} ends early")
+
+    def _entry(self, name: str) -> zipfile.ZipInfo:
+        if name not in self._entries:
+            raise LoadError(f"it lacks {name!r}, so it is damaged or from a torch before 2.9: export it again")
+        return self._entries[name]
+
+    def _json(self, name: str) -> bytes:
+        return self._zip.read(self._entry(name))
+
+    def _model_name(self) -> str:
+        names = self._entries.keys()
+        models = [match[1] for name in names if (match := re.fullmatch(r"models/([^/]+)\.json", name))]
+        if "byteorder" in names and self._json("byteorder") != b"little":
+            raise LoadError("its weights are big-endian: export it again on a little-endian machine")
+        if len(models) == 1 or "model" in models:
+            return "model" if "model" in models else models[0]
+        if models:
+            raise LoadError(f"it holds several programs ({', '.join(map(repr, models))}): save one per archive")
+        if any(name.startswith("data/aotinductor/") for name in names):
+            raise LoadError(f"it is an AOTInductor package, which is machine code and not a graph: {_REDO}")
+        if "constants.pkl" in names or any(name.startswith("code/") for name in names):
+            raise LoadError(f"it is a TorchScript file, not a torch.export archive: {_REDO}")
+        if "data.pkl" in names:
+            raise LoadError(f"it is a torch.save checkpoint, which has no graph: load it into your model and {_REDO}")
+        if any("serialized_exported_program" in entry.filename for entry in self._zip.infolist()):
+            raise LoadError("it is in the format of torch 2.7 and before, with pickled weights: export it again")
+        raise LoadError(f"it is a zip file but not a torch.export archive: {_REDO}")
+
+    @staticmethod
+    def _read_export(text: bytes) -> schema.Export:
+        document = json.loads(text)  # torch may write infinities and NaN as bare words, which msgspec refuses
+        header = msgspec.convert(document, schema.Versioned)
+        version = header.schema_version
+        if version.major != schema.MAJOR_VERSION:
+            advice = "upgrade serrate, or use an older" if version.major > schema.MAJOR_VERSION else "use a newer"
+            raise LoadError(
+                f"its schema is version {version.major}.{version.minor}, from torch {header.torch_version!r}, "
+                f"and serrate reads version {schema.MAJOR_VERSION}: {advice} torch to export"
+            )
+        return msgspec.convert(document, schema.Export)
+
+    def _read_payloads(self, name: str) -> dict[str, schema.Payload]:
+        return msgspec.json.decode(self._json(name), type=schema.Payloads).config
+
+
+def _unzip(file: BinaryIO) -> zipfile.ZipFile:
+    start = file.read(2)
+    try:
+        return zipfile.ZipFile(file)
+    except zipfile.BadZipFile:
+        if start == b"PK" or not start:
+            raise LoadError("it is cut short: copy it again, or wait for the copy to finish") from None
+        if start[0] == 0x80:
+            raise LoadError(f"it is a pickle, which could run code: load it into your model and {_REDO}") from None
+        raise LoadError(f"it is not a torch.export archive: {_REDO}") from None

@@ -1,0 +1,149 @@
+"""Replaces TorchRec's IR placeholders, which return uninitialised memory, with the plain operators they stand for.
+
+The result is what a plain export would hold: one `embedding_bag` per feature. Fusion then treats both alike.
+"""
+
+import operator
+from itertools import accumulate, pairwise
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+from torch import Tensor, fx
+
+from serrate.errors import LoadError
+from serrate.loading import schema
+from serrate.loading.archive import Archive
+from serrate.loading.graph import GraphReader, Lowering
+from serrate.loading.nodes import DTYPE, FEED, SHAPE, STORED, aten
+from serrate.loading.trees import Member, members
+
+T = TypeVar("T")
+_MODES = {"SUM": 0, "MEAN": 1}
+
+
+class _Table(msgspec.Struct):
+    name: str
+    embedding_dim: int
+    feature_names: list[str]
+    pooling: str = "SUM"
+
+
+class _Collection(msgspec.Struct):
+    tables: list[_Table]
+    is_weighted: bool = False
+
+
+class _Regroup(msgspec.Struct):
+    groups: list[list[str]]
+
+
+def key_offsets(lengths: Tensor | None, offsets: Tensor | None, strides: Tensor | None, keys: int) -> list[Tensor]:
+    """Each key's (lists + 1,) offsets into the values of the whole KJT."""
+    if lengths is not None:
+        offsets = torch.nn.functional.pad(lengths.flatten().cumsum(0), (1, 0))
+    assert offsets is not None
+    counts = [(len(offsets) - 1) // keys] * keys if strides is None else strides.sum(1).tolist()
+    return [offsets[start : end + 1].long() for start, end in pairwise(accumulate(counts, initial=0))]
+
+
+def key_values(values: Tensor, offsets: Tensor) -> Tensor:
+    return values[int(offsets[0]) : int(offsets[-1])]
+
+
+def from_zero(offsets: Tensor) -> Tensor:
+    return offsets - offsets[0]
+
+
+class Placeholders:
+    def __init__(self, archive: Archive) -> None:
+        self._archive, self._module = archive, archive.export.graph_module
+        self._calls: dict[str, int] = {}
+
+    @property
+    def lowerings(self) -> dict[str, Lowering]:
+        return {
+            "torch.ops.torchrec.ir_emb_lookup.default": self._lookup,
+            "torch.ops.torchrec.ir_dynamic_batch_emb_lookup.default": self._lookup,
+            "torch.ops.torchrec.ir_kt_regroup.default": self._regroup,
+        }
+
+    def _lookup(self, reader: GraphReader, node: schema.Node) -> list[fx.Node]:
+        module, arguments = self._call(reader, node)
+        collection = self._description(module, "EmbeddingBagCollection", _Collection)
+        (kjt,) = arguments
+        values, weights, lengths, offsets = reader.value(node.inputs[0].arg)[:4]
+        strides, inverse = (reader.value(kjt.parts[p]) if p in kjt.parts else None for p in ("strides", "inverse"))
+        if inverse is not None and FEED in inverse.meta and FEED in values.meta:
+            strides = inverse = None  # serrate feeds every key a list for every row
+        if collection.is_weighted and weights is None:
+            raise LoadError(f"{module!r} is weighted, but the example had no weights: export again with them")
+        call = reader.graph.call_function
+        by_key = call(key_offsets, (lengths, offsets, strides, len(kjt.keys)))
+        stored = {n.meta[STORED]: n for n in reader.graph.nodes if STORED in n.meta}
+        wanted = [(table, feature) for table in collection.tables for feature in table.feature_names]
+        pooled = []
+        for (table, feature), output in zip(wanted, node.outputs[0]["as_tensors"], strict=True):
+            name = f"{module}.embedding_bags.{table.name}.weight".removeprefix(".")
+            if name not in stored or stored[name].meta[SHAPE][1:] != (table.embedding_dim,):
+                raise LoadError(f"it lacks the weight {name!r} of width {table.embedding_dim}: export it again")
+            if feature not in kjt.keys or table.pooling not in _MODES:
+                raise LoadError(f"{module!r} can't pool {feature!r} by {table.pooling!r} from the keys {kjt.keys}")
+            weight, key = stored[name], kjt.keys.index(feature)
+            spans = call(operator.getitem, (by_key, key))
+            ids = call(aten.to.dtype, (call(key_values, (values, spans)), torch.int64))
+            scales = None
+            if collection.is_weighted:
+                scales = call(aten.to.dtype, (call(key_values, (weights, spans)), weight.meta[DTYPE]))
+            settings = (False, _MODES[table.pooling], False, scales, True)
+            bags = call(aten.embedding_bag.default, (weight, ids, call(from_zero, (spans,)), *settings))
+            result = call(operator.getitem, (bags, 0))
+            result.meta[DTYPE] = weight.meta[DTYPE]
+            if inverse is not None:
+                result = call(aten.index_select.default, (result, 0, call(aten.select.int, (inverse, 0, key))))
+            pooled.append(self._cast(reader, result, output))
+        return pooled
+
+    def _regroup(self, reader: GraphReader, node: schema.Node) -> list[fx.Node]:
+        module, arguments = self._call(reader, node)
+        call = reader.graph.call_function
+        columns = {
+            key: call(aten.narrow.default, (pooled, 1, end - width, width))
+            for keyed, pooled in zip(arguments, reader.value(node.inputs[0].arg), strict=True)
+            for key, width, end in zip(keyed.keys, keyed.widths, accumulate(keyed.widths), strict=True)
+        }
+        groups = self._description(module, "KTRegroupAsDict", _Regroup).groups
+        return [
+            self._cast(reader, call(aten.cat.default, ([columns[key] for key in group], 1)), output)
+            for group, output in zip(groups, node.outputs[0]["as_tensors"], strict=True)
+        ]
+
+    @staticmethod
+    def _cast(reader: GraphReader, result: fx.Node, output: dict[str, Any]) -> fx.Node:
+        dtype = schema.dtype_of(reader.source.tensor_values[output["name"]].dtype)
+        return reader.graph.call_function(aten.to.dtype, (result, dtype))
+
+    def _call(self, reader: GraphReader, node: schema.Node) -> tuple[str, list[Member[schema.Union]]]:
+        """The module that a placeholder stands in, and what this call of it was given."""
+        stack = node.metadata.get("nn_module_stack", "")
+        module = stack.rpartition(";")[2].split(",")[1].partition("@")[0] if stack else ""
+        earlier = self._calls[module] = self._calls.get(module, -1) + 1
+        call = self._module.call(f"{module}@{earlier}" if earlier else module)
+        if call is None:
+            raise LoadError(
+                f"it does not say which keys reach {module!r}: name that module in preserve_module_call_signature, "
+                "or use serrate.export"
+            )
+        given = call.inputs if module else self._user_inputs(reader)
+        return module, members(call.in_spec, [leaf if "as_tensor" in leaf else None for leaf in given], {})
+
+    def _user_inputs(self, reader: GraphReader) -> list[schema.Union]:
+        specs = zip(self._module.signature.input_specs, reader.source.inputs, strict=True)
+        return [name for spec, name in specs if "user_input" in spec or "constant_input" in spec]
+
+    def _description(self, module: str, typename: str, kind: type[T]) -> T:
+        name = f"{module}.ir_metadata".removeprefix(".")
+        description = msgspec.json.decode(self._archive.read(self._archive.stored(name)).numpy().tobytes())
+        if description["typename"].rpartition(".")[2] != typename:
+            raise LoadError(f"{module!r} is a placeholder for {description['typename']!r}, which serrate does not know")
+        return msgspec.convert(description["metadata_dict"], kind)

@@ -1,0 +1,149 @@
+"""Loading, step by step: read the graph, learn what it takes, make it fast, and check that the scores stayed."""
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from serrate.engine import Engine
+from serrate.engine.device import CPU, choose_device
+from serrate.engine.eager import EagerEngine
+from serrate.engine.program import NotByRow, Program, Tap
+from serrate.engine.tables import default_cache_dir
+from serrate.errors import ConfigError, LoadError, SerrateError
+from serrate.loading.archive import Progress
+from serrate.loading.describing import describe, table_readers
+from serrate.loading.fusion import fuse
+from serrate.loading.guards import checked_positions, forgiving
+from serrate.loading.lengths import TiedLengths, with_length_limits
+from serrate.loading.nodes import DTYPE, STORED
+from serrate.loading.operators import cond
+from serrate.loading.probing import Probe
+from serrate.loading.ranges import remove_needless_guards, with_id_ranges
+from serrate.loading.reading import Draft, read_model
+from serrate.loading.simplify import assemble, simplify
+from serrate.loading.tracing import trace
+from serrate.report import Report
+from serrate.signature import Output, Signature
+
+
+@dataclass(frozen=True)
+class Loaded:
+    signature: Signature
+    engine: Engine
+    report: Report
+    program: Program
+
+
+def load(
+    path: Path,
+    *,
+    device: str = "auto",
+    threads: int | None = None,
+    cache_dir: Path | None = None,
+    imports: Sequence[str] = (),
+    progress: Progress | None = None,
+) -> Loaded:
+    """A model that is probed, warmed up and ready. `imports` are modules that register operators."""
+    target = choose_device(device, torch.cuda.device_count())
+    if threads:
+        torch.set_num_threads(threads)
+    if target != CPU:
+        torch.backends.cudnn.allow_tf32 = False  # on by default, and it changes scores
+    for module in imports:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise ConfigError(f"can't import {module!r}: {error}") from error
+    try:
+        with forgiving():
+            return _prepare(read_model(path, cache_dir or default_cache_dir(), progress), target)
+    except Exception as error:  # a damaged archive can go wrong in any step, in any way
+        known = isinstance(error, SerrateError | MemoryError)
+        cause = str(error) if known else f"serrate can't make sense of it ({type(error).__name__}: {error!s:.200})"
+        raise LoadError(f"can't load {path}: {' '.join(cause.split()) or 'there is no memory for it'}") from error
+
+
+def _prepare(draft: Draft, device: torch.device) -> Loaded:
+    """Everything that may fail runs on the CPU, where a failure is only an exception."""
+    graph = draft.graph
+    alone = "it branches on its input" if any(node.target is cond for node in graph.nodes) else None
+    tables = [node.args[2] for node in graph.nodes if node.target is checked_positions]
+    try:
+        signature, tied = with_length_limits(EagerEngine(_program(draft, [])), draft.signature, tables), False
+    except TiedLengths as found:
+        signature, tied, alone = found.signature, True, "the lengths of its lists depend on each other"
+    probe = Probe(signature, _tolerance(draft), one_id_each=tied)
+    outputs = _outputs_by_row(draft, probe)
+
+    traced = trace(graph, [*probe.samples(), probe.sample(4), probe.sample(6)])
+    probe.signature = draft.signature = replace(with_id_ranges(probe.signature, traced), outputs=outputs)
+    readers = table_readers(graph, traced, draft.signature)
+    remove_needless_guards(graph, draft.signature, traced)
+    program = _program(draft, draft.taps)
+    reference = EagerEngine(program)
+    probe.require_repeatable(reference)
+
+    fused = [] if tied else fuse(graph, traced.bags, draft.tables, draft.signature)
+    simplify(graph)
+    faster = _program(draft, draft.taps)
+    if probe.agree(reference, EagerEngine(faster)):
+        program = faster
+        draft.drop_needless_id_counts()
+    else:
+        fused = []
+        draft.warnings.append("its rewritten graph gave other scores, so it runs as it was exported")
+    probe.signature = _with_costs(draft.signature, program)
+
+    engine = EagerEngine(program)
+    if not alone and not probe.rows_are_independent(engine):
+        alone = "a row's score depends on the other rows"
+    if alone:
+        draft.warnings.append(f"each request runs alone, unpadded and unsplit, because {alone}")
+        probe.signature = replace(probe.signature, shapes=replace(probe.signature.shapes, rows_independent=False))
+    signature = probe.without_false_minimums(engine)
+    if device != CPU:
+        on_cpu, engine = engine, EagerEngine(program, device)
+        if not probe.agree(on_cpu, engine):
+            raise LoadError(f"it scores differently on {device} than on the CPU: use --device cpu")
+    return Loaded(signature, engine, describe(draft, signature, program, readers, fused, device), program)
+
+
+def _program(draft: Draft, taps: Sequence[Tap]) -> Program:
+    return assemble(draft.graph, taps, len(draft.signature.sparse))
+
+
+def _tolerance(draft: Draft) -> float:
+    """Half-precision tables alone round the same way in any batch; arithmetic in half precision does not."""
+    halves = (torch.float16, torch.bfloat16)
+    weights = [n for n in draft.graph.nodes if n.meta.get(STORED) not in (None, *draft.tables)]
+    computed = [n for n in draft.graph.nodes if "autocast" in n.name]
+    return 2e-2 if computed or any(node.meta[DTYPE] in halves for node in weights) else 5e-5
+
+
+def _outputs_by_row(draft: Draft, probe: Probe) -> tuple[Output, ...]:
+    """Keeps the taps that have an entry per row, and describes them."""
+    engine = EagerEngine(_program(draft, []))
+    runs = [(engine.results(engine.prepare(rows)), len(rows)) for rows in probe.samples()]
+    outputs, taps = [], []
+    for tap in draft.taps:
+        try:
+            columns = [tap.read(*run) for run in runs]
+        except NotByRow:
+            draft.warnings.append(f"the result {tap.name!r} has no entry per row, so it is left out")
+            continue
+        values, lengths = columns[0]
+        outputs.append(Output(tap.name, values.shape[1:], values.dtype.name, lengths is not None))
+        taps.append(tap)
+    if not taps:
+        raise LoadError("none of its results has an entry per row: return scores, and not a loss")
+    draft.taps = taps
+    return tuple(outputs)
+
+
+def _with_costs(signature: Signature, program: Program) -> Signature:
+    copied = {at for feed in program.feeds if feed.part in ("values", "weights") for at in feed.features}
+    sparse = tuple(replace(feature, pooled_once=at not in copied) for at, feature in enumerate(signature.sparse))
+    return replace(signature, sparse=sparse)
