@@ -46,6 +46,9 @@ class Assembler:
         longest = [0 if f.ids == 0 else 2**62 if f.max_length is None else f.max_length for f in signature.sparse]
         self._longest = np.array(longest, np.int64)  # (features,)
         self._bounds_lengths = bool(self._shortest.any() or (self._longest < 2**62).any())
+        self._dense_sizes = {feature.name: math.prod(feature.shape) for feature in signature.dense}
+        self._most_cells = max(HARMLESS_CELLS, limits.max_ids)
+        self.most_rows = min(limits.max_rows, self._most_cells // max(1, len(signature.sparse)))
         self._output_names = [output.name for output in signature.outputs]
 
     def admit_rows(self, rows: int, shared_values: int = 0) -> None:
@@ -53,8 +56,7 @@ class Assembler:
         if rows > self.limits.max_rows:
             raise TooLarge(f"the request has {shown(rows)} rows, and the limit is {self.limits.max_rows}; split it")
         cells = rows * (len(self.signature.sparse) + shared_values)
-        if cells > HARMLESS_CELLS and cells > self.limits.max_ids:
-            limit = max(HARMLESS_CELLS, self.limits.max_ids)
+        if cells > (limit := self._most_cells):
             raise TooLarge(f"{rows} rows make {cells} lists and shared values, and the limit is {limit}; split them")
 
     def admit_ids(self, ids: int) -> None:
@@ -70,13 +72,14 @@ class Assembler:
             self._check_lengths(rows, paths)
         if ids:
             self._check_ids(rows, paths)
+        if rows.shared:
+            self.admit_rows(count, sum(self._dense_sizes.get(name, 0) for name in rows.shared))
         dense = []
         for feature, array in zip(self.signature.dense, rows.dense, strict=True):
             if feature.ids is not None:
                 array = checked_dense_ids(feature, feature.ids, array, paths)
             shape = (count, *feature.shape)
             if count != 1 and feature.name in rows.shared:
-                self.admit_rows(count, self._shared_values(rows))
                 dense.append(np.broadcast_to(array.reshape(feature.shape), shape))
             else:
                 dense.append(array.reshape(shape))
@@ -91,9 +94,6 @@ class Assembler:
                 message = f"the model has no output {shown(name)}{nearest(name, self._output_names)}"
                 raise InvalidRequest(message, f"outputs[{position}]")
         return tuple(dict.fromkeys(names))
-
-    def _shared_values(self, rows: Rows) -> int:
-        return sum(math.prod(feature.shape) for feature in self.signature.dense if feature.name in rows.shared)
 
     def _check_lengths(self, rows: Rows, paths: Paths) -> None:
         wrong = (rows.lengths < self._shortest[rows.features]) | (rows.lengths > self._longest[rows.features])

@@ -22,7 +22,7 @@ class Skipped(msgspec.Struct, gc=False):
 
 
 class Outline(msgspec.Struct):
-    instances: list[Skipped] = []
+    instances: list[Skipped] | None = None
 
 
 class Decoder:
@@ -41,38 +41,43 @@ class Decoder:
     def decode(self, body: bytes, encoding: Encoding) -> Request:
         if encoding is Encoding.JSON:
             body = body.removeprefix(codecs.BOM_UTF8)
-        if len(body) > SMALL_BODY:
-            self._count_rows(body, encoding)
-        if self._strict is not None and (request := self._strict.read(body, encoding)) is not None:
+        may_be_valid = len(body) <= SMALL_BODY or self._survey(body, encoding)
+        if may_be_valid and self._strict is not None and (request := self._strict.read(body, encoding)) is not None:
             return request
-        return self._general.read(self._parse(body, encoding))
+        document = self._parse(body, encoding, Any)
+        if deeper_than(document, self._limits.max_depth):
+            raise self._too_deep()
+        return self._general.read(document)
 
     def decode_document(self, document: object) -> Request:
         """A request that is already parsed. NumPy arrays may stand wherever a packed array may."""
         return self._general.read(document)
 
-    def _count_rows(self, body: bytes, encoding: Encoding) -> None:
-        """Refuse too many rows before they are built: an empty one is a byte or three, and takes hundreds."""
-        if encoding is Encoding.JSON and body.count(b"{") <= self._limits.max_rows:
-            return
-        if len(body) > self._limits.max_rows:
-            codec = msgspec.json if encoding is Encoding.JSON else msgspec.msgpack
-            with suppress(msgspec.DecodeError, ValueError, RecursionError):  # the readers will say what is wrong
-                self._assembler.admit_rows(len(codec.decode(body, type=Outline).instances))
+    def _survey(self, body: bytes, encoding: Encoding) -> bool:
+        """Skim a large body before building anything from it. False where it is sure to be refused.
 
-    def _parse(self, body: bytes, encoding: Encoding) -> object:
+        An empty row is a byte or three and takes hundreds in memory. And msgspec allocates what a msgpack
+        header claims before it finds that the items are not there.
+        """
+        if encoding is Encoding.JSON and body.count(b"{") <= self._assembler.most_rows:
+            return True
+        try:
+            self._assembler.admit_rows(len(self._parse(body, encoding, Outline).instances or ()))
+        except InvalidRequest:
+            self._parse(body, encoding, msgspec.Raw)
+            return False
+        return True
+
+    def _parse(self, body: bytes, encoding: Encoding, kind: Any) -> Any:
         name, codec = ("JSON", msgspec.json) if encoding is Encoding.JSON else ("msgpack", msgspec.msgpack)
         try:
-            document = codec.decode(body)
+            return codec.decode(body, type=kind)
         except RecursionError:
             raise self._too_deep() from None
         except msgspec.ValidationError as error:
             raise InvalidRequest(f"the body holds a value that can't be read: {error}") from None
         except (msgspec.DecodeError, ValueError, TypeError, OverflowError) as error:
             raise MalformedBody(f"the body is not valid {name}: {error}" if body else "the body is empty") from None
-        if deeper_than(document, self._limits.max_depth):
-            raise self._too_deep()
-        return document
 
     def _too_deep(self) -> TooLarge:
         return TooLarge(f"the body is nested too deeply; the limit is {self._limits.max_depth} levels")

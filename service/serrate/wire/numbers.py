@@ -54,9 +54,7 @@ def unpack(value: Any, path: str) -> Array:
         raise InvalidRequest(f"data must be binary, which only msgpack has; it is {shown(data)}", f"{path}.data")
     if len(data) % PACKED_DTYPES[name].itemsize:
         raise InvalidRequest(f"{len(data)} bytes are not a whole number of {name} values", f"{path}.data")
-    array = (
-        np.frombuffer(bytes(data), np.uint8) != 0 if name == "bool" else np.frombuffer(bytes(data), PACKED_DTYPES[name])
-    )
+    array = np.frombuffer(bytes(data), PACKED_DTYPES[name])
     if shape is None:
         return array
     if isinstance(shape, list | tuple) and all(type(size) is int and size >= 0 for size in shape):
@@ -170,7 +168,7 @@ def to_dense(numbers: Numbers, feature: DenseFeature, locate: Locate) -> Array:
         if not isinstance(numbers, np.ndarray):
             numbers = [int(number) if isinstance(number, bool | np.bool_) else number for number in numbers]
         elif numbers.dtype == dtype:
-            return numbers
+            return numbers.view(np.uint8).astype(dtype)  # packed bytes may be other than 0 and 1
     integers = to_ids(numbers, locate)
     if feature.ids is not None:
         return integers

@@ -4,11 +4,13 @@ import operator
 import struct
 from collections.abc import Iterable, Sequence
 from functools import reduce
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from msgspec.structs import astuple
 
-from serrate.rows import Array, Ints
+from serrate.rows import Array, Ints, offsets_of
 from serrate.wire.numbers import FLOAT32, INT64, PACKED_DTYPES, nowhere, pack_ids, to_floats
 from serrate.wire.structs import Weighted
 
@@ -54,11 +56,11 @@ class Runs:
 
     def add_cells(self, cells: Sequence[Any]) -> None:
         """A bag from each cell, which is one row's value."""
-        try:
-            self._add(struct.pack(f"{len(cells)}q", *cells), ONE * len(cells))
-            return
-        except struct.error:
-            pass
+        if not cells or type(cells[0]) is int:
+            try:
+                return self._add(pack_ids(cells), ONE * len(cells))
+            except struct.error:
+                pass  # not all of them are bare ids
         weights = None
         try:
             lengths = list(map(len, cells))
@@ -67,7 +69,30 @@ class Runs:
             if self.weights is not None:
                 cells, weights = split_weights(cells)
             lengths = list(map(len, cells))
-        self._add(pack_ids(flatten(cells)), pack_ids(lengths), weights)
+        return self._add(pack_ids(flatten(cells)), pack_ids(lengths), weights)
+
+    def add_empty(self, bags: int) -> None:
+        self._add(b"", bytes(8 * bags))
+
+    def add_packed_columns(self, columns: Sequence[Any]) -> int | None:
+        """Columns of one id a row, all packed alike, in one step. Returns their rows, or None if they are not such."""
+        if not columns or type(columns[0]) is list or columns[0].dtype is None or list in set(map(type, columns)):
+            return None
+        *flat_fields, dtypes, data, shapes = zip(*map(astuple, columns), strict=True)
+        count = len(columns)
+        if flat_fields.count((None,) * count) != len(flat_fields) or dtypes.count(dtypes[0]) != count:
+            return None
+        dtype = PACKED_DTYPES[dtypes[0]]
+        if None in data:
+            raise Unusual
+        rows, spare = divmod(len(data[0]), dtype.itemsize)
+        if spare or len(set(map(len, data))) != 1 or shapes.count(None) + shapes.count([rows]) != count:
+            raise Unusual
+        values = b"".join(data)
+        self._add(
+            values if dtype == INT64 else np.frombuffer(values, dtype).astype(INT64).tobytes(), ONE * rows * count
+        )
+        return rows
 
     def add_column(self, column: Any, weighted: bool) -> int:
         """A flat form or a packed column. Returns its number of rows."""
@@ -105,8 +130,8 @@ class Runs:
             # Read as unsigned, a negative length is a huge one. With those gone, no sum overflows.
             if np.count_nonzero(lengths.view(np.uint64) > len(values)):
                 raise Unusual
-            ends = np.cumsum([len(run) // 8 for run in self.lengths]) - 1
-            if not np.array_equal(lengths.cumsum()[ends], np.cumsum([len(run) // 8 for run in self.values])):
+            ends = [end // 8 for end in accumulate(map(len, self.lengths))]
+            if (offsets_of(lengths).take(ends) * 8).tolist() != list(accumulate(map(len, self.values))):
                 raise Unusual
         if self.weights is None:
             return values, None, lengths

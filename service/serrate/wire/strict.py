@@ -37,6 +37,7 @@ class StrictReader:
         self._width = len(signature.sparse)
         self._names = [feature.name for feature in signature.sparse] + [feature.name for feature in signature.dense]
         self._everything = tuple(range(self._width))
+        self._packed_everything = pack_ids(self._everything)
         self._nothing = (ABSENT,) * len(self._names)
         # Loose rows tell ids from booleans only by having none, and leave empty bags that no row may use.
         self._loose = (
@@ -106,7 +107,7 @@ class StrictReader:
         popped = [[row.pop(f.name) for row in instances if f.name in row] for f in self._signature.dense]
         dense = [column or ABSENT for column in astuple(msgspec.convert(popped, self._dense_columns))]
         named = list(map(self._positions.get, chain.from_iterable(instances)))
-        features = np.frombuffer(pack_ids([*self._everything, *named]), INT64)
+        features = np.frombuffer(self._packed_everything + pack_ids(named), INT64)
         cells = flatten(map(dict.values, instances))
         if shared is not self._nothing and any(shared[f] is not ABSENT for f in set(features[width:].tolist())):
             raise Unusual
@@ -114,7 +115,10 @@ class StrictReader:
             with_weights = features[width:][np.array([type(cell) is Weighted for cell in cells], np.bool_)]
             if not all(sparse[f].weighted for f in set(with_weights.tolist())):
                 raise Unusual
-        runs.add_cells(shared[:width])
+        if shared is self._nothing:
+            runs.add_empty(width)
+        else:
+            runs.add_cells(shared[:width])
         runs.add_cells(cells)
         index = np.empty((rows, width), INT64)
         index[:] = features[:width]
@@ -122,25 +126,14 @@ class StrictReader:
         return features, index, dense
 
     def _read_inputs(self, columns: Sequence[Any], shared: Sequence[Any], runs: Runs) -> tuple[Ints, Ints, list[Any]]:
-        own, heights = [], set()
-        cells: list[Any] = []  # of neighbouring columns that are lists, which are added together
-        for f, feature in enumerate(self._signature.sparse):
-            column = columns[f]
-            if column is ABSENT:
-                continue
-            if shared[f] is not ABSENT:
-                raise Unusual
-            own.append(f)
-            if type(column) is list:
-                heights.add(len(column))
-                cells += column
-                continue
-            if cells:
-                runs.add_cells(cells)
-                cells = []
-            heights.add(runs.add_column(column, feature.weighted))
-        if cells:
-            runs.add_cells(cells)
+        own, sparse = self._everything, columns[: self._width]
+        if not all(sparse):
+            own = tuple(f for f in own if sparse[f] is not ABSENT)
+            sparse = [sparse[f] for f in own]
+        if shared is not self._nothing and any(shared[f] is not ABSENT for f in own):
+            raise Unusual
+        packed_rows = runs.add_packed_columns(sparse)
+        heights = self._add_columns(own, sparse, runs) if packed_rows is None else {packed_rows}
         dense = list(columns[self._width :])
         if not own:
             given = zip(self._signature.dense, dense, strict=True)
@@ -149,12 +142,31 @@ class StrictReader:
             raise Unusual
         rows = heights.pop()
         self._assembler.admit_rows(rows)
-        return *self._lay_out(tuple(own), rows, shared, runs), dense
+        return *self._lay_out(own, rows, shared, runs), dense
+
+    def _add_columns(self, own: tuple[int, ...], columns: Sequence[Any], runs: Runs) -> set[int]:
+        """Returns the heights that they have."""
+        heights = set()
+        cells: list[Any] = []  # of neighbouring columns that are lists, which are added together
+        for f, column in zip(own, columns, strict=True):
+            if type(column) is list:
+                heights.add(len(column))
+                cells += column
+                continue
+            if cells:
+                runs.add_cells(cells)
+                cells = []
+            heights.add(runs.add_column(column, self._signature.sparse[f].weighted))
+        if cells:
+            runs.add_cells(cells)
+        return heights
 
     def _lay_out(self, own: tuple[int, ...], rows: int, shared: Sequence[Any], runs: Runs) -> tuple[Ints, Ints]:
         """After the bags of the `own` features, adds one for each of the others: shared, or else empty."""
         width = self._width
-        if len(own) < width:
+        if len(own) < width and shared is self._nothing:
+            runs.add_empty(width - len(own))
+        elif len(own) < width:
             taken = set(own)
             runs.add_cells([shared[f] for f in self._everything if f not in taken])
         return (cached_layout if rows * width <= CACHED_CELLS else layout)(own, width, rows)

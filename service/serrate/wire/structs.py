@@ -74,7 +74,7 @@ def dense_columns(signature: Signature) -> Any:
 
 def envelope(signature: Signature, limits: Limits, encoding: Encoding, loose_rows: bool) -> Any:
     def packed(dtypes: tuple[str, ...]) -> Any:
-        fields = [("dtype", Literal[dtypes]), ("data", bytes), ("shape", list[int], None)]
+        fields: list[Any] = [("dtype", Literal[dtypes]), ("data", bytes), ("shape", list[int], None)]
         return defstruct("Packed", fields, forbid_unknown_fields=True, gc=False)
 
     integers: Any = list[int]
@@ -85,7 +85,7 @@ def envelope(signature: Signature, limits: Limits, encoding: Encoding, loose_row
     # A union holds only one struct, so the same one is both a flat form and a packed column.
     packed_fields: dict[str, Any] = dict.fromkeys(("dtype", "data", "shape"), Never)
     if encoding is Encoding.MSGPACK:
-        numbers = packed(tuple(name for name in PACKED_DTYPES if name != "bool"))
+        numbers = packed(tuple(PACKED_DTYPES))
         integers, floats = one_of(integers, packed(INTEGER_NAMES)), one_of(floats, numbers)
         dense = [one_of(column, numbers) for column in dense]
         packed_fields = {"dtype": Literal[INTEGER_NAMES], "data": bytes, "shape": list[int]}
