@@ -10,7 +10,10 @@ from tests.server import SERRATE
 from tests.shared import shared
 
 QUICK = ["ir_weighted_mean"]
-SLOW = ["movielens", "ir_dlrm", "ir_position_weighted", "ir_static_offsets", "ir_vbe"]
+SLOW = [
+    *("movielens", "ir_dlrm", "ir_position_weighted", "ir_static_offsets", "ir_vbe"),
+    *("jagged_output", "listwise", "plain_dlrm", "plain_sequence", "torch_embedding_bag"),
+]
 
 
 def check(script, *arguments):
