@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +34,9 @@ class Features:
 
     sparse: dict[Path, Lists] = field(default_factory=dict)
     dense: dict[Path, Tensor] = field(default_factory=dict)  # (rows, *shape) each
+
+    def __len__(self) -> int:
+        return len(next(chain(self.dense.values(), (lists.lengths for lists in self.sparse.values()))))
 
     def take(self, rows: Tensor) -> "Features":
         return Features(

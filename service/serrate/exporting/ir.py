@@ -1,6 +1,7 @@
 """Gives TorchRec's modules the form of its IR, whose own package is in no wheel."""
 
 import json
+from contextlib import ExitStack
 from types import MethodType
 from typing import Any
 
@@ -10,23 +11,36 @@ from torchrec import EmbeddingBagCollection, KeyedJaggedTensor, KeyedTensor
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.modules.regroup import KTRegroupAsDict
 
+from serrate.exporting.example import Example, run
 
-def encapsulate(model: nn.Module) -> tuple[str, ...]:
-    """Turn each embedding bag collection in `model` into a described placeholder, and return their names.
 
-    `model` can only be traced after this. A subclass with a `forward` of its own is traced as it is.
+def encapsulate(model: nn.Module, example: Example) -> tuple[str, ...]:
+    """Turn the embedding bag collections in `model` into described placeholders, and return their names.
+
+    `model` can only be traced after this. The IR gives a module one name and one call signature, so a collection
+    with several of either stays as it is, as does one with a `forward` of its own. The loader fuses those too.
     """
     _define_placeholder()
-    names = []
-    for name, module in model.named_modules():
-        forward = getattr(module.forward, "__func__", None)
-        if forward is KTRegroupAsDict.forward:
-            module.forward = MethodType(_regroup, module)
-        elif forward is EmbeddingBagCollection.forward and name:
-            module.forward = MethodType(_look_up, module)
-            module.register_buffer("ir_metadata", _describe(module), persistent=False)
-            names.append(name)
-    return tuple(names)
+    for regroup in _that_run(KTRegroupAsDict, model).values():
+        regroup.forward = MethodType(_regroup, regroup)
+    collections = _that_run(EmbeddingBagCollection, model)
+    calls: list[nn.Module] = []
+    with ExitStack() as hooks:
+        for collection in collections.values():
+            hooks.enter_context(collection.register_forward_pre_hook(lambda module, _: calls.append(module)))
+        run(model, example.call(example.features))
+    places = [module for _, module in model.named_modules(remove_duplicate=False)]
+    names = tuple(name for name, each in collections.items() if name and calls.count(each) == places.count(each) == 1)
+    for name in names:
+        collections[name].forward = MethodType(_look_up, collections[name])
+        collections[name].register_buffer("ir_metadata", _describe(collections[name]), persistent=False)
+    return names
+
+
+def _that_run(kind: Any, model: nn.Module) -> dict[str, nn.Module]:
+    """The modules whose `forward` is that of `kind`, by name."""
+    modules = model.named_modules()
+    return {name: module for name, module in modules if getattr(module.forward, "__func__", None) is kind.forward}
 
 
 def _define_placeholder() -> None:

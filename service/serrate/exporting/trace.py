@@ -20,7 +20,7 @@ def trace(model: nn.Module, example: Example) -> ExportedProgram:
     if "torchrec" in sys.modules:
         from serrate.exporting.ir import encapsulate
 
-        placeholders = encapsulate(model)
+        placeholders = encapsulate(model, example)
     call = example.call(_traced_features(example))
     shapes = ShapesCollection()
     for leaf in leaves(call.arguments, lambda _: False).values():
@@ -31,7 +31,7 @@ def trace(model: nn.Module, example: Example) -> ExportedProgram:
             model,
             call.args,
             call.kwargs,
-            dynamic_shapes=shapes,
+            dynamic_shapes=shapes.dynamic_shapes(model, call.args, call.kwargs),
             strict=False,
             preserve_module_call_signature=placeholders,
         )
