@@ -10,7 +10,6 @@ import torch
 class Parameter:
     name: str
     keyword_only: bool
-    required: bool
     default: Any
 
 
@@ -25,8 +24,7 @@ def is_operator(target: object) -> bool:
 
 def parameters(operator: Any) -> list[Parameter]:
     return [
-        Parameter(argument.name, argument.kwarg_only, not argument.has_default_value(), argument.default_value)
-        for argument in operator._schema.arguments
+        Parameter(argument.name, argument.kwarg_only, argument.default_value) for argument in operator._schema.arguments
     ]
 
 

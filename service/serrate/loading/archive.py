@@ -7,7 +7,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -167,11 +167,13 @@ class Archive:
 
 def _unzip(file: BinaryIO) -> zipfile.ZipFile:
     start = file.read(2)
-    try:
-        return zipfile.ZipFile(file)
-    except zipfile.BadZipFile:
-        if start == b"PK" or not start:
-            raise LoadError("it is cut short: copy it again, or wait for the copy to finish") from None
-        if start[0] == 0x80:
-            raise LoadError(f"it is a pickle, which could run code: load it into your model and {_REDO}") from None
-        raise LoadError(f"it is not a torch.export archive: {_REDO}") from None
+    with suppress(zipfile.BadZipFile):
+        zipped = zipfile.ZipFile(file)
+        # The sample inputs are a zip too. In a truncated archive it is theirs that is found, and it starts late.
+        if any(entry.header_offset == 0 for entry in zipped.infolist()):
+            return zipped
+    if start == b"PK" or not start:
+        raise LoadError("it is cut short: copy it again, or wait for the copy to finish")
+    if start[0] == 0x80:
+        raise LoadError(f"it is a pickle, which could run code: load it into your model and {_REDO}")
+    raise LoadError(f"it is not a torch.export archive: {_REDO}")

@@ -16,7 +16,7 @@ from serrate.signature import Signature
 
 def table_readers(graph: fx.Graph, traced: Trace, signature: Signature) -> dict[str, list[str]]:
     """For each table, the features whose ids reach it unchanged."""
-    readers = defaultdict(list)
+    readers: dict[str, list[str]] = defaultdict(list)
     for node in graph.nodes:
         if node.target in (*BAGS, aten.embedding.default) and STORED in node.args[0].meta:
             table, guard = node.args[:2]

@@ -64,14 +64,14 @@ def fuse(graph: fx.Graph, traced: dict[fx.Node, Bags], places: dict[str, Place],
         table = argument(node, "weight")
         place = places.get(table.meta.get(STORED))
         if place and table not in overwritten and _is_plain(node, bags, layout, signature):
-            by_position = bags.position_weights and bags.position_weights.meta[CONSTANT].float().numpy()
+            by_position = bags.position_weights.meta[CONSTANT].float().numpy() if bags.position_weights else None
             kind = (id(place.matrix), argument(node, "mode"), bags.weighted, by_position is None)
             # A feature that two tables of one kind read needs a second pool.
             turn = sum(s.feature == bags.feature for key in members if key[:-1] == kind for _, s in members[key])
             members[*kind, turn].append((node, Slot(bags.feature, place.first_row, by_position)))
             matrices[id(place.matrix)] = place.matrix
             tables.append(table.meta[STORED])
-    spans = {}
+    spans: dict[fx.Node, Span] = {}
     for (key, mode, weighted, *_), slots in members.items():
         matrix = matrices[key]
         pool = Pool(matrix, mode, weighted, tuple(slot for _, slot in slots))

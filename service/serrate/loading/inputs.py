@@ -31,7 +31,7 @@ class _Leaf:
 
 
 class Inputs:
-    """Adds a placeholder to `graph` for each input. `signature` lacks what only the graph can tell, such as id ranges."""
+    """Adds a placeholder to `graph` for each input. `signature` lacks what only the graph tells: id ranges, say."""
 
     def __init__(self, export: schema.Export, graph: fx.Graph) -> None:
         self._export, self._graph = export, graph
@@ -168,7 +168,8 @@ def _short_name(member: Member[_Leaf]) -> str:
 def _with_plain_lists(arguments: list[Member[_Leaf]]) -> list[Member[_Leaf]]:
     """Gathers `f_values` and its fellow tensors into one jagged member `f`."""
     tensors = {member.path: member for member in arguments if member.kind == "tensor"}
-    lists, used = {}, set()
+    lists = {}
+    used: set[tuple[str | int, ...]] = set()
     for *parent, name in tensors:
         if isinstance(name, str) and name.endswith("_values"):
             stem = name.removesuffix("_values")

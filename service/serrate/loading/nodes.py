@@ -18,8 +18,12 @@ POOL = "pool"
 SHAPE = "shape"  # a size for each dimension, None where it varies
 DTYPE = "dtype"
 
-BAGS = (aten.embedding_bag.padding_idx, aten.embedding_bag.default, aten._embedding_bag.default)
-BAGS += (aten._embedding_bag_forward_only.default,)
+BAGS = (
+    aten.embedding_bag.padding_idx,
+    aten.embedding_bag.default,
+    aten._embedding_bag.default,
+    aten._embedding_bag_forward_only.default,
+)
 CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten._to_copy.default)
 SIZES = (aten.sym_size.int, aten.sym_numel.default)
 ASSERTIONS = (aten._assert_scalar.default, aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default)

@@ -44,7 +44,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 # Operators that reach beyond their arguments: to files, the terminal, other processes or compiled code.
 _BARRED_OPERATORS = ("aten::from_file", "aten::_print")
 _BARRED_NAMESPACES = (
-    "_", "c10d", "debugprims", "export", "fsdp", "inductor", "prim::", "profiler", "streams", "symm_mem", "triton"
+    "_", "c10d", "debugprims", "export", "fsdp", "inductor", "prim::", "profiler", "rngprims",
+    "streams", "symm_mem", "triton",
 )  # fmt: skip
 
 

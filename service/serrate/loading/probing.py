@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -75,7 +76,7 @@ class Probe:
         counts = [
             replace(c, least=0) if c.least <= _CUSTOMARY_MINIMUM and c.least != c.most else c for c in shapes.id_counts
         ]
-        relaxations = [{"id_counts": tuple(c for c in counts if c.least or c.most is not None)}]
+        relaxations: list[dict[str, Any]] = [{"id_counts": tuple(c for c in counts if c.least or c.most is not None)}]
         if shapes.min_rows <= _CUSTOMARY_MINIMUM and shapes.min_rows != shapes.max_rows:
             relaxations.append({"min_rows": 1})
         for change in relaxations:
@@ -102,7 +103,7 @@ class Probe:
     def _close(self, expected: Scores, found: Scores, tolerance: float = 0, scale: Scores | None = None) -> bool:
         for name, (values, lengths) in expected.items():
             other = found[name]
-            if values.shape != other.values.shape or not np.array_equal(lengths, other.lengths):
+            if values.shape != other.values.shape or np.any(lengths != other.lengths):
                 return False
             reference = (scale or expected)[name].values.astype(np.float64)
             largest = np.abs(reference[np.isfinite(reference)]).max(initial=0.1)
