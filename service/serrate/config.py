@@ -24,13 +24,14 @@ class Settings:
     host: str = setting("127.0.0.1", "The address to listen on; 0.0.0.0 is every interface.")
     port: int = setting(8000, "The port to listen on; 0 picks a free one.", least=0, most=65535)
     device: str = setting("auto", "Where the model runs: auto, cpu, cuda or cuda:N.")
-    threads: int | None = setting(None, "Threads that one batch may use. By default torch decides.", least=1)
+    threads: int | None = setting(None, "Threads that one batch may use. By default, all usable cores but one.", least=1)
     cache_dir: Path | None = setting(None, "Where laid-out tables are kept. By default the user's cache.")  # noqa: RUF009
 
     max_body_bytes: int = setting(64 * 2**20, "The largest request body, before and after gunzip.", least=1)
     max_rows: int = setting(100_000, "The most rows in a request.", least=1)
     max_ids: int = setting(32_000_000, "The most ids that a request may have looked up.", least=1)
     max_depth: int = setting(32, "The deepest nesting in a request body.", least=8, most=200)
+    stall_seconds: float = setting(10.0, "How long a caller may stall in sending or in reading.", least=0.1)
     max_queue: int = setting(4096, "The most requests that may wait for a model; more get 429.", least=1)
 
     batch_rows: int = setting(512, "A batch ends at this many rows.", least=1)

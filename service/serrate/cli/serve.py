@@ -40,6 +40,7 @@ async def _serve(path: Path, settings: Settings, catalogue: Catalogue, listener:
     else:
         gc.collect()
         gc.freeze()  # torch's objects live for good, and every full collection would walk them, mid-request
+        gc.set_threshold(20_000)  # by default, every batch of requests would set off several collections
         catalogue.add(model)
         if not catalogue.draining:
             print(summary(model, url, monotonic() - start), flush=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +14,17 @@ from serrate.engine.lookup import Pool
 from serrate.rows import Array, Column
 
 Function: TypeAlias = Callable[..., Sequence[Tensor]]
+
+# torch's own functions for these take the same arguments as the operators, and half as long to call.
+_SHORTCUTS = (
+    "add.Tensor addmm.default bmm.default cat.default div.Tensor flatten.using_ints index_select.default "
+    "matmul.default mm.default mul.Tensor narrow.default relu.default relu_.default reshape.default select.int "
+    "sigmoid.default squeeze.dim stack.default sub.Tensor tanh.default transpose.int unsqueeze.default"
+)
+_BINDINGS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.linear.default: torch.nn.functional.linear,
+    **{attrgetter(name)(torch.ops.aten): getattr(torch, name.partition(".")[0]) for name in _SHORTCUTS.split()},
+}
 
 
 class NotByRow(ValueError):
@@ -79,5 +91,6 @@ def function_on(graph: fx.Graph, device: torch.device) -> Function:
     copy = fx.Graph()
     copy.output(copy.graph_copy(graph, {}))
     for node in copy.nodes:
+        node.target = _BINDINGS.get(node.target, node.target)
         node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), moved)
     return fx.GraphModule(torch.nn.Module(), copy).forward

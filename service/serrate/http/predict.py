@@ -5,12 +5,11 @@ import logging
 import math
 import re
 from time import perf_counter
-from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serrate.errors import DeadlineExceeded, InvalidRequest, RequestError, TooLarge
-from serrate.http.status import CONTENT_TYPE, CallerLeft, InternalError, MethodNotAllowed, Reply, error_reply
+from serrate.http.status import CONTENT_TYPE, STATUS, CallerLeft, InternalError, MethodNotAllowed, Reply, error_reply
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
 from serrate.telemetry.metrics import Stages
@@ -24,7 +23,6 @@ MILLISECONDS = re.compile(rb"\d{1,12}(\.\d{1,20})?")
 UNPRINTABLE = re.compile(rb"[^ -~]")
 REQUEST_ID_BYTES = 200
 INLINE_GZIP_BYTES = 2048  # gzip grows a thousandfold at most
-WATCH_AFTER_SECONDS = 0.02
 
 Headers = dict[bytes, bytes]
 
@@ -64,6 +62,9 @@ class PredictRoutes:
                 reply = await self._predict(model, headers, receive, math.inf)
         except RequestError as error:
             reply, code = error_reply(error, headers.get(b"accept")), error.code
+        except asyncio.CancelledError:  # the connection closed
+            metrics.record_request(STATUS[CallerLeft.code], perf_counter() - start, CallerLeft.code)
+            raise
         except Exception:
             log.exception("a request met a fault in serrate")
             fault = InternalError("the server met a fault of its own, which is in its log")
@@ -86,8 +87,7 @@ class PredictRoutes:
         body = await self._read_body(headers, receive)
         encoding = request_encoding(headers.get(b"content-type"), body)
         answer_in = response_encoding(headers.get(b"accept"), encoding)
-        with _WhileConnected(receive):
-            answer, (decode, queue, collate, run, encode) = await model.predict(body, encoding, answer_in, deadline)
+        answer, (decode, queue, collate, run, encode) = await model.predict(body, encoding, answer_in, deadline)
         timing = SERVER_TIMING % (decode * 1e3, queue * 1e3, collate * 1e3, run * 1e3, encode * 1e3)
         return Reply(200, [CONTENT_TYPE[answer_in], (b"server-timing", timing)], answer)
 
@@ -110,33 +110,3 @@ class PredictRoutes:
         if size <= INLINE_GZIP_BYTES:
             return decompress(body, compression, limit)
         return await asyncio.to_thread(decompress, body, compression, limit)
-
-
-class _WhileConnected:
-    """Interrupts its block with `CallerLeft` if the connection closes. The body must have been read.
-
-    Listening takes a task, so it starts only once a request has waited a while; most pay only for a timer.
-    """
-
-    __slots__ = ("_left", "_pending", "_receive")
-
-    def __init__(self, receive: Receive) -> None:
-        self._receive = receive
-        self._left: asyncio.Task[Any] | None = None  # the request's task, once it has been interrupted
-
-    def __enter__(self) -> None:
-        timer = asyncio.get_running_loop().call_later(WATCH_AFTER_SECONDS, self._watch, asyncio.current_task())
-        self._pending: asyncio.TimerHandle | asyncio.Task[None] = timer
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._pending.cancel()
-        if self._left and self._left.uncancel() == 0 and kind is asyncio.CancelledError:
-            raise CallerLeft("the caller left before the answer was ready") from None
-
-    def _watch(self, request: asyncio.Task[Any] | None) -> None:
-        async def listen() -> None:
-            if (await self._receive())["type"] == "http.disconnect" and request:
-                self._left = request
-                request.cancel()
-
-        self._pending = asyncio.create_task(listen())

@@ -2,17 +2,19 @@
 
 import signal
 import socket
+from functools import partial
 from types import FrameType
+from typing import Any, cast
 
 import uvicorn
 
 from serrate.config import Settings
 from serrate.errors import ConfigError
 from serrate.http.app import create_app
+from serrate.http.connection import Connection
 from serrate.serving.catalogue import Catalogue
 
 BACKLOG = 4096
-KEEP_ALIVE_SECONDS = 75  # above the usual load balancer's 60, so that it is the one to close an idle connection
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -35,7 +37,7 @@ class Server(uvicorn.Server):
     def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
         config = uvicorn.Config(
             create_app(catalogue, settings),
-            http="httptools",
+            http=cast(Any, partial(Connection, patience=settings.stall_seconds)),
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -45,7 +47,6 @@ class Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             backlog=BACKLOG,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=settings.drain_seconds,
         )
         super().__init__(config)

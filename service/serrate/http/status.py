@@ -23,6 +23,10 @@ class CallerLeft(RequestError):
     code = "caller_left"
 
 
+class UploadTimeout(RequestError):
+    code = "upload_timeout"
+
+
 class InternalError(RequestError):
     code = "internal_error"
 
@@ -32,6 +36,7 @@ STATUS = {
     errors.ModelNotFound.code: 404,
     RouteNotFound.code: 404,
     MethodNotAllowed.code: 405,
+    UploadTimeout.code: 408,
     errors.TooLarge.code: 413,
     errors.UnsupportedMediaType.code: 415,
     errors.UnknownFeature.code: 422,

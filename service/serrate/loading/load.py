@@ -17,6 +17,7 @@ from serrate.loading.archive import Progress
 from serrate.loading.describing import describe, table_readers
 from serrate.loading.fusion import fuse
 from serrate.loading.guards import checked_positions, forgiving
+from serrate.loading.kernels import use_faster_kernels
 from serrate.loading.lengths import TiedLengths, with_length_limits
 from serrate.loading.nodes import DTYPE, STORED
 from serrate.loading.operators import cond
@@ -88,6 +89,7 @@ def _prepare(draft: Draft, device: torch.device) -> Loaded:
 
     fused = [] if tied else fuse(graph, traced.bags, draft.tables, draft.signature)
     simplify(graph)
+    use_faster_kernels(graph)
     faster = _program(draft, draft.taps)
     if probe.agree(reference, EagerEngine(faster)):
         program = faster

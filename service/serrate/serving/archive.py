@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from serrate.config import Settings
+from serrate.cpus import usable_cpus
 from serrate.serving.model import Model
 
 
@@ -16,7 +17,6 @@ def load_model(path: Path, settings: Settings, progress: Callable[[int, int], No
     """Blocks until the model is loaded, probed and warm. `progress` gets the bytes done and the bytes in all."""
     from serrate.loading.load import load  # imports torch, which takes seconds and which a front never needs
 
-    loaded = load(
-        path, device=settings.device, threads=settings.threads, cache_dir=settings.cache_dir, progress=progress
-    )
+    threads = settings.threads or max(1, usable_cpus() - 1)  # the event loop needs a core too
+    loaded = load(path, device=settings.device, threads=threads, cache_dir=settings.cache_dir, progress=progress)
     return Model(name_of(path), "1", loaded.signature, loaded.engine, loaded.report, settings)

@@ -1,0 +1,197 @@
+"""One HTTP/1.1 connection, as uvicorn's protocol class.
+
+uvicorn's own spends more on a request than a small model does, writes each answer in two system calls, and waits for
+ever on a stalled upload. This one answers in one write, bounds every wait, and cancels a request whose caller has left.
+"""
+
+import asyncio
+import math
+from collections import deque
+from time import monotonic
+from typing import Any, cast
+from urllib.parse import unquote
+
+import httptools
+from starlette.types import ASGIApp
+from uvicorn import Config
+from uvicorn.server import ServerState
+
+from serrate.errors import MalformedBody, RequestError, TooLarge
+from serrate.http.exchange import Exchange, head_of
+from serrate.http.status import UploadTimeout, error_reply
+
+KEEP_ALIVE_SECONDS = 75  # above the usual load balancer's 60, so that it is the one to close an idle connection
+SLOWEST_UPLOAD = 1e6  # bytes a second, after the first `patience` seconds
+MOST_HEAD_BYTES = 64 * 1024
+_ASGI = {"version": "3.0"}
+
+
+class Connection(asyncio.Protocol):
+    """`patience` is how many seconds a caller may stall, in sending a request or in reading an answer."""
+
+    def __init__(self, config: Config, server_state: ServerState, *, patience: float, **_: Any) -> None:
+        self._app = cast(ASGIApp, config.loaded_app)
+        self._state, self._patience = server_state, patience
+        self._loop = asyncio.get_running_loop()
+        self._parser = httptools.HttpRequestParser(self)
+        self._url = b""
+        self._headers: list[tuple[bytes, bytes]] = []
+        self._arriving: Exchange | None = None  # its head is in, and its body is not
+        self._unanswered: deque[Exchange] = deque()  # more than one only where a caller pipelines
+        self._task: asyncio.Task[None] | None = None
+        self._began: float | None = None  # when the request that is arriving did
+        self._heard = monotonic()
+        self._body_bytes = self._unsent = 0
+        self._other_bytes = 0  # read since a request began or a body last grew, which the parser may be hoarding
+        self._writable = True
+        self._closing = False
+
+    # What the event loop and uvicorn call.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._scheme = "https" if transport.get_extra_info("sslcontext") else "http"
+        self._state.connections.add(cast(Any, self))
+        self._timer = self._loop.call_later(self._patience / 4, self._check_time)
+
+    def connection_lost(self, _: Exception | None) -> None:
+        self._state.connections.discard(cast(Any, self))
+        self._timer.cancel()
+        self._unanswered.clear()
+        self._arriving = None
+        del self._parser  # it refers back to this connection
+        if self._task:
+            self._task.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        self._heard = monotonic()
+        self._other_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            self._refuse(MalformedBody(f"the request is not valid HTTP: {error}"))
+        if self._other_bytes > MOST_HEAD_BYTES:
+            self._refuse(TooLarge(f"the request's headers are over the limit of {MOST_HEAD_BYTES} bytes"))
+
+    def pause_writing(self) -> None:
+        self._writable = False
+
+    def resume_writing(self) -> None:
+        self._writable = True
+        self._start_next()
+
+    def shutdown(self) -> None:
+        """Close once the request in hand, if there is one, has its answer."""
+        self._closing = True
+        if not self._unanswered and self._began is None:
+            self._transport.close()
+
+    # What the parser calls.
+
+    def on_message_begin(self) -> None:
+        self._url, self._headers = b"", []
+        self._began, self._body_bytes, self._other_bytes = self._heard, 0, 0
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._arriving is None:  # otherwise it is a trailer
+            self._headers.append((name.lower(), value))
+
+    def on_headers_complete(self) -> None:
+        parser = self._parser
+        if parser.should_upgrade():
+            return
+        url = httptools.parse_url(self._url)
+        scope = {
+            "type": "http",
+            "asgi": _ASGI,
+            "http_version": parser.get_http_version(),
+            "scheme": self._scheme,
+            "method": parser.get_method().decode(),
+            "path": unquote((url.path or b"/").decode("latin-1")),
+            "query_string": url.query or b"",
+            "headers": self._headers,
+        }
+        keep_alive = parser.should_keep_alive() and scope["http_version"] == "1.1"
+        self._arriving = Exchange(scope, self._transport, keep_alive)
+        self._unanswered.append(self._arriving)
+        if len(self._unanswered) > 1:
+            self._transport.pause_reading()
+        self._start_next()
+
+    def on_body(self, body: bytes) -> None:
+        if self._arriving and not self._arriving.answered:  # the rest of a refused body earns no more time
+            self._body_bytes += len(body)
+            self._arriving.feed(body)
+        self._other_bytes = 0
+
+    def on_message_complete(self) -> None:
+        if self._arriving:
+            self._arriving.finish()
+        self._arriving = self._began = None
+
+    # One request after another.
+
+    def _start_next(self) -> None:
+        if self._unanswered and self._writable and self._task is None:
+            self._task = self._loop.create_task(self._answer(self._unanswered[0]))
+
+    async def _answer(self, exchange: Exchange) -> None:
+        transport = self._transport
+        try:
+            await self._app(exchange.scope, exchange.receive, exchange.send)
+        finally:
+            self._task = None
+            if not exchange.answered:
+                transport.close()
+        if transport.is_closing():
+            return
+        keep_alive = exchange.may_keep_alive() and not (self._closing and len(self._unanswered) == 1)
+        transport.write(exchange.response(self._state.default_headers, keep_alive))
+        self._unanswered.popleft()
+        self._heard = monotonic()
+        if not keep_alive:
+            transport.close()
+        elif self._unanswered:
+            self._start_next()
+        elif not transport.is_reading():
+            transport.resume_reading()
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Some clients offer HTTP/2 with every request. The parser then skips the body, so it starts over without."""
+        method = self._parser.get_method()
+        if method == b"CONNECT":
+            self._refuse(MalformedBody("this server is not a proxy"))
+            return
+        headers = b"".join(b"%b: %b\r\n" % header for header in self._headers if header[0] != b"upgrade")
+        self._parser = httptools.HttpRequestParser(self)
+        self.data_received(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, self._url, headers, rest))
+
+    def _refuse(self, error: RequestError) -> None:
+        """Say why, unless that could be taken for another request's answer, and close."""
+        arriving, transport = self._arriving, self._transport
+        if list(self._unanswered) == ([arriving] if arriving else []) and not transport.is_closing():
+            status, headers, body = error_reply(error, None)
+            transport.write(head_of(status, [*headers, (b"content-length", b"%d" % len(body))], False) + body)
+        transport.close()
+
+    def _check_time(self) -> None:
+        now, transport = monotonic(), self._transport
+        self._timer = self._loop.call_later(self._patience / 4, self._check_time)
+        unsent, before = transport.get_write_buffer_size(), self._unsent
+        self._unsent = unsent
+        if unsent != before or (self._task and not (self._arriving and transport.is_reading())):
+            self._heard = now  # the answer is getting through, or it is the caller who waits
+            self._began = self._began and max(self._began, now - self._patience / 2)
+        quiet = now - self._heard
+        late = now - (self._began or math.inf) - self._body_bytes / SLOWEST_UPLOAD
+        if unsent and quiet > self._patience:
+            transport.abort()
+        elif self._began is not None and max(quiet, late) > self._patience:
+            self._refuse(UploadTimeout(f"the request stalled or came too slowly for {self._patience:g} seconds"))
+        elif quiet > KEEP_ALIVE_SECONDS:
+            transport.close()
