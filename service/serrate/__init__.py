@@ -3,17 +3,30 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from serrate.exporting.export import export
+from serrate.errors import ConfigError, LoadError, RequestError, SerrateError
 
-__all__ = ["export"]
+if TYPE_CHECKING:
+    from serrate.exporting import ExportError
+    from serrate.exporting.export import export
+    from serrate.serving.local import Predictor, load
+
+__all__ = ["ConfigError", "ExportError", "LoadError", "Predictor", "RequestError", "SerrateError", "export", "load"]
 __version__ = "0.1.0"
 
-# These need torch, which takes seconds to import, so each is imported at its first use.
-_HOMES = {"export": "serrate.exporting.export"}
+# Each is imported at its first use, because torch takes seconds to import.
+_HOMES = {
+    "export": "serrate.exporting.export",
+    "ExportError": "serrate.exporting",
+    "load": "serrate.serving.local",
+    "Predictor": "serrate.serving.local",
+}
 
 
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'serrate' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -12,11 +12,11 @@ def setting(default: Any, help: str, *, least: float | None = None, most: float 
 
 
 def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.rstrip("_").replace("_", "-")
 
 
 def variable_of(name: str) -> str:
-    return "SERRATE_" + name.upper()
+    return "SERRATE_" + name.rstrip("_").upper()
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Settings:
     device: str = setting("auto", "Where the model runs: auto, cpu, cuda or cuda:N.")
     threads: int | None = setting(None, "Threads that one batch may use. By default, all usable cores but one.", least=1)
     cache_dir: Path | None = setting(None, "Where laid-out tables are kept. By default the user's cache.")  # noqa: RUF009
+    import_: tuple[str, ...] = setting((), "A module that registers operators which the model uses. Repeatable.")
 
     max_body_bytes: int = setting(64 * 2**20, "The largest request body, before and after gunzip.", least=1)
     max_rows: int = setting(100_000, "The most rows in a request.", least=1)

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import json
 import logging
 import sys
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import Annotated
 import typer
 
 from serrate import __version__
-from serrate.cli.flags import with_settings
+from serrate.cli.flags import EVERYTHING, LOADING, SCORING, with_settings
 from serrate.config import Settings
 from serrate.errors import ConfigError, LoadError, SerrateError
 
 DEMO = Path(__file__).parents[1] / "demo" / "model.pt2"
+
+Archive = Annotated[Path, typer.Argument(help="A torch.export archive (.pt2).", show_default=False)]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -31,7 +34,7 @@ def serrate(
 
 
 @app.command()
-@with_settings
+@with_settings(EVERYTHING)
 def serve(
     settings: Settings,
     model: Annotated[Path | None, typer.Argument(help="A torch.export archive (.pt2).", show_default=False)] = None,
@@ -41,12 +44,50 @@ def serve(
     if demo == (model is not None):
         raise ConfigError("give either an archive (serrate serve model.pt2) or --demo")
     path = model or DEMO
-    if not path.is_file():
-        raise LoadError(f"{path} {'is not a file' if path.exists() else 'does not exist'}; give a .pt2 archive")
+    require_file(path)
 
     from serrate.cli.serve import serve_until_stopped
 
     serve_until_stopped(path, settings)
+
+
+@app.command()
+@with_settings(LOADING)
+def inspect(
+    settings: Settings,
+    model: Archive,
+    as_json: Annotated[bool, typer.Option("--json", help="Print what GET /models/NAME would give.")] = False,
+) -> None:
+    """Show what a model takes and gives, and how it will run."""
+    require_file(model)
+
+    from serrate.cli.inspection import inspection
+    from serrate.serving.archive import load_model
+    from serrate.serving.description import describe
+
+    loaded = load_model(model, settings, lambda _done, _total: None)
+    print(json.dumps(describe(loaded), indent=2) if as_json else inspection(loaded), flush=True)
+
+
+@app.command()
+@with_settings(SCORING)
+def predict(
+    settings: Settings,
+    model: Archive,
+    rows: Annotated[Path, typer.Argument(help="JSON Lines: a row or a whole request on each line. - is stdin.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where the answers go. - is stdout.")] = Path("-"),
+) -> None:
+    """Score a file, and write a line for each of its lines."""
+    require_file(model)
+
+    from serrate.cli.predict import predict_file
+
+    predict_file(model, rows, output, settings)
+
+
+def require_file(path: Path) -> None:
+    if not path.is_file():
+        raise LoadError(f"{path} {'is not a file' if path.exists() else 'does not exist'}; give a .pt2 archive")
 
 
 def main() -> None:
@@ -54,4 +95,6 @@ def main() -> None:
     try:
         app(prog_name="serrate")
     except SerrateError as error:
-        sys.exit(f"serrate: {error}")
+        from serrate.cli.summary import printable
+
+        sys.exit(f"serrate: {printable(str(error))}")

@@ -22,13 +22,18 @@ def summary(model: Model, url: str, seconds: float) -> str:
         ("outputs", _names(signature.outputs)),
         ("weights", f"{size(report.weight_bytes)} on {report.device}"),
         ("path", f"{report.path}: {report.reason}"),
-        ("batches", _batches(signature)),
+        ("batches", batches(signature)),
         *[("warning", warning) for warning in report.warnings],
         ("more", f"{url}/docs  {url}/models  {url}/metrics"),
     ]
     lines = [f"Ready in {seconds:.1f} s: serving {model.name}, version {model.version}, at {url}"]
     lines += [f"  {label:8} {text}" for label, text in facts]
-    return "\n".join([*lines, "Try it:", f"  {_curl(model, url)}"])
+    return "\n".join([*map(printable, lines), "Try it:", f"  {_curl(model, url)}"])
+
+
+def printable(text: str) -> str:
+    """Names come from the archive, and must not reach a terminal as its control codes."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def size(count: float) -> str:
@@ -44,9 +49,12 @@ def _names(entries: Sequence[SparseFeature | DenseFeature | Output]) -> str:
     return shown if len(entries) <= NAMES_SHOWN else f"{shown} and {len(entries) - NAMES_SHOWN} more"
 
 
-def _batches(signature: Signature) -> str:
-    least, most = signature.shapes.min_rows, signature.shapes.max_rows
-    rows = f"{least} or more" if most is None else f"exactly {most}" if least == most else f"{least} to {most}"
+def span(least: int, most: int | None) -> str:
+    return f"{least} or more" if most is None else f"exactly {most}" if least == most else f"{least} to {most}"
+
+
+def batches(signature: Signature) -> str:
+    rows = span(signature.shapes.min_rows, signature.shapes.max_rows)
     if signature.shapes.rows_independent and row_capacity(signature) != 0:
         return f"{rows} rows; requests are joined, padded and split to fit"
     return f"{rows} rows; each request runs alone, as it is"

@@ -18,5 +18,12 @@ def load_model(path: Path, settings: Settings, progress: Callable[[int, int], No
     from serrate.loading.load import load  # imports torch, which takes seconds and which a front never needs
 
     threads = settings.threads or max(1, usable_cpus() - 1)  # the event loop needs a core too
-    loaded = load(path, device=settings.device, threads=threads, cache_dir=settings.cache_dir, progress=progress)
+    loaded = load(
+        path,
+        device=settings.device,
+        threads=threads,
+        cache_dir=settings.cache_dir,
+        imports=settings.import_,
+        progress=progress,
+    )
     return Model(name_of(path), "1", loaded.signature, loaded.engine, loaded.report, settings)

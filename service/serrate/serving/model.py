@@ -28,8 +28,9 @@ class Model:
         self.name, self.version, self.signature, self.report = name, version, signature, report
         self.limits = Limits(max_rows=settings.max_rows, max_ids=settings.max_ids, max_depth=settings.max_depth)
         self.metrics: ModelMetrics = ModelMetrics(name, version, report, lambda: self.scheduler.depth)
+        self.engine = engine
         self.scheduler: Scheduler = Scheduler(signature, engine, settings, self.metrics.record_batch)
-        self._decoder = Decoder(signature, self.limits)
+        self.decoder = Decoder(signature, self.limits)
 
     async def predict(
         self, body: bytes, encoding: Encoding, answer_in: Encoding, deadline: float = math.inf
@@ -37,9 +38,9 @@ class Model:
         """Raises a `RequestError`. `deadline` is by `perf_counter`."""
         start = perf_counter()
         if len(body) <= INLINE_BODY_BYTES:
-            request = self._decoder.decode(body, encoding)
+            request = self.decoder.decode(body, encoding)
         else:
-            request = await asyncio.to_thread(self._decoder.decode, body, encoding)
+            request = await asyncio.to_thread(self.decoder.decode, body, encoding)
         decoded = perf_counter()
 
         scores, queue, collate, run = await self.scheduler.score(request.rows, deadline)

@@ -1,0 +1,57 @@
+"""What `serrate inspect` shows a person."""
+
+from collections.abc import Sequence
+
+from serrate.cli.summary import batches, printable, size, span
+from serrate.report import TableReport
+from serrate.serving.model import Model
+from serrate.signature import DenseFeature, Output, SparseFeature
+
+
+def inspection(model: Model) -> str:
+    signature, report = model.signature, model.report
+    facts = [
+        ("model", f"{model.name}, exported by torch {report.torch_version}"),
+        ("path", f"{report.path}: {report.reason}"),
+        ("weights", f"{size(report.weight_bytes)} on {report.device}"),
+        ("batches", batches(signature)),
+        *[("", f"{span(b.least, b.most)} ids in {b.argument}") for b in signature.shapes.id_counts],
+        *[("warning", warning) for warning in report.warnings],
+    ]
+    tables: list[tuple[tuple[str, ...], Sequence[tuple[str, ...]]]] = [
+        (("SPARSE FEATURE", "IDS", "IDS IN A ROW", "WEIGHTED", "KJT"), [_sparse(each) for each in signature.sparse]),
+        (("DENSE FEATURE", "SHAPE", "DTYPE", "IDS"), [_dense(each) for each in signature.dense]),
+        (("TABLE", "ROWS", "WIDTH", "DTYPE", "SIZE", "FUSED", "FEATURES"), [_table(each) for each in report.tables]),
+        (("OUTPUT", "SHAPE", "DTYPE"), [_output(each) for each in signature.outputs]),
+    ]
+    return "\n\n".join([_aligned(facts), *[_aligned([heading, *rows]) for heading, rows in tables if rows]])
+
+
+def _sparse(feature: SparseFeature) -> tuple[str, ...]:
+    ids = f"any {feature.dtype}" if feature.ids is None else f"0 to {feature.ids - 1}"
+    lengths = span(feature.min_length, feature.max_length)
+    return feature.name, ids, lengths, "yes" if feature.weighted else "no", feature.kjt or "-"
+
+
+def _dense(feature: DenseFeature) -> tuple[str, ...]:
+    ids = "-" if feature.ids is None else f"0 to {feature.ids - 1}"
+    return feature.name, _shape("rows", *feature.shape), feature.dtype, ids
+
+
+def _table(table: TableReport) -> tuple[str, ...]:
+    fused, features = "yes" if table.fused else "no", ", ".join(table.features) or "-"
+    return table.name, str(table.rows), str(table.width), table.dtype, size(table.bytes), fused, features
+
+
+def _output(output: Output) -> tuple[str, ...]:
+    return output.name, _shape("rows, jagged" if output.jagged else "rows", *output.shape), output.dtype
+
+
+def _shape(*sizes: object) -> str:
+    return f"({', '.join(map(str, sizes))})"
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,0 +1,70 @@
+"""A stream of JSON Lines, cut into lines in bounded memory, and what kind of thing each line is."""
+
+import codecs
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from serrate.errors import ConfigError, InvalidRequest, MalformedBody, TooLarge
+from serrate.wire.general import FIELDS
+
+READ_BYTES = 2**20
+NOT_UTF8 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\x1f\x8b")
+
+_parse_keys = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class Line(NamedTuple):
+    number: int
+    text: bytes | None  # None where it was too long to keep
+
+
+def read_lines(read: Callable[[int], bytes], max_bytes: int) -> Iterator[list[Line]]:
+    """The whole lines that each `read` brings, so that a slow writer gets its answers as it goes."""
+    number, start = 1, bytearray()  # of the line that is not whole yet
+    while chunk := read(READ_BYTES):
+        if number == 1 and not start and chunk.startswith(NOT_UTF8):
+            raise ConfigError("the input is UTF-16 or gzip; pipe it through iconv or zcat, and give - as its name")
+        *texts, rest = chunk.split(b"\n")
+        if texts:
+            texts[0], start = bytes(start) + texts[0], bytearray()
+            yield [_line(at, text, max_bytes) for at, text in enumerate(texts, number)]
+            number += len(texts)
+        if len(start) <= max_bytes:
+            start += rest
+    if start:
+        yield [_line(number, bytes(start), max_bytes)]
+
+
+def _line(number: int, text: bytes, max_bytes: int) -> Line:
+    return Line(number, None if len(text) > max_bytes else text.removeprefix(codecs.BOM_UTF8).strip())
+
+
+def is_row(text: bytes, features: Collection[str]) -> bool:
+    """False for a whole request. Raises a `RequestError` unless `text` is exactly one JSON object.
+
+    A feature may be called `instances` or `inputs`, so a line that has one is a request only if no row could look so.
+    """
+    try:
+        keys = _parse_keys(text)
+        if "instances" not in keys and "inputs" not in keys:
+            return True
+        if any(field in keys and field not in features for field in FIELDS):
+            return False
+        instances, inputs = (msgspec.json.decode(keys.get(field, b"null")) for field in ("instances", "inputs"))
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"a line is a JSON object, either a row or a request: {error}") from None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise MalformedBody(f"the line is not valid JSON: {error}") from None
+    except RecursionError:
+        raise TooLarge("the line is nested too deeply") from None
+    return not (_holds_rows(instances) or _holds_columns(inputs))
+
+
+def _holds_rows(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict) for item in value)
+
+
+def _holds_columns(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() not in ({"values"}, {"values", "weights"})

@@ -1,0 +1,124 @@
+"""`serrate.load`: the server's decoder, batch shapes and engine, run in the caller's own thread."""
+
+import gc
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Self
+
+from serrate.batching.collate import collate, concatenate
+from serrate.batching.pieces import Budget
+from serrate.config import Settings
+from serrate.engine import DeviceLost, Engine
+from serrate.errors import ModelError, NotReady, RequestError
+from serrate.rows import Array, Column, Rows, Scores, no_scores, offsets_of
+from serrate.serving.archive import load_model
+from serrate.serving.model import Model
+
+
+class Predictor:
+    """A loaded model, from `serrate.load`. Threads may share it. It starts none itself, and needs no event loop."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self._signature, self._decoder = model.signature, model.decoder
+        self._budget = Budget(model.signature, settings)
+        self._engine: Engine | None = model.engine
+        self._lock = threading.Lock()  # an engine runs one batch at a time
+
+    def predict(
+        self,
+        *,
+        instances: Sequence[Mapping[str, Any]] | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        shared: Mapping[str, Any] | None = None,
+        rows: int | None = None,
+        outputs: Sequence[str] | None = None,
+    ) -> dict[str, Any]:
+        """Score a request, whose fields are those of the HTTP API. A NumPy array may stand for a list of numbers.
+
+        Each output is an array with an entry per row or, where it is jagged, a list with an array per row.
+        Raises a `RequestError`.
+        """
+        if isinstance(instances, Sequence) and not isinstance(instances, str):
+            instances = [_plain(instance) for instance in instances]
+        request = self._decoder.decode_document(
+            dict(instances=instances, inputs=_plain(inputs), shared=_plain(shared), rows=rows, outputs=outputs)  # noqa: C408
+        )
+        if len(request.rows):
+            scores = concatenate([self._run(piece.take()) for piece in self._budget.cut(request.rows)])
+        else:
+            scores = no_scores(self._signature)
+        return {name: _owned(scores[name]) for name in request.outputs or scores}
+
+    def close(self) -> None:
+        """Free the model's memory now, rather than when this object is collected. `predict` then raises `NotReady`."""
+        with self._lock:
+            self._engine = None
+        gc.collect()  # a graph is full of cycles
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, rows: Rows) -> Scores:
+        batch = collate([rows], self._signature)
+        with self._lock:
+            if self._engine is None:
+                raise NotReady("the model is closed; load it again")
+            try:
+                return batch.split(self._engine.run(self._engine.prepare(batch.rows)))[0]
+            except RequestError:
+                raise
+            except DeviceLost as error:
+                raise NotReady(f"the device is lost, and only a new process helps: {error}") from error
+            except Exception as error:
+                raise ModelError(f"the model failed on this request: {type(error).__name__}: {error}") from error
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str = Settings.device,
+    threads: int | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    imports: Sequence[str] = (),
+    max_rows: int = Settings.max_rows,
+    max_ids: int = Settings.max_ids,
+    batch_rows: int = Settings.batch_rows,
+    batch_ids: int = Settings.batch_ids,
+) -> Predictor:
+    """Load an archive for scoring in this process. Raises `LoadError` or `ConfigError`.
+
+    The keywords are the settings of `serrate serve`. `threads` is torch's count for the whole process, and by
+    default stays as it is.
+    """
+    import torch
+
+    settings = Settings(
+        device=device,
+        threads=torch.get_num_threads() if threads is None else threads,
+        cache_dir=None if cache_dir is None else Path(cache_dir),
+        import_=(imports,) if isinstance(imports, str) else tuple(imports),
+        max_rows=max_rows,
+        max_ids=max_ids,
+        batch_rows=batch_rows,
+        batch_ids=batch_ids,
+    )
+    return Predictor(load_model(Path(path), settings, lambda _done, _total: None), settings)
+
+
+def _plain(value: Any) -> Any:
+    """The decoder knows a dict, but no other mapping."""
+    return dict(value) if isinstance(value, Mapping) else value
+
+
+def _owned(column: Column) -> Array | list[Array]:
+    """A copy, since a result may be a view of the model's weights."""
+    values = column.values.copy()
+    if column.lengths is None:
+        return values
+    return [values[start:end] for start, end in pairwise(offsets_of(column.lengths).tolist())]
