@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from serrate.errors import ConfigError
+from serrate.rules import OutOfRange
 
 
 def setting(default: Any, help: str, *, least: float | None = None, most: float | None = None) -> Any:
@@ -24,9 +25,14 @@ class Settings:
     host: str = setting("127.0.0.1", "The address to listen on; 0.0.0.0 is every interface.")
     port: int = setting(8000, "The port to listen on; 0 picks a free one.", least=0, most=65535)
     device: str = setting("auto", "Where the model runs: auto, cpu, cuda or cuda:N.")
-    threads: int | None = setting(None, "Threads that one batch may use. By default, all usable cores but one.", least=1)
+    threads: int | None = setting(
+        None, "Threads that one batch may use. By default, all usable cores but one.", least=1
+    )
     cache_dir: Path | None = setting(None, "Where laid-out tables are kept. By default the user's cache.")  # noqa: RUF009
     import_: tuple[str, ...] = setting((), "A module that registers operators which the model uses. Repeatable.")
+    out_of_range: OutOfRange = setting(  # noqa: RUF009
+        OutOfRange.REJECT, "What an id outside its table gets, unless the model's config file says; fallback is id 0."
+    )
 
     max_body_bytes: int = setting(64 * 2**20, "The largest request body, before and after gunzip.", least=1)
     max_rows: int = setting(100_000, "The most rows in a request.", least=1)
@@ -43,6 +49,9 @@ class Settings:
     drain_seconds: int = setting(25, "How long accepted requests may take to finish after SIGTERM.", least=1)
 
     def __post_init__(self) -> None:
+        if self.out_of_range not in list(OutOfRange):
+            raise ConfigError(f"out_of_range must be one of {', '.join(OutOfRange)}, not {self.out_of_range!r}")
+        object.__setattr__(self, "out_of_range", OutOfRange(self.out_of_range))  # Python callers give a string
         for declared in fields(self):
             value, least, most = getattr(self, declared.name), declared.metadata["least"], declared.metadata["most"]
             if value is None or least is None:

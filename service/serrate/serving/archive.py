@@ -5,6 +5,7 @@ from pathlib import Path
 
 from serrate.config import Settings
 from serrate.cpus import usable_cpus
+from serrate.feature_config import read_feature_config
 from serrate.serving.model import Model
 
 
@@ -13,8 +14,14 @@ def name_of(path: Path) -> str:
     return (path.name == "model.pt2" and path.parent.resolve().name) or path.stem
 
 
-def load_model(path: Path, settings: Settings, progress: Callable[[int, int], None]) -> Model:
-    """Blocks until the model is loaded, probed and warm. `progress` gets the bytes done and the bytes in all."""
+def load_model(
+    path: Path, settings: Settings, progress: Callable[[int, int], None], config: Path | None = None
+) -> Model:
+    """Blocks until the model is loaded, probed and warm. `progress` gets the bytes done and the bytes in all.
+
+    `config` replaces the config file beside the archive.
+    """
+    feature_config = read_feature_config(path, config)
     from serrate.loading.load import load  # imports torch, which takes seconds and which a front never needs
 
     threads = settings.threads or max(1, usable_cpus() - 1)  # the event loop needs a core too
@@ -26,4 +33,5 @@ def load_model(path: Path, settings: Settings, progress: Callable[[int, int], No
         imports=settings.import_,
         progress=progress,
     )
-    return Model(name_of(path), "1", loaded.signature, loaded.engine, loaded.report, settings)
+    rules = feature_config.rules_for(loaded.signature, settings.out_of_range)
+    return Model(name_of(path), "1", loaded.signature, loaded.engine, loaded.report, settings, rules)

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from serrate.rules import NO_RULES, FeatureRules, OutOfRange
 from serrate.serving.model import Model
 from serrate.wire.schema import example_request
 
@@ -10,7 +11,9 @@ from serrate.wire.schema import example_request
 def describe(model: Model) -> dict[str, Any]:
     signature, shapes = model.signature, model.signature.shapes
     features = {
-        feature.name: {"kind": kind} | _without_name(feature)
+        feature.name: {"kind": kind}
+        | _without_name(feature)
+        | {"rules": _rules(model.rules.get(feature.name, NO_RULES))}
         for kind, group in (("sparse", signature.sparse), ("dense", signature.dense))
         for feature in group
     }
@@ -27,8 +30,22 @@ def describe(model: Model) -> dict[str, Any]:
         },
         "limits": {name: getattr(model.limits, name) for name in ("max_rows", "max_ids", "max_depth")},
         "engine": asdict(model.report),
-        "example": example_request(signature),
+        "example": example_request(signature, model.rules),
     }
+
+
+def _rules(rules: FeatureRules) -> dict[str, Any]:
+    """Only those that are set. A vocabulary shows only its size."""
+    shown = {
+        "out_of_range": None if rules.out_of_range is OutOfRange.REJECT else rules.out_of_range.value,
+        "fallback_id": rules.fallback_id if rules.out_of_range is OutOfRange.FALLBACK else None,
+        "vocabulary_size": None if rules.vocabulary is None else len(rules.vocabulary),
+        "hash": rules.hash,
+        "max_length": rules.max_length,
+        "keep": rules.keep,
+        "default": rules.default,
+    }
+    return {key: value for key, value in shown.items() if value is not None}
 
 
 def _without_name(entry: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
 from serrate.report import Report
+from serrate.rules import RuleUses
 
 SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2e-3, 3e-3, 5e-3, 7.5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 ROWS = tuple(2**n for n in range(14))
@@ -24,6 +25,7 @@ METRICS = {
     "serrate_errors_total": Metric("counter", "Predict requests that got no scores, by error code.", ("code",)),
     "serrate_request_duration_seconds": Metric("histogram", "From a request's headers to its answer.", (), SECONDS),
     "serrate_stage_duration_seconds": Metric("histogram", "A scored request's time by stage.", ("stage",), SECONDS),
+    "serrate_feature_rules_total": Metric("counter", "Values that a feature's rule acted on.", ("feature", "rule")),
     "serrate_batch_requests": Metric("histogram", "Requests in a batch.", (), ROWS),
     "serrate_batch_rows": Metric("histogram", "Rows in a batch, without padding.", (), ROWS),
     "serrate_batch_ids": Metric("histogram", "Ids looked up for a batch.", (), IDS),
@@ -98,10 +100,14 @@ class ModelMetrics(RequestMetrics):
         self._stages = [Histogram(SECONDS) for _ in Stages._fields]
         self._requests, self._rows, self._ids = Histogram(ROWS), Histogram(ROWS), Histogram(IDS)
         self._padding = 0
+        self._rule_uses: Counter[tuple[str, str]] = Counter()
 
     def record_stages(self, stages: Stages) -> None:
         for histogram, seconds in zip(self._stages, stages, strict=True):
             histogram.observe(seconds)
+
+    def record_rules(self, uses: RuleUses) -> None:
+        self._rule_uses.update(uses)
 
     def record_batch(self, requests: int, rows: int, ids: int, padding: int) -> None:
         self._requests.observe(requests)
@@ -113,6 +119,8 @@ class ModelMetrics(RequestMetrics):
         yield from super()._series()
         for stage, histogram in zip(Stages._fields, self._stages, strict=True):
             yield "serrate_stage_duration_seconds", (stage,), histogram.numbers()
+        for feature_and_rule, count in self._rule_uses.items():
+            yield "serrate_feature_rules_total", feature_and_rule, [count]
         yield "serrate_batch_requests", (), self._requests.numbers()
         yield "serrate_batch_rows", (), self._rows.numbers()
         yield "serrate_batch_ids", (), self._ids.numbers()

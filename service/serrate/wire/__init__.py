@@ -1,5 +1,5 @@
 """Bytes to checked `Rows`, and scores to bytes. It works from the `Signature` alone, without torch.
 
 `decode` tries `strict`, which is fast, then `general`, which takes every spelling and explains every mistake.
-Both end in `assemble`.
+Both end in `assemble`. A model's feature rules act in `convert`, on values as sent, and `repair`, on the flat arrays.
 """

@@ -8,7 +8,9 @@ import numpy as np
 
 from serrate.errors import IdOutOfRange, InvalidRequest, TooLarge
 from serrate.rows import Array, Rows, offsets_of
+from serrate.rules import Rules, RuleUses
 from serrate.signature import DenseFeature, Signature, SparseFeature
+from serrate.wire.repair import Repairer
 from serrate.wire.request import Limits
 from serrate.wire.wording import nearest, shown
 
@@ -33,14 +35,15 @@ def id_range(feature: SparseFeature) -> tuple[int, int]:
 
 
 class Assembler:
-    def __init__(self, signature: Signature, limits: Limits) -> None:
-        self.signature, self.limits = signature, limits
+    def __init__(self, signature: Signature, limits: Limits, rules: Rules | None = None) -> None:
+        self.signature, self.limits, self.rules = signature, limits, rules or {}
+        self._repairer = Repairer(signature, rules) if rules else None
         ranges = [id_range(feature) for feature in signature.sparse]
         # An id is in range if, less its floor and read as unsigned, it is at most its span: one comparison.
         floors = [0 if most - least == 2**64 - 1 else least for least, most in ranges]
         self._floors = np.array(floors, np.int64) if any(floors) else None  # (features,)
         self._spans = np.array([max(0, most - least) for least, most in ranges], UINT64)  # (features,)
-        self._narrowest = int(self._spans.min(initial=2**64 - 1))
+        self._narrowest = np.array(self._spans.min(initial=2**64 - 1))  # NumPy compares with an array soonest
         self._same_spans = len(set(self._spans.tolist())) <= 1
         self._shortest = np.array([feature.min_length for feature in signature.sparse], np.int64)  # (features,)
         longest = [0 if f.ids == 0 else 2**62 if f.max_length is None else f.max_length for f in signature.sparse]
@@ -63,19 +66,33 @@ class Assembler:
         if ids > self.limits.max_ids:
             raise TooLarge(f"the request looks up {ids} ids or more, and the limit is {self.limits.max_ids}; split it")
 
-    def assemble(self, rows: Rows, paths: Paths) -> Rows:
-        """Check and finish `rows`, whose dense arrays are as `to_dense` made them: flat, and one row if shared."""
-        count, ids = len(rows.index), len(rows.values)
+    def admit_defaults(self, values: int) -> None:
+        if values > (limit := self._most_cells):
+            raise TooLarge(f"the request needs {values} default values or more, and the limit is {limit}; split it")
+
+    def assemble(self, rows: Rows, paths: Paths, uses: RuleUses, unsigned: Array | None = None) -> Rows:
+        """Check and finish `rows`, whose dense arrays are as `to_dense` made them: flat, and one row if shared.
+
+        `uses` and `unsigned` are as `Repairer` takes them.
+        """
+        count, ids, repairer = len(rows.index), len(rows.values), self._repairer
+        if repairer and ids:
+            self.admit_ids(ids)
+            dropped = repairer.replace_ids(rows, unsigned, uses)
+            self._check_ids(rows, paths)
+            repairer.shorten(rows, dropped, uses)
         if ids * (count or 1) > self.limits.max_ids:
             self.admit_ids(max(ids, rows.lookups(self.signature)))
         if self._bounds_lengths:
             self._check_lengths(rows, paths)
-        if ids:
+        if ids and not repairer:
             self._check_ids(rows, paths)
         if rows.shared:
             self.admit_rows(count, sum(self._dense_sizes.get(name, 0) for name in rows.shared))
         dense = []
         for feature, array in zip(self.signature.dense, rows.dense, strict=True):
+            if repairer:
+                array = repairer.replace_dense_ids(feature, array, uses)
             if feature.ids is not None:
                 array = checked_dense_ids(feature, feature.ids, array, paths)
             shape = (count, *feature.shape)
@@ -109,7 +126,7 @@ class Assembler:
         values = rows.values
         if self._floors is not None:
             values = values - self._floors[rows.features].repeat(rows.lengths)
-        spans = self._narrowest if self._same_spans else self._spans[rows.features].repeat(rows.lengths)
+        spans = self._narrowest if self._same_spans else self._spans.take(rows.features).repeat(rows.lengths)
         outside = values.view(UINT64) > spans
         if np.count_nonzero(outside):
             first, offsets = int(outside.argmax()), offsets_of(rows.lengths)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from serrate.errors import InvalidRequest, MalformedBody, TooLarge
+from serrate.rules import Rules
 from serrate.signature import Signature
 from serrate.wire.assemble import Assembler
 from serrate.wire.general import GeneralReader
@@ -28,13 +29,14 @@ class Outline(msgspec.Struct):
 class Decoder:
     """Any number of threads may share one. Its methods raise only `RequestError`."""
 
-    def __init__(self, signature: Signature, limits: Limits) -> None:
+    def __init__(self, signature: Signature, limits: Limits, rules: Rules | None = None) -> None:
         self._limits = limits
-        self._assembler = Assembler(signature, limits)
+        self._assembler = Assembler(signature, limits, rules)
         self._general = GeneralReader(signature, self._assembler)
         self._strict: StrictReader | None = None
         # The strict reader measures no depth, so it serves only where all that it takes is within the limit.
-        if limits.max_depth >= max([5, *(3 + len(feature.shape) for feature in signature.dense)]):
+        within_depth = limits.max_depth >= max([5, *(3 + len(feature.shape) for feature in signature.dense)])
+        if within_depth and not any(found.takes_words for found in self._assembler.rules.values()):
             with suppress(ValueError):  # a feature's name that msgspec can't match
                 self._strict = StrictReader(signature, self._assembler)
 

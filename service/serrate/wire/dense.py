@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from serrate.errors import InvalidRequest, MissingFeature
-from serrate.rows import Array
+from serrate.rows import Array, ranges
 from serrate.signature import DenseFeature
-from serrate.wire.numbers import Locate, is_array, to_dense, unpack
+from serrate.wire.convert import Converter
+from serrate.wire.numbers import Locate, is_array, unpack
 from serrate.wire.wording import shown
 
 
@@ -25,8 +27,12 @@ def missing(feature: DenseFeature, path: str) -> MissingFeature:
     return MissingFeature(f"dense feature {feature.name!r} is required, with shape {list(feature.shape)}", path)
 
 
-def read_dense_cells(cells: Sequence[Any], feature: DenseFeature, cell_path: Callable[[int], str]) -> Tensor:
+def read_dense_cells(
+    cells: Sequence[Any], feature: DenseFeature, cell_path: Callable[[int], str], convert: Converter
+) -> Tensor:
     """A row from each cell."""
+    if convert.has_default(feature) and any(cell is None for cell in cells):
+        return read_cells_with_gaps(cells, feature, cell_path, convert)
     level = []
     for row, cell in enumerate(cells):
         if cell is None:
@@ -45,30 +51,40 @@ def read_dense_cells(cells: Sequence[Any], feature: DenseFeature, cell_path: Cal
                 raise wrong_shape(feature, shown(item), path_within(feature.shape[:depth], cell_path, position))
             items += listed
         level = items
-    return tensor_of(level, len(cells), feature, cell_path)
+    return tensor_of(level, len(cells), feature, cell_path, convert)
 
 
-def read_dense_column(column: object, feature: DenseFeature, path: str) -> Tensor:
+def read_cells_with_gaps(
+    cells: Sequence[Any], feature: DenseFeature, cell_path: Callable[[int], str], convert: Converter
+) -> Tensor:
+    given, size = [row for row, cell in enumerate(cells) if cell is not None], math.prod(feature.shape)
+    part = read_dense_cells([cells[row] for row in given], feature, lambda i: cell_path(given[i]), convert)
+    positions = ranges(np.array(given, np.int64) * size, np.full(len(given), size))
+    values = convert.fill(feature, len(cells), positions, part.values)
+    return Tensor(values, len(cells), partial(path_within, feature.shape, cell_path))
+
+
+def read_dense_column(column: object, feature: DenseFeature, path: str, convert: Converter) -> Tensor:
     def cell_path(row: int) -> str:
         return f"{path}[{row}]"
 
     if isinstance(column, list | tuple):
-        return read_dense_cells(column, feature, cell_path)
+        return read_dense_cells(column, feature, cell_path, convert)
     if not is_array(column):
         raise InvalidRequest(f"expected a list with a value per row or a packed array, found {shown(column)}", path)
     array, size = unpack(column, path), math.prod(feature.shape)
     if array.ndim and array.shape[1:] == feature.shape:
-        return tensor_of(array.ravel(), len(array), feature, cell_path)
+        return tensor_of(array.ravel(), len(array), feature, cell_path, convert)
     if array.ndim == 1 and size and len(array) % size == 0:
-        return tensor_of(array, len(array) // size, feature, cell_path)
+        return tensor_of(array, len(array) // size, feature, cell_path, convert)
     raise wrong_shape(feature, f"a column of shape {list(array.shape)}", path)
 
 
-def tensor_of(numbers: Any, rows: int, feature: DenseFeature, cell_path: Callable[[int], str]) -> Tensor:
-    def locate(position: int) -> str:
-        return path_within(feature.shape, cell_path, position)
-
-    return Tensor(to_dense(numbers, feature, locate), rows, locate)
+def tensor_of(
+    numbers: Any, rows: int, feature: DenseFeature, cell_path: Callable[[int], str], convert: Converter
+) -> Tensor:
+    locate = partial(path_within, feature.shape, cell_path)
+    return Tensor(convert.dense(numbers, feature, locate), rows, locate)
 
 
 def path_within(shape: tuple[int, ...], cell_path: Callable[[int], str], position: int) -> str:

@@ -12,8 +12,10 @@ from serrate.errors import InvalidRequest, UnknownFeature
 from serrate.rows import Rows
 from serrate.signature import DenseFeature, Signature, SparseFeature
 from serrate.wire.assemble import Assembler, Paths
+from serrate.wire.convert import Converter
 from serrate.wire.dense import Tensor, missing, read_dense_cells, read_dense_column
-from serrate.wire.jagged import FLAT_FIELDS, Bags, read_array, read_cells, read_flat, read_kjt
+from serrate.wire.jagged import FLAT_FIELDS, Bags, read_array, read_cells, read_flat_column
+from serrate.wire.kjt import read_kjt
 from serrate.wire.numbers import is_array
 from serrate.wire.request import Request
 from serrate.wire.wording import below, nearest, require_known_fields, shown
@@ -58,7 +60,8 @@ class GeneralReader:
             reading.add_instances(instances)
         else:
             reading.add_inputs(inputs or {})
-        return Request(self.assembler.assemble(reading.join(), reading), picked, bool(packed))
+        joined, uses = reading.join(), reading.convert.uses
+        return Request(self.assembler.assemble(joined, reading, uses), picked, bool(packed), +uses)
 
 
 class Reading(Paths):
@@ -66,6 +69,7 @@ class Reading(Paths):
 
     def __init__(self, reader: GeneralReader) -> None:
         self.reader = reader
+        self.convert = Converter(reader.assembler.rules, reader.assembler.admit_defaults)
         self.sparse: dict[str, Bags] = {}
         self.dense: dict[str, Tensor] = {}
         self.places: dict[str, str] = {}  # the path at which each feature was given
@@ -94,7 +98,9 @@ class Reading(Paths):
                 present[name].append(row)
         for name, rows in present.items():
             feature, index = self.reader.features[name], None
-            if len(rows) < len(instances):
+            if isinstance(feature, DenseFeature):
+                rows = list(range(len(instances)))
+            elif len(rows) < len(instances):
                 # The first row without the feature stands for all of them.
                 index = np.full(len(instances), len(rows))
                 index[rows] = np.arange(len(rows))
@@ -107,7 +113,7 @@ class Reading(Paths):
         for name, column in inputs.items():
             by_key, path = self.reader.kjts.get(name), below("inputs", name)
             if by_key and (name not in self.reader.features or (isinstance(column, dict) and "keys" in column)):
-                for feature, bags in read_kjt(column, by_key, path, self._admit_ids):
+                for feature, bags in read_kjt(column, by_key, path, self._admit_ids, self.convert):
                     self._claim(feature.name, path)
                     self._add_column(feature, bags, path if bags.index is None else f"{path}.inverse_indices")
                 continue
@@ -117,7 +123,7 @@ class Reading(Paths):
             if isinstance(named, SparseFeature):
                 self._add_column(named, self._read_sparse_column(column, named, path), path)
             else:
-                self.dense[name] = read_dense_column(column, named, path)
+                self.dense[name] = read_dense_column(column, named, path, self.convert)
                 self.agree_on_rows(self.dense[name].rows, path)
 
     def agree_on_rows(self, rows: int, path: str) -> None:
@@ -135,9 +141,9 @@ class Reading(Paths):
         for dense in signature.dense:
             if dense.name not in self.dense:
                 path = f"{self.container}.{dense.name}"
-                if rows:
+                if rows and not self.convert.has_default(dense):
                     raise missing(dense, path)
-                self.dense[dense.name] = read_dense_column([], dense, path)
+                self.dense[dense.name] = read_dense_column([None] * rows, dense, path, self.convert)
         columns, first = [], 0
         index = np.empty((rows, len(signature.sparse)), np.int64)
         for f, feature in enumerate(signature.sparse):
@@ -187,9 +193,9 @@ class Reading(Paths):
 
     def _add_cells(self, feature: SparseFeature | DenseFeature, cells: list[Any], path: Callable[[int], str]) -> None:
         if isinstance(feature, SparseFeature):
-            self.sparse[feature.name] = read_cells(cells, feature, path)
+            self.sparse[feature.name] = read_cells(cells, feature, path, self.convert)
         else:
-            self.dense[feature.name] = read_dense_cells(cells, feature, path)
+            self.dense[feature.name] = read_dense_cells(cells, feature, path, self.convert)
 
     def _add_column(self, feature: SparseFeature, bags: Bags, path: str) -> None:
         self.agree_on_rows(bags.rows, path)
@@ -198,13 +204,13 @@ class Reading(Paths):
     def _read_sparse_column(self, column: object, feature: SparseFeature, path: str) -> Bags:
         if isinstance(column, list | tuple):
             self.agree_on_rows(len(column), path)
-            return read_cells(column, feature, lambda row: f"{path}[{row}]")
+            return read_cells(column, feature, lambda row: f"{path}[{row}]", self.convert)
         if is_array(column):
-            return read_array(column, path)
+            return read_array(column, feature, path, self.convert)
         if not isinstance(column, dict):
             raise InvalidRequest(f"expected a list with a value per row or a flat form, found {shown(column)}", path)
         require_known_fields(column, FLAT_FIELDS, path)
-        return read_flat(column, [feature], path, self._admit_ids)
+        return read_flat_column(column, feature, path, self._admit_ids, self.convert)
 
     def _admit_ids(self, ids: int) -> None:
         self.ids += ids

@@ -1,21 +1,21 @@
-"""Every spelling of sparse features, for the general reader: a value per row, flat columns and whole KJTs."""
+"""Every spelling of sparse features, for the general reader: a value per row, and flat columns."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from serrate.errors import InvalidRequest, UnknownFeature
+from serrate.errors import InvalidRequest
 from serrate.rows import Array, Ints, offsets_of, ranges
 from serrate.signature import SparseFeature
-from serrate.wire.numbers import Numbers, flat_run, is_array, items_of, to_counts, to_floats, to_ids, unpack
-from serrate.wire.wording import nearest, require_known_fields, shown
+from serrate.wire.convert import Converter
+from serrate.wire.numbers import Numbers, flat_run, is_array, items_of, to_counts, to_floats, unpack
+from serrate.wire.wording import require_known_fields
 
 FLAT_FIELDS = ("values", "lengths", "offsets", "weights")
-KJT_FIELDS = ("keys", *FLAT_FIELDS, "stride_per_key_per_rank", "inverse_indices")
 KJT_PADDING = 2  # TorchRec pads a KJT with no ids to this many values
 
 
@@ -34,7 +34,20 @@ class Bags:
         return len(self.lengths if self.index is None else self.index)
 
 
-def read_cells(cells: Sequence[Any], feature: SparseFeature, cell_path: Callable[[int], str]) -> Bags:
+@dataclass(slots=True)
+class Flat:
+    """A flat form whose ids are still as they were sent, since each feature in it may read them its own way."""
+
+    sent: Numbers
+    weights: Array | None  # (ids,)
+    lengths: Ints  # (bags,)
+    path: Callable[[int, int | None], str]
+    positions: Ints | None  # (ids,) where each id lies in `sent`; None where they lie end to end
+
+
+def read_cells(
+    cells: Sequence[Any], feature: SparseFeature, cell_path: Callable[[int], str], convert: Converter
+) -> Bags:
     """A bag from each cell, which is one row's value."""
     ids: list[Any] = []
     lengths = []
@@ -60,7 +73,7 @@ def read_cells(cells: Sequence[Any], feature: SparseFeature, cell_path: Callable
         bag = bisect_right(offsets, position) - 1
         return path(bag, position - offsets[bag])
 
-    bags = Bags(to_ids(ids, locate), None, np.array(lengths, np.int64), path)
+    bags = Bags(convert.ids(ids, feature, locate), None, np.array(lengths, np.int64), path)
     if weighted:
         bags.weights = np.ones(len(ids), np.float32)
         for start, weights in weighted.items():
@@ -93,7 +106,7 @@ def weights_beside(form: Mapping[Any, Any], ids: int, features: Sequence[SparseF
     return weights
 
 
-def read_array(value: object, path: str) -> Bags:
+def read_array(value: object, feature: SparseFeature, path: str, convert: Converter) -> Bags:
     """A packed column: one id per row, or as many as its second dimension."""
     array = unpack(value, path)
     if array.ndim not in (1, 2) or 0 in array.shape[1:]:
@@ -103,13 +116,26 @@ def read_array(value: object, path: str) -> Bags:
     def item_path(bag: int, item: int | None) -> str:
         return f"{path}[{bag}]" if item is None or array.ndim == 1 else f"{path}[{bag}][{item}]"
 
-    ids = to_ids(array.ravel(), lambda position: item_path(*divmod(position, width)))
+    ids = convert.ids(array.ravel(), feature, lambda position: item_path(*divmod(position, width)))
     return Bags(ids, None, np.full(len(array), width), item_path)
+
+
+def read_flat_column(
+    form: Mapping[Any, Any], feature: SparseFeature, path: str, admit_ids: Callable[[int], None], convert: Converter
+) -> Bags:
+    flat, locate = read_flat(form, [feature], path, admit_ids), items_of(f"{path}.values")
+    if flat.positions is None:
+        return Bags(convert.ids(flat.sent, feature, locate), flat.weights, flat.lengths, flat.path)
+    used = np.flatnonzero(np.bincount(flat.positions))  # whatever lies in a hole is never read
+    sent = flat.sent[used] if isinstance(flat.sent, np.ndarray) else [flat.sent[i] for i in used.tolist()]
+    ids = np.empty(len(flat.sent), np.int64)
+    ids[used] = convert.ids(sent, feature, lambda i: locate(used[i]))
+    return Bags(ids[flat.positions], flat.weights, flat.lengths, flat.path)
 
 
 def read_flat(
     form: Mapping[Any, Any], features: Sequence[SparseFeature], path: str, admit_ids: Callable[[int], None]
-) -> Bags:
+) -> Flat:
     """`values` with `lengths`, `offsets` or both. `admit_ids` may refuse their number before they are gathered."""
     values = flat_run(form.get("values"), f"{path}.values")
     starts, lengths = read_spans(form, len(values), path)
@@ -122,9 +148,8 @@ def read_flat(
         weights = weights_beside(form, len(values), features, path)
         if form.get("lengths") is not None and form.get("offsets") is not None:
             positions = ranges(starts, lengths)
-            used = np.zeros(len(values), np.bool_)
-            used[positions] = True
-            values, weights = blanked(values, used), None if weights is None else blanked(weights, used)
+            if weights is not None:
+                weights = blanked(weights, np.bincount(positions, minlength=len(values)) > 0)
         elif total != len(values):
             field = "offsets" if form.get("lengths") is None else "lengths"
             raise InvalidRequest(f"the {field} cover {total} values, but there are {len(values)}", f"{path}.{field}")
@@ -134,11 +159,10 @@ def read_flat(
             return f"{path}.values[{starts[bag] + item}]"
         return f"{path}.{'offsets' if form.get('lengths') is None else 'lengths'}[{bag}]"
 
-    ids = to_ids(values, items_of(f"{path}.values"))
     floats = None if weights is None else to_floats(weights, "float32", items_of(f"{path}.weights"))
-    if positions is None:
-        return Bags(ids, floats, lengths, item_path)
-    return Bags(ids[positions], None if floats is None else floats[positions], lengths, item_path)
+    if floats is not None and positions is not None:
+        floats = floats[positions]
+    return Flat(values, floats, lengths, item_path, positions)
 
 
 def read_spans(form: Mapping[Any, Any], values: int, path: str) -> tuple[Ints, Ints]:
@@ -170,74 +194,3 @@ def blanked(numbers: Numbers, used: Array) -> Numbers:
     if isinstance(numbers, np.ndarray):
         return np.where(used, numbers, np.zeros((), numbers.dtype))
     return [number if keep else 0 for number, keep in zip(numbers, used.tolist(), strict=True)]
-
-
-def read_kjt(
-    form: object, by_key: Mapping[str, SparseFeature], path: str, admit_ids: Callable[[int], None]
-) -> Iterator[tuple[SparseFeature, Bags]]:
-    """A whole KeyedJaggedTensor, key by key. A variable batch stays as it came: distinct lists and an index."""
-    if not isinstance(form, dict):
-        raise InvalidRequest(f"expected a KeyedJaggedTensor with 'keys' and 'values', found {shown(form)}", path)
-    require_known_fields(form, KJT_FIELDS, path)
-    features = read_keys(form.get("keys"), by_key, f"{path}.keys")
-    whole = read_flat(form, features, path, admit_ids)
-    offsets = offsets_of(whole.lengths)
-    if form.get("lengths") is not None and form.get("offsets") is not None:
-        sent = to_counts(form["offsets"], 2**62, f"{path}.offsets")
-        if not np.array_equal(sent, offsets) or len(flat_run(form["values"], path)) > (offsets[-1] or KJT_PADDING):
-            raise InvalidRequest("a KJT has no holes: its values, lengths and offsets must agree", f"{path}.offsets")
-    strides = read_strides(form, len(features), len(whole.lengths), path)
-    indices = form.get("inverse_indices")
-    if indices is not None:
-        indices = per_key(indices, len(features), f"{path}.inverse_indices")
-    elif len(set(strides)) > 1:
-        raise InvalidRequest("keys with different strides need 'inverse_indices'", path)
-
-    def paths_from(first: int) -> Callable[[int, int | None], str]:
-        return lambda bag, item: whole.path(first + bag, item)
-
-    first = 0
-    for k, (feature, stride) in enumerate(zip(features, strides, strict=True)):
-        ids = slice(offsets[first], offsets[first + stride])
-        weights = whole.weights[ids] if feature.weighted and whole.weights is not None else None
-        index = None if indices is None else to_counts(indices[k], stride - 1, f"{path}.inverse_indices[{k}]")
-        yield feature, Bags(whole.values[ids], weights, whole.lengths[first : first + stride], paths_from(first), index)
-        first += stride
-
-
-def read_keys(keys: object, by_key: Mapping[str, SparseFeature], path: str) -> list[SparseFeature]:
-    if not isinstance(keys, list | tuple):
-        raise InvalidRequest(f"expected a list of feature names, found {shown(keys)}", path)
-    found: dict[str, SparseFeature] = {}
-    for position, key in enumerate(keys):
-        if not isinstance(key, str):
-            raise InvalidRequest(f"expected a feature's name, found {shown(key)}", f"{path}[{position}]")
-        if key not in by_key:
-            raise UnknownFeature(f"this KJT has no key {shown(key)}{nearest(key, by_key)}", f"{path}[{position}]")
-        if key in found:
-            raise InvalidRequest(f"key {key!r} is given twice", f"{path}[{position}]")
-        found[key] = by_key[key]
-    return list(found.values())
-
-
-def read_strides(form: Mapping[Any, Any], keys: int, bags: int, path: str) -> list[int]:
-    """How many lists each key has."""
-    if form.get("stride_per_key_per_rank") is None:
-        strides = [bags // keys for _ in range(keys)]
-        if sum(strides) != bags:
-            raise InvalidRequest(f"{bags} lists can't be divided evenly among {keys} keys", path)
-        return strides
-    path = f"{path}.stride_per_key_per_rank"
-    per_rank = per_key(form["stride_per_key_per_rank"], keys, path)
-    strides = [int(to_counts(ranks, bags, f"{path}[{k}]").sum()) for k, ranks in enumerate(per_rank)]
-    if sum(strides) != bags:
-        raise InvalidRequest(f"the strides add up to {sum(strides)}, but there are {bags} lists", path)
-    return strides
-
-
-def per_key(value: Any, keys: int, path: str) -> Sequence[Any]:
-    if is_array(value) and (array := unpack(value, path)).ndim == 2 and len(array) == keys:
-        return list(array)
-    if not isinstance(value, list | tuple) or len(value) != keys:
-        raise InvalidRequest(f"expected a list for each of the {keys} keys, found {shown(value)}", path)
-    return value

@@ -28,6 +28,10 @@ DECIMAL = re.compile(r"-?[0-9]{1,20}")
 BFLOAT16_OVERFLOW = 2.0**128 - 2.0**119  # the least magnitude that rounds to infinity
 
 
+class Unsigned(bytes):
+    """Packed ids that were sent as unsigned numbers, which matters to their modulo."""
+
+
 def nowhere(_: int) -> None:
     """The `Locate` of a reader that keeps no paths."""
 
@@ -80,7 +84,7 @@ def pack_ids(ids: Sequence[Any]) -> bytes:
     try:
         return struct.pack(f"{len(ids)}q", *ids)
     except struct.error:
-        return struct.pack(f"{len(ids)}Q", *ids)
+        return Unsigned(struct.pack(f"{len(ids)}Q", *ids))
 
 
 def to_ids(ids: Numbers, locate: Locate) -> Ints:

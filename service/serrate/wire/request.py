@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass
 
 from serrate.rows import Rows
+from serrate.rules import RuleUses
 
 
 class Encoding(enum.Enum):
@@ -23,3 +24,4 @@ class Request:
     rows: Rows
     outputs: tuple[str, ...] | None = None  # None for all of them
     packed: bool = False
+    rule_uses: RuleUses | None = None  # for the event loop to count, since decoding may run on any thread

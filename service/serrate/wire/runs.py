@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import astuple
 
 from serrate.rows import Array, Ints, offsets_of
-from serrate.wire.numbers import FLOAT32, INT64, PACKED_DTYPES, nowhere, pack_ids, to_floats
+from serrate.wire.numbers import FLOAT32, INT64, PACKED_DTYPES, Unsigned, nowhere, pack_ids, to_floats
 from serrate.wire.structs import Weighted
 
 ONE = struct.pack("q", 1)
@@ -40,7 +40,11 @@ def int64_bytes(integers: Any) -> bytes:
     data: bytes = integers.data
     if integers.dtype == "int64" and not len(data) % 8 and integers.shape in (None, [len(data) // 8]):
         return data
-    return unpacked(integers).astype(INT64).tobytes()
+    return widened(unpacked(integers))
+
+
+def widened(integers: Array) -> bytes:
+    return Unsigned(integers.data) if integers.dtype == np.uint64 else integers.astype(INT64).tobytes()
 
 
 class Runs:
@@ -69,7 +73,8 @@ class Runs:
             if self.weights is not None:
                 cells, weights = split_weights(cells)
             lengths = list(map(len, cells))
-        return self._add(pack_ids(flatten(cells)), pack_ids(lengths), weights)
+        packed_lengths = ONE * len(lengths) if lengths.count(1) == len(lengths) else pack_ids(lengths)
+        return self._add(pack_ids(flatten(cells)), packed_lengths, weights)
 
     def add_empty(self, bags: int) -> None:
         self._add(b"", bytes(8 * bags))
@@ -89,9 +94,7 @@ class Runs:
         if spare or len(set(map(len, data))) != 1 or shapes.count(None) + shapes.count([rows]) != count:
             raise Unusual
         values = b"".join(data)
-        self._add(
-            values if dtype == INT64 else np.frombuffer(values, dtype).astype(INT64).tobytes(), ONE * rows * count
-        )
+        self._add(values if dtype == INT64 else widened(np.frombuffer(values, dtype)), ONE * rows * count)
         return rows
 
     def add_column(self, column: Any, weighted: bool) -> int:
@@ -136,6 +139,11 @@ class Runs:
         if self.weights is None:
             return values, None, lengths
         return values, to_floats(np.frombuffer(b"".join(self.weights), FLOAT32), "float32", nowhere), lengths
+
+    def unsigned(self) -> Array | None:
+        """(ids,): which values were sent as unsigned numbers. None if none were."""
+        marks = [type(run) is Unsigned for run in self.values]
+        return np.array(marks).repeat([len(run) // 8 for run in self.values]) if any(marks) else None
 
     def _add(self, values: bytes, lengths: bytes, weights: bytes | None = None) -> None:
         self.values.append(values)

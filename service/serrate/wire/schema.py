@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules
 from serrate.signature import DenseFeature, Output, Signature, SparseFeature
 from serrate.wire.assemble import id_range
 from serrate.wire.request import Limits
@@ -27,13 +28,18 @@ ERROR_SCHEMA: Schema = {
 }
 
 
-def request_schema(signature: Signature, limits: Limits) -> Schema:
-    cells = {f.name: sparse_cell(f) for f in signature.sparse} | {f.name: dense_cell(f) for f in signature.dense}
+def request_schema(signature: Signature, limits: Limits, rules: Rules | None = None) -> Schema:
+    rules = rules or {}
+    cells = {f.name: sparse_cell(f, rules.get(f.name, NO_RULES)) for f in signature.sparse}
+    cells |= {f.name: dense_cell(f, rules.get(f.name, NO_RULES)) for f in signature.dense}
     columns = {name: array(cell, maxItems=limits.max_rows) for name, cell in cells.items()}
     for feature in signature.sparse:
-        columns[feature.name] = any_of(columns[feature.name], flat_form([feature]), NULL)
+        columns[feature.name] = any_of(columns[feature.name], flat_form([feature], rules), NULL)
+    for dense in signature.dense:
+        if rules.get(dense.name, NO_RULES).default is not None:
+            columns[dense.name] = any_of(columns[dense.name], NULL)
     for argument in dict.fromkeys(feature.kjt for feature in signature.sparse if feature.kjt is not None):
-        kjt = whole_kjt([feature for feature in signature.sparse if feature.kjt == argument])
+        kjt = whole_kjt([feature for feature in signature.sparse if feature.kjt == argument], rules)
         columns[argument] = any_of(columns[argument], kjt) if argument in columns else kjt
     options = {
         "shared": closed(cells) | {"description": "Values that apply to every row. A feature stands in one place."},
@@ -43,7 +49,7 @@ def request_schema(signature: Signature, limits: Limits) -> Schema:
     }
     instances = array(closed(cells), maxItems=limits.max_rows)
     return {
-        "description": "Dense features are required, in every row or in `shared`. Sparse ones may be left out.",
+        "description": "A dense feature with no default is required, in every row or in `shared`.",
         "oneOf": [
             {"title": "By row"} | closed({"instances": instances} | options, "instances"),
             {"title": "By column"} | closed({"inputs": closed(columns)} | options, "inputs"),
@@ -57,11 +63,13 @@ def response_schema(signature: Signature) -> Schema:
     return closed(fields, *fields)
 
 
-def example_request(signature: Signature) -> dict[str, Any]:
+def example_request(signature: Signature, rules: Rules | None = None) -> dict[str, Any]:
     """A small request that the model takes."""
-    shapes, sparse = signature.shapes, signature.sparse
+    shapes, sparse, rules = signature.shapes, signature.sparse, rules or {}
     rows = 1 if shapes.rows_independent else max(1, shapes.min_rows)
     longest = [0 if f.ids == 0 else 2**62 if f.max_length is None else f.max_length for f in sparse]
+    longest = [rules.get(f.name, NO_RULES).max_length or most for f, most in zip(sparse, longest, strict=True)]
+    words = {name: next(iter(own.vocabulary or ["example"])) for name, own in rules.items() if own.takes_words}
     lengths = [[min(max(1, f.min_length), most) for f, most in zip(sparse, longest, strict=True)] for _ in range(rows)]
     for bound in shapes.id_counts:
         total = sum(row[f] for row in lengths for f in bound.features)
@@ -72,10 +80,11 @@ def example_request(signature: Signature) -> dict[str, Any]:
                 length = min(max(row[f] + change, sparse[f].min_length), longest[f])
                 change -= length - row[f]
                 row[f] = length
-    dense = {f.name: np.full(f.shape, example_number(f)).tolist() for f in signature.dense}
+    dense = {f.name: np.full(f.shape, words.get(f.name, example_number(f))).tolist() for f in signature.dense}
     return {
         "instances": [
-            dense | {f.name: example_cell(f, length) for f, length in zip(sparse, row, strict=True)} for row in lengths
+            dense | {f.name: example_cell(f, length, words.get(f.name)) for f, length in zip(sparse, row, strict=True)}
+            for row in lengths
         ]
     }
 
@@ -86,8 +95,8 @@ def example_number(feature: DenseFeature) -> float:
     return {"f": 0.5, "b": True}.get(feature.array_dtype.kind, 1)
 
 
-def example_cell(feature: SparseFeature, length: int) -> Any:
-    ids = [(i + 1) % (id_range(feature)[1] + 1) for i in range(length)]
+def example_cell(feature: SparseFeature, length: int, word: str | None) -> Any:
+    ids = [word or (i + 1) % (id_range(feature)[1] + 1) for i in range(length)]
     return {"values": ids, "weights": [1.0] * length} if feature.weighted else ids
 
 
@@ -117,11 +126,17 @@ def number(dtype: str) -> Schema:
     return {"type": "number", "minimum": -most, "maximum": most}
 
 
-def sparse_cell(feature: SparseFeature) -> Schema:
+def one_id(feature: SparseFeature, rules: FeatureRules) -> Schema:
+    if rules.takes_words:
+        return any_of({"type": "string"})
+    return integer(*id_range(feature)) if rules.out_of_range is OutOfRange.REJECT else integer(-(2**63), 2**63 - 1)
+
+
+def sparse_cell(feature: SparseFeature, rules: FeatureRules) -> Schema:
     bounds = {"minItems": feature.min_length} if feature.min_length else {}
-    if feature.max_length is not None:
+    if feature.max_length is not None and not rules.max_length and rules.out_of_range is not OutOfRange.DROP:
         bounds["maxItems"] = feature.max_length
-    one = integer(*id_range(feature))
+    one = one_id(feature, rules)
     ids = array(one, **bounds)
     weights = {"weights": array(number("float32"))} if feature.weighted else {}
     choices = [ids, closed({"values": ids} | weights, "values")]
@@ -130,32 +145,37 @@ def sparse_cell(feature: SparseFeature) -> Schema:
     return any_of(*choices) if feature.min_length else any_of(*choices, NULL)
 
 
-def dense_cell(feature: DenseFeature) -> Schema:
+def dense_cell(feature: DenseFeature, rules: FeatureRules) -> Schema:
     kind = feature.array_dtype.kind
     if kind == "f":
         cell = number(feature.dtype)
     elif kind == "b":
         cell = any_of({"type": "boolean"}, integer(0, 1))
     else:
-        cell = integer(*id_range(SparseFeature(feature.name, feature.ids, dtype=feature.dtype)))
+        cell = one_id(SparseFeature(feature.name, feature.ids, dtype=feature.dtype), rules)
+    if rules.default is not None:
+        cell = any_of(cell, NULL)
     bare: Schema | None = cell
     for size in reversed(feature.shape):
         cell, bare = array(cell, minItems=size, maxItems=size), bare if size == 1 else None
         cell = any_of(cell, bare) if bare else cell
-    return cell
+    return cell if rules.default is None else any_of(cell, NULL)
 
 
-def flat_form(features: list[SparseFeature], **more: Schema) -> Schema:
+def flat_form(features: list[SparseFeature], rules: Rules, **more: Schema) -> Schema:
     # What lies in holes and in a KJT's padding is not checked, so `values` has no range.
-    fields = {"values": array(integer(-(2**63), 2**63 - 1)), "lengths": COUNTS, "offsets": COUNTS}
+    value = integer(-(2**63), 2**63 - 1)
+    if any(rules.get(feature.name, NO_RULES).takes_words for feature in features):
+        value = any_of(value, {"type": "string"})
+    fields = {"values": array(value), "lengths": COUNTS, "offsets": COUNTS}
     if any(feature.weighted for feature in features):
         fields["weights"] = array({"type": "number"})
     return closed(fields | more, "values") | any_of({"required": ["lengths"]}, {"required": ["offsets"]})
 
 
-def whole_kjt(features: list[SparseFeature]) -> Schema:
+def whole_kjt(features: list[SparseFeature], rules: Rules) -> Schema:
     keys = array({"enum": [f.name if f.key is None else f.key for f in features]}) | {"uniqueItems": True}
-    form = flat_form(features, keys=keys, stride_per_key_per_rank=array(COUNTS), inverse_indices=array(COUNTS))
+    form = flat_form(features, rules, keys=keys, stride_per_key_per_rank=array(COUNTS), inverse_indices=array(COUNTS))
     return form | {"title": "KeyedJaggedTensor", "required": ["keys", "values"]}
 
 

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import chain, compress
 from typing import Any
@@ -13,16 +13,21 @@ from msgspec.structs import astuple
 
 from serrate.errors import IdOutOfRange, InvalidRequest
 from serrate.rows import Array, Ints, Rows
+from serrate.rules import RuleUses
 from serrate.signature import DenseFeature, Signature
 from serrate.wire.assemble import Assembler, Paths
-from serrate.wire.numbers import INT64, PACKED_DTYPES, nowhere, pack_ids, to_dense
+from serrate.wire.convert import Converter
+from serrate.wire.numbers import INT64, PACKED_DTYPES, Locate, Numbers, Unsigned, nowhere, pack_ids, to_dense
 from serrate.wire.request import Encoding, Request
 from serrate.wire.runs import Runs, Unusual, flatten
 from serrate.wire.structs import ABSENT, Weighted, dense_columns, envelope
 
 WIDE = 64  # sparse features past which rows mostly leave them out, and a dict beats a struct
 CACHED_CELLS = 8192  # layouts up to this size are kept
+FEW_NUMBERS = 64
+FLOAT16_MAX = 65504
 NO_PATHS = Paths()
+NO_NAMES: frozenset[str] = frozenset()
 # What msgspec, struct and NumPy raise on a value of the wrong kind, beside our own refusals.
 REFUSALS = (
     *(msgspec.DecodeError, struct.error, ValueError, TypeError, OverflowError, RecursionError),
@@ -38,6 +43,7 @@ class StrictReader:
         self._names = [feature.name for feature in signature.sparse] + [feature.name for feature in signature.dense]
         self._everything = tuple(range(self._width))
         self._packed_everything = pack_ids(self._everything)
+        self._one_row = layout(self._everything, self._width, 1)
         self._nothing = (ABSENT,) * len(self._names)
         # Loose rows tell ids from booleans only by having none, and leave empty bags that no row may use.
         self._loose = (
@@ -46,6 +52,8 @@ class StrictReader:
             and not any(feature.min_length for feature in signature.sparse)
         )
         self._positions = {feature.name: f for f, feature in enumerate(signature.sparse)}
+        # Words and gaps never get this far, so this converter counts nothing and threads may share it.
+        self._to_dense = Converter(assembler.rules, assembler.admit_defaults).dense if assembler.rules else to_dense
         self._dense_columns = dense_columns(signature)
         json, msgpack = (envelope(signature, assembler.limits, encoding, self._loose) for encoding in Encoding)
         self._parse_json = msgspec.json.Decoder(json).decode
@@ -53,20 +61,22 @@ class StrictReader:
 
     def read(self, body: bytes, encoding: Encoding) -> Request | None:
         """None where the body needs the general reader. Raises only `TooLarge`."""
+        uses: RuleUses = {}
         try:
             sent = self._parse_json(body) if encoding is Encoding.JSON else self._parse_msgpack(body)
-            rows = self._assembler.assemble(self._rows(sent), NO_PATHS)
+            runs = Runs(self._signature.weighted)
+            rows = self._rows(sent, runs)
+            self._assembler.assemble(rows, NO_PATHS, uses, runs.unsigned() if self._assembler.rules else None)
             outputs = None if sent.outputs is None else self._assembler.pick_outputs(sent.outputs)
         except REFUSALS:
             return None
-        return Request(rows, outputs, sent.packed is True)
+        return Request(rows, outputs, sent.packed is True, uses)
 
-    def _rows(self, sent: Any) -> Rows:
-        shared, names = self._nothing, frozenset[str]()
+    def _rows(self, sent: Any, runs: Runs) -> Rows:
+        shared, names = self._nothing, NO_NAMES
         if sent.shared is not None:
             shared = astuple(sent.shared)
             names = frozenset(compress(self._names, [cell is not ABSENT for cell in shared]))
-        runs = Runs(self._signature.weighted)
         if sent.instances is None and sent.inputs is not None:
             features, index, dense = self._read_inputs(astuple(sent.inputs), shared, runs)
         elif sent.instances and sent.inputs is None:
@@ -82,11 +92,16 @@ class StrictReader:
         for feature, column, cell in zip(self._signature.dense, dense, shared[self._width :], strict=True):
             if cell is not ABSENT and column is not ABSENT:
                 raise Unusual
-            arrays.append(dense_array(feature, column, rows) if cell is ABSENT else dense_array(feature, [cell], 1))
+            column, height = (column, rows) if cell is ABSENT else ([cell], 1)
+            arrays.append(dense_array(feature, column, height, self._to_dense))
         return Rows(*runs.arrays(), features, index, tuple(arrays), names)
 
     def _read_instances(self, instances: list[Any], shared: Sequence[Any], runs: Runs) -> tuple[Ints, Ints, list[Any]]:
         rows, width = len(instances), self._width
+        if rows == 1 and shared is self._nothing:  # a lone row needs no turning into columns
+            cells = astuple(instances[0])
+            runs.add_cells(cells[:width])
+            return *self._one_row, [(cell,) for cell in cells[width:]]
         columns: list[Any] = list(zip(*map(astuple, instances), strict=True))
         own = self._everything
         if shared is not self._nothing:
@@ -195,14 +210,16 @@ def dense_height(feature: DenseFeature, column: Any) -> int:
     return len(column.data) // (PACKED_DTYPES[column.dtype].itemsize * math.prod(feature.shape) or 1)
 
 
-def dense_array(feature: DenseFeature, column: Any, rows: int) -> Array:
+def dense_array(
+    feature: DenseFeature, column: Any, rows: int, convert: Callable[[Numbers, DenseFeature, Locate], Array]
+) -> Array:
     """A dense column of `rows` rows, flat. msgspec has checked the shape of each cell."""
     shape, dtype = feature.shape, feature.array_dtype
-    if not isinstance(column, list | tuple):
+    if not isinstance(column, (list, tuple)):
         array = np.frombuffer(column.data, PACKED_DTYPES[column.dtype])
         if not 0 < len(array) == rows * math.prod(shape) or column.shape not in (None, [rows, *shape], [len(array)]):
             raise Unusual
-        return to_dense(array, feature, nowhere)
+        return convert(array, feature, nowhere)
     if len(column) != rows or ABSENT in column:
         raise Unusual
     for depth, size in enumerate(shape, 1):
@@ -211,5 +228,10 @@ def dense_array(feature: DenseFeature, column: Any, rows: int) -> Array:
         else:
             column = flatten(column)
     if dtype.kind in "iu":
-        return to_dense(np.frombuffer(pack_ids(column), INT64), feature, nowhere)
-    return to_dense(np.frombuffer(struct.pack(f"{len(column)}{dtype.char}", *column), dtype), feature, nowhere)
+        packed = pack_ids(column)
+        return convert(np.frombuffer(packed, np.uint64 if type(packed) is Unsigned else INT64), feature, nowhere)
+    array = np.frombuffer(struct.pack(f"{len(column)}{dtype.char}", *column), dtype)
+    # One sum shows that a few numbers are all finite in any dtype, far sooner than NumPy can.
+    if len(column) <= FEW_NUMBERS and sum(map(abs, column)) < FLOAT16_MAX:
+        return array
+    return to_dense(array, feature, nowhere)

@@ -1,0 +1,88 @@
+"""Reads a config file into a msgspec Struct. Each mistake is a one-line `ConfigError` with its line or key."""
+
+import codecs
+import difflib
+import enum
+import json
+import re
+import tomllib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import msgspec
+
+from serrate.errors import ConfigError
+
+T = TypeVar("T", bound=msgspec.Struct)
+Key = tuple[str, ...]
+
+
+def read_toml(path: Path, kind: type[T], newest_format: int = 1) -> T:
+    """Any file may give its `format`, which is 1 if left out. It is checked first, and is no field of `kind`."""
+    try:
+        document = tomllib.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    version = document.pop("format", 1)
+    if type(version) is not int or version < 1:
+        raise mistake(path, ("format",), f"expected a whole number from 1 up, found {version!r:.80}")
+    if version > newest_format:
+        raise mistake(path, ("format",), f"is {version}, and this serrate reads up to {newest_format}; upgrade serrate")
+    value: T = _convert(document, kind, path, ())
+    return value
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark, as Windows writes it. Every line comes back ending in LF."""
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"can't read {path}: {getattr(error, 'strerror', error)}") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def mistake(path: Path, key: Key, message: str) -> ConfigError:
+    parts = [part if re.fullmatch(r"[\w-]+", part, re.ASCII) else json.dumps(part) for part in key]
+    return ConfigError(f"{path}: {'.'.join(parts)}: {message}")
+
+
+def did_you_mean(name: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def _convert(value: Any, kind: Any, path: Path, key: Key) -> Any:
+    """Tables are walked here, because msgspec's own errors leave out the keys of a dict."""
+    is_struct = isinstance(kind, type) and issubclass(kind, msgspec.Struct)
+    if not is_struct and get_origin(kind) is not dict:
+        try:
+            return msgspec.convert(value, kind)
+        except msgspec.ValidationError as error:
+            if choices := _choices(kind):
+                raise mistake(path, key, f"expected one of {', '.join(choices)}; found {value!r:.80}") from None
+            raise mistake(path, key, str(error).replace("Expected", "expected").replace(" | null", "")) from None
+    if not isinstance(value, dict):
+        raise mistake(path, key, f"expected a table, found {value!r:.80}")
+    if not is_struct:
+        return {name: _convert(item, get_args(kind)[1], path, (*key, name)) for name, item in value.items()}
+    fields = {field.name: field for field in msgspec.structs.fields(kind)}
+    for name in value:
+        if name not in fields:
+            raise mistake(path, (*key, name), f"unknown key{did_you_mean(name, [*fields] + ['format'] * (not key))}")
+    for name, field in fields.items():
+        if field.required and name not in value:
+            raise mistake(path, (*key, name), "this key is required")
+    return kind(**{name: _convert(item, fields[name].type, path, (*key, name)) for name, item in value.items()})
+
+
+def _choices(kind: Any) -> list[str]:
+    if isinstance(kind, enum.EnumType):
+        return [json.dumps(member.value) for member in list[Any](kind)]
+    if get_origin(kind) is Literal:
+        return [json.dumps(choice) for choice in get_args(kind)]
+    return [choice for member in get_args(kind) for choice in _choices(member)]
