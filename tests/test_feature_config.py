@@ -16,7 +16,7 @@ MODEL = Signature(
     (SparseFeature("item", 3, max_length=5), SparseFeature("free")),
     (DenseFeature("price", (2,), "float16"), DenseFeature("user.hour", (), "int64", 24)),
 )
-VOCABULARIES = {"good": "\ufeffa\r\né\r\n\r\n", "twice": "a\nb\na", "gap": "a\n\nb", "big": "a\nb\nc\nd", "empty": ""}
+VOCABULARIES = {"good": "\ufeffa\r\né\r\n \r\n", "twice": "a\nb\na", "gap": "a\n\nb", "big": "a\nb\nc\nd", "empty": ""}
 
 
 def rules(folder, text, encoding="utf-8", policy=OutOfRange.REJECT):

@@ -1,6 +1,7 @@
 """The optional config file beside a model. It is read before the slow load, and fitted to the model after."""
 
 import math
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -79,7 +80,7 @@ def read_feature_config(archive: Path, explicit: Path | None = None) -> FeatureC
 def read_vocabulary(path: Path) -> dict[str, int]:
     """A word on each line, and the first has id 0. Whatever might shift an id or hide a word is refused."""
     ids: dict[str, int] = {}
-    for position, word in enumerate(read_text(path).rstrip("\n").split("\n")):
+    for position, word in enumerate(re.sub(r"\n\s*\Z", "", read_text(path)).split("\n")):
         place = f"{path}, line {position + 1}"
         if not word or word != word.strip() or "\t" in word:
             raise ConfigError(f"{place}: expected one word, with no tab and no space around it; found {word!r:.80}")

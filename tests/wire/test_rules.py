@@ -76,7 +76,7 @@ def test_policies_and_caps_hold_in_every_spelling_and_common_ones_stay_fast(enco
             request = (decoder.decode if rare else strict.read)(encoded(document, encoding), encoding)
             general = decoder.decode_document(document)
             assert meaning(request.rows, signature) == meaning(general.rows, signature) == expected, seed
-            assert request.rule_uses == dict(general.rule_uses)
+            assert request.rule_uses == general.rule_uses
             used.update(rule for _, rule in request.rule_uses)
     assert set(used) == {"modulo", "drop", "fallback", "max_length"}
 
@@ -146,6 +146,12 @@ def test_a_feature_of_words_refuses_numbers_and_its_example_works(rules):
         with pytest.raises(InvalidRequest, match="takes strings"):
             decode({"inputs": {"f": column}}, SPARSE, f=rules)
     assert len(decode(example_request(SPARSE, {"f": rules}), SPARSE, f=rules)[0]) == 1
+
+
+def test_an_accent_matches_in_either_encoding_and_an_exact_match_wins():
+    document = {"inputs": {"f": [["\u00e9", "e\u0301"]]}}
+    for words, expected in (({"\u00e9": 4}, [4, 4]), ({"e\u0301": 5}, [5, 5]), ({"\u00e9": 4, "e\u0301": 5}, [4, 5])):
+        assert ids_of(decode(document, SPARSE, f=FeatureRules(vocabulary=words))[0]) == [expected]
 
 
 def test_the_hash_starts_like_the_published_digests():

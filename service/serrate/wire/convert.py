@@ -2,8 +2,9 @@
 
 import hashlib
 import math
+import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,13 +64,13 @@ class Converter:
         return values
 
 
-def congruent(ids: Ints, unsigned: Array, sizes: Ints | int) -> Ints:
+def congruent(ids: Ints, unsigned: Array, size: int) -> Ints:
     """An id from 2^63 up reads as a negative int64, whose remainder is another one.
 
     Where `unsigned` marks such an id, this gives a negative number with the remainder that was sent.
     """
-    remainders = (ids.view(np.uint64) % np.asarray(sizes).view(np.uint64)).view(INT64)
-    return np.where(unsigned & (ids < 0), remainders - sizes, ids)
+    remainders = (ids.view(np.uint64) % np.uint64(size)).view(INT64)
+    return np.where(unsigned & (ids < 0), remainders - size, ids)
 
 
 def word_ids(words: Sequence[Any], feature: SparseFeature | DenseFeature, rules: FeatureRules, locate: Locate) -> Ints:
@@ -79,11 +80,19 @@ def word_ids(words: Sequence[Any], feature: SparseFeature | DenseFeature, rules:
             raise InvalidRequest(f"feature {feature.name!r} takes strings; found {shown(word)}", locate(position))
     if rules.vocabulary is None:
         return np.frombuffer(pack_ids([hash_of(word) % (feature.ids or 2**64) for word in words]), INT64)
-    ids = [rules.vocabulary.get(word, UNKNOWN_WORD) for word in words]
+    ids = [look_up(word, rules.vocabulary) for word in words]
     if rules.out_of_range is OutOfRange.REJECT and UNKNOWN_WORD in ids:
         first = ids.index(UNKNOWN_WORD)
         raise IdOutOfRange(f"{shown(words[first])} is not in the vocabulary of {feature.name!r}", locate(first))
     return np.array(ids, INT64)
+
+
+def look_up(word: str, vocabulary: Mapping[str, int]) -> int:
+    """An exact match comes first. But systems differ in how they encode an accent, and a reader can't see it."""
+    if word in vocabulary or word.isascii():
+        return vocabulary.get(word, UNKNOWN_WORD)
+    composed, decomposed = unicodedata.normalize("NFC", word), unicodedata.normalize("NFD", word)
+    return vocabulary.get(composed, vocabulary.get(decomposed, UNKNOWN_WORD))
 
 
 def hash_of(word: str) -> int:

@@ -60,8 +60,9 @@ class GeneralReader:
             reading.add_instances(instances)
         else:
             reading.add_inputs(inputs or {})
-        joined, uses = reading.join(), reading.convert.uses
-        return Request(self.assembler.assemble(joined, reading, uses), picked, bool(packed), +uses)
+        joined = reading.join()
+        uses = dict(+reading.convert.uses)  # without the zeros
+        return Request(self.assembler.assemble(joined, reading, uses), picked, bool(packed), uses)
 
 
 class Reading(Paths):
