@@ -13,7 +13,7 @@ from serrate.config import Settings, flag_of, variable_of
 Command: TypeAlias = Callable[..., None]
 
 # The settings that bear on each kind of command.
-LOADING = ("device", "cache_dir", "import_")
+LOADING = ("device", "cache_dir", "import_", "out_of_range")
 SCORING = (*LOADING, "threads", "max_body_bytes", "max_rows", "max_ids", "max_depth", "batch_rows", "batch_ids")
 EVERYTHING = tuple(field.name for field in fields(Settings))
 

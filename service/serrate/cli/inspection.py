@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from serrate.cli.summary import batches, printable, size, span
 from serrate.report import TableReport
+from serrate.serving.description import describe
 from serrate.serving.model import Model
 from serrate.signature import DenseFeature, Output, SparseFeature
 
@@ -23,6 +24,7 @@ def inspection(model: Model) -> str:
         (("DENSE FEATURE", "SHAPE", "DTYPE", "IDS"), [_dense(each) for each in signature.dense]),
         (("TABLE", "ROWS", "WIDTH", "DTYPE", "SIZE", "FUSED", "FEATURES"), [_table(each) for each in report.tables]),
         (("OUTPUT", "SHAPE", "DTYPE"), [_output(each) for each in signature.outputs]),
+        (("FEATURE", "RULES"), _rules(model)),
     ]
     return "\n\n".join([_aligned(facts), *[_aligned([heading, *rows]) for heading, rows in tables if rows]])
 
@@ -45,6 +47,14 @@ def _table(table: TableReport) -> tuple[str, ...]:
 
 def _output(output: Output) -> tuple[str, ...]:
     return output.name, _shape("rows, jagged" if output.jagged else "rows", *output.shape), output.dtype
+
+
+def _rules(model: Model) -> list[tuple[str, ...]]:
+    return [
+        (name, ", ".join(f"{rule} = {value}" for rule, value in feature["rules"].items()))
+        for name, feature in describe(model)["features"].items()
+        if feature["rules"]
+    ]
 
 
 def _shape(*sizes: object) -> str:

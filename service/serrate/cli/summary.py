@@ -62,7 +62,7 @@ def batches(signature: Signature) -> str:
 
 def _curl(model: Model, url: str) -> str:
     post = f"curl -s {shlex.quote(url + '/predict')} -H 'Content-Type: application/json' -d"
-    body = json.dumps(example_request(model.signature))
+    body = json.dumps(example_request(model.signature, model.rules))
     if len(body) <= EXAMPLE_CHARACTERS:
         return f"{post} {shlex.quote(body)}"
     return f"curl -s {shlex.quote(f'{url}/models/{quote(model.name)}/example')} | {post} @-"

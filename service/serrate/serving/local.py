@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, cast
 
 from serrate.batching.collate import collate, concatenate
 from serrate.batching.pieces import Budget
@@ -14,6 +14,7 @@ from serrate.config import Settings
 from serrate.engine import DeviceLost, Engine
 from serrate.errors import ModelError, NotReady, RequestError
 from serrate.rows import Array, Column, Rows, Scores, no_scores, offsets_of
+from serrate.rules import OutOfRange
 from serrate.serving.archive import load_model
 from serrate.serving.model import Model
 
@@ -86,6 +87,7 @@ def load(
     threads: int | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     imports: Sequence[str] = (),
+    out_of_range: Literal["reject", "modulo", "drop", "fallback"] = "reject",
     max_rows: int = Settings.max_rows,
     max_ids: int = Settings.max_ids,
     batch_rows: int = Settings.batch_rows,
@@ -103,6 +105,7 @@ def load(
         threads=torch.get_num_threads() if threads is None else threads,
         cache_dir=None if cache_dir is None else Path(cache_dir),
         import_=(imports,) if isinstance(imports, str) else tuple(imports),
+        out_of_range=cast(OutOfRange, out_of_range),  # Settings checks and converts it
         max_rows=max_rows,
         max_ids=max_ids,
         batch_rows=batch_rows,
