@@ -1,0 +1,72 @@
+"""Each script in models/, from training to a server."""
+
+import importlib
+import re
+import shlex
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from tests.server import serving
+from tests.shared import shared
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Runs a script's `main`, and gives its model, held-out inputs and figure, and the archive that it names."""
+
+    def run(name, *arguments):
+        script, trained = importlib.import_module(f"models.{name}"), []
+        train = script.train
+        monkeypatch.setattr(script, "train", lambda *given: trained.extend(train(*given)) or trained)
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments), "-o", str(tmp_path / "my model.pt2")])
+        script.main()
+        printed = capsys.readouterr().out
+        (archive,) = shlex.split(printed.partition("serrate serve")[2])
+        return *trained, float(re.search(r"Held-out .*: (\S+)", printed)[1]), archive
+
+    return run
+
+
+def columns(kjt):
+    return {
+        key: {"values": lists.values().tolist(), "lengths": lists.lengths().tolist()}
+        for key, lists in kjt.to_dict().items()
+    }
+
+
+def assert_served(archive, inputs, expected):
+    with serving(archive) as server:
+        found = server.predict({"inputs": inputs})
+    assert found.keys() == expected.keys()
+    for name, scores in expected.items():
+        np.testing.assert_allclose(found[name], scores.detach(), rtol=1e-4, atol=1e-4)
+
+
+def test_the_dlrm_learns_and_is_served_with_its_eager_scores(run):
+    model, (numbers, ids), accuracy, archive = run("dlrm")
+    assert accuracy > 0.7
+    assert_served(archive, columns(ids) | {"dense_features": numbers.tolist()}, {"output": model(numbers, ids)})
+
+
+def test_the_two_towers_learn_and_are_served_with_their_eager_scores(run):
+    model, (values, starts, item), recall, archive = run("two_tower")
+    assert recall > 0.7
+    bought = [bag.tolist() for bag in torch.tensor_split(values, starts[1:])]
+    assert_served(archive, {"bought": bought, "item": item.tolist()}, model(values, starts, item))
+
+
+def test_the_movielens_model_learns_and_is_served_with_its_eager_scores(run):
+    model, ids, auc, archive = run("movielens", shared("data", "movielens"))
+    assert auc > 0.72
+    assert_served(archive, columns(ids), model(ids))
+
+
+def test_the_movielens_script_says_which_folder_it_wants(run, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        run("movielens", tmp_path)
+    assert f"no ratings.csv in {tmp_path}" in capsys.readouterr().err
