@@ -16,8 +16,8 @@ from serrate.wire.request import Limits
 class Model(torch.nn.Module):
     """`Model(lambda m, x: m.head(x), head=Linear(...))`, with the function's argument names kept for export."""
 
-    def __new__(cls, forward, **_members):
-        return super().__new__(type("Model", (cls,), {"forward": forward}))
+    def __new__(cls, forward=None, **_members):
+        return super().__new__(type("Model", (cls,), {"forward": forward}) if forward else cls)
 
     def __init__(self, _forward, **members):
         super().__init__()
@@ -28,8 +28,9 @@ class Model(torch.nn.Module):
 
 def save(path, model, example, dynamic=True):
     """Export on the keyword arguments `example`, with every first dimension dynamic unless told otherwise."""
-    shapes = pytree.tree_map(lambda t: {0: Dim.AUTO} if torch.is_tensor(t) and t.dim() else None, example)
-    shapes = {True: shapes, False: None}[dynamic] if isinstance(dynamic, bool) else dynamic
+    shapes = dynamic or None
+    if dynamic is True:
+        shapes = pytree.tree_map(lambda t: {0: Dim.AUTO} if torch.is_tensor(t) and t.dim() else None, example)
     torch.export.save(torch.export.export(model, (), example, dynamic_shapes=shapes, strict=False), path)
     return path
 

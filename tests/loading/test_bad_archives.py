@@ -187,3 +187,16 @@ def test_an_imported_module_supplies_an_operator(edited, eager, tmp_path, monkey
     assert_serves(path, eager, imports=["own_operators"])
     with pytest.raises(ConfigError, match="can't import 'no_such_module'"):
         load(path, imports=["no_such_module"])
+
+
+def test_an_archive_without_checksums_is_served(good, eager, tmp_path):
+    path = tmp_path / "unchecked.pt2"
+    writer = torch._C.PyTorchFileWriter(str(path), False, 64)
+    with zipfile.ZipFile(good) as old:
+        for name in old.namelist():
+            if not name.endswith(("version", "byteorder", "serialization_id")):  # the writer adds these
+                writer.write_record(name.partition("/")[2], old.read(name), old.getinfo(name).file_size)
+    writer.write_end_of_file()
+    with zipfile.ZipFile(path) as new:
+        assert not any(entry.CRC for entry in new.infolist())
+    assert_serves(path, eager)

@@ -17,6 +17,7 @@ class Slot:
     feature: int  # its position in `Signature.sparse`
     first_row: int  # of the table, in the matrix
     position_weights: Array | None = None  # (longest list,)
+    modulus: int = 0  # where the model takes the remainder of each id first
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +27,7 @@ class Pool:
     matrix: Tensor  # (rows of all its tables, width)
     mode: int  # as `embedding_bag` numbers them: sum, mean, max
     weighted: bool  # by position where the slots have such weights, or else by the request's
-    slots: tuple[Slot, ...]
+    slots: tuple[Slot, ...]  # all have a modulus, or none
 
     @property
     def width(self) -> int:
@@ -44,6 +45,10 @@ class Lookup:
         self._reads = None if len(columns) == features else np.isin(np.arange(features), columns)
         self._first_rows = np.zeros(features, np.int64)
         self._first_rows[columns] = [slot.first_row for slot in pool.slots]
+        self._moduli = None
+        if pool.slots[0].modulus:
+            self._moduli = np.ones(features, np.int64)
+            self._moduli[columns] = [slot.modulus for slot in pool.slots]
         by_position = [slot.position_weights for slot in pool.slots if slot.position_weights is not None]
         self._position_weights = np.concatenate(by_position) if by_position else None
         self._first_weights = np.zeros(features, np.int64)
@@ -60,6 +65,8 @@ class Lookup:
             values, lengths, features = values[kept], lengths[read], features[read]
             weights = weights[kept] if weights is not None and self._pool.weighted else None
             index = (read.cumsum() - 1)[index]
+        if self._moduli is not None:
+            values = values % self._moduli[features].repeat(lengths)
         arrays: list[Array] = [
             values + self._first_rows[features].repeat(lengths),
             offsets_of(lengths),

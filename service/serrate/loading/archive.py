@@ -61,6 +61,10 @@ class Archive:
         self._entries = {entry.filename.partition("/")[2]: entry for entry in zipped.infolist()}
         self._done, self._total = 0, sum(entry.file_size for entry in zipped.infolist())
         self.identity = repr((stat.st_size, stat.st_mtime_ns, [(e.CRC, e.file_size) for e in zipped.infolist()]))
+        if not any(entry.CRC for entry in zipped.infolist()):  # torch can be told not to compute them
+            self.identity += repr((stat.st_dev, stat.st_ino, stat.st_ctime_ns))  # size and date say too little
+            for entry in zipped.infolist():
+                del entry.CRC  # zipfile then checks none
         model = self._model_name()
         self.export = self._read_export(self._json(f"models/{model}.json"))
         self._payloads = {

@@ -1,7 +1,7 @@
 """Takes the lookups out of a graph and joins them into pools, wherever that is the same computation.
 
 Two things must hold. The trace saw the lookup pool one feature's lists, row by row. And between the arguments and the
-lookup stand only operators that lay a KJT out, so that it does the same for lists of any length.
+lookup stand only operators that lay a KJT out, and perhaps one `% n`, so that it does the same for any lists.
 """
 
 import operator
@@ -40,8 +40,8 @@ from serrate.signature import Signature
 
 _LAYOUT_OPERATORS = (
     "view reshape _unsafe_view flatten squeeze unsqueeze contiguous clone alias lift_fresh_copy to _to_copy "
-    "slice narrow select split split_with_sizes unbind cat pad constant_pad_nd gather index index_select "
-    "sum cumsum diff add sub item _local_scalar_dense zeros new_zeros empty arange repeat_interleave"
+    "slice narrow select split split_with_sizes unbind cat stack pad constant_pad_nd gather index index_select "
+    "sum cumsum diff add sub item _local_scalar_dense scalar_tensor zeros new_zeros empty arange repeat_interleave"
 )
 _LAYOUT = {
     *(getattr(aten, name) for name in _LAYOUT_OPERATORS.split()),
@@ -55,7 +55,7 @@ _LAYOUT = {
 def fuse(graph: fx.Graph, traced: dict[fx.Node, Bags], places: dict[str, Place], signature: Signature) -> list[str]:
     """Put pools in place of the lookups that allow it, and return the names of their tables."""
     overwritten = {source for node in in_place_nodes(graph) for source in node.all_input_nodes[:1]}
-    layout = _layout_nodes(graph)
+    layout = _layout_nodes(graph, {bags.hash for bags in traced.values()})
     if not layout.isdisjoint(overwritten & _ancestors(list(traced)) | _from_lists(graph) & overwritten):
         return []
     members: dict[tuple[Any, ...], list[tuple[fx.Node, Slot]]] = defaultdict(list)
@@ -63,12 +63,17 @@ def fuse(graph: fx.Graph, traced: dict[fx.Node, Bags], places: dict[str, Place],
     for node, bags in traced.items():
         table = argument(node, "weight")
         place = places.get(table.meta.get(STORED))
-        if place and table not in overwritten and _is_plain(node, bags, layout, signature):
+        if (
+            place
+            and _modulus(bags) <= place.rows
+            and table not in overwritten
+            and _is_plain(node, bags, layout, signature)
+        ):
             by_position = bags.position_weights.meta[CONSTANT].float().numpy() if bags.position_weights else None
-            kind = (id(place.matrix), argument(node, "mode"), bags.weighted, by_position is None)
+            kind = (id(place.matrix), argument(node, "mode"), bags.weighted, by_position is None, not bags.hash)
             # A feature that two tables of one kind read needs a second pool.
             turn = sum(s.feature == bags.feature for key in members if key[:-1] == kind for _, s in members[key])
-            members[*kind, turn].append((node, Slot(bags.feature, place.first_row, by_position)))
+            members[*kind, turn].append((node, Slot(bags.feature, place.first_row, by_position, _modulus(bags))))
             matrices[id(place.matrix)] = place.matrix
             tables.append(table.meta[STORED])
     spans: dict[fx.Node, Span] = {}
@@ -85,6 +90,10 @@ def fuse(graph: fx.Graph, traced: dict[fx.Node, Bags], places: dict[str, Place],
     return tables
 
 
+def _modulus(bags: Bags) -> int:
+    return argument(bags.hash, "other") if bags.hash else 0
+
+
 def _is_plain(node: fx.Node, bags: Bags, layout: set[fx.Node], signature: Signature) -> bool:
     padding, longest = argument(node, "padding_idx"), signature.sparse[bags.feature].max_length
     if bags.position_weights and (longest is None or longest > len(bags.position_weights.meta[CONSTANT])):
@@ -96,7 +105,7 @@ def _is_plain(node: fx.Node, bags: Bags, layout: set[fx.Node], signature: Signat
     )
 
 
-def _layout_nodes(graph: fx.Graph) -> set[fx.Node]:
+def _layout_nodes(graph: fx.Graph, hashes: set[fx.Node | None]) -> set[fx.Node]:
     layout: set[fx.Node] = set()
     for node in graph.nodes:
         if node.op == "placeholder":
@@ -104,7 +113,8 @@ def _layout_nodes(graph: fx.Graph) -> set[fx.Node]:
         elif node.target in SIZES:
             lays_out = node.args[0].op == "placeholder" or node.args[0] in layout
         else:
-            lays_out = packet(node) in _LAYOUT and layout.issuperset(node.all_input_nodes) and not _loses_some(node)
+            known = packet(node) in _LAYOUT or node in hashes
+            lays_out = known and layout.issuperset(node.all_input_nodes) and not _loses_some(node)
         if lays_out:
             layout.add(node)
     return layout

@@ -11,6 +11,7 @@ import msgspec
 import torch
 from torch import Tensor, fx
 
+from serrate.engine import jagged
 from serrate.errors import LoadError
 from serrate.loading import schema
 from serrate.loading.archive import Archive
@@ -20,6 +21,7 @@ from serrate.loading.trees import Member, members
 
 T = TypeVar("T")
 _MODES = {"SUM": 0, "MEAN": 1}
+_PROCESSED = "FeatureProcessedEmbeddingBagCollection"
 
 
 class _Table(msgspec.Struct):
@@ -32,6 +34,19 @@ class _Table(msgspec.Struct):
 class _Collection(msgspec.Struct):
     tables: list[_Table]
     is_weighted: bool = False
+
+
+class _Processed(msgspec.Struct):
+    is_fp_collection: bool
+
+
+class _PositionWeights(msgspec.Struct):
+    max_feature_lengths: list[tuple[str, int]] | dict[str, int] = {}
+
+
+class _Description(msgspec.Struct):
+    typename: str
+    metadata_dict: dict[str, Any]
 
 
 class _Regroup(msgspec.Struct):
@@ -70,13 +85,15 @@ class Placeholders:
 
     def _lookup(self, reader: GraphReader, node: schema.Node) -> list[fx.Node]:
         module, arguments = self._call(reader, node)
-        collection = self._description(module, "EmbeddingBagCollection", _Collection)
+        processed = self._typename(module) == _PROCESSED
+        owner = _child(module, "_embedding_bag_collection") if processed else module
+        collection = self._details(owner, "EmbeddingBagCollection", _Collection)
         (kjt,) = arguments
         values, weights, lengths, offsets = reader.value(node.inputs[0].arg)[:4]
         strides, inverse = (reader.value(kjt.parts[p]) if p in kjt.parts else None for p in ("strides", "inverse"))
         if inverse is not None and FEED in inverse.meta and FEED in values.meta:
             strides = inverse = None  # serrate feeds every key a list for every row
-        if collection.is_weighted and weights is None:
+        if collection.is_weighted and weights is None and not processed:
             raise LoadError(f"{module!r} is weighted, but the example had no weights: export again with them")
         call = reader.graph.call_function
         by_key = call(key_offsets, (lengths, offsets, strides, len(kjt.keys)))
@@ -84,7 +101,7 @@ class Placeholders:
         wanted = [(table, feature) for table in collection.tables for feature in table.feature_names]
         pooled = []
         for (table, feature), output in zip(wanted, node.outputs[0]["as_tensors"], strict=True):
-            name = f"{module}.embedding_bags.{table.name}.weight".removeprefix(".")
+            name = _child(owner, f"embedding_bags.{table.name}.weight")
             if name not in stored or stored[name].meta[SHAPE][1:] != (table.embedding_dim,):
                 raise LoadError(f"it lacks the weight {name!r} of width {table.embedding_dim}: export it again")
             if feature not in kjt.keys or table.pooling not in _MODES:
@@ -92,17 +109,30 @@ class Placeholders:
             weight, key = stored[name], kjt.keys.index(feature)
             spans = call(operator.getitem, (by_key, key))
             ids = call(aten.to.dtype, (call(key_values, (values, spans)), torch.int64))
-            scales = None
-            if collection.is_weighted:
-                scales = call(aten.to.dtype, (call(key_values, (weights, spans)), weight.meta[DTYPE]))
+            starts, scales = call(from_zero, (spans,)), None
+            if processed and (by_position := self._position_weights(module, feature)):
+                positions = call(jagged.offsets_range, (starts, call(aten.sym_numel.default, (ids,))))
+                scales = call(aten.gather.default, (stored[by_position], 0, positions))
+            elif collection.is_weighted and not processed:
+                scales = call(key_values, (weights, spans))
+            scales = scales and call(aten.to.dtype, (scales, weight.meta[DTYPE]))
             settings = (False, _MODES[table.pooling], False, scales, True)
-            bags = call(aten.embedding_bag.default, (weight, ids, call(from_zero, (spans,)), *settings))
+            bags = call(aten.embedding_bag.default, (weight, ids, starts, *settings))
             result = call(operator.getitem, (bags, 0))
             result.meta[DTYPE] = weight.meta[DTYPE]
             if inverse is not None:
                 result = call(aten.index_select.default, (result, 0, call(aten.select.int, (inverse, 0, key))))
             pooled.append(self._cast(reader, result, output))
         return pooled
+
+    def _position_weights(self, module: str, feature: str) -> str | None:
+        """Their name, where one placeholder stands for a collection and its processors. They replace a request's."""
+        processors = _child(module, "_feature_processors")
+        if self._details(module, _PROCESSED, _Processed).is_fp_collection:
+            lengths = self._details(processors, "PositionWeightedModuleCollection", _PositionWeights)
+            return f"{processors}.position_weights.{feature}" if feature in dict(lengths.max_feature_lengths) else None
+        self._details(f"{processors}.{feature}", "PositionWeightedModule", _PositionWeights)
+        return f"{processors}.{feature}.position_weight"
 
     def _regroup(self, reader: GraphReader, node: schema.Node) -> list[fx.Node]:
         module, arguments = self._call(reader, node)
@@ -112,7 +142,7 @@ class Placeholders:
             for keyed, pooled in zip(arguments, reader.value(node.inputs[0].arg), strict=True)
             for key, width, end in zip(keyed.keys, keyed.widths, accumulate(keyed.widths), strict=True)
         }
-        groups = self._description(module, "KTRegroupAsDict", _Regroup).groups
+        groups = self._details(module, "KTRegroupAsDict", _Regroup).groups
         return [
             self._cast(reader, call(aten.cat.default, ([columns[key] for key in group], 1)), output)
             for group, output in zip(groups, node.outputs[0]["as_tensors"], strict=True)
@@ -141,9 +171,18 @@ class Placeholders:
         specs = zip(self._module.signature.input_specs, reader.source.inputs, strict=True)
         return [name for spec, name in specs if "user_input" in spec or "constant_input" in spec]
 
-    def _description(self, module: str, typename: str, kind: type[T]) -> T:
-        name = f"{module}.ir_metadata".removeprefix(".")
-        description = msgspec.json.decode(self._archive.read(self._archive.stored(name)).numpy().tobytes())
-        if description["typename"].rpartition(".")[2] != typename:
-            raise LoadError(f"{module!r} is a placeholder for {description['typename']!r}, which serrate does not know")
-        return msgspec.convert(description["metadata_dict"], kind)
+    def _description(self, module: str) -> _Description:
+        text = self._archive.read(self._archive.stored(_child(module, "ir_metadata"))).numpy().tobytes()
+        return msgspec.json.decode(text, type=_Description)
+
+    def _typename(self, module: str) -> str:
+        return self._description(module).typename.rpartition(".")[2]
+
+    def _details(self, module: str, typename: str, kind: type[T]) -> T:
+        if (found := self._typename(module)) != typename:
+            raise LoadError(f"{module!r} is a placeholder for {found!r}, which serrate does not know")
+        return msgspec.convert(self._description(module).metadata_dict, kind)
+
+
+def _child(module: str, name: str) -> str:
+    return f"{module}.{name}".removeprefix(".")

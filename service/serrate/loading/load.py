@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from torch import fx
 
 from serrate.engine import Engine
 from serrate.engine.device import CPU, choose_device
@@ -18,14 +19,14 @@ from serrate.loading.describing import describe, table_readers
 from serrate.loading.fusion import fuse
 from serrate.loading.guards import checked_positions, forgiving
 from serrate.loading.kernels import use_faster_kernels
-from serrate.loading.lengths import TiedLengths, with_length_limits
+from serrate.loading.lengths import length_limits, with_pool_limits
 from serrate.loading.nodes import DTYPE, STORED
 from serrate.loading.operators import cond
 from serrate.loading.probing import Probe
 from serrate.loading.ranges import remove_needless_guards, with_id_ranges
 from serrate.loading.reading import Draft, read_model
 from serrate.loading.simplify import assemble, simplify
-from serrate.loading.tracing import trace
+from serrate.loading.tracing import Bags, trace
 from serrate.report import Report
 from serrate.signature import Output, Signature
 
@@ -70,40 +71,21 @@ def load(
 def _prepare(draft: Draft, device: torch.device) -> Loaded:
     """Everything that may fail runs on the CPU, where a failure is only an exception."""
     graph = draft.graph
-    alone = "it branches on its input" if any(node.target is cond for node in graph.nodes) else None
-    tables = [node.args[2] for node in graph.nodes if node.target is checked_positions]
-    try:
-        signature, tied = with_length_limits(EagerEngine(_program(draft, [])), draft.signature, tables), False
-    except TiedLengths as found:
-        signature, tied, alone = found.signature, True, "the lengths of its lists depend on each other"
+    position_tables = [node.args[2] for node in graph.nodes if node.target is checked_positions]
+    signature, tied = length_limits(EagerEngine(_program(draft, [])), draft.signature, position_tables)
     probe = Probe(signature, _tolerance(draft), one_id_each=tied)
     outputs = _outputs_by_row(draft, probe)
 
     traced = trace(graph, [*probe.samples(), probe.sample(4), probe.sample(6)])
-    probe.signature = draft.signature = replace(with_id_ranges(probe.signature, traced), outputs=outputs)
+    probe.signature = draft.signature = replace(with_id_ranges(signature, traced), outputs=outputs)
     readers = table_readers(graph, traced, draft.signature)
     remove_needless_guards(graph, draft.signature, traced)
-    program = _program(draft, draft.taps)
-    reference = EagerEngine(program)
-    probe.require_repeatable(reference)
-
-    fused = [] if tied else fuse(graph, traced.bags, draft.tables, draft.signature)
-    simplify(graph)
-    use_faster_kernels(graph)
-    faster = _program(draft, draft.taps)
-    if probe.agree(reference, EagerEngine(faster)):
-        program = faster
-        draft.drop_needless_id_counts()
-    else:
-        fused = []
-        draft.warnings.append("its rewritten graph gave other scores, so it runs as it was exported")
-    probe.signature = _with_costs(draft.signature, program)
+    program, fused = _fastest_program(draft, probe, {} if tied else traced.bags)
+    probe.signature = _with_costs(with_pool_limits(draft.signature, program), program)
 
     engine = EagerEngine(program)
-    if not alone and not probe.rows_are_independent(engine):
-        alone = "a row's score depends on the other rows"
-    if alone:
-        draft.warnings.append(f"each request runs alone, unpadded and unsplit, because {alone}")
+    if reason := _why_alone(program, engine, probe, tied):
+        draft.warnings.append(f"each request runs alone, unpadded and unsplit, because {reason}")
         probe.signature = replace(probe.signature, shapes=replace(probe.signature.shapes, rows_independent=False))
     signature = probe.without_false_minimums(engine)
     if device != CPU:
@@ -111,6 +93,30 @@ def _prepare(draft: Draft, device: torch.device) -> Loaded:
         if not probe.agree(on_cpu, engine):
             raise LoadError(f"it scores differently on {device} than on the CPU: use --device cpu")
     return Loaded(signature, engine, describe(draft, signature, program, readers, fused, device), program)
+
+
+def _fastest_program(draft: Draft, probe: Probe, bags: dict[fx.Node, Bags]) -> tuple[Program, list[str]]:
+    """The rewritten graph if it keeps the scores, and the names of the tables that it fuses."""
+    exported = _program(draft, draft.taps)
+    reference = EagerEngine(exported)
+    probe.require_repeatable(reference)
+    fused = fuse(draft.graph, bags, draft.tables, draft.signature)
+    simplify(draft.graph)
+    use_faster_kernels(draft.graph)
+    faster = _program(draft, draft.taps)
+    if not probe.agree(reference, EagerEngine(faster)):
+        draft.warnings.append("its rewritten graph gave other scores, so it runs as it was exported")
+        return exported, []
+    draft.drop_needless_id_counts()
+    return faster, fused
+
+
+def _why_alone(program: Program, engine: Engine, probe: Probe, tied: bool) -> str | None:
+    if tied:
+        return "the lengths of its lists depend on each other"
+    if any(node.target is cond for node in program.graph.nodes):
+        return "it branches on its input"
+    return None if probe.rows_are_independent(engine) else "a row's score depends on the other rows"
 
 
 def _program(draft: Draft, taps: Sequence[Tap]) -> Program:

@@ -16,7 +16,7 @@ from serrate.loading.inputs import Inputs
 from serrate.loading.nodes import FEED, remove_dead
 from serrate.loading.operators import Operators
 from serrate.loading.outputs import read_outputs
-from serrate.loading.simplify import remove_harmless_writes
+from serrate.loading.simplify import allow_empty_permutes, remove_harmless_writes
 from serrate.loading.weights import attach_weights
 from serrate.signature import IdCount, Signature
 
@@ -48,6 +48,7 @@ def read_model(path: Path, cache_dir: Path, progress: Progress | None) -> Draft:
         reader = GraphReader(graph, export.graph_module.graph, ir.Placeholders(archive).lowerings)
         taps = read_outputs(export.graph_module, graph, reader.read(inputs.nodes, Operators()))
         remove_harmless_writes(graph)
+        allow_empty_permutes(graph)
         remove_dead(graph)
         tables = attach_weights(graph, archive, cache_dir)
     insert_guards(graph)

@@ -1,11 +1,13 @@
 """Small rewrites that leave a graph's results as they are, and turn it into a Program."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from serrate.engine import jagged
 from serrate.engine.private import is_operator, writes_in_place
 from serrate.engine.program import Program, Tap
 from serrate.loading.nodes import (
@@ -23,6 +25,7 @@ from serrate.loading.nodes import (
 
 _FRESH = (aten.linear, aten.addmm, aten.mm, aten.bmm, aten.matmul, aten.add, aten.mul, aten.batch_norm, aten.layer_norm)
 _DROPOUTS = (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropout)
+_PERMUTES = (jagged.permute_1D_sparse_data, jagged.permute_2D_sparse_data, jagged.permute_2D_sparse_data_input1D)
 _LARGEST_FOLDED = 1 << 22  # elements
 
 
@@ -38,6 +41,25 @@ def remove_harmless_writes(graph: fx.Graph) -> None:
             same_dtype = all(n.meta.get(DTYPE) is source.meta.get(DTYPE) for n in node.all_input_nodes)
             if same_dtype and torch.Tag.pointwise in node.target.tags:
                 node.target = getattr(getattr(aten, name, None), overload, node.target)
+
+
+def allow_empty_permutes(graph: fx.Graph) -> None:
+    """Only to get through export, `KeyedJaggedTensor.permute` asserts that it has some ids. Eagerly it needs none."""
+    totals = [_terms(node.args[-1]) for node in graph.nodes if node.target in _PERMUTES]
+    for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+        match node.args[0]:
+            case (
+                fx.Node(target=torch.sym_not, args=(fx.Node(target=operator.eq, args=(total, 0)),))
+                | fx.Node(target=operator.ne, args=(total, 0))
+            ) if _terms(total) in totals:
+                graph.erase_node(node)
+
+
+def _terms(total: Any) -> set[Any]:
+    """Export may write one sum several times, in any order."""
+    if isinstance(total, fx.Node) and total.target is operator.add:
+        return _terms(total.args[0]) | _terms(total.args[1])
+    return {total} - {0}
 
 
 def simplify(graph: fx.Graph) -> None:

@@ -20,11 +20,12 @@ from serrate.engine.private import writes_in_place
 from serrate.engine.program import function_on
 from serrate.loading import ir
 from serrate.loading.guards import GUARDS, checked_ids
-from serrate.loading.nodes import BAGS, CASTS, CONSTANT, FEED, SIZES, argument, aten, packet
+from serrate.loading.nodes import BAGS, CASTS, CONSTANT, DTYPE, FEED, SIZES, argument, aten, packet
 from serrate.rows import Ints, Rows, offsets_of, ranges
 
 # A tag is one of these plus a position, far above any number that padding would put in a shadow.
 _IDS, _WEIGHTS, _DENSE, _CONSTANTS = (kind << 40 for kind in (1, 2, 3, 4))
+_HASHED = 1 << 44  # added to an id's tag by `% n`, times the number of that operator
 
 _RESHAPES = "view reshape _unsafe_view flatten unflatten squeeze unsqueeze expand permute transpose t contiguous clone"
 _SELECTIONS = "alias slice narrow select split split_with_sizes tensor_split chunk unbind index index_select gather"
@@ -44,6 +45,7 @@ class Bags:
     feature: int
     weighted: bool = False
     position_weights: fx.Node | None = None  # a constant; without it, the weights are the request's
+    hash: fx.Node | None = None  # the `% n` that its ids pass first
 
 
 @dataclass
@@ -80,6 +82,8 @@ class _Run:
         self._shadows: dict[fx.Node, Any] = {}
         self._from_ids: set[fx.Node] = set()  # depends on the values of ids, moved or not
         self._constants: list[fx.Node] = []
+        self._hashes: list[fx.Node | None] = [None]
+        self._altered: set[fx.Node] = set()  # holds ids that were cast on the way
         self.overwrote_ids = False
         for node in graph.nodes:
             if node.op == "placeholder":
@@ -90,17 +94,22 @@ class _Run:
     def bags(self, node: fx.Node) -> Bags | None:
         """What `node` would be pooling, to judge by its first id and weight."""
         ids, weights = self._tags(argument(node, "indices")), argument(node, "per_sample_weights")
-        if not len(ids) or not _IDS <= ids[0] < _WEIGHTS:
+        if not len(ids) or not _IDS <= ids[0] % _HASHED < _WEIGHTS:
             return None
         scales = self._tags(weights)
-        table = self._constants[(scales[0] - _CONSTANTS) >> 20] if len(scales) and scales[0] >= _CONSTANTS else None
-        return Bags(int(self._owners[ids[0] - _IDS]), weights is not None, table)
+        table = (
+            self._constants[(scales[0] - _CONSTANTS) >> 20]
+            if len(scales) and _CONSTANTS <= scales[0] < _HASHED
+            else None
+        )
+        feature = int(self._owners[ids[0] % _HASHED - _IDS])
+        return Bags(feature, weights is not None, table, self._hashes[ids[0] // _HASHED])
 
     def pools(self, node: fx.Node, bags: Bags) -> bool:
         own = self._rows.index[:, bags.feature]
         positions, lengths = self._rows.positions(own), self._rows.lengths[own]
         offsets = offsets_of(lengths)[: len(own) + bool(argument(node, "include_last_offset"))]
-        expected = {"indices": _IDS + positions}
+        expected = {"indices": _IDS + positions + _HASHED * self._hashes.index(bags.hash)}
         if bags.position_weights:
             first = _CONSTANTS + (self._constants.index(bags.position_weights) << 20)
             expected["per_sample_weights"] = ranges(np.full(len(own), first), lengths)
@@ -154,6 +163,8 @@ class _Run:
         moves, shadow = self._move(node)
         if _has_tags(shadow):
             self._shadows[node] = shadow
+            if _may_alter_large_ids(node) or not self._altered.isdisjoint(node.all_input_nodes):
+                self._altered.add(node)
         if (not moves or node in self._shadows or node in self._found.mixed) and not self._from_ids.isdisjoint(
             node.all_input_nodes
         ):
@@ -164,6 +175,8 @@ class _Run:
         target: Any = node.target
         if target in (*CASTS, *GUARDS):
             return node.args[0] in self._shadows, self._shadows.get(node.all_input_nodes[0])
+        if target is aten.remainder.Scalar:
+            return False, self._hashed(node)
         positions = _MOVES.get(packet(node), ()) if target is not aten.view.dtype else ()
         moved: list[fx.Node] = []
         fx.map_arg([arg for at, arg in enumerate(node.args) if at in positions], moved.append)
@@ -185,11 +198,26 @@ class _Run:
         args, kwargs = fx.map_arg((node.args, node.kwargs), shadow)
         return True, target(*args, **kwargs)
 
+    def _hashed(self, node: fx.Node) -> Tensor | None:
+        source, modulus = node.all_input_nodes[0], node.args[1]
+        self._hashes.append(node)
+        if source not in self._shadows or source in self._altered or not isinstance(modulus, int) or modulus < 1:
+            return None
+        self._found.mixed.add(node)
+        tags: Tensor = self._shadows[source]
+        return torch.where((tags >= _IDS) & (tags < _WEIGHTS), tags + _HASHED * (len(self._hashes) - 1), 0)
+
     def _note(self, guard: fx.Node, tags: Ints) -> None:
         self._found.sparse[guard].update(self._owners[tags[(tags >= _IDS) & (tags < _WEIGHTS)] - _IDS].tolist())
         for element in np.unique(tags[(tags >= _DENSE) & (tags < _CONSTANTS)]) - _DENSE:
             feature = int(np.searchsorted(self._first_elements, element, "right")) - 1
             self._found.dense[guard].add((feature, int(element - self._first_elements[feature])))
+
+
+def _may_alter_large_ids(node: fx.Node) -> bool:
+    """Sample ids are small, and pass such a cast unchanged."""
+    source = node.all_input_nodes[0] if node.target in CASTS else node
+    return node.meta.get(DTYPE) not in (torch.int64, source.meta.get(DTYPE))
 
 
 def _has_tags(shadow: Any) -> bool:
