@@ -15,6 +15,15 @@ from tests.shared import shared
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """On a busy machine, torch's threads spend most of their time waiting for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture
 def run(monkeypatch, capsys, tmp_path):
     """Runs a script's `main`, and gives its model, held-out inputs and figure, and the archive that it names."""
