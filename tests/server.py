@@ -21,7 +21,7 @@ class Server:
 
     def __init__(self, process, log):
         self.process, self._log = process, log
-        self.url = self.wait_for(lambda: re.search(r"Listening on (http://\S+),", self.output))[1]
+        self.url = self.wait_for(lambda: re.search(r"Listening on (https?://\S+),", self.output))[1]
         self.port = int(self.url.rpartition(":")[2])
         self.client = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
 

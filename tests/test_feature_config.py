@@ -47,10 +47,8 @@ def test_the_setting_may_be_given_as_a_string():
         Settings(out_of_range="mod")
 
 
-def test_only_a_file_that_was_named_must_exist(tmp_path):
+def test_the_file_is_optional(tmp_path):
     assert read_feature_config(tmp_path / "m.pt2").rules_for(MODEL) == {}
-    with pytest.raises(ConfigError, match=r"can't read .*other\.toml"):
-        read_feature_config(tmp_path / "m.pt2", tmp_path / "other.toml")
 
 
 @pytest.mark.parametrize(

@@ -1,62 +1,117 @@
-"""Every setting, declared once. Its flag, its `SERRATE_*` variable and its help text follow from here."""
+"""Every setting, declared once. Its flag, its `SERRATE_*` variable, its config key and its help follow from here."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
+from enum import EnumType, StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from serrate.errors import ConfigError
 from serrate.rules import OutOfRange
+
+
+class Layout(StrEnum):
+    AUTO = "auto"
+    WHOLE = "whole"
+    SPLIT = "split"
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
 
 
 def setting(default: Any, help: str, *, least: float | None = None, most: float | None = None) -> Any:
     return field(default=default, metadata={"help": help, "least": least, "most": most})
 
 
+def key_of(name: str) -> str:
+    return name.rstrip("_")
+
+
 def flag_of(name: str) -> str:
-    return "--" + name.rstrip("_").replace("_", "-")
+    return "--" + key_of(name).replace("_", "-")
 
 
 def variable_of(name: str) -> str:
-    return "SERRATE_" + name.rstrip("_").upper()
+    return "SERRATE_" + key_of(name).upper()
+
+
+def out_of_bounds(declared: Field[Any], value: Any) -> str | None:
+    least, most = declared.metadata["least"], declared.metadata["most"]
+    if value is None or least is None or (least <= value and (most is None or value <= most)):
+        return None
+    return f"must be {f'at least {least}' if most is None else f'{least} to {most}'}, not {value}"
 
 
 @dataclass(frozen=True)
 class Settings:
     host: str = setting("127.0.0.1", "The address to listen on; 0.0.0.0 is every interface.")
     port: int = setting(8000, "The port to listen on; 0 picks a free one.", least=0, most=65535)
-    device: str = setting("auto", "Where the model runs: auto, cpu, cuda or cuda:N.")
-    threads: int | None = setting(
-        None, "Threads that one batch may use. By default, all usable cores but one.", least=1
+    api_key: tuple[str, ...] = setting((), "A key that callers must send. Repeatable; commas separate several too.")
+    api_keys_file: Path | None = setting(None, "A file of such keys, one on each line.")
+    tls_cert: Path | None = setting(None, "A PEM certificate, with which the port speaks TLS.")
+    tls_key: Path | None = setting(None, "Its private key, unless the certificate's file holds it.")
+    log_format: LogFormat = setting(LogFormat.TEXT, "How log lines are written.")
+    access_log: bool = setting(False, "Log every predict request, and not only those that get 500.")
+
+    device: str = setting("auto", "Where models run: cpu, cuda:N, cuda (every GPU) or auto (cuda if there is one).")
+    workers: int | None = setting(
+        None, "Processes that speak HTTP. By default one for two cores, up to 8.", least=1, most=256
     )
-    cache_dir: Path | None = setting(None, "Where laid-out tables are kept. By default the user's cache.")  # noqa: RUF009
+    layout: Layout = setting(
+        Layout.AUTO,
+        "Whether each worker runs the models (whole) or feeds an engine process (split). auto splits on GPUs.",
+    )
+    threads: int | None = setting(None, "Threads that one batch may use. By default the cores that are left.", least=1)
+    cache_dir: Path | None = setting(None, "Where laid-out tables are kept. By default the user's cache.")
     import_: tuple[str, ...] = setting((), "A module that registers operators which the model uses. Repeatable.")
-    out_of_range: OutOfRange = setting(  # noqa: RUF009
+    out_of_range: OutOfRange = setting(
         OutOfRange.REJECT, "What an id outside its table gets, unless the model's config file says; fallback is id 0."
     )
 
+    default_model: str | None = setting(None, "The model that answers POST /predict where there are several.")
+    poll_seconds: float = setting(2.0, "How often the repository is checked for changes.", least=0.01, most=86400)
+    max_model_bytes: int | None = setting(
+        None, "The most that all loaded versions may weigh. By default what the memory limit leaves.", least=1
+    )
+
     max_body_bytes: int = setting(64 * 2**20, "The largest request body, before and after gunzip.", least=1)
+    max_bodies_bytes: int = setting(2**30, "The most that all bodies in flight may take together.", least=1)
     max_rows: int = setting(100_000, "The most rows in a request.", least=1)
     max_ids: int = setting(32_000_000, "The most ids that a request may have looked up.", least=1)
     max_depth: int = setting(32, "The deepest nesting in a request body.", least=8, most=200)
-    stall_seconds: float = setting(10.0, "How long a caller may stall in sending or in reading.", least=0.1)
-    max_queue: int = setting(4096, "The most requests that may wait for a model; more get 429.", least=1)
+    max_queue: int = setting(4096, "The most requests that may wait for an engine; more get 429.", least=1)
 
-    batch_rows: int = setting(512, "A batch ends at this many rows.", least=1)
-    batch_ids: int = setting(262_144, "A batch ends at this many ids.", least=1)
+    target_ms: float = setting(
+        1000.0,
+        "The latency target. It sizes batches, and a request that would wait longer gets 429.",
+        least=1,
+        most=1e8,
+    )
+    batch_rows: int = setting(4096, "The most rows in a batch, whatever the target allows.", least=1)
+    batch_ids: int = setting(1_048_576, "The most ids in a batch, whatever the target allows.", least=1)
     inline_ms: float = setting(
         5.0, "A batch expected to be quicker than this runs on the event loop, which saves a thread hop.", least=0
     )
-    drain_seconds: int = setting(25, "How long accepted requests may take to finish after SIGTERM.", least=1)
+
+    stall_seconds: float = setting(10.0, "How long a caller may stall in sending or reading.", least=0.1, most=86400)
+    hang_seconds: float = setting(
+        30.0, "How long a batch may run before its process is restarted.", least=0.5, most=86400
+    )
+    lame_duck_seconds: float = setting(
+        0.0, "How long after SIGTERM requests are still taken, while readiness already fails.", least=0, most=86400
+    )
+    drain_seconds: int = setting(25, "How long accepted requests may then take to finish.", least=1, most=86400)
 
     def __post_init__(self) -> None:
-        if self.out_of_range not in list(OutOfRange):
-            raise ConfigError(f"out_of_range must be one of {', '.join(OutOfRange)}, not {self.out_of_range!r}")
-        object.__setattr__(self, "out_of_range", OutOfRange(self.out_of_range))  # Python callers give a string
         for declared in fields(self):
-            value, least, most = getattr(self, declared.name), declared.metadata["least"], declared.metadata["most"]
-            if value is None or least is None:
-                continue
-            if not (least <= value and (most is None or value <= most)):
-                allowed = f"at least {least}" if most is None else f"{least} to {most}"
-                names = f"{flag_of(declared.name)} ({variable_of(declared.name)})"
-                raise ConfigError(f"{names} must be {allowed}, not {value}")
+            value = getattr(self, declared.name)
+            if isinstance(declared.type, EnumType):
+                choices = list(cast(Any, declared.type))
+                if value not in choices:
+                    raise ConfigError(f"{key_of(declared.name)} must be one of {', '.join(choices)}, not {value!r}")
+                object.__setattr__(self, declared.name, choices[choices.index(value)])  # Python callers give a string
+            elif problem := out_of_bounds(declared, value):
+                raise ConfigError(f"{flag_of(declared.name)} ({variable_of(declared.name)}) {problem}")
+        if self.tls_key and not self.tls_cert:
+            raise ConfigError("--tls-key needs --tls-cert")

@@ -59,10 +59,10 @@ class FeatureConfig:
         return {name: found for name, found in rules.items() if found != NO_RULES}
 
 
-def read_feature_config(archive: Path, explicit: Path | None = None) -> FeatureConfig:
-    """The file with the archive's stem, which need not exist, or else `explicit`, which must."""
-    path = explicit or archive.parent / f"{archive.stem}.toml"
-    if path == archive or not (explicit or path.exists() or path.is_symlink()):
+def read_feature_config(archive: Path) -> FeatureConfig:
+    """The file with the archive's stem, which need not exist."""
+    path = archive.parent / f"{archive.stem}.toml"
+    if path == archive or not (path.exists() or path.is_symlink()):
         return FeatureConfig(path, {}, {})
     entries, vocabularies, read_once = read_toml(path, File).features, {}, cache(read_vocabulary)
     for name, entry in entries.items():

@@ -122,4 +122,5 @@ def offsets_of(lengths: Array) -> Ints:
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """`arange(start, start + length)` for each pair, end to end."""
     offsets = offsets_of(lengths)
-    return np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(lengths)
+    positions: Ints = np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(lengths)
+    return positions

@@ -144,7 +144,7 @@ def test_a_retried_piece_runs_first_and_by_itself():
     turn = line.queue.next_turn(0)
     line.add("b", 1)
     line.add("c", 1)
-    line.queue.retry_alone("a", turn.pieces[0], math.inf)
+    line.queue.retry_alone("a", turn.pieces[:1], math.inf)
     assert line.batches() == ["a1", "b1 c1"]
 
 

@@ -9,8 +9,8 @@ import pytest
 
 from serrate.cli import summary
 from serrate.config import Settings, flag_of, variable_of
-from serrate.serving.model import Model
-from tests.batching.toy import REPORT, ToyEngine, toy_signature
+from serrate.serving.model import Card
+from tests.batching.toy import REPORT, toy_signature
 from tests.http.gated import gated
 from tests.server import PYTHON, SERRATE, serving
 
@@ -48,10 +48,8 @@ def test_the_demo_prints_a_curl_line_that_works():
 @needs_curl
 def test_an_example_too_long_to_print_is_fetched_by_the_curl_line(tmp_path, monkeypatch):
     monkeypatch.setattr(summary, "EXAMPLE_CHARACTERS", 10)
-    signature = toy_signature()
-    model = Model("toy", "1", signature, ToyEngine(signature), REPORT, Settings())
     with gated(tmp_path) as server:
-        printed = summary.summary(model, server.url, 1.0)
+        printed = summary.summary([Card("toy", "1", toy_signature(), REPORT)], server.url, 1.0, [], Settings())
         assert "/example" in printed
         assert answer_to(printed)["outputs"]["score"]
 

@@ -3,13 +3,14 @@
 The archive given on the command line is a gate: loading, and a held batch, go on only while it reads "open".
 """
 
+import os
 import sys
 import time
 from contextlib import contextmanager
 
-from serrate.cli import main, serve
 from serrate.engine import DeviceLost
-from serrate.serving.model import Model
+from serrate.serving import archive, follower
+from serrate.serving.model import Card, Model
 from tests.batching.toy import REPORT, ToyEngine, toy_signature
 from tests.server import serving
 
@@ -21,8 +22,12 @@ def gated(folder, *flags, loaded=True):
     """A server, whose `gate` is a file."""
     gate = folder / "gate"
     gate.write_text("open" if loaded else "shut")
-    command, env = (sys.executable, "-m", __name__), {"PYTHONPATH": __file__.rpartition("/tests/")[0]}
-    with serving(gate, "--inline-ms", 0, *flags, command=command, env=env, ready=loaded) as server:
+    (folder / "sitecustomize.py").write_text(f"from {__name__} import install; install()")  # runs in every process
+    path = [str(folder), __file__.rpartition("/tests/")[0], *filter(None, [os.environ.get("PYTHONPATH")])]
+    flags = ("--inline-ms", 0, "--poll-seconds", 3600, *flags)
+    with serving(
+        gate, *flags, command=(sys.executable, "-m", "serrate"), env={"PYTHONPATH": ":".join(path)}, ready=loaded
+    ) as server:
         server.gate = gate
         try:
             yield server
@@ -30,7 +35,7 @@ def gated(folder, *flags, loaded=True):
             gate.write_text("open")
 
 
-def load_toy(gate, settings, progress):
+def load_toy(gate, settings, progress, _name, version):
     def obey(rows):
         if HOLD in rows.dense[0]:
             print("holding", flush=True)
@@ -45,10 +50,9 @@ def load_toy(gate, settings, progress):
         progress(1500, 3_000_000_000)
         time.sleep(0.01)
     signature = toy_signature(min_rows=2)
-    return Model("toy", "1", signature, ToyEngine(signature, obey), REPORT, settings)
+    return Model.around(Card("toy", version, signature, REPORT), ToyEngine(signature, obey), settings)
 
 
-if __name__ == "__main__":
-    serve.load_model = load_toy
-    serve.PROGRESS_EVERY_SECONDS = 0.05
-    main.main()
+def install():
+    archive.load_model, archive.import_torch = load_toy, lambda _: None
+    follower.PROGRESS_EVERY_SECONDS = 0.05

@@ -1,6 +1,5 @@
 import asyncio
 import json
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -8,19 +7,22 @@ import pytest
 from serrate.config import Settings
 from serrate.errors import ModelNotFound, NotReady
 from serrate.serving.archive import name_of
-from serrate.serving.catalogue import Catalogue
-from serrate.serving.model import Model
+from serrate.serving.catalogue import Catalogue, Problem
+from serrate.serving.model import Card, Model
 from serrate.wire.request import Encoding
 from tests.batching.toy import REPORT, ToyEngine, toy_signature
 
 
+def model(name, version):
+    signature = toy_signature()
+    return Model.around(Card(name, version, signature, REPORT), ToyEngine(signature), Settings())
+
+
 @pytest.fixture
 def catalogue():
-    signature = toy_signature()
-    with closing(Catalogue()) as catalogue:
-        for name, version in [("ads", "1"), ("feed", "1"), ("ads", "2")]:
-            catalogue.add(Model(name, version, signature, ToyEngine(signature), REPORT, Settings()))
-        yield catalogue
+    catalogue = Catalogue(default="ads")
+    catalogue.update({model("ads", "1"): 0.0, model("feed", "1"): 1.0, model("ads", "2"): 1.0}, [])
+    return catalogue
 
 
 @pytest.mark.parametrize(
@@ -39,11 +41,20 @@ def test_an_unknown_name_or_version_is_told_briefly_what_there_is(catalogue, ask
 
 
 def test_draining_fails_readiness_and_new_requests(catalogue):
-    catalogue.require_ready()
-    catalogue.draining = True
-    for ask in (catalogue.require_ready, catalogue.resolve):
-        with pytest.raises(NotReady, match="shutting down"):
-            ask()
+    assert not catalogue.not_ready
+    catalogue.closed = True
+    assert "shutting down" in catalogue.not_ready
+    with pytest.raises(NotReady, match="shutting down"):
+        catalogue.resolve()
+
+
+def test_a_request_that_names_no_model_is_not_guessed_at_even_where_only_one_of_two_loaded():
+    catalogue = Catalogue()
+    catalogue.update({model("ads", "1"): 1.0}, [Problem("feed", "1", "it is cut short")])
+    with pytest.raises(ModelNotFound, match=r"ads, feed: use .* --default-model"):
+        catalogue.resolve()
+    with pytest.raises(NotReady, match="no version of 'feed'"):
+        catalogue.resolve("feed")
 
 
 def test_a_lone_file_is_named_after_its_stem_or_its_folder(tmp_path, monkeypatch):

@@ -1,25 +1,76 @@
-"""How long a batch will take, judged by earlier ones of about its size."""
+"""How long a batch will take, judged by earlier ones. Pure logic."""
 
 import math
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
 
 NEWEST_SHARE = 0.25
+REFIT_EVERY = 512
+
+
+class Line(NamedTuple):
+    """Seconds for a batch: `fixed + per_row * rows + per_id * ids`."""
+
+    fixed: float = 0.0
+    per_row: float = 0.0
+    per_id: float = 0.0
+
+    def budget(self, target: float) -> tuple[float, float]:
+        """The rows and the ids that one batch should hold at most, for a latency `target` in seconds.
+
+        A batch is long enough to hide its fixed cost, and short enough for others to get their turn in time.
+        """
+        seconds = min(target / 4, max(target / 100, 30 * self.fixed))
+        return seconds / self.per_row if self.per_row else math.inf, seconds / self.per_id if self.per_id else math.inf
 
 
 class Costs:
-    """A running mean for each size of batch, where sizes step by powers of two in rows and in ids."""
+    """A running mean for each size of batch, where sizes step by powers of two, and a line through those means.
+
+    So a size that no traffic has keeps what the warm-up measured, and the line stays right beyond today's sizes.
+    """
 
     def __init__(self) -> None:
-        self._seconds: dict[tuple[int, int], float] = {}
+        self._means: dict[tuple[int, int], tuple[float, float, float]] = {}  # rows, ids, seconds
+        self._line, self._due = Line(), 0
+
+    @property
+    def line(self) -> Line:
+        """All zeros until three sizes have run."""
+        if self._due <= 0 and len(self._means) >= 3:
+            self._line, self._due = _fit(np.array(list(self._means.values()))), REFIT_EVERY
+        return self._line
 
     def predict(self, rows: int, ids: int) -> float:
         """Seconds, or infinity for a size that has not run yet."""
-        return self._seconds.get(_size(rows, ids), math.inf)
+        mean = self._means.get(_size(rows, ids))
+        return math.inf if mean is None else mean[2]
 
     def record(self, rows: int, ids: int, seconds: float) -> None:
         size = _size(rows, ids)
-        mean = self._seconds.get(size, seconds)
-        self._seconds[size] = mean + NEWEST_SHARE * (seconds - mean)
+        self._due = self._due - 1 if size in self._means else 0
+        r, i, s = self._means.get(size, (rows, ids, seconds))
+        self._means[size] = (
+            r + NEWEST_SHARE * (rows - r),
+            i + NEWEST_SHARE * (ids - i),
+            s + NEWEST_SHARE * (seconds - s),
+        )
 
 
 def _size(rows: int, ids: int) -> tuple[int, int]:
     return rows.bit_length(), (ids >> 10).bit_length()  # under a thousand ids, their number hardly shows
+
+
+def _fit(points: np.ndarray) -> Line:
+    """Least squares on relative errors, with no term below zero. `points` is (sizes, 3)."""
+    terms = np.column_stack([np.ones(len(points)), points[:, :2]]) / np.maximum(points[:, 2:], 1e-9)
+    best, least = np.zeros(3), math.inf
+    for used in (list(used) for count in (1, 2, 3) for used in combinations(range(3), count)):
+        line = np.zeros(3)
+        line[used] = np.linalg.lstsq(terms[:, used], np.ones(len(terms)))[0]
+        error = float(np.square(terms @ line - 1).sum())
+        if line.min() >= 0 and error < least:
+            best, least = line, error
+    return Line(*best.tolist())

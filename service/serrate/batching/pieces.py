@@ -1,5 +1,6 @@
 """What fits in a batch, and how a request that does not fit is cut into pieces that do."""
 
+import math
 from dataclasses import dataclass, field
 from itertools import pairwise
 from operator import le
@@ -13,6 +14,10 @@ from serrate.config import Settings
 from serrate.errors import InvalidRequest, TooLarge
 from serrate.rows import Ints, Rows, offsets_of, ranges
 from serrate.signature import IdCount, Signature
+
+# Below these, a smaller batch is no quicker, whatever a noisy measurement says.
+LEAST_ROWS, LEAST_IDS = 16, 4096
+RECOVER_SECONDS = 60.0
 
 
 @dataclass(slots=True)
@@ -39,9 +44,31 @@ class Budget:
         """Whether each request runs by itself, as it is."""
         self.rows = min(settings.batch_rows, capacity or settings.batch_rows)
         self.ids = settings.batch_ids
+        self._most = self.rows, self.ids
+        self._in_time = self._in_memory = math.inf, math.inf
+        self._short_of_memory_at = math.inf
         self._max_ids = settings.max_ids
         self._bounds = _ceilings(signature)
         self.ceilings = tuple(ceiling.most for ceiling in self._bounds)
+
+    def aim_for(self, rows: float, ids: float) -> None:
+        """Set what the latency target allows."""
+        self._in_time = max(rows, LEAST_ROWS), max(ids, LEAST_IDS)
+        self._settle()
+
+    def halve(self, rows: int, ids: int, now: float) -> None:
+        """A batch of that size found no memory."""
+        self._in_memory, self._short_of_memory_at = (max(1, rows // 2), max(LEAST_IDS, ids // 2)), now
+        self._settle()
+
+    def recover(self, now: float) -> None:
+        """Memory is often short only for a while, as when two versions are loaded."""
+        if now - self._short_of_memory_at > RECOVER_SECONDS:
+            self._in_memory, self._short_of_memory_at = (math.inf, math.inf), math.inf
+            self._settle()
+
+    def _settle(self) -> None:
+        self.rows, self.ids = map(int, map(min, self._most, self._in_time, self._in_memory))
 
     def cut(self, rows: Rows) -> list[Piece]:
         """`rows` (one or more) as pieces that each fit in a batch. A row above the id budget is a piece by itself."""

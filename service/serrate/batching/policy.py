@@ -3,6 +3,7 @@
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import add, gt
 from typing import Generic, TypeVar
 
@@ -10,6 +11,7 @@ from serrate.batching.pieces import Budget, Piece
 from serrate.errors import Overloaded
 
 Caller = TypeVar("Caller", bound=Hashable)
+PIECES_AHEAD = 4
 
 
 @dataclass(slots=True)
@@ -29,7 +31,9 @@ class Queue(Generic[Caller]):
     def __init__(self, budget: Budget, capacity: int) -> None:
         self._budget = budget
         self._capacity = capacity
-        self._waiting: OrderedDict[Caller, tuple[deque[Piece], float]] = OrderedDict()
+        self._waiting: OrderedDict[Caller, tuple[deque[Piece], float, int, int]] = OrderedDict()
+        self.rows = self.ids = 0
+        """The work ahead of a newcomer. Of a split request only the first few pieces count, since others pass it."""
         self._suspects: set[Caller] = set()  # their next piece runs by itself
 
     def __len__(self) -> int:
@@ -38,16 +42,16 @@ class Queue(Generic[Caller]):
     def add(self, caller: Caller, pieces: Iterable[Piece], deadline: float) -> None:
         if len(self._waiting) >= self._capacity:
             raise Overloaded(f"the queue is full, with {self._capacity} requests waiting; try again shortly")
-        self._waiting[caller] = deque(pieces), deadline
+        self._enter(caller, deque(pieces), deadline)
 
     def withdraw(self, caller: Caller) -> None:
         """Forget whatever `caller` still has waiting."""
-        self._waiting.pop(caller, None)
+        self._leave(caller)
         self._suspects.discard(caller)
 
-    def retry_alone(self, caller: Caller, piece: Piece, deadline: float) -> None:
-        """Put a piece of a failed batch back at the front, to run by itself."""
-        self._waiting.setdefault(caller, (deque(), deadline))[0].appendleft(piece)
+    def retry_alone(self, caller: Caller, pieces: list[Piece], deadline: float) -> None:
+        """Put a caller's part of a failed batch back at the front. Its first piece runs by itself."""
+        self._enter(caller, deque([*pieces, *self._leave(caller)]), deadline)
         self._waiting.move_to_end(caller, last=False)
         self._suspects.add(caller)
 
@@ -56,7 +60,7 @@ class Queue(Generic[Caller]):
         budget, waiting = self._budget, self._waiting
         turn: Turn[Caller] = Turn()
         bounded: tuple[int, ...] = (0,) * len(budget.ceilings)
-        for caller, (pieces, deadline) in waiting.items():
+        for caller, (pieces, deadline, _, _) in waiting.items():
             if deadline <= now:
                 turn.expired.append(caller)
                 continue
@@ -76,8 +80,19 @@ class Queue(Generic[Caller]):
         for caller in turn.expired:
             self.withdraw(caller)
         for caller in turn.callers:
-            if waiting[caller][0]:
-                waiting.move_to_end(caller)
-            else:
-                del waiting[caller]
+            deadline = waiting[caller][1]
+            if pieces := self._leave(caller):
+                self._enter(caller, pieces, deadline)
         return turn
+
+    def _enter(self, caller: Caller, pieces: deque[Piece], deadline: float) -> None:
+        rows = ids = 0
+        for piece in islice(pieces, PIECES_AHEAD):
+            rows, ids = rows + piece.rows, ids + piece.ids
+        self._waiting[caller] = pieces, deadline, rows, ids
+        self.rows, self.ids = self.rows + rows, self.ids + ids
+
+    def _leave(self, caller: Caller) -> deque[Piece]:
+        pieces, _, rows, ids = self._waiting.pop(caller, None) or (deque(), 0, 0, 0)
+        self.rows, self.ids = self.rows - rows, self.ids - ids
+        return pieces

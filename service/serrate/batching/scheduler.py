@@ -10,12 +10,12 @@ from time import perf_counter, thread_time
 from typing import NamedTuple
 
 from serrate.batching.collate import collate, concatenate
-from serrate.batching.cost import Costs
+from serrate.batching.cost import Costs, Line
 from serrate.batching.pieces import Budget, Piece
 from serrate.batching.policy import Queue, Turn
 from serrate.config import Settings
 from serrate.engine import DeviceLost, Engine
-from serrate.errors import DeadlineExceeded, ModelError, NotReady, RequestError
+from serrate.errors import DeadlineExceeded, ModelError, NotReady, RequestError, TooLarge
 from serrate.rows import Rows, Scores, no_scores
 from serrate.signature import Signature
 
@@ -24,8 +24,10 @@ log = logging.getLogger(__name__)
 INLINE_CELLS = 50_000
 """A request of more rows times features than this is cut up off the event loop."""
 
-OnBatch = Callable[[int, int, int, int], None]
-"""Hears of each batch that ran: its requests, rows, ids and padding rows."""
+MOST_SLOWDOWN = 8.0
+
+OnBatch = Callable[[int, int, int, int, float], None]
+"""Hears of each batch that ran: its requests, rows, ids, padding rows and seconds."""
 
 
 class Scored(NamedTuple):
@@ -62,11 +64,17 @@ class Scheduler:
     the engine's thread, and the loop goes on reading requests.
     """
 
-    def __init__(self, signature: Signature, engine: Engine, settings: Settings, on_batch: OnBatch) -> None:
+    def __init__(
+        self, signature: Signature, engine: Engine, settings: Settings, on_batch: OnBatch, costs: Costs | None = None
+    ) -> None:
         self._signature, self._engine, self._on_batch = signature, engine, on_batch
         self._budget = Budget(signature, settings)
         self._queue: Queue[_Job] = Queue(self._budget, settings.max_queue)
-        self._costs = Costs()
+        self._costs, self._line = costs or Costs(), Line()
+        self._target, self._hang_seconds = settings.target_ms / 1000, settings.hang_seconds
+        self._slowdown = 1.0  # how much longer than its cost a batch holds the queue up, with the loop busy too
+        self._last: tuple[float, float] | None = None  # when the batch before started, and its cost
+        self._refit()
         self._inline_seconds = settings.inline_ms / 1000
         self._thread = ThreadPoolExecutor(1, "serrate-engine")
         self._busy = False  # a step is due, or a batch is on the thread
@@ -77,6 +85,11 @@ class Scheduler:
     @property
     def depth(self) -> int:
         return len(self._queue)
+
+    @property
+    def wait(self) -> float:
+        """The seconds that a request would wait if it came now."""
+        return (self._line.per_row * self._queue.rows + self._line.per_id * self._queue.ids) * self._slowdown
 
     async def score(self, rows: Rows, deadline: float = math.inf) -> Scored:
         """Raises a `RequestError`. `deadline` is by `perf_counter`. Cancelling gives up the place in the queue."""
@@ -100,10 +113,12 @@ class Scheduler:
 
     def close(self) -> None:
         """Ends the engine's thread, after the batch that it is running."""
-        self._thread.shutdown()
+        self._thread.shutdown(wait=False)
 
     def _step(self) -> None:
-        turn = self._queue.next_turn(perf_counter())
+        now = perf_counter()
+        turn = self._queue.next_turn(now)
+        self._time(turn, now)
         for job in turn.expired:
             self._fail(job, DeadlineExceeded("the request's time ran out while it was queued"))
         if self.fault:
@@ -117,7 +132,21 @@ class Scheduler:
         if self._queue:
             asyncio.get_running_loop().call_soon(self._step)  # sockets get their turn between batches
         else:
-            self._busy = False
+            self._busy, self._last = False, None
+
+    def _time(self, turn: Turn[_Job], now: float) -> None:
+        if self._last:
+            started, cost = self._last
+            self._slowdown += 0.1 * (min((now - started) / cost, MOST_SLOWDOWN) - self._slowdown)
+        cost = self._line.fixed + self._line.per_row * turn.rows + self._line.per_id * turn.ids
+        self._last = (now, cost) if cost and turn.pieces else None
+        self._budget.recover(now)
+        if self._costs.line is not self._line:
+            self._refit()
+
+    def _refit(self) -> None:
+        self._line = self._costs.line
+        self._budget.aim_for(*self._line.budget(self._target))
 
     def _run_inline(self, turn: Turn[_Job]) -> None:
         try:
@@ -135,9 +164,11 @@ class Scheduler:
 
         loop, loop_start = asyncio.get_running_loop(), thread_time()
         try:
-            ran, computing = await loop.run_in_executor(self._thread, run)
+            async with asyncio.timeout(self._hang_seconds) as patience:
+                ran, computing = await loop.run_in_executor(self._thread, run)
         except Exception as error:
-            self._blame(turn, error)
+            hung = DeviceLost(f"a batch has run for {self._hang_seconds:g} seconds")
+            self._blame(turn, hung if patience.expired() else error)
         else:
             # Waiting for a busy loop's GIL is not the batch's cost: counted, it would keep small batches here for good.
             uncontended = ran.collate + ran.run - (thread_time() - loop_start)
@@ -163,25 +194,45 @@ class Scheduler:
             job.run += ran.run
             if len(job.scores) == job.pieces and not job.done.done():
                 job.done.set_result(None)
-        self._on_batch(len(turn.callers), turn.rows, ran.ids, ran.padding)
+        self._on_batch(len(turn.callers), turn.rows, ran.ids, ran.padding, ran.collate + ran.run)
 
     def _blame(self, turn: Turn[_Job], error: Exception) -> None:
         """A lost device fails everybody. Otherwise the requests run again apart, and only the culprit fails."""
         if isinstance(error, DeviceLost):
-            self.fault = f"the device is lost, and the server needs a restart: {_first_line(error)}"
+            self.fault = f"the engine is lost, and needs a restart: {_first_line(error)}"
             log.error("%s", self.fault)
             for job in turn.callers:
                 self._fail(job, NotReady(self.fault))
+        elif isinstance(error, MemoryError):
+            self._make_smaller(turn)
         elif len(turn.callers) > 1:
             for job, piece in zip(reversed(turn.callers), reversed(turn.pieces), strict=True):
-                if not job.done.done():
-                    self._queue.retry_alone(job, piece, job.deadline)
+                self._retry(job, [piece])
         elif isinstance(error, RequestError):
             self._fail(turn.callers[0], error)
         else:
             cause = f"{type(error).__name__}: {_first_line(error)}"
-            log.error("the model failed on a request of %d rows: %r", turn.rows, cause)
+            log.error("the model failed on %d rows: %s", turn.rows, type(error).__name__)  # its message may hold ids
             self._fail(turn.callers[0], ModelError(f"the model failed on this request: {cause}"))
+
+    def _make_smaller(self, turn: Turn[_Job]) -> None:
+        job = turn.callers[0]
+        if turn.rows == 1 or self._budget.alone:
+            self._fail(job, TooLarge("there is no memory to score this, and it can't be split further; send less"))
+            return
+        self._budget.halve(turn.rows, turn.ids, perf_counter())
+        log.warning("no memory for a batch of %d rows, so batches now end at %d", turn.rows, self._budget.rows)
+        for job, piece in zip(reversed(turn.callers), reversed(turn.pieces), strict=True):
+            try:
+                self._retry(job, self._budget.cut(piece.take()))
+            except RequestError as error:
+                self._fail(job, error)
+
+    def _retry(self, job: _Job, pieces: list[Piece]) -> None:
+        """`pieces` take the place of one that failed."""
+        if not job.done.done():
+            job.pieces += len(pieces) - 1
+            self._queue.retry_alone(job, pieces, job.deadline)
 
     def _fail(self, job: _Job, error: RequestError) -> None:
         self._queue.withdraw(job)

@@ -1,14 +1,17 @@
-"""A flag and an environment variable for each setting."""
+"""A flag, an environment variable and a config key for each setting. They win over each other in that order."""
 
 import inspect
 from collections.abc import Callable, Collection
 from dataclasses import Field, fields
 from functools import wraps
-from typing import Annotated, Any, TypeAlias
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias, cast
 
+import msgspec
 import typer
 
-from serrate.config import Settings, flag_of, variable_of
+from serrate.config import Settings, flag_of, key_of, out_of_bounds, variable_of
+from serrate.tomlfile import mistake, read_toml
 
 Command: TypeAlias = Callable[..., None]
 
@@ -16,6 +19,13 @@ Command: TypeAlias = Callable[..., None]
 LOADING = ("device", "cache_dir", "import_", "out_of_range")
 SCORING = (*LOADING, "threads", "max_body_bytes", "max_rows", "max_ids", "max_depth", "batch_rows", "batch_ids")
 EVERYTHING = tuple(field.name for field in fields(Settings))
+
+_CONFIG = inspect.Parameter(
+    "config",
+    inspect.Parameter.KEYWORD_ONLY,
+    default=None,
+    annotation=Annotated[Path | None, typer.Option(envvar="SERRATE_CONFIG", help="A TOML file of these settings.")],
+)
 
 
 def with_settings(names: Collection[str]) -> Callable[[Command], Command]:
@@ -26,10 +36,14 @@ def with_settings(names: Collection[str]) -> Callable[[Command], Command]:
         @wraps(command)
         def run(**arguments: Any) -> None:
             given = {option.name: arguments.pop(option.name) for option in options}
-            values = {name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v is not None}
-            command(settings=Settings(**values), **arguments)  # type: ignore[arg-type]
+            values: dict[str, Any] = {
+                name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v is not None
+            }
+            config = arguments.pop("config")
+            command(settings=Settings(**(read_config(config) if config else {}) | values), **arguments)
 
-        parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"] + options
+        parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
+        parameters += [_CONFIG, *options]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
@@ -39,8 +53,10 @@ def with_settings(names: Collection[str]) -> Callable[[Command], Command]:
 
 def _option(field: Field[Any]) -> inspect.Parameter:
     repeatable = field.type == tuple[str, ...]  # Typer repeats a flag only for a list
+    flag = flag_of(field.name)
     option = typer.Option(
-        flag_of(field.name),
+        f"{flag}/--no-{flag[2:]}" if field.type is bool else flag,
+        show_default=False if field.default in (None, ()) else str(field.default),
         envvar=variable_of(field.name),
         help=field.metadata["help"],
         metavar="<str>" if repeatable else None,
@@ -48,6 +64,22 @@ def _option(field: Field[Any]) -> inspect.Parameter:
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,
-        default=None if repeatable else field.default,
-        annotation=Annotated[list[str] | None if repeatable else field.type, option],
+        default=None,  # so that a config file can tell what was not given
+        annotation=Annotated[list[str] | None if repeatable else cast(Any, field.type) | None, option],
     )
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The settings that the file gives. Its paths count from its own folder."""
+    declared = {key_of(field.name): field for field in fields(Settings)}
+    paths = {key for key, field in declared.items() if field.type == Path | None}
+    kinds = [(key, str if key in paths else field.type, None) for key, field in declared.items()]
+    given = msgspec.structs.asdict(read_toml(path, msgspec.defstruct("Config", kinds)))
+    values = {}
+    for key, value in given.items():
+        if value is not None:
+            name = declared[key].name
+            values[name] = path.parent / value if key in paths else value
+            if problem := out_of_bounds(declared[key], value):
+                raise mistake(path, (key,), problem)
+    return values

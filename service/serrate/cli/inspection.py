@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from serrate.cli.summary import batches, printable, size, span
+from serrate.cli.summary import batches, span
 from serrate.report import TableReport
+from serrate.resources import size
 from serrate.serving.description import describe
 from serrate.serving.model import Model
 from serrate.signature import DenseFeature, Output, SparseFeature
+from serrate.telemetry.logs import printable
 
 
 def inspection(model: Model) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +13,7 @@ from serrate import __version__
 from serrate.cli.flags import EVERYTHING, LOADING, SCORING, with_settings
 from serrate.config import Settings
 from serrate.errors import ConfigError, LoadError, SerrateError
+from serrate.telemetry.logs import printable
 
 DEMO = Path(__file__).parents[1] / "demo" / "model.pt2"
 
@@ -37,14 +39,16 @@ def serrate(
 @with_settings(EVERYTHING)
 def serve(
     settings: Settings,
-    model: Annotated[Path | None, typer.Argument(help="A torch.export archive (.pt2).", show_default=False)] = None,
+    model: Annotated[
+        Path | None,
+        typer.Argument(help="An archive (.pt2), or a folder of NAME/VERSION/model.pt2.", envvar="SERRATE_MODEL"),
+    ] = None,
     demo: Annotated[bool, typer.Option("--demo", help="Serve the small model that comes with serrate.")] = False,
 ) -> None:
-    """Serve a model over HTTP."""
-    if demo == (model is not None):
-        raise ConfigError("give either an archive (serrate serve model.pt2) or --demo")
-    path = model or DEMO
-    require_file(path)
+    """Serve a model, or a folder of them, over HTTP."""
+    path = DEMO if demo else model
+    if path is None or (demo and model and str(model) != os.environ.get("SERRATE_MODEL")):
+        raise ConfigError("give either an archive (serrate serve model.pt2), a folder of models, or --demo")
 
     from serrate.cli.serve import serve_until_stopped
 
@@ -65,7 +69,7 @@ def inspect(
     from serrate.serving.archive import load_model
     from serrate.serving.description import describe
 
-    loaded = load_model(model, settings, lambda _done, _total: None)
+    loaded = load_model(model, settings)
     print(json.dumps(describe(loaded), indent=2) if as_json else inspection(loaded), flush=True)
 
 
@@ -95,6 +99,4 @@ def main() -> None:
     try:
         app(prog_name="serrate")
     except SerrateError as error:
-        from serrate.cli.summary import printable
-
         sys.exit(f"serrate: {printable(str(error))}")

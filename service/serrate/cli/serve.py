@@ -1,66 +1,54 @@
-"""The life of `serrate serve`: listen, load, announce, serve, drain."""
+"""`serrate serve`: check what can be checked at once, listen, and hand over to the supervisor."""
 
-import asyncio
-import gc
-import socket
+import logging
+from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 
 import uvloop
 
-from serrate.cli.summary import size, summary
-from serrate.config import Settings
+from serrate.cli.summary import summary
+from serrate.config import LogFormat, Settings
 from serrate.errors import LoadError
-from serrate.http.server import Server, listen, url_of
-from serrate.serving.archive import load_model
-from serrate.serving.catalogue import Catalogue
+from serrate.http.keys import read_keys
+from serrate.http.server import listen, url_of
+from serrate.processes.layout import count_gpus, lay_out
+from serrate.processes.supervisor import Supervisor
+from serrate.resources import raise_open_file_limit, usable_cpus
+from serrate.serving.model import Card
+from serrate.serving.repository import scan
+from serrate.telemetry.logs import configure_logs, printable
 
-PROGRESS_EVERY_SECONDS = 2.0
+log = logging.getLogger(__name__)
 
 
-def serve_until_stopped(path: Path, settings: Settings) -> None:
-    catalogue = Catalogue()
+def serve_until_stopped(source: Path, settings: Settings) -> None:
+    def say(text: str) -> None:
+        log.info("%s", text) if settings.log_format is LogFormat.JSON else print(text, flush=True)
+
+    def announce(cards: list[Card]) -> None:
+        say(summary(cards, url, monotonic() - start, seats, settings))
+
+    start = monotonic()
+    _require_models(source)
+    configure_logs(settings.log_format, "supervisor")
+    raise_open_file_limit()
+    settings = replace(settings, api_key=read_keys(settings), api_keys_file=None)  # so that every process has the same
+    seats = lay_out(settings, usable_cpus(), count_gpus(settings.device))
+    supervisor = Supervisor(source, settings, seats, announce)
     with listen(settings.host, settings.port) as listener:
-        uvloop.run(_serve(path, settings, catalogue, listener))
-    catalogue.close()
-    print("Stopped.", flush=True)
+        url = url_of(listener, tls=settings.tls_cert is not None)
+        uvloop.run(supervisor.run(listener, lambda: say(printable(f"Listening on {url}, and loading {source}"))))
+    say("Stopped.")
 
 
-async def _serve(path: Path, settings: Settings, catalogue: Catalogue, listener: socket.socket) -> None:
-    server, url, start = Server(catalogue, settings), url_of(listener), monotonic()
-    serving = asyncio.create_task(server.serve([listener]))
-    await asyncio.sleep(0)  # the server takes over the signals before anyone is told that it is there
-    print(f"Listening on {url}, and loading {path}", flush=True)
+def _require_models(source: Path) -> None:
     try:
-        model = await asyncio.to_thread(load_model, path, settings, _Progress(catalogue))
-    except Exception:
-        if not catalogue.draining:
-            server.drain()
-            raise
-    else:
-        gc.collect()
-        gc.freeze()  # torch's objects live for good, and every full collection would walk them, mid-request
-        gc.set_threshold(20_000)  # by default, every batch of requests would set off several collections
-        catalogue.add(model)
-        if not catalogue.draining:
-            print(summary(model, url, monotonic() - start), flush=True)
-    finally:
-        await serving
-
-
-class _Progress:
-    """Prints how far a slow load has come, and gives it up once the server is stopping."""
-
-    def __init__(self, catalogue: Catalogue) -> None:
-        self._catalogue = catalogue
-        self._due: float | None = None
-
-    def __call__(self, done: int, total: int) -> None:
-        if self._catalogue.draining:
-            raise LoadError("stopped while loading")
-        now = monotonic()
-        if self._due is None:
-            self._due = now + PROGRESS_EVERY_SECONDS
-        elif now >= self._due:
-            self._due = now + PROGRESS_EVERY_SECONDS
-            print(f"  {size(done)} of {size(total)} loaded", flush=True)
+        if not any(folder.versions for folder in scan(source).values()):
+            raise LoadError(
+                f"{source} holds no model: put an archive at {source / 'NAME/VERSION/model.pt2'}, or try --demo"
+            )
+    except FileNotFoundError:
+        raise LoadError(f"{source} does not exist; give a .pt2 archive or a folder of models") from None
+    except OSError as error:
+        raise LoadError(f"can't read {error.filename}: {error.strerror}") from None

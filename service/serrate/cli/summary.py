@@ -2,21 +2,39 @@
 
 import json
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from urllib.parse import quote
 
 from serrate.batching.collate import row_capacity
-from serrate.serving.model import Model
+from serrate.config import Settings
+from serrate.processes.layout import Seat
+from serrate.resources import size
+from serrate.serving.model import Card
 from serrate.signature import DenseFeature, Output, Signature, SparseFeature
+from serrate.telemetry.logs import printable
 from serrate.wire.schema import example_request
 
 NAMES_SHOWN = 8
 EXAMPLE_CHARACTERS = 1000
 
 
-def summary(model: Model, url: str, seconds: float) -> str:
-    signature, report = model.signature, model.report
-    facts = [
+def summary(cards: Sequence[Card], url: str, seconds: float, seats: Sequence[Seat], settings: Settings) -> str:
+    roles = Counter(seat.role for seat in seats)
+    processes = " and ".join(f"{count} {role}{'s' * (count > 1)}" for role, count in roles.items())
+    lines = [f"Ready in {seconds:.1f} s at {url}, with {processes}"]
+    for card in cards:
+        lines += [
+            f"Serving {card.name}, version {card.version}",
+            *(f"  {label:8} {text}" for label, text in _facts(card)),
+        ]
+    lines.append(f"More at {url}/docs  {url}/models  {url}/metrics")
+    return "\n".join([*map(printable, lines), "Try it:", f"  {_curl(cards[0], url, bool(settings.api_key))}"])
+
+
+def _facts(card: Card) -> list[tuple[str, str]]:
+    signature, report = card.signature, card.report
+    return [
         ("sparse", _names(signature.sparse)),
         ("dense", _names(signature.dense)),
         ("outputs", _names(signature.outputs)),
@@ -24,24 +42,7 @@ def summary(model: Model, url: str, seconds: float) -> str:
         ("path", f"{report.path}: {report.reason}"),
         ("batches", batches(signature)),
         *[("warning", warning) for warning in report.warnings],
-        ("more", f"{url}/docs  {url}/models  {url}/metrics"),
     ]
-    lines = [f"Ready in {seconds:.1f} s: serving {model.name}, version {model.version}, at {url}"]
-    lines += [f"  {label:8} {text}" for label, text in facts]
-    return "\n".join([*map(printable, lines), "Try it:", f"  {_curl(model, url)}"])
-
-
-def printable(text: str) -> str:
-    """Names come from the archive, and must not reach a terminal as its control codes."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
-
-
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.1f} GB"
 
 
 def _names(entries: Sequence[SparseFeature | DenseFeature | Output]) -> str:
@@ -60,9 +61,11 @@ def batches(signature: Signature) -> str:
     return f"{rows} rows; each request runs alone, as it is"
 
 
-def _curl(model: Model, url: str) -> str:
-    post = f"curl -s {shlex.quote(url + '/predict')} -H 'Content-Type: application/json' -d"
-    body = json.dumps(example_request(model.signature, model.rules))
+def _curl(card: Card, url: str, keyed: bool) -> str:
+    route = f"/models/{quote(card.name)}"
+    curl = 'curl -s -H "X-API-Key: $KEY"' if keyed else "curl -s"
+    post = f"{curl} {shlex.quote(f'{url}{route}/predict')} -H 'Content-Type: application/json' -d"
+    body = json.dumps(example_request(card.signature, card.rules))
     if len(body) <= EXAMPLE_CHARACTERS:
         return f"{post} {shlex.quote(body)}"
-    return f"curl -s {shlex.quote(f'{url}/models/{quote(model.name)}/example')} | {post} @-"
+    return f"{curl} {shlex.quote(f'{url}{route}/example')} | {post} @-"

@@ -67,3 +67,9 @@ def is_lost(device: torch.device) -> bool:
         except RuntimeError:
             return True
     return False
+
+
+def gpu_memory(device: str) -> tuple[int, int]:
+    """The bytes in use, by any process, and the bytes in all."""
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free, total

@@ -1,31 +1,44 @@
 """The whole ASGI app: the predict routes in front, and FastAPI for all the others."""
 
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from serrate import __version__
 from serrate.config import Settings
-from serrate.errors import RequestError
+from serrate.errors import NotReady, RequestError
+from serrate.http.keys import Keys
 from serrate.http.openapi import with_predict_routes
 from serrate.http.predict import PredictRoutes
 from serrate.http.status import MethodNotAllowed, RouteNotFound, error_reply
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.description import describe
-from serrate.telemetry.prometheus import MEDIA_TYPE, Exposition
+from serrate.telemetry.prometheus import MEDIA_TYPE
 from serrate.wire.schema import example_request
 
+Metrics = Callable[[], Awaitable[bytes]]
+"""Fetches the whole server's Prometheus text."""
 
-def create_app(catalogue: Catalogue, settings: Settings) -> ASGIApp:
-    api = FastAPI(title="serrate", version=__version__, redoc_url=None)
+
+def create_app(catalogue: Catalogue, settings: Settings, metrics: Metrics) -> ASGIApp:
+    keys = Keys(settings.api_key)
+
+    async def authorize(request: Request) -> None:
+        keys.require(request.scope, dict(request.headers.raw))
+
+    api = FastAPI(
+        title="serrate", version=__version__, redoc_url=None, openapi_url=None, dependencies=[Depends(authorize)]
+    )
     _add_models(api, catalogue)
-    _add_operations(api, catalogue)
+    _add_operations(api, catalogue, metrics)
     _add_errors(api)
-    without_predict = api.openapi
-    api.openapi = lambda: with_predict_routes(without_predict(), catalogue)  # type: ignore[method-assign]
-    return PredictRoutes(catalogue, settings.max_body_bytes, api)
+    _add_docs(api, catalogue)
+    return PredictRoutes(catalogue, settings, keys, api)
 
 
 # Every route is `async`, so that it reads the catalogue and the metrics on the loop that writes them.
@@ -34,8 +47,9 @@ def create_app(catalogue: Catalogue, settings: Settings) -> ASGIApp:
 def _add_models(api: FastAPI, catalogue: Catalogue) -> None:
     @api.get("/models", tags=["models"])
     async def list_models() -> dict[str, Any]:
-        """Every loaded model, described in full."""
-        return {"models": [describe(model) for model in catalogue]}
+        """Every version that serves, described in full, and why any other does not."""
+        models = [describe(model) | {"traffic_share": catalogue.share_of(model)} for model in catalogue]
+        return {"models": models, "problems": [asdict(problem) for problem in catalogue.problems]}
 
     @api.get("/models/{name}", tags=["models"])
     async def describe_model(name: str) -> dict[str, Any]:
@@ -49,27 +63,41 @@ def _add_models(api: FastAPI, catalogue: Catalogue) -> None:
     @api.get("/models/{name}/example", tags=["models"])
     async def example(name: str) -> dict[str, Any]:
         """A request that works, ready to send."""
-        return example_request(catalogue.resolve(name).signature)
+        model = catalogue.resolve(name)
+        return example_request(model.signature, model.rules)
 
 
-def _add_operations(api: FastAPI, catalogue: Catalogue) -> None:
-    exposition = Exposition(catalogue.snapshot)
-
+def _add_operations(api: FastAPI, catalogue: Catalogue, fetch: Metrics) -> None:
     @api.get("/health/live", tags=["operations"])
     async def live() -> dict[str, str]:
-        """200 while the process answers, even while it loads."""
+        """200 even while it loads; 503 once restarting its own processes has not helped."""
+        if catalogue.not_live:
+            raise NotReady(catalogue.not_live)
         return {"status": "live"}
 
     @api.get("/health/ready", tags=["operations"])
     async def ready() -> dict[str, str]:
         """200 once the model is loaded and warm; 503 before that, while draining, and if the device is lost."""
-        catalogue.require_ready()
+        if reason := catalogue.leaving or catalogue.not_ready:
+            raise NotReady(reason)
         return {"status": "ready"}
 
     @api.get("/metrics", tags=["operations"], response_class=Response)
     async def metrics() -> Response:
         """Prometheus text."""
-        return Response(exposition.text(), media_type=MEDIA_TYPE)
+        return Response(await fetch(), media_type=MEDIA_TYPE)
+
+
+def _add_docs(api: FastAPI, catalogue: Catalogue) -> None:
+    """FastAPI's own routes for these would need no key, and would not know the models."""
+
+    @api.get("/openapi.json", include_in_schema=False)
+    async def document() -> dict[str, Any]:
+        return with_predict_routes(api.openapi(), catalogue)
+
+    @api.get("/docs", include_in_schema=False)
+    async def page() -> Response:
+        return get_swagger_ui_html(openapi_url="openapi.json", title="serrate")
 
 
 def _add_errors(api: FastAPI) -> None:

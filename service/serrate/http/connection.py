@@ -1,4 +1,4 @@
-"""One HTTP/1.1 connection, as uvicorn's protocol class.
+"""One HTTP/1.1 connection, in place of uvicorn's own protocol.
 
 uvicorn's own spends more on a request than a small model does, writes each answer in two system calls, and waits for
 ever on a stalled upload. This one answers in one write, bounds every wait, and cancels a request whose caller has left.
@@ -7,13 +7,12 @@ ever on a stalled upload. This one answers in one write, bounds every wait, and 
 import asyncio
 import math
 from collections import deque
-from time import monotonic
+from time import monotonic, perf_counter
 from typing import Any, cast
 from urllib.parse import unquote
 
 import httptools
 from starlette.types import ASGIApp
-from uvicorn import Config
 from uvicorn.server import ServerState
 
 from serrate.errors import MalformedBody, RequestError, TooLarge
@@ -22,6 +21,7 @@ from serrate.http.status import UploadTimeout, error_reply
 
 KEEP_ALIVE_SECONDS = 75  # above the usual load balancer's 60, so that it is the one to close an idle connection
 SLOWEST_UPLOAD = 1e6  # bytes a second, after the first `patience` seconds
+GRACE_SECONDS = 0.5
 MOST_HEAD_BYTES = 64 * 1024
 _ASGI = {"version": "3.0"}
 
@@ -29,9 +29,8 @@ _ASGI = {"version": "3.0"}
 class Connection(asyncio.Protocol):
     """`patience` is how many seconds a caller may stall, in sending a request or in reading an answer."""
 
-    def __init__(self, config: Config, server_state: ServerState, *, patience: float, **_: Any) -> None:
-        self._app = cast(ASGIApp, config.loaded_app)
-        self._state, self._patience = server_state, patience
+    def __init__(self, app: ASGIApp, state: ServerState, patience: float, keep_alive: bool) -> None:
+        self._app, self._state, self._patience = app, state, patience
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
@@ -44,7 +43,7 @@ class Connection(asyncio.Protocol):
         self._body_bytes = self._unsent = 0
         self._other_bytes = 0  # read since a request began or a body last grew, which the parser may be hoarding
         self._writable = True
-        self._closing = False
+        self._closing = not keep_alive
 
     # What the event loop and uvicorn call.
 
@@ -83,8 +82,11 @@ class Connection(asyncio.Protocol):
         self._start_next()
 
     def shutdown(self) -> None:
-        """Close once the request in hand, if there is one, has its answer."""
+        """Close after the next answer. A request may be on its way, so an idle connection gets a moment's grace."""
         self._closing = True
+        self._loop.call_later(GRACE_SECONDS, self._close_if_idle)
+
+    def _close_if_idle(self) -> None:
         if not self._unanswered and self._began is None:
             self._transport.close()
 
@@ -138,6 +140,7 @@ class Connection(asyncio.Protocol):
 
     def _start_next(self) -> None:
         if self._unanswered and self._writable and self._task is None:
+            self._unanswered[0].scope["arrived"] = perf_counter()
             self._task = self._loop.create_task(self._answer(self._unanswered[0]))
 
     async def _answer(self, exchange: Exchange) -> None:

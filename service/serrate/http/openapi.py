@@ -24,11 +24,12 @@ def with_predict_routes(document: Json, catalogue: Catalogue) -> Json:
     paths: Json = {}
     for number, model in enumerate(catalogue):
         request, response = f"Request{number or ''}", f"Response{number or ''}"
-        schemas[request] = request_schema(model.signature, model.limits)
+        schemas[request] = request_schema(model.signature, model.limits, model.rules)
         schemas[response] = response_schema(model.signature)
         operation = {"post": _operation(model, request, response)}
         named = f"/models/{quote(model.name)}"
-        paths.setdefault("/predict", operation)
+        if catalogue.default == model.name or (catalogue.default is None and len(catalogue) == 1):
+            paths["/predict"] = operation
         paths[f"{named}/predict"] = paths[f"{named}/versions/{quote(model.version)}/predict"] = operation
     return document | {"paths": paths | document["paths"], "components": {"schemas": schemas}}
 
@@ -39,7 +40,7 @@ def _operation(model: Model, request: str, response: str) -> Json:
         codes = ", ".join(code for code in STATUS if STATUS[code] == status and code not in NEVER_ANSWERED)
         responses[str(status)] = {"description": codes, "content": _content("Error")}
     content = _content(request)
-    content[Encoding.JSON.value]["example"] = example_request(model.signature)
+    content[Encoding.JSON.value]["example"] = example_request(model.signature, model.rules)
     return {
         "tags": ["predict"],
         "summary": f"Score rows on {model.name}, version {model.version}",

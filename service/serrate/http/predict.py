@@ -4,16 +4,21 @@ import asyncio
 import logging
 import math
 import re
+import secrets
+import traceback
 from time import perf_counter
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from serrate.errors import DeadlineExceeded, InvalidRequest, RequestError, TooLarge
+from serrate.config import Settings
+from serrate.errors import DeadlineExceeded, InvalidRequest, RequestError
+from serrate.http.bodies import Bodies
+from serrate.http.keys import Keys
 from serrate.http.status import CONTENT_TYPE, STATUS, CallerLeft, InternalError, MethodNotAllowed, Reply, error_reply
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
 from serrate.telemetry.metrics import Stages
-from serrate.wire.media import decompress, request_encoding, response_encoding
+from serrate.wire.media import request_encoding, response_encoding
 
 log = logging.getLogger(__name__)
 
@@ -22,16 +27,16 @@ SERVER_TIMING = ", ".join(f"{stage};dur=%.3f" for stage in Stages._fields).encod
 MILLISECONDS = re.compile(rb"\d{1,12}(\.\d{1,20})?")
 UNPRINTABLE = re.compile(rb"[^ -~]")
 REQUEST_ID_BYTES = 200
-INLINE_GZIP_BYTES = 2048  # gzip grows a thousandfold at most
 
 Headers = dict[bytes, bytes]
 
 
 class PredictRoutes:
-    """Answers the predict routes, and passes all others on to `rest`."""
+    """Answers the predict routes, and passes all others on to `rest`. A request's task is cancelled if it is left."""
 
-    def __init__(self, catalogue: Catalogue, max_body_bytes: int, rest: ASGIApp) -> None:
-        self._catalogue, self._max_body_bytes, self._rest = catalogue, max_body_bytes, rest
+    def __init__(self, catalogue: Catalogue, settings: Settings, keys: Keys, rest: ASGIApp) -> None:
+        self._catalogue, self._keys, self._rest = catalogue, keys, rest
+        self._bodies, self._log_all = Bodies(catalogue, settings), settings.access_log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = ROUTE.fullmatch(scope["path"]) if scope["type"] == "http" else None
@@ -39,74 +44,79 @@ class PredictRoutes:
             await self._rest(scope, receive, send)
             return
         headers: Headers = dict(scope["headers"])
+        if request_id := headers.get(b"x-request-id"):
+            headers[b"x-request-id"] = UNPRINTABLE.sub(b"?", request_id[:REQUEST_ID_BYTES]).strip()
         if scope["method"] == "POST":
-            reply = await self._answer(route, headers, receive)
+            reply = await self._answer(scope, route, headers, receive)
         else:
             reply = error_reply(MethodNotAllowed("send rows to this route with POST"), headers.get(b"accept"))
             reply.headers.append((b"allow", b"POST"))
         reply.headers.append((b"content-length", b"%d" % len(reply.body)))
         if request_id := headers.get(b"x-request-id"):
-            reply.headers.append((b"x-request-id", UNPRINTABLE.sub(b"?", request_id[:REQUEST_ID_BYTES]).strip()))
+            reply.headers.append((b"x-request-id", request_id))
         await send({"type": "http.response.start", "status": reply.status, "headers": reply.headers})
         await send({"type": "http.response.body", "body": reply.body})
 
-    async def _answer(self, route: re.Match[str], headers: Headers, receive: Receive) -> Reply:
+    async def _answer(self, scope: Scope, route: re.Match[str], headers: Headers, receive: Receive) -> Reply:
         """Scores or an error, counted either way."""
-        start, metrics, code = perf_counter(), self._catalogue.unrouted, None
+        start, model, status, code = scope.get("arrived") or perf_counter(), None, 200, None
+        charges: list[int] = []
         try:
+            self._keys.require(scope, headers)
             model = self._catalogue.resolve(*route.groups())
-            metrics = model.metrics
-            if b"x-timeout-ms" in headers:
-                reply = await self._predict_in_time(model, headers, receive, start)
-            else:
-                reply = await self._predict(model, headers, receive, math.inf)
-        except RequestError as error:
-            reply, code = error_reply(error, headers.get(b"accept")), error.code
-        except asyncio.CancelledError:  # the connection closed
-            metrics.record_request(STATUS[CallerLeft.code], perf_counter() - start, CallerLeft.code)
+            model.users += 1
+            timeout = _timeout(headers[b"x-timeout-ms"]) if b"x-timeout-ms" in headers else math.inf
+            model.admit(perf_counter() - start, timeout)
+            predicting = self._predict(model, headers, receive, charges, start + timeout)
+            return await (predicting if timeout == math.inf else asyncio.wait_for(predicting, timeout))
+        except asyncio.CancelledError:
+            status, code = STATUS[CallerLeft.code], CallerLeft.code
             raise
-        except Exception:
-            log.exception("a request met a fault in serrate")
-            fault = InternalError("the server met a fault of its own, which is in its log")
-            reply, code = error_reply(fault, None), fault.code
-        metrics.record_request(reply.status, perf_counter() - start, code)
-        return reply
+        except Exception as caught:
+            error = _as_request_error(caught, headers)
+            status, code = STATUS[error.code], error.code
+            return error_reply(error, headers.get(b"accept"))
+        finally:
+            seconds = perf_counter() - start
+            (model.metrics if model else self._catalogue.unrouted).record_request(status, seconds, code)
+            if model:
+                model.users -= 1
+                if charges:
+                    self._bodies.release(model, charges)
+            if self._log_all or status == 500:
+                _log_request(model, headers, status, code, seconds)
 
-    async def _predict_in_time(self, model: Model, headers: Headers, receive: Receive, start: float) -> Reply:
-        text = headers[b"x-timeout-ms"]
-        if not MILLISECONDS.fullmatch(text):
-            raise InvalidRequest(f"X-Timeout-Ms must be a number of milliseconds, not {text[:40].decode('latin-1')!r}")
-        seconds = float(text) / 1000
-        try:
-            async with asyncio.timeout(seconds):
-                return await self._predict(model, headers, receive, start + seconds)
-        except TimeoutError:
-            raise DeadlineExceeded(f"no answer within the {text.decode()} ms of X-Timeout-Ms") from None
-
-    async def _predict(self, model: Model, headers: Headers, receive: Receive, deadline: float) -> Reply:
-        body = await self._read_body(headers, receive)
+    async def _predict(
+        self, model: Model, headers: Headers, receive: Receive, charges: list[int], deadline: float
+    ) -> Reply:
+        body = await self._bodies.read(model, headers, receive, charges)
         encoding = request_encoding(headers.get(b"content-type"), body)
         answer_in = response_encoding(headers.get(b"accept"), encoding)
         answer, (decode, queue, collate, run, encode) = await model.predict(body, encoding, answer_in, deadline)
         timing = SERVER_TIMING % (decode * 1e3, queue * 1e3, collate * 1e3, run * 1e3, encode * 1e3)
         return Reply(200, [CONTENT_TYPE[answer_in], (b"server-timing", timing)], answer)
 
-    async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
-        """The whole body, gunzipped. One that is too large is refused as soon as that is known."""
-        limit, chunks, size, more = self._max_body_bytes, [], 0, True
-        declared = int(headers.get(b"content-length", 0))  # the HTTP parser has checked it
-        while more and max(size, declared) <= limit:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                raise CallerLeft("the caller left before sending the whole body")
-            chunks.append(message.get("body", b""))
-            size += len(chunks[-1])
-            more = message.get("more_body", False)
-        if max(size, declared) > limit:
-            raise TooLarge(f"the body is over the limit of {limit} bytes; send fewer rows or raise --max-body-bytes")
-        body, compression = b"".join(chunks), headers.get(b"content-encoding")
-        if compression is None:
-            return body
-        if size <= INLINE_GZIP_BYTES:
-            return decompress(body, compression, limit)
-        return await asyncio.to_thread(decompress, body, compression, limit)
+
+def _timeout(text: bytes) -> float:
+    if not MILLISECONDS.fullmatch(text):
+        raise InvalidRequest(f"X-Timeout-Ms must be a number of milliseconds, not {text[:40].decode('latin-1')!r}")
+    return float(text) / 1000
+
+
+def _as_request_error(error: Exception, headers: Headers) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, TimeoutError) and b"x-timeout-ms" in headers:
+        return DeadlineExceeded(f"no answer within the {headers[b'x-timeout-ms'].decode()} ms of X-Timeout-Ms")
+    # An exception's message may quote a feature's value, so the log gets only its type and its place.
+    where = "".join(traceback.format_tb(error.__traceback__))
+    log.error("a request met a fault in serrate: %s", type(error).__name__, extra={"fields": {"traceback": where}})
+    return InternalError("the server met a fault of its own, which is in its log")
+
+
+def _log_request(model: Model | None, headers: Headers, status: int, code: str | None, seconds: float) -> None:
+    """A request with no id gets one, which its answer carries."""
+    request_id = headers[b"x-request-id"] = headers.get(b"x-request-id") or secrets.token_hex(8).encode()
+    fields = {"request_id": request_id.decode(), "status": status, "code": code, "ms": round(seconds * 1e3, 3)}
+    fields |= {"model": model.name, "version": model.version} if model else {}
+    log.log(logging.ERROR if status == 500 else logging.INFO, "predict", extra={"fields": fields})

@@ -1,18 +1,19 @@
-"""uvicorn, tuned for small requests, on a socket that is open before any model has loaded."""
+"""uvicorn, tuned for small requests, serving the connections that it is handed."""
 
-import signal
+import asyncio
 import socket
-from functools import partial
-from types import FrameType
-from typing import Any, cast
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import uvicorn
 
 from serrate.config import Settings
 from serrate.errors import ConfigError
-from serrate.http.app import create_app
+from serrate.http.app import Metrics, create_app
 from serrate.http.connection import Connection
 from serrate.serving.catalogue import Catalogue
+from serrate.tasks import Tasks
 
 BACKLOG = 4096
 
@@ -26,38 +27,66 @@ def listen(host: str, port: int) -> socket.socket:
         raise ConfigError(f"can't listen on {host!r}, port {port}: {cause}; choose another --host or --port") from None
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, tls: bool) -> str:
     """Where a caller on this machine finds the server."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http{'s' * tls}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 class Server(uvicorn.Server):
-    def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
+    """Without `keep_alive`, every connection closes after one answer."""
+
+    def __init__(self, catalogue: Catalogue, settings: Settings, metrics: Metrics, keep_alive: bool = True) -> None:
+        self._app = create_app(catalogue, settings, metrics)
         config = uvicorn.Config(
-            create_app(catalogue, settings),
-            http=cast(Any, partial(Connection, patience=settings.stall_seconds)),
+            self._app,
             ws="none",
             lifespan="off",
-            interface="asgi3",
             log_config=None,
             log_level="warning",
-            access_log=False,
-            proxy_headers=False,
             server_header=False,
-            backlog=BACKLOG,
             timeout_graceful_shutdown=settings.drain_seconds,
         )
         super().__init__(config)
-        self._catalogue = catalogue
+        self._catalogue, self._patience, self._keep_alive = catalogue, settings.stall_seconds, keep_alive
+        self._tls, self._tasks = _tls_context(settings), Tasks()
+
+    def take(self, connection: socket.socket) -> None:
+        self._tasks.start(self._take(connection))
+
+    async def run_until_drained(self) -> None:
+        await self.serve(sockets=[])
 
     def drain(self) -> None:
-        """Fail readiness, take no new requests, finish the accepted ones, and return from `serve`."""
-        self._catalogue.draining = True
+        """Take no new requests, and finish the accepted ones."""
+        self._catalogue.closed = True
         self.should_exit = True
 
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """uvicorn's own would raise the signal again after the drain, and so exit with a failure."""
-        self.force_exit = self.should_exit and sig == signal.SIGINT
-        self.drain()
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are for the process to handle, not for uvicorn."""
+        yield
+
+    async def _take(self, connection: socket.socket) -> None:
+        def protocol() -> Connection:
+            return Connection(self._app, self.server_state, self._patience, self._keep_alive and not self.should_exit)
+
+        handshake = self._patience if self._tls else None
+        with suppress(OSError):  # the caller left, or failed the handshake
+            loop = asyncio.get_running_loop()
+            await loop.connect_accepted_socket(protocol, connection, ssl=self._tls, ssl_handshake_timeout=handshake)
+
+
+def _tls_context(settings: Settings) -> ssl.SSLContext | None:
+    if settings.tls_cert is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")  # never prompt for one
+    except OSError as error:
+        files = " and ".join(str(file) for file in (settings.tls_cert, settings.tls_key) if file)
+        raise ConfigError(
+            f"can't use {files} for TLS ({error}); give a PEM certificate and its unencrypted key"
+        ) from None
+    return context

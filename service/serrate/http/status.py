@@ -9,6 +9,10 @@ from serrate.wire.media import response_encoding
 from serrate.wire.request import Encoding
 
 
+class Unauthorized(RequestError):
+    code = "unauthorized"
+
+
 class RouteNotFound(RequestError):
     code = "route_not_found"
 
@@ -33,6 +37,7 @@ class InternalError(RequestError):
 
 STATUS = {
     errors.MalformedBody.code: 400,
+    Unauthorized.code: 401,
     errors.ModelNotFound.code: 404,
     RouteNotFound.code: 404,
     MethodNotAllowed.code: 405,
@@ -65,4 +70,6 @@ def error_reply(error: RequestError, accept: bytes | None) -> Reply:
     headers = [CONTENT_TYPE[encoding]]
     if status in (429, 503):
         headers.append((b"retry-after", b"1"))
+    elif status == 401:
+        headers.append((b"www-authenticate", b"Bearer"))
     return Reply(status, headers, encode_error(error, encoding))

@@ -49,6 +49,18 @@ def load(
     progress: Progress | None = None,
 ) -> Loaded:
     """A model that is probed, warmed up and ready. `imports` are modules that register operators."""
+    target = set_up(device, threads, imports)
+    try:
+        with forgiving():
+            return _prepare(read_model(path, cache_dir or default_cache_dir(), progress), target)
+    except Exception as error:  # a damaged archive can go wrong in any step, in any way
+        known = isinstance(error, SerrateError | MemoryError)
+        cause = str(error) if known else f"serrate can't make sense of it ({type(error).__name__}: {error!s:.200})"
+        raise LoadError(f"can't load {path}: {' '.join(cause.split()) or 'there is no memory for it'}") from error
+
+
+def set_up(device: str, threads: int | None, imports: Sequence[str]) -> torch.device:
+    """What holds for the whole process, whatever the model."""
     target = choose_device(device, torch.cuda.device_count())
     if threads:
         torch.set_num_threads(threads)
@@ -59,13 +71,7 @@ def load(
             importlib.import_module(module)
         except Exception as error:
             raise ConfigError(f"can't import {module!r}: {error}") from error
-    try:
-        with forgiving():
-            return _prepare(read_model(path, cache_dir or default_cache_dir(), progress), target)
-    except Exception as error:  # a damaged archive can go wrong in any step, in any way
-        known = isinstance(error, SerrateError | MemoryError)
-        cause = str(error) if known else f"serrate can't make sense of it ({type(error).__name__}: {error!s:.200})"
-        raise LoadError(f"can't load {path}: {' '.join(cause.split()) or 'there is no memory for it'}") from error
+    return target
 
 
 def _prepare(draft: Draft, device: torch.device) -> Loaded:

@@ -1,12 +1,18 @@
-"""From an archive on disk to a Model."""
+"""From an archive on disk to a Model. torch is imported only here, and late: it takes seconds, and fronts need none."""
 
+import gc
 from collections.abc import Callable
 from pathlib import Path
 
 from serrate.config import Settings
-from serrate.cpus import usable_cpus
+from serrate.engine import Engine
 from serrate.feature_config import read_feature_config
-from serrate.serving.model import Model
+from serrate.resources import usable_cpus
+from serrate.serving.model import Card, Model
+from serrate.telemetry.metrics import Snapshot
+
+Progress = Callable[[int, int], None]
+"""Gets the bytes done and the bytes in all."""
 
 
 def name_of(path: Path) -> str:
@@ -14,24 +20,45 @@ def name_of(path: Path) -> str:
     return (path.name == "model.pt2" and path.parent.resolve().name) or path.stem
 
 
-def load_model(
-    path: Path, settings: Settings, progress: Callable[[int, int], None], config: Path | None = None
-) -> Model:
-    """Blocks until the model is loaded, probed and warm. `progress` gets the bytes done and the bytes in all.
+def import_torch(settings: Settings) -> None:
+    """What a server does once, before any model. Raises `ConfigError` for a device or a module that is not there."""
+    from serrate.loading.load import set_up
 
-    `config` replaces the config file beside the archive.
-    """
-    feature_config = read_feature_config(path, config)
-    from serrate.loading.load import load  # imports torch, which takes seconds and which a front never needs
+    set_up(settings.device, settings.threads, settings.import_)
+    gc.collect()
+    gc.freeze()  # torch's objects live for good, and every full collection would walk them, mid-request
 
-    threads = settings.threads or max(1, usable_cpus() - 1)  # the event loop needs a core too
+
+def load_engine(
+    path: Path, settings: Settings, progress: Progress | None = None, name: str | None = None, version: str = "1"
+) -> tuple[Card, Engine]:
+    feature_config = read_feature_config(path)
+    from serrate.loading.load import load
+
     loaded = load(
         path,
         device=settings.device,
-        threads=threads,
+        threads=settings.threads or max(1, usable_cpus() - 1),  # the event loop needs a core too
         cache_dir=settings.cache_dir,
         imports=settings.import_,
         progress=progress,
     )
     rules = feature_config.rules_for(loaded.signature, settings.out_of_range)
-    return Model(name_of(path), "1", loaded.signature, loaded.engine, loaded.report, settings, rules)
+    return Card(name or name_of(path), version, loaded.signature, loaded.report, rules), loaded.engine
+
+
+def load_model(
+    path: Path, settings: Settings, progress: Progress | None = None, name: str | None = None, version: str = "1"
+) -> Model:
+    """Blocks until the model is loaded, probed and warm."""
+    card, engine = load_engine(path, settings, progress, name, version)
+    from serrate.loading.warming import warm_up
+
+    return Model.around(card, engine, settings, warm_up(card.signature, engine))
+
+
+def gpu_snapshot(device: str) -> Snapshot:
+    from serrate.engine.device import gpu_memory
+
+    used, total = gpu_memory(device)
+    return {("serrate_gpu_memory_used_bytes", device): [used], ("serrate_gpu_memory_total_bytes", device): [total]}

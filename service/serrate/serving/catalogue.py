@@ -1,56 +1,125 @@
 """Which models are being served, and which of them a request means."""
 
-from collections.abc import Iterator
+import asyncio
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from time import monotonic
 
 from serrate.errors import ModelNotFound, NotReady
+from serrate.resources import release_memory
 from serrate.serving.model import Model
-from serrate.telemetry.metrics import RequestMetrics, Snapshot
+from serrate.tasks import Tasks
+from serrate.telemetry.metrics import RequestMetrics, Snapshot, add_up
+
+KEEP_COUNTS_SECONDS = 900.0
+"""A version's counters outlive it, so that its last requests are scraped, but not for ever."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a version is not being served. Without a version, it concerns the model's folder or policy."""
+
+    name: str
+    version: str
+    error: str
 
 
 class Catalogue:
-    """The first model added is the default, and a model's last version added is its default version."""
-
-    def __init__(self) -> None:
-        self._models: dict[str, dict[str, Model]] = {}
-        self.draining = False
+    def __init__(self, default: str | None = None) -> None:
+        self.default = default
+        self.problems: list[Problem] = []
+        self.unavailable: str | None = "the model is still loading"
+        """Why no request is taken now."""
+        self.leaving: str | None = None
+        """Why readiness fails although requests are still taken."""
+        self.not_live: str | None = None
+        self.closed = False
+        self.watchers: list[Callable[[], None]] = []
         self.unrouted = RequestMetrics()
         """Counts the requests that reached no model."""
+        self._shares: dict[str, dict[Model, float]] = {}
+        self._names: list[str] = []  # of those with a problem too: a request meant for one must not reach another
+        self._retiring: set[Model] = set()
+        self._retired: dict[tuple[str, str], tuple[float, Snapshot]] = {}
+        self._tasks = Tasks()
 
     def __iter__(self) -> Iterator[Model]:
-        return (model for versions in self._models.values() for model in versions.values())
+        return (model for shares in self._shares.values() for model in shares)
 
-    def add(self, model: Model) -> None:
-        self._models.setdefault(model.name, {})[model.version] = model
+    def __len__(self) -> int:
+        return len(self._shares)
+
+    def update(self, shares: dict[Model, float], problems: list[Problem], unavailable: str | None = None) -> None:
+        """Serve exactly these from now on, each with its share of the traffic to its name."""
+        for model in set(self) - shares.keys():
+            self._retiring.add(model)
+            self._tasks.start(self._retire([model]))
+        self._shares = {}
+        for model, share in shares.items():
+            self._shares.setdefault(model.name, {})[model] = share
+        self._names = sorted({*self._shares, *(problem.name for problem in problems)})
+        self.problems, self.unavailable = problems, unavailable
+        for watcher in self.watchers:
+            watcher()
+
+    def share_of(self, model: Model) -> float:
+        return self._shares[model.name][model]
 
     def resolve(self, name: str | None = None, version: str | None = None) -> Model:
-        self._require_open()
-        versions = next(iter(self._models.values())) if name is None else self._models.get(name)
-        if versions is None:
-            raise ModelNotFound(f"there is no model {name!r:.80}; this server has {', '.join(self._models)}")
-        model = next(reversed(versions.values())) if version is None else versions.get(version)
-        if model is None:
-            raise ModelNotFound(f"the model has no version {version!r:.80}; it has {', '.join(versions)}")
-        return model
+        if self.closed or self.unavailable:
+            raise NotReady(self.not_ready or "")
+        name = name or self.default or self._only_name()
+        shares = self._shares.get(name)
+        if shares is None:
+            if name in self._names:
+                raise NotReady(f"no version of {name!r} has loaded; /models says why")
+            raise ModelNotFound(f"there is no model {name!r:.80}; this server has {', '.join(self._names)}")
+        if version is None:
+            return next(iter(shares)) if len(shares) == 1 else random.choices([*shares], [*shares.values()])[0]
+        for model in shares:
+            if model.version == version:
+                return model
+        raise ModelNotFound(f"the model has no version {version!r:.80}; it has {', '.join(m.version for m in shares)}")
 
-    def require_ready(self) -> None:
-        """Raises `NotReady`, with the reason, unless every model can score."""
-        self._require_open()
-        for model in self:
-            if model.scheduler.fault:
-                raise NotReady(model.scheduler.fault)
+    @property
+    def fault(self) -> str | None:
+        return next(filter(None, (model.scheduler.fault for model in self)), None)
+
+    @property
+    def not_ready(self) -> str | None:
+        return self.fault or ("the server is shutting down" if self.closed else self.unavailable)
 
     def snapshot(self) -> Snapshot:
-        snapshot = self.unrouted.snapshot()
+        now, present = monotonic(), {(model.name, model.version) for model in self}
+        self._retired = {key: kept for key, kept in self._retired.items() if key in present or kept[0] > now}
+        gauges: Snapshot = {("serrate_model_load_failed", p.name, p.version): [1] for p in self.problems}
         for model in self:
-            snapshot |= model.metrics.snapshot()
-        return snapshot
+            report, labels = model.report, (model.name, model.version)
+            gauges["serrate_model_info", *labels, report.device, report.path, report.torch_version] = [1]
+            gauges["serrate_model_weight_bytes", *labels] = [report.weight_bytes]
+            gauges["serrate_model_traffic_share", *labels] = [self.share_of(model)]
+            gauges["serrate_queue_depth", *labels] = [model.scheduler.depth]
+        counts = [model.metrics.snapshot() for model in (*self, *self._retiring)]
+        return add_up([gauges, self.unrouted.snapshot(), *counts, *(counts for _, counts in self._retired.values())])
 
-    def close(self) -> None:
-        for model in self:
-            model.scheduler.close()
+    def _only_name(self) -> str:
+        if len(self._names) != 1:
+            raise ModelNotFound(
+                f"this server has {', '.join(self._names)}: use /models/NAME/predict, or set --default-model"
+            )
+        return self._names[0]
 
-    def _require_open(self) -> None:
-        if self.draining:
-            raise NotReady("the server is shutting down")
-        if not self._models:
-            raise NotReady("the model is still loading")
+    async def _retire(self, held: list[Model]) -> None:
+        """`held` is a list so that the last reference to the model can be dropped here."""
+        while held[0].users:
+            await asyncio.sleep(0.05)
+        model = held.pop()
+        self._retiring.remove(model)
+        model.close()
+        _, earlier = self._retired.get((model.name, model.version), (0, {}))
+        counts = add_up([earlier, model.metrics.snapshot()])
+        self._retired[model.name, model.version] = monotonic() + KEEP_COUNTS_SECONDS, counts
+        del model
+        await asyncio.sleep(0.1)  # for its threads to end
+        await asyncio.to_thread(release_memory)

@@ -15,17 +15,17 @@ from serrate.engine import DeviceLost, Engine
 from serrate.errors import ModelError, NotReady, RequestError
 from serrate.rows import Array, Column, Rows, Scores, no_scores, offsets_of
 from serrate.rules import OutOfRange
-from serrate.serving.archive import load_model
-from serrate.serving.model import Model
+from serrate.serving.archive import load_engine
+from serrate.serving.model import Card
 
 
 class Predictor:
     """A loaded model, from `serrate.load`. Threads may share it. It starts none itself, and needs no event loop."""
 
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self._signature, self._decoder = model.signature, model.decoder
-        self._budget = Budget(model.signature, settings)
-        self._engine: Engine | None = model.engine
+    def __init__(self, card: Card, engine: Engine, settings: Settings) -> None:
+        self._signature, self._decoder = card.signature, card.decoder(settings)
+        self._budget = Budget(card.signature, settings)
+        self._engine: Engine | None = engine
         self._lock = threading.Lock()  # an engine runs one batch at a time
 
     def predict(
@@ -111,7 +111,7 @@ def load(
         batch_rows=batch_rows,
         batch_ids=batch_ids,
     )
-    return Predictor(load_model(Path(path), settings, lambda _done, _total: None), settings)
+    return Predictor(*load_engine(Path(path), settings), settings)
 
 
 def _plain(value: Any) -> Any:

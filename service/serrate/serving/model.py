@@ -1,13 +1,21 @@
 """One loaded version of a model: a request's body in, its answer's body out."""
 
 import asyncio
+import itertools
 import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from time import perf_counter
+from typing import Any, Protocol, Self, TypeVar
 
-from serrate.batching.scheduler import Scheduler
+from serrate.batching.cost import Costs
+from serrate.batching.scheduler import Scheduler, Scored
 from serrate.config import Settings
 from serrate.engine import Engine
+from serrate.errors import Overloaded
 from serrate.report import Report
+from serrate.rows import Rows
 from serrate.rules import Rules
 from serrate.signature import Signature
 from serrate.telemetry.metrics import ModelMetrics, Stages
@@ -15,31 +23,70 @@ from serrate.wire.decode import Decoder
 from serrate.wire.encode import encode_scores
 from serrate.wire.request import Encoding, Limits
 
+T = TypeVar("T")
+
 # Past these sizes, decoding and encoding take milliseconds, and leave the event loop.
 INLINE_BODY_BYTES = 128 * 1024
 INLINE_SCORES = 20_000
 
+_keys = itertools.count()
+
+
+@dataclass(frozen=True)
+class Card:
+    """All that there is to know about a version without running it. Plain data, so it can go to another process."""
+
+    name: str
+    version: str
+    signature: Signature
+    report: Report
+    rules: Rules = field(default_factory=dict)
+
+    def decoder(self, settings: Settings) -> Decoder:
+        limits = Limits(max_rows=settings.max_rows, max_ids=settings.max_ids, max_depth=settings.max_depth)
+        return Decoder(self.signature, limits, self.rules)
+
+
+class Scorer(Protocol):
+    """A `Scheduler`, or a stand-in for one in another process."""
+
+    @property
+    def fault(self) -> str | None: ...
+    @property
+    def depth(self) -> int: ...
+    @property
+    def wait(self) -> float: ...
+    async def score(self, rows: Rows, deadline: float = math.inf) -> Scored: ...
+    def close(self) -> None: ...
+
 
 class Model:
-    """A request holds its model until the answer is out."""
+    def __init__(self, card: Card, scheduler: Callable[[ModelMetrics], Scorer], settings: Settings) -> None:
+        self.card, self.key = card, next(_keys)
+        self.name, self.version, self.signature = card.name, card.version, card.signature
+        self.report, self.rules = card.report, card.rules
+        self.decoder = card.decoder(settings)
+        self.limits = self.decoder.limits
+        self.metrics = ModelMetrics(card.name, card.version)
+        self.scheduler = scheduler(self.metrics)
+        self.users = 0
+        """Requests that hold this model. It stays loaded until the last has its answer."""
+        self._target, self._most_users = settings.target_ms / 1000, settings.max_queue
+        self._thread = ThreadPoolExecutor(1, "serrate-wire")  # its own, so that another model's flood can't hold it up
+        self._off_loop = 0
 
-    def __init__(
-        self,
-        name: str,
-        version: str,
-        signature: Signature,
-        engine: Engine,
-        report: Report,
-        settings: Settings,
-        rules: Rules | None = None,
-    ) -> None:
-        self.name, self.version, self.signature, self.report = name, version, signature, report
-        self.rules: Rules = rules or {}
-        self.limits = Limits(max_rows=settings.max_rows, max_ids=settings.max_ids, max_depth=settings.max_depth)
-        self.metrics: ModelMetrics = ModelMetrics(name, version, report, lambda: self.scheduler.depth)
-        self.engine = engine
-        self.scheduler: Scheduler = Scheduler(signature, engine, settings, self.metrics.record_batch)
-        self.decoder = Decoder(signature, self.limits, self.rules)
+    @classmethod
+    def around(cls, card: Card, engine: Engine, settings: Settings, costs: Costs | None = None) -> Self:
+        """A model whose engine is in this process."""
+        return cls(card, lambda m: Scheduler(card.signature, engine, settings, m.record_batch, costs), settings)
+
+    def admit(self, waited: float, timeout: float) -> None:
+        """Refuse, before any work is spent on it, a request that would wait for longer than is of use."""
+        wait = self.scheduler.wait
+        if waited + wait > self._target or wait > timeout:
+            raise Overloaded(f"the request would wait about {(waited + wait) * 1e3:.0f} ms; try again shortly")
+        if self.users > 2 * self._most_users:
+            raise Overloaded(f"the model has {self.users} requests in hand; try again shortly")
 
     async def predict(
         self, body: bytes, encoding: Encoding, answer_in: Encoding, deadline: float = math.inf
@@ -49,7 +96,7 @@ class Model:
         if len(body) <= INLINE_BODY_BYTES:
             request = self.decoder.decode(body, encoding)
         else:
-            request = await asyncio.to_thread(self.decoder.decode, body, encoding)
+            request = await self.off_loop(self.decoder.decode, body, encoding)
         decoded = perf_counter()
 
         scores, queue, collate, run = await self.scheduler.score(request.rows, deadline)
@@ -64,3 +111,22 @@ class Model:
         stages = Stages(decoded - start, queue, collate, run, perf_counter() - scored)
         self.metrics.record_stages(stages)
         return answer, stages
+
+    async def off_loop(self, read: Callable[..., T], *arguments: Any) -> T:
+        """Read a large body on the model's thread, unless a crowd of them has already kept it waiting too long."""
+        overdue = perf_counter() + self._target
+
+        def read_in_time() -> T:
+            if self._off_loop > 2 and perf_counter() > overdue:
+                raise Overloaded(f"{self._off_loop} large bodies are waiting to be read; try again shortly")
+            return read(*arguments)
+
+        self._off_loop += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, read_in_time)
+        finally:
+            self._off_loop -= 1
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+        self.scheduler.close()

@@ -1,11 +1,11 @@
 """The metrics, kept as plain numbers that only the event loop writes, so that the hot path takes no lock."""
 
+import operator
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
-from serrate.report import Report
 from serrate.rules import RuleUses
 
 SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2e-3, 3e-3, 5e-3, 7.5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -14,29 +14,59 @@ IDS = tuple(4**n for n in range(13))
 
 
 class Metric(NamedTuple):
-    kind: Literal["counter", "gauge", "histogram"]
+    """Over several processes, a `fact` is the same in each and counts once. All others add up."""
+
+    kind: Literal["counter", "gauge", "fact", "histogram"]
     help: str
-    labels: tuple[str, ...] = ()  # after `model` and `version`
+    labels: tuple[str, ...] = ("model", "version")
     buckets: tuple[float, ...] = ()
 
 
+def _by(*labels: str) -> tuple[str, ...]:
+    return "model", "version", *labels
+
+
 METRICS = {
-    "serrate_requests_total": Metric("counter", "Predict requests, by HTTP status.", ("status",)),
-    "serrate_errors_total": Metric("counter", "Predict requests that got no scores, by error code.", ("code",)),
-    "serrate_request_duration_seconds": Metric("histogram", "From a request's headers to its answer.", (), SECONDS),
-    "serrate_stage_duration_seconds": Metric("histogram", "A scored request's time by stage.", ("stage",), SECONDS),
-    "serrate_feature_rules_total": Metric("counter", "Values that a feature's rule acted on.", ("feature", "rule")),
-    "serrate_batch_requests": Metric("histogram", "Requests in a batch.", (), ROWS),
-    "serrate_batch_rows": Metric("histogram", "Rows in a batch, without padding.", (), ROWS),
-    "serrate_batch_ids": Metric("histogram", "Ids looked up for a batch.", (), IDS),
+    "serrate_requests_total": Metric("counter", "Predict requests, by HTTP status.", _by("status")),
+    "serrate_errors_total": Metric("counter", "Predict requests that got no scores, by error code.", _by("code")),
+    "serrate_request_duration_seconds": Metric("histogram", "From a request's headers to its answer.", _by(), SECONDS),
+    "serrate_stage_duration_seconds": Metric("histogram", "A scored request's time by stage.", _by("stage"), SECONDS),
+    "serrate_feature_rules_total": Metric("counter", "Values that a feature's rule acted on.", _by("feature", "rule")),
+    "serrate_batch_requests": Metric("histogram", "Requests in a batch.", _by(), ROWS),
+    "serrate_batch_rows": Metric("histogram", "Rows in a batch, without padding.", _by(), ROWS),
+    "serrate_batch_ids": Metric("histogram", "Ids looked up for a batch.", _by(), IDS),
     "serrate_padding_rows_total": Metric("counter", "Rows added to reach a shape that the model takes."),
+    "serrate_engine_busy_seconds_total": Metric("counter", "Time spent collating and running batches."),
     "serrate_queue_depth": Metric("gauge", "Requests waiting for the engine."),
-    "serrate_model_weight_bytes": Metric("gauge", "The size of the model's weights, tables included."),
-    "serrate_model_info": Metric("gauge", "1 for each loaded model.", ("device", "path", "exported_by_torch")),
+    "serrate_model_info": Metric("fact", "1 for each version that serves.", _by("device", "path", "exported_by_torch")),
+    "serrate_model_weight_bytes": Metric("fact", "The size of the model's weights, tables included."),
+    "serrate_model_traffic_share": Metric("fact", "The version's share of the requests that name no version."),
+    "serrate_model_load_failed": Metric("fact", "1 for each version, or policy file, that can't be used."),
+    "serrate_ready": Metric("fact", "1 while /health/ready passes.", ()),
+    "serrate_gpu_memory_used_bytes": Metric("fact", "The GPU's memory in use, by any process.", ("device",)),
+    "serrate_gpu_memory_total_bytes": Metric("fact", "All the GPU's memory.", ("device",)),
+    "serrate_process_restarts_total": Metric("counter", "Times that a process was replaced.", ("process",)),
+    "serrate_process_proportional_memory_bytes": Metric("gauge", "PSS, which adds up over processes.", ("process",)),
+    "process_resident_memory_bytes": Metric("gauge", "RSS, in which shared tables count in full.", ("process",)),
+    "process_cpu_seconds_total": Metric("counter", "User and system time.", ("process",)),
 }
 
 Snapshot: TypeAlias = dict[tuple[str, ...], list[float]]
 """From a metric's name and label values to its value or, for a histogram, its count in each bucket and its sum."""
+
+
+def add_up(snapshots: Iterable[Snapshot]) -> Snapshot:
+    total: Snapshot = {}
+    for snapshot in snapshots:
+        for key, numbers in snapshot.items():
+            merge = max if METRICS[key[0]].kind == "fact" else operator.add
+            total[key] = list(map(merge, total[key], numbers)) if key in total else numbers
+    return total
+
+
+def counters_of(snapshot: Snapshot) -> Snapshot:
+    """What still holds once the process that made the snapshot has gone."""
+    return {key: numbers for key, numbers in snapshot.items() if METRICS[key[0]].kind in ("counter", "histogram")}
 
 
 class Stages(NamedTuple):
@@ -94,12 +124,11 @@ class RequestMetrics:
 class ModelMetrics(RequestMetrics):
     """All the metrics of one version of a model."""
 
-    def __init__(self, model: str, version: str, report: Report, queue_depth: Callable[[], int]) -> None:
+    def __init__(self, model: str, version: str) -> None:
         super().__init__(model, version)
-        self._report, self._queue_depth = report, queue_depth
         self._stages = [Histogram(SECONDS) for _ in Stages._fields]
         self._requests, self._rows, self._ids = Histogram(ROWS), Histogram(ROWS), Histogram(IDS)
-        self._padding = 0
+        self._padding, self._busy = 0, 0.0
         self._rule_uses: Counter[tuple[str, str]] = Counter()
 
     def record_stages(self, stages: Stages) -> None:
@@ -109,11 +138,12 @@ class ModelMetrics(RequestMetrics):
     def record_rules(self, uses: RuleUses) -> None:
         self._rule_uses.update(uses)
 
-    def record_batch(self, requests: int, rows: int, ids: int, padding: int) -> None:
+    def record_batch(self, requests: int, rows: int, ids: int, padding: int, seconds: float) -> None:
         self._requests.observe(requests)
         self._rows.observe(rows)
         self._ids.observe(ids)
         self._padding += padding
+        self._busy += seconds
 
     def _series(self) -> Iterator[tuple[str, tuple[str, ...], list[float]]]:
         yield from super()._series()
@@ -125,6 +155,4 @@ class ModelMetrics(RequestMetrics):
         yield "serrate_batch_rows", (), self._rows.numbers()
         yield "serrate_batch_ids", (), self._ids.numbers()
         yield "serrate_padding_rows_total", (), [self._padding]
-        yield "serrate_queue_depth", (), [self._queue_depth()]
-        yield "serrate_model_weight_bytes", (), [self._report.weight_bytes]
-        yield "serrate_model_info", (self._report.device, self._report.path, self._report.torch_version), [1]
+        yield "serrate_engine_busy_seconds_total", (), [self._busy]

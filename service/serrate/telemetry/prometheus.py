@@ -1,12 +1,19 @@
 """A snapshot of the metrics as Prometheus text."""
 
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import cache
 from importlib.metadata import version
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Info, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    InfoMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
@@ -16,24 +23,25 @@ from serrate.telemetry.metrics import METRICS, Snapshot
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-class Exposition(Collector):
-    """What `/metrics` shows: the snapshot, the build and the process."""
+def exposition(snapshot: Snapshot) -> bytes:
+    """What `/metrics` shows."""
+    return generate_latest(_Families(snapshot))
 
-    def __init__(self, snapshot: Callable[[], Snapshot]) -> None:
+
+@cache
+def _build() -> dict[str, str]:
+    return {"serrate": __version__, "torch": version("torch"), "python": platform.python_version()}
+
+
+class _Families(Collector):
+    def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
-        build = Info("serrate_build", "The versions of serrate, torch and Python.", registry=self._registry)
-        build.info({"serrate": __version__, "torch": version("torch"), "python": platform.python_version()})
-
-    def text(self) -> bytes:
-        return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        snapshot = self._snapshot()
+        snapshot = self._snapshot
+        yield InfoMetricFamily("serrate_build", "The versions of serrate, torch and Python.", _build())
         for name, metric in METRICS.items():
-            labels = ("model", "version", *metric.labels)
+            labels = metric.labels
             series = [(key[1:], numbers) for key, numbers in snapshot.items() if key[0] == name]
             if metric.kind == "histogram":
                 histogram = HistogramMetricFamily(name, metric.help, labels=labels)

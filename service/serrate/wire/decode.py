@@ -30,7 +30,7 @@ class Decoder:
     """Any number of threads may share one. Its methods raise only `RequestError`."""
 
     def __init__(self, signature: Signature, limits: Limits, rules: Rules | None = None) -> None:
-        self._limits = limits
+        self.limits = limits
         self._assembler = Assembler(signature, limits, rules)
         self._general = GeneralReader(signature, self._assembler)
         self._strict: StrictReader | None = None
@@ -47,7 +47,7 @@ class Decoder:
         if may_be_valid and self._strict is not None and (request := self._strict.read(body, encoding)) is not None:
             return request
         document = self._parse(body, encoding, Any)
-        if deeper_than(document, self._limits.max_depth):
+        if deeper_than(document, self.limits.max_depth):
             raise self._too_deep()
         return self._general.read(document)
 
@@ -82,7 +82,7 @@ class Decoder:
             raise MalformedBody(f"the body is not valid {name}: {error}" if body else "the body is empty") from None
 
     def _too_deep(self) -> TooLarge:
-        return TooLarge(f"the body is nested too deeply; the limit is {self._limits.max_depth} levels")
+        return TooLarge(f"the body is nested too deeply; the limit is {self.limits.max_depth} levels")
 
 
 def deeper_than(document: Any, depth: int) -> bool:

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from serrate.cpus import usable_cpus
+from serrate.resources import usable_cpus
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""The processes of a server: a supervisor, and the workers and engines that it keeps running."""

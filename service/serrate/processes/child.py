@@ -1,0 +1,115 @@
+"""The supervisor's hold on one child process: start it, hear from it, hand it sockets, and start it again."""
+
+import asyncio
+import logging
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from serrate.processes.channel import Channel
+from serrate.processes.layout import Seat
+from serrate.processes.messages import Start, Status, Stop
+from serrate.processes.restarts import Restarts
+from serrate.telemetry.metrics import Snapshot, add_up, counters_of
+
+log = logging.getLogger(__name__)
+
+SUSPECT_AFTER_SECONDS = 5.0
+
+
+class Child:
+    def __init__(self, seat: Seat, source: Path, on_message: Callable[["Child", Any], None]) -> None:
+        self.seat, self._source, self._on_message = seat, source, on_message
+        self.restarts = Restarts()
+        self.process: asyncio.subprocess.Process | None = None
+        self.status = Status(0, "the model is still loading", {})
+        self.answered = 0
+        """The number of the last poll that it answered."""
+        self.legacy: Snapshot = {}
+        """What earlier processes in this seat had counted when last heard from."""
+        self._channel = Channel(self._hear)
+        self._sockets: socket.socket | None = None
+        self._heard: float | None = None  # only once it has been ready: importing torch can silence it for long
+        self._stopping = asyncio.Event()
+
+    @property
+    def not_ready(self) -> str | None:
+        if self._silence() > min(SUSPECT_AFTER_SECONDS, self.seat.settings.hang_seconds / 2):
+            return f"{self.seat.name} has stopped answering"
+        return self.status.not_ready
+
+    def send(self, message: object) -> None:
+        self._channel.send(message)
+
+    def hand(self, kind: bytes, connection: socket.socket) -> bool:
+        """Give the child a copy of `connection`. False where it is gone, or too far behind to take one."""
+        with suppress(OSError):
+            return self._sockets is not None and bool(socket.send_fds(self._sockets, [kind], [connection.fileno()]))
+        return False
+
+    async def keep_running(self, on_start: Callable[["Child"], None]) -> None:
+        """Returns once it has been told to stop, and has."""
+        while not self._stopping.is_set():
+            code = await self._run(on_start)
+            self.legacy = add_up([self.legacy, counters_of(self.status.snapshot)])
+            self.status = Status(0, f"{self.seat.name} stopped, and is being restarted", {})
+            if not self._stopping.is_set():
+                log.error("%s ended with status %s, and is being restarted", self.seat.name, code)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._stopping.wait(), self.restarts.note_exit())
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self.send(Stop())
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            if self.process:
+                self.process.kill()
+
+    def kill_if_hung(self) -> None:
+        if self._silence() > self.seat.settings.hang_seconds:
+            log.error("%s has not answered for %g seconds", self.seat.name, self.seat.settings.hang_seconds)
+            self._heard = None
+            self.status = Status(0, f"{self.seat.name} hung, and is being restarted", self.status.snapshot)
+            self.kill()
+
+    async def _run(self, on_start: Callable[["Child"], None]) -> int:
+        (messages, their_messages), (sockets, their_sockets) = socket.socketpair(), socket.socketpair()
+        with sockets:
+            with their_messages, their_sockets:
+                ends = (their_messages.fileno(), their_sockets.fileno())
+                # In a session of its own, a terminal's Ctrl-C reaches only the supervisor, which then drains.
+                self.process = await asyncio.create_subprocess_exec(
+                    *(sys.executable, "-P", "-m", "serrate.processes.main", self.seat.name, *map(str, ends)),
+                    pass_fds=ends,
+                    start_new_session=True,
+                )
+            sockets.setblocking(False)
+            self._sockets, self._channel = sockets, Channel(self._hear)
+            await self._channel.open(messages)
+            self.send(Start(self.seat.name, self.seat.role, self._source, self.seat.settings))
+            if self._stopping.is_set():
+                self.stop()
+            on_start(self)
+            code = await self.process.wait()
+            await asyncio.sleep(0.01)  # its last words may still be on their way
+            self._channel.close()
+            self._sockets = self._heard = self.process = None
+        return code
+
+    def _hear(self, message: Any) -> None:
+        if isinstance(message, Status):
+            self.status, self.answered = message, max(self.answered, message.number)
+            if not message.not_ready:
+                self.restarts.note_ready(monotonic())
+            if self._heard or not message.not_ready:
+                self._heard = monotonic()
+        self._on_message(self, message)
+
+    def _silence(self) -> float:
+        return monotonic() - self._heard if self._heard else 0.0

@@ -1,0 +1,134 @@
+"""The life of a child process: `python -m serrate.processes.main NAME MESSAGES SOCKETS`."""
+
+import asyncio
+import gc
+import itertools
+import logging
+import os
+import signal
+import socket
+import sys
+from typing import Any, NoReturn
+
+import uvloop
+
+from serrate.errors import SerrateError
+from serrate.http.server import Server
+from serrate.processes.channel import Channel
+from serrate.processes.link import EngineEnd, FrontEnd
+from serrate.processes.messages import CALLER, CannotStart, Health, Poll, Scrape, Serving, Start, Status, Stop
+from serrate.serving.archive import gpu_snapshot
+from serrate.serving.catalogue import Catalogue
+from serrate.serving.follower import Follower
+from serrate.tasks import Tasks
+from serrate.telemetry.logs import configure_logs
+
+log = logging.getLogger("serrate.processes.main")
+
+GIL_SWITCH_SECONDS = 0.0005  # at Python's 5 ms, a thread that loads a model would add that much to every request
+
+
+class Process:
+    def __init__(self, sockets: socket.socket) -> None:
+        self._sockets, self._tasks = sockets, Tasks()
+        self._channel = Channel(self._hear, lambda: self._exit(1))  # no child outlives its supervisor
+        self._catalogue = Catalogue()
+        self._server: Server | None = None
+        self._stop = asyncio.Event()
+        self._scrapes: dict[int, asyncio.Future[bytes]] = {}
+        self._numbers = itertools.count()
+
+    async def live(self, messages: socket.socket) -> NoReturn:
+        await self._channel.open(messages)
+        await self._stop.wait()
+        if self._server:
+            self._server.drain()
+            await self._serving
+        self._report(0)
+        self._exit(1 if self._catalogue.fault and self._role != "front" else 0)
+
+    def _start(self, start: Start) -> None:
+        loop, settings = asyncio.get_running_loop(), start.settings
+        configure_logs(settings.log_format, start.name)
+        self._role, self._settings = start.role, settings
+        self._catalogue.default = settings.default_model
+        self._catalogue.watchers.append(self._on_change)
+        if start.role != "engine":
+            self._server = Server(self._catalogue, settings, self._metrics)
+            self._serving = asyncio.create_task(self._server.run_until_drained())
+        if start.role != "front":
+            self._tasks.start(self._follow(Follower(start.source, settings, self._catalogue)))
+        # A service manager may signal every process at once. Engines wait for their fronts to finish.
+        loop.add_signal_handler(signal.SIGTERM, self._stop.set if self._server else lambda: None)
+        self._sockets.setblocking(False)
+        loop.add_reader(self._sockets, self._take_socket)
+        gc.freeze()
+
+    async def _follow(self, follower: Follower) -> None:
+        try:
+            await follower.run()
+        except SerrateError as error:
+            self._channel.send(CannotStart(str(error)))
+        except Exception as error:
+            log.exception("can't follow the repository")
+            self._channel.send(CannotStart(f"{type(error).__name__}: {error}"))
+        finally:
+            self._exit(1)
+
+    def _hear(self, message: Any) -> None:
+        match message:
+            case Start():
+                self._start(message)
+            case Poll(number):
+                self._report(number)
+            case Health(not_ready, not_live):
+                self._catalogue.leaving, self._catalogue.not_live = not_ready, not_live
+            case Scrape(number, text) if not (waiting := self._scrapes.pop(number)).done():
+                waiting.set_result(text)
+            case Stop():
+                self._stop.set()
+
+    def _on_change(self) -> None:
+        self._channel.send(Serving([model.card for model in self._catalogue]))
+        self._report(0)
+
+    def _report(self, number: int) -> None:
+        if self._role != "front" and self._catalogue.fault:
+            self._stop.set()  # only a new process helps
+        snapshot, device = self._catalogue.snapshot(), self._settings.device
+        if self._role != "front" and device.startswith("cuda") and not self._catalogue.not_ready:
+            snapshot |= gpu_snapshot(device)
+        self._channel.send(Status(number, self._catalogue.not_ready, snapshot))
+
+    def _take_socket(self) -> None:
+        kind, descriptors, _, _ = socket.recv_fds(self._sockets, 1, 1)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+            taken = socket.socket(fileno=descriptor)
+            if kind == CALLER and self._server:
+                self._server.take(taken)
+            else:
+                end = FrontEnd(self._catalogue, self._settings) if self._server else EngineEnd(self._catalogue)
+                self._tasks.start(end.open(taken))
+
+    async def _metrics(self) -> bytes:
+        number = next(self._numbers)
+        self._scrapes[number] = asyncio.get_running_loop().create_future()
+        self._channel.send(Scrape(number))
+        return await self._scrapes[number]
+
+    def _exit(self, code: int) -> NoReturn:
+        """At once: a thread may be loading a model or be stuck in one, and Python would wait for it."""
+        self._channel.flush()
+        sys.stdout.flush()
+        os._exit(code)
+
+
+async def _main(messages: socket.socket, sockets: socket.socket) -> None:
+    await Process(sockets).live(messages)
+
+
+if __name__ == "__main__":
+    sys.setswitchinterval(GIL_SWITCH_SECONDS)
+    gc.set_threshold(20_000)  # by default, every batch of requests would set off several collections
+    uvloop.run(_main(*(socket.socket(fileno=int(number)) for number in sys.argv[2:])))

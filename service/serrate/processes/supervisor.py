@@ -1,0 +1,188 @@
+"""The process that users start. It owns the port, deals connections to its children, and keeps them running.
+
+While no child is ready it answers by itself, so that the health routes and `/metrics` never fall silent.
+"""
+
+import asyncio
+import itertools
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from serrate.config import Settings
+from serrate.errors import LoadError
+from serrate.http.server import Server
+from serrate.processes.child import Child
+from serrate.processes.layout import Seat
+from serrate.processes.messages import CALLER, LINK, CannotStart, Health, Poll, Scrape, Serving, Status
+from serrate.serving.catalogue import Catalogue
+from serrate.serving.model import Card
+from serrate.tasks import Tasks
+from serrate.telemetry.metrics import add_up
+from serrate.telemetry.prometheus import exposition
+from serrate.telemetry.usage import usage_of
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.5
+SCRAPE_PATIENCE_SECONDS = 2.0
+
+
+class Supervisor:
+    def __init__(
+        self, source: Path, settings: Settings, seats: list[Seat], on_ready: Callable[[list[Card]], None]
+    ) -> None:
+        self._settings, self._on_ready = settings, on_ready
+        self._children = [Child(seat, source, self._hear) for seat in seats]
+        self._fronts = [child for child in self._children if child.seat.role != "engine"]
+        self._engines = [child for child in self._children if child.seat.role == "engine"]
+        self._catalogue = Catalogue()  # stays empty
+        self._server = Server(self._catalogue, settings, self._metrics, keep_alive=False)
+        self._tasks, self._polls, self._turns = Tasks(), itertools.count(1), itertools.count()
+        self._stopping, self._news = asyncio.Event(), asyncio.Event()
+        self._health = Health()
+        self._cards: list[Card] = []
+        self._announced = self._ever_ready = False
+        self._failure: str | None = None
+
+    async def run(self, listener: socket.socket, on_listening: Callable[[], None]) -> None:
+        """Returns after a signal and the drain. Raises `LoadError` if the server never got going."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        on_listening()
+        running = {child: asyncio.create_task(child.keep_running(self._link)) for child in self._children}
+        serving, dealing = (
+            asyncio.create_task(self._server.run_until_drained()),
+            asyncio.create_task(self._deal(listener)),
+        )
+        self._tasks.start(self._watch())
+        await self._stopping.wait()
+
+        self._tell_health()
+        if self._ever_ready:
+            await asyncio.sleep(self._settings.lame_duck_seconds)
+        dealing.cancel()
+        await asyncio.wait([dealing])
+        listener.close()
+        self._server.drain()
+        for group in filter(None, (self._fronts, self._engines)):  # engines outlive the fronts that feed them
+            for child in group:
+                child.stop()
+            await asyncio.wait([running[child] for child in group], timeout=self._settings.drain_seconds + 2)
+            for child in group:
+                child.kill()
+        await asyncio.gather(serving, *running.values())
+        if self._failure:
+            raise LoadError(self._failure)
+
+    def _on_signal(self, number: int) -> None:
+        if self._stopping.is_set() and number == signal.SIGINT:
+            for child in self._children:
+                child.stop()
+                child.kill()
+        self._stopping.set()
+
+    async def _deal(self, listener: socket.socket) -> None:
+        """In turn, since connections that are kept alive would otherwise crowd on the quickest child."""
+        listener.setblocking(False)
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError as error:
+                log.error("can't accept a connection: %s", error.strerror)
+                await asyncio.sleep(0.1)
+                continue
+            while ready := [child for child in self._fronts if not child.not_ready and self._started()]:
+                if ready[next(self._turns) % len(ready)].hand(CALLER, connection):
+                    connection.close()
+                    break
+                await asyncio.sleep(0.001)
+            else:
+                self._server.take(connection)
+
+    def _started(self) -> bool:
+        """The first connections wait for every child, or they would all stay with the first for good."""
+        return self._announced or any(child.restarts.total for child in self._children)
+
+    def _link(self, started: Child) -> None:
+        """Join a child that has just started to its engine, or to its fronts."""
+        for front, engine in itertools.product(self._fronts, self._engines):
+            if (
+                front.seat.engine == engine.seat.name
+                and started in (front, engine)
+                and front.process
+                and engine.process
+            ):
+                for child, end in zip((front, engine), socket.socketpair(), strict=True):
+                    with end:
+                        child.hand(LINK, end)
+        started.send(self._health)
+
+    def _hear(self, child: Child, message: Any) -> None:
+        match message:
+            case Status():
+                self._ever_ready |= not message.not_ready
+                self._news.set()
+                self._tell_health()
+            case Serving(cards):
+                self._cards = cards
+            case Scrape(number):
+                self._tasks.start(self._answer_scrape(child, number))
+            case CannotStart(reason) if self._ever_ready:
+                log.error("%s", reason)
+            case CannotStart(reason):
+                self._failure = reason
+                self._stopping.set()
+                for each in self._children:
+                    each.stop()
+        if not self._announced and not self._stopping.is_set() and not any(c.not_ready for c in self._fronts):
+            self._announced = True
+            self._on_ready(self._cards)
+
+    async def _watch(self) -> None:
+        while True:
+            for child in self._children:
+                child.kill_if_hung()
+                child.send(Poll(0))
+            self._tell_health()
+            await asyncio.sleep(min(POLL_SECONDS, self._settings.hang_seconds / 5))
+
+    def _tell_health(self) -> None:
+        groups = filter(None, (self._engines, self._fronts))
+        hopeless = any(all(child.restarts.hopeless for child in group) for group in groups)
+        health = Health(
+            "the server is shutting down" if self._stopping.is_set() else None,
+            "its processes keep failing, and restarting them does not help" if hopeless else None,
+        )
+        reasons = filter(None, (child.not_ready for child in self._children))
+        self._catalogue.unavailable = health.not_ready or next(reasons, "the server is starting")
+        self._catalogue.not_live = health.not_live
+        if health != self._health:
+            self._health = health
+            for child in self._fronts:
+                child.send(health)
+
+    async def _answer_scrape(self, child: Child, number: int) -> None:
+        child.send(Scrape(number, await self._metrics()))
+
+    async def _metrics(self) -> bytes:
+        """Asks every child afresh, so that the counts are exact. One that is slow counts as last heard from."""
+        number, asked = next(self._polls), [child for child in self._children if child.status.snapshot]
+        for child in asked:
+            child.send(Poll(number))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SCRAPE_PATIENCE_SECONDS):
+                while any(child.process and child.answered < number for child in asked):
+                    self._news.clear()
+                    await self._news.wait()
+        snapshots = [self._catalogue.snapshot(), usage_of("supervisor", os.getpid(), 0)]
+        for child in self._children:
+            usage = usage_of(child.seat.name, child.process.pid if child.process else None, child.restarts.total)
+            snapshots += [child.status.snapshot, child.legacy, usage]
+        ready = not self._stopping.is_set() and self._started() and not all(c.not_ready for c in self._fronts)
+        return exposition(add_up([*snapshots, {("serrate_ready",): [ready]}]))

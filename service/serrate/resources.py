@@ -1,0 +1,53 @@
+"""The CPU and memory that this process may use, which in a container is often far less than the host has."""
+
+import ctypes
+import gc
+import math
+import os
+import resource
+from contextlib import suppress
+from pathlib import Path
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cpus(cgroup: Path = CGROUP) -> int:
+    """The cores that it may run on, or its quota if that is less."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups v2, then v1
+        with suppress(OSError, ValueError):  # no such file, or the quota is "max"
+            quota, period = (int(word) for name in files for word in (cgroup / name).read_text().split())
+            if quota > 0:
+                return max(1, min(cores, math.floor(quota / period)))
+    return cores
+
+
+def usable_memory(cgroup: Path = CGROUP) -> int:
+    """The host's bytes, or the container's limit if that is less."""
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            return min(host, int((cgroup / name).read_text()))
+    return host
+
+
+def release_memory() -> None:
+    """A graph is full of cycles, and glibc keeps what is freed unless it is asked."""
+    gc.collect()
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def raise_open_file_limit() -> None:
+    """The usual 1,024 is fewer than the requests that may wait."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.1f} GB"

@@ -1,0 +1,76 @@
+"""What lies in a model repository: `DIR/<name>/<version>/model.pt2`, or archives with no version."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from serrate.serving.archive import name_of
+
+ARCHIVE, POLICY = "model.pt2", "versions.toml"
+_VERSION = re.compile(r"v?[0-9]+([._T-][0-9]+)*")  # so that `7.tmp` is none
+
+Stamp = tuple[tuple[str, int, int], ...]
+"""The name, size and time of some files. It changes whenever they do."""
+
+
+@dataclass(frozen=True)
+class Version:
+    archive: Path
+    stamp: Stamp
+
+
+@dataclass(frozen=True)
+class Folder:
+    """One model's."""
+
+    versions: dict[str, Version] = field(default_factory=dict)
+    policy: Path | None = None
+    policy_stamp: Stamp = ()
+
+
+def scan(source: Path) -> dict[str, Folder]:
+    """The models in a repository or a lone archive, by name. Raises `OSError` where a folder can't be listed."""
+    if source.is_file():
+        return {name_of(source): _lone(source)}
+    models = {}
+    for entry in _entries(source):
+        if entry.is_dir():
+            folder = _folder(entry)
+            if folder.versions or folder.policy or not _entries(entry):
+                models[entry.name] = folder
+        elif entry.suffix == ".pt2":
+            models.setdefault(name_of(entry), _lone(entry))
+    return models
+
+
+def _folder(path: Path) -> Folder:
+    versions = {
+        entry.name: Version(entry / ARCHIVE, _stamp(_entries(entry)))
+        for entry in _entries(path)
+        if _VERSION.fullmatch(entry.name) and entry.is_dir()
+    }
+    if not versions and (path / ARCHIVE).exists():
+        return _lone(path / ARCHIVE)
+    stamp = _stamp([path / POLICY])
+    return Folder(versions, path / POLICY if stamp else None, stamp)
+
+
+def _lone(archive: Path) -> Folder:
+    return Folder({"1": Version(archive, _stamp([archive, archive.with_suffix(".toml")]))})
+
+
+def _entries(folder: Path) -> list[Path]:
+    """Hidden names are for copies in progress, and `lost+found` is the file system's."""
+    names = sorted(entry.name for entry in folder.iterdir())
+    return [folder / name for name in names if name.isprintable() and name[0] not in "._" and name != "lost+found"]
+
+
+def _stamp(files: Iterable[Path]) -> Stamp:
+    stamp = []
+    for file in files:
+        with suppress(FileNotFoundError):
+            found = file.stat()
+            stamp.append((file.name, found.st_size, found.st_ctime_ns))
+    return tuple(stamp)
