@@ -1,0 +1,75 @@
+# `page` means that callers are being hurt now. `ticket` can wait for the morning.
+groups:
+  - name: serrate
+    rules:
+      - alert: SerrateDown
+        expr: up{job="serrate"} == 0 or absent(up{job="serrate"})
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: 'Prometheus can''t scrape {{ or $labels.instance "any serrate" }}.'
+
+      - alert: SerrateNotReady
+        expr: serrate_ready == 0
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} is not ready. Its /health/ready says why."
+
+      - alert: SerrateFailingRequests
+        expr: |
+          sum by (job, model) (rate(serrate_requests_total{status=~"5.."}[5m]))
+            / sum by (job, model) (rate(serrate_requests_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: '{{ $value | humanizePercentage }} of requests to {{ or $labels.model "no loaded model" }} get a 5xx.'
+
+      - alert: SerrateOverloaded
+        expr: |
+          sum by (job, model) (rate(serrate_requests_total{status="429"}[5m]))
+            / sum by (job, model) (rate(serrate_requests_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.model }} get 429. Add capacity."
+
+      # One second is the default of --target-ms. Put your own target here.
+      - alert: SerrateSlow
+        expr: |
+          histogram_quantile(0.99, sum by (job, model, le) (rate(serrate_request_duration_seconds_bucket{model!=""}[5m])))
+            > 1
+        for: 10m
+        labels: {severity: page}
+        annotations:
+          summary: "The p99 of {{ $labels.model }} is {{ $value | humanizeDuration }}. The dashboard shows which stage."
+
+      # Against all traffic, since a request for an unknown model has no model of its own.
+      - alert: SerrateRejectingRequests
+        expr: |
+          sum by (job) (rate(serrate_requests_total{status=~"4..", status!~"429|499"}[5m]))
+            / sum by (job) (rate(serrate_requests_total[5m])) > 0.05
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests are invalid. Do callers and model agree on the features?"
+
+      - alert: SerrateVersionBroken
+        expr: max by (job, model, version) (serrate_model_load_failed) == 1
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: '{{ $labels.model }}/{{ or $labels.version "versions.toml" }} can''t be used. /models says why.'
+
+      - alert: SerrateProcessesRestarting
+        expr: sum by (job, instance) (increase(serrate_process_restarts_total[15m])) > 2.5
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.instance }} keeps replacing its processes. Its log says why."
+
+      - alert: SerrateGpuMemoryFull
+        expr: serrate_gpu_memory_used_bytes / serrate_gpu_memory_total_bytes > 0.9
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.device }} of {{ $labels.instance }} is nearly full, so the next version may not fit."
