@@ -1,1 +1,1 @@
-"""serrate against other ways to serve the same model, measured in one run: `python -m benchmarks`."""
+"""serrate measured beside other servers, under stress, and with no HTTP: `python -m benchmarks --help`. Linux only."""

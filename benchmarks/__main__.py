@@ -1,82 +1,84 @@
-"""Check that each server gives the eager model's scores, then measure them all and print Markdown."""
+"""Measure serrate, and print Markdown. Every score is checked against the eager model before anything is timed."""
 
-import argparse
-import os
 import shutil
+import signal
 import sys
-import time
-from contextlib import ExitStack
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, BooleanOptionalAction
+from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-import torch
-from torch import nn
+from benchmarks import operations, report
+from benchmarks.entrants import ENTRANTS
+from benchmarks.store import Store
+from benchmarks.workloads import SHAPES, WORKLOADS
 
-from benchmarks import archives, in_process, load, report, servers
-from benchmarks.workloads import WORKLOADS, Workload
-
-CONNECTIONS = 64
+QUICK = {"rounds": 1, "seconds": 1, "swaps": 3}
 
 
-def check_scores(name: str, server: servers.Server, workload: Workload, model: nn.Module) -> None:
-    for rows in (1, 100):
-        instances = workload.instances(rows, seed=2)
-        with torch.inference_mode():
-            expected = model(*workload.arguments(instances))
-        found = torch.tensor(server.scores(instances))
-        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5, msg=lambda text: f"{name}: {text}")
+def build_parser(quick: bool) -> ArgumentParser:
+    parser = ArgumentParser(prog="python -m benchmarks", description=__doc__, allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True)
 
+    def command(name: str, module: str | None, help: str) -> ArgumentParser:
+        own = commands.add_parser(name, help=help, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
+        own.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="keeps models and bodies")
+        own.add_argument("--quick", action="store_true", help="small tables and short runs, to see that it works")
+        own.add_argument("--compile", action=BooleanOptionalAction, default=True, help="serrate's compiled engine")
+        own.set_defaults(module=module)
+        return own
 
-def take_turns(
-    running: dict[str, servers.Server], bodies: Path, rounds: int, seconds: int
-) -> dict[str, report.Figures]:
-    """Servers alternate, so that a noisy minute falls on all of them."""
-    figures = {name: report.Figures() for name in running}
-    for server in running.values():
-        load.measure(server.url, bodies, 1, seconds=1)  # warms it up
-    for turn in range(rounds):
-        for name, server in running.items():
-            print(f"round {turn + 1} of {rounds}: {name}", file=sys.stderr)
-            figures[name].latency_ms.append(load.measure(server.url, bodies, 1, seconds).median_ms)
-            figures[name].per_second.append(load.measure(server.url, bodies, CONNECTIONS, seconds).per_second)
-            time.sleep(1)  # lets it finish the requests that wrk left behind
-    return figures
+    def number(own: ArgumentParser, name: str, default: float, help: str) -> None:
+        own.add_argument(
+            f"--{name}", type=type(default), default=QUICK.get(name, default) if quick else default, help=help
+        )
 
+    def some_of(own: ArgumentParser, name: str, choices: Iterable[str]) -> None:
+        own.add_argument(f"--{name}", nargs="+", choices=list(choices), default=list(choices), help="which to run")
 
-def run(name: str, folder: Path, rounds: int, seconds: int) -> list[str]:
-    workload = WORKLOADS[name]
-    model = workload.model()
-    print("exporting", file=sys.stderr)
-    ir = archives.export_ir(workload, model, folder / "ir.pt2")
-    plain = archives.export_plain(workload, model, folder / "plain.pt2")
-    bodies = load.write_bodies(workload, folder / "bodies.jsonl")
-    with ExitStack() as stack:
-        running = {server: stack.enter_context(servers.running(server, name, ir)) for server in servers.COMMANDS}
-        for title, server in running.items():
-            check_scores(title, server, workload, model)
-        figures = take_turns(running, bodies, rounds, seconds)
-        memory = {title: server.memory() for title, server in running.items()}
-    return [
-        f"{workload.description}. Medians of {rounds} rounds of {seconds} s, with the lowest and the highest.",
-        report.over_http(figures, memory, CONNECTIONS),
-        report.memory_budget(memory, sum(parameter.nbytes for parameter in model.parameters())),
-        report.in_process(in_process.compare(workload, model, ir, plain, rounds)),
-        f"Hardware: {report.hardware()}.",
-    ]
+    some_of(command("prepare", None, "export and compile the models ahead of time"), "models", SHAPES)
+
+    own = command("peers", "contest", "serrate beside Mosec, LitServe, Ray Serve and a FastAPI route")
+    some_of(own, "workloads", WORKLOADS)
+    some_of(own, "servers", ENTRANTS)
+    number(own, "rounds", 2, "how often each figure is taken")
+    number(own, "seconds", 2, "the length of a run under load")
+    number(own, "single-seconds", 1, "the length of a run at one connection")
+    number(own, "trial-seconds", 1, "the length of a trial, which picks the number of workers")
+    own.add_argument("--workers", nargs="+", type=int, default=[1, 2], help="the numbers of workers to try")
+    own.add_argument("--rates", nargs="*", type=int, default=[100, 300, 1000, 2000, 4000], help="of Poisson arrivals")
+    own.add_argument("--plot", type=Path, default=Path("build/latency.svg"), help="where the plot goes: .svg or .png")
+
+    own = command("operations", "operations", "overload, version swaps, and the memory of two workers")
+    some_of(own, "parts", operations.PARTS)
+    number(own, "rounds", 1, "how often each overload is run")
+    number(own, "seconds", 4, "the length of a run of wrk; an open-loop run is twice as long")
+    number(own, "swaps", 50, "how many new versions arrive")
+    number(own, "swap-rate", 300, "requests a second meanwhile")
+    own.add_argument("--target-ms", nargs="+", type=int, default=[1000, 100], help="serrate's latency targets")
+
+    own = command("engine", "in_process", "the decoder and engine with no HTTP")
+    some_of(own, "parts", ["exports", "scaling"])
+    number(own, "rounds", 5, "how often each figure is taken")
+    number(own, "seconds", 0.5, "the length of a run")
+    return parser
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--workload", choices=WORKLOADS, default="criteo")
-    parser.add_argument("--rounds", type=int, default=5, help="how often each figure is taken (default: 5)")
-    parser.add_argument("--seconds", type=int, default=5, help="how long each run of wrk lasts (default: 5)")
+    parser = build_parser(quick="--quick" in sys.argv)
     options = parser.parse_args()
-    if not shutil.which("wrk"):
+    if options.command in ("peers", "operations") and not shutil.which("wrk"):
         parser.error("the load comes from wrk, which is not on PATH; on Debian, `apt-get install wrk`")
-    torch.set_num_threads(1)
-    with TemporaryDirectory(prefix="serrate-benchmark-") as folder:
-        os.environ["XDG_CACHE_HOME"] = folder
-        print(*run(options.workload, Path(folder), options.rounds, options.seconds), sep="\n\n")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no suspended server is left behind
+    store, failures = Store(options.folder, options.quick, options.compile), report.Failures()
+    if options.command == "prepare":
+        for name in options.models:
+            with failures.apart(name):
+                (store.served_model if any(own.model == name for own in WORKLOADS.values()) else store.model)(name)
+    else:
+        report.heading()
+        import_module(f"benchmarks.{options.module}").run(options, store, failures)  # late, as some import torch
+    sys.exit(1 if failures.count else 0)
 
 
 if __name__ == "__main__":

@@ -1,62 +1,108 @@
-"""serrate's engine with no HTTP: a plain export against an IR export of the same model."""
+"""serrate's decoder and engine with no HTTP: a plain export against an IR export, and how costs grow."""
 
+import tracemalloc
+from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from timeit import timeit
+from itertools import accumulate
+from statistics import median
+from time import perf_counter
 
+import msgspec
 import numpy as np
 import torch
-from torch import nn
+from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.workloads import Instances, Workload
+from benchmarks import models
+from benchmarks.report import Failures, say, spread, table, verdict
+from benchmarks.store import Store, Stored
+from benchmarks.workloads import Document, mostly_empty, uniform
 from serrate.batching.collate import collate
 from serrate.loading.load import Loaded, load
-from serrate.rows import Rows, Scores, with_lengths
-from serrate.signature import Signature
+from serrate.rows import Scores
+from serrate.wire.decode import Decoder
+from serrate.wire.request import Encoding, Limits
 
-BATCH_ROWS = (1, 32, 128)
-CALLS = 100
-
-
-@dataclass(frozen=True)
-class Timings:
-    paths: dict[str, str]
-    """The path on which each export runs."""
-    microseconds: dict[int, tuple[list[float], list[float]]]
-    """By rows in the batch: a sample for each round, of the IR export and of the plain one."""
+Call = Callable[[], Scores]
+MOST_GROWTH = 12
 
 
-def compare(workload: Workload, model: nn.Module, ir: Path, plain: Path, rounds: int) -> Timings:
-    exports = {"IR": load(ir, device="cpu"), "plain": load(plain, device="cpu")}
-    timings = Timings({name: loaded.report.path for name, loaded in exports.items()}, {})
-    for rows in BATCH_ROWS:
-        instances = workload.instances(rows, seed=3)
-        with torch.inference_mode():
-            expected = model(*workload.arguments(instances)).numpy()
-        calls = [_scorer(loaded, instances) for loaded in exports.values()]
-        for call in calls:
-            np.testing.assert_allclose(call()["output"].values, expected, rtol=1e-4, atol=1e-5)
-        samples = timings.microseconds[rows] = ([], [])
-        for _ in range(rounds):
-            for call, own in zip(calls, samples, strict=True):
-                own.append(timeit(call, number=CALLS) / CALLS * 1e6)
-    return timings
+def run(options: Namespace, store: Store, failures: Failures) -> None:
+    torch.set_num_threads(1)
+    say(f"One thread, the eager engine. Medians of {options.rounds} rounds, with the lowest and the highest.")
+    for name in options.parts:
+        with failures.apart(name):
+            {"exports": exports, "scaling": scaling}[name](options, store)
 
 
-def _scorer(loaded: Loaded, instances: Instances) -> Callable[[], Scores]:
-    rows = _rows(loaded.signature, instances)
+def exports(options: Namespace, store: Store) -> None:
+    say("### A plain export against an IR export")
+    model, rows = store.model("dlrm"), []
+    both = {"IR": load(model.archive, device="cpu"), "plain": load(model.plain_archive, device="cpu")}
+    for count in (1, 32, 128):
+        document = uniform(model.shape, count, np.random.default_rng(3))
+        ir, plain = _microseconds([_call(model, loaded, document, decoding=False) for loaded in both.values()], options)
+        rows.append([str(count), spread(ir, ",.0f"), spread(plain, ",.0f"), f"{median(plain) / median(ir):.2f}"])
+    titles = [f"{name} export ({loaded.report.path}), µs a batch" for name, loaded in both.items()]
+    table(["rows", *titles, "plain / IR"], rows)
+
+
+def scaling(options: Namespace, store: Store) -> None:
+    say("### Ten times the work")
+    say("From JSON bytes to scores. Memory is a request's peak in Python and NumPy plus its peak in torch.")
+    draw, rows = np.random.default_rng(4), []
+    stored = {name: store.model(name) for name in ("dlrm", "narrow", "wide")}
+    loaded = {name: load(model.archive, device="cpu") for name, model in stored.items()}
+    dlrm = stored["dlrm"].shape
+    pairs = {
+        "100 to 1,000 rows": [("dlrm", uniform(dlrm, count, draw)) for count in (100, 1000)],
+        "1,000 to 10,000 rows": [("dlrm", uniform(dlrm, count, draw)) for count in (1000, 10_000)],
+        "260 to 2,600 ids in each of 100 rows": [("dlrm", uniform(dlrm, 100, draw, length)) for length in (10, 100)],
+        "30 to 300 features, 100 rows": [(n, mostly_empty(stored[n].shape, 100, draw)) for n in ("narrow", "wide")],
+    }
+    for title, pair in pairs.items():
+        calls = [_call(stored[name], loaded[name], document, decoding=True) for name, document in pair]
+        times = [median(samples) / 1e3 for samples in _microseconds(calls, options)]
+        rows.append([title, *_growth(*times), *_growth(*(_peak_bytes(call) / 1e6 for call in calls))])
+    table(["from and to", "ms", f"times, {MOST_GROWTH} at most", "MB", f"times, {MOST_GROWTH} at most"], rows)
+
+
+def _growth(small: float, large: float) -> list[str]:
+    return [f"{small:,.2f} to {large:,.2f}", f"{large / small:.1f}: {verdict(large <= MOST_GROWTH * small)}"]
+
+
+def _call(model: Stored, loaded: Loaded, document: Document, decoding: bool) -> Call:
+    """A call that scores the document, checked against the eager model."""
+    decoder, body = Decoder(loaded.signature, Limits()), msgspec.json.encode(document)
+    decoded = decoder.decode(body, Encoding.JSON)
 
     def score() -> Scores:
-        batch = collate([rows], loaded.signature)
+        batch = collate([(decoder.decode(body, Encoding.JSON) if decoding else decoded).rows], loaded.signature)
         return batch.split(loaded.engine.run(loaded.engine.prepare(batch.rows)))[0]
 
+    expected = models.scores(torch.load(model.eager, mmap=True, weights_only=False), model.shape, [document])
+    np.testing.assert_allclose(score()["output"].values, expected, rtol=1e-4, atol=1e-4 * np.abs(expected).max())
     return score
 
 
-def _rows(signature: Signature, instances: Instances) -> Rows:
-    bags = [row[feature.name] for row in instances for feature in signature.sparse]
-    rows = with_lengths(signature, np.array([len(bag) for bag in bags]).reshape(len(instances), -1))
-    rows.values = np.array([value for bag in bags for value in bag], np.int64)
-    rows.dense = tuple(np.array([row[f.name] for row in instances], f.array_dtype) for f in signature.dense)
-    return rows
+def _microseconds(calls: list[Call], options: Namespace) -> list[list[float]]:
+    """A sample of each call for each round. They alternate."""
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(options.rounds):
+        for call, own in zip(calls, samples, strict=True):
+            start, count = perf_counter(), 0
+            while (elapsed := perf_counter() - start) < options.seconds:
+                call()
+                count += 1
+            own.append(1e6 * elapsed / count)
+    return samples
+
+
+def _peak_bytes(call: Call) -> int:
+    tracemalloc.start()
+    call()
+    _, in_python = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        call()
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return in_python + max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))

@@ -1,9 +1,12 @@
--- For wrk: POSTs each line of a file in turn, and ends with one line of JSON.
+-- For wrk: POSTs each body of a file in turn, and ends with one line of JSON.
 local requests, at = {}, 0
 
 function init(args)
-  for body in io.lines(args[1]) do
-    requests[#requests + 1] = wrk.format("POST", nil, { ["Content-Type"] = "application/json" }, body)
+  local file = assert(io.open(args[1], "rb"))
+  for length in file:lines() do
+    local body = file:read(tonumber(length))
+    local kind = body:sub(1, 1) == "{" and "application/json" or "application/msgpack"
+    requests[#requests + 1] = wrk.format("POST", nil, { ["Content-Type"] = kind }, body)
   end
 end
 
@@ -15,8 +18,8 @@ end
 function done(summary, latency)
   local errors = summary.errors
   io.write(string.format(
-    '{"requests": %d, "microseconds": %d, "median": %d, "errors": %d}\n',
-    summary.requests, summary.duration, latency:percentile(50),
+    '{"good": %d, "microseconds": %d, "median": %d, "p99": %d, "errors": %d}\n',
+    summary.requests - errors.status, summary.duration, latency:percentile(50), latency:percentile(99),
     errors.connect + errors.read + errors.write + errors.status + errors.timeout
   ))
 end

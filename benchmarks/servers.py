@@ -1,85 +1,151 @@
-"""The servers that are compared, each in a process of its own on loopback."""
+"""The servers that are measured, each a tree of processes on loopback with a scratch HOME."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Self
 
 import httpx
+import numpy as np
 import psutil
 
-from benchmarks.workloads import Instances
+from benchmarks.flattening import parse
+from benchmarks.memory import Memory, memory_of
+from benchmarks.open_loop import content_type
+from benchmarks.store import Stored
+from benchmarks.workloads import WORKLOADS, Workload
 
 START_SECONDS = 300
-SERRATE, BASELINE = "serrate", "FastAPI route around eager TorchRec"
-
-# Python's arguments for a server, from the workload's name, its archive and a port.
-COMMANDS: dict[str, Callable[[str, Path, str], list[str]]] = {
-    BASELINE: lambda workload, _, port: ["-m", "benchmarks.fastapi_route", workload, port],
-    SERRATE: lambda _, archive, port: ["-m", "serrate", "serve", str(archive), "--host", "127.0.0.1", "--port", port],
-}
+ROOT = Path(__file__).parent.parent
+# A new connection each time, so that every worker gets its turn.
+CLIENT = httpx.Client(timeout=60, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
+RAY_ON_LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
-@dataclass(frozen=True)
-class Memory:
-    """Bytes, summed over a server's processes. Mapped files count as far as they have been read."""
-
-    resident: int
-    peak: int
-
-
-@dataclass(frozen=True)
 class Server:
-    url: str
-    pid: int
+    def __init__(self, model: Stored) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port: int = probe.getsockname()[1]
+        self.model, self.url = model, f"http://127.0.0.1:{self.port}"
+        self._scratch = TemporaryDirectory(prefix="bench", ignore_cleanup_errors=True)
+        self.home = Path(self._scratch.name)
 
-    def scores(self, instances: Instances) -> list[object]:
-        response = httpx.post(f"{self.url}/predict", json={"instances": instances}, timeout=60, trust_env=False)
-        return response.raise_for_status().json()["outputs"]["output"]
+    def _start(self, arguments: list[str], variables: dict[str, str], is_ready: Callable[[], bool]) -> None:
+        with (self.home / "log").open("w") as log:
+            variables = os.environ | {"HOME": str(self.home), "PYTHONPATH": str(ROOT)} | variables
+            self._process = psutil.Popen(
+                [sys.executable, "-m", *arguments], env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        try:
+            self.wait_until(is_ready)
+        except BaseException:
+            self.stop()
+            raise
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.HTTPError):
+                if condition():
+                    return
+            time.sleep(0.2)
+        raise RuntimeError(f"the server ended or did not get ready:\n{(self.home / 'log').read_text()[-3000:]}")
+
+    def scores(self, body: bytes) -> list[list[float]]:
+        response = CLIENT.post(f"{self.url}/predict", content=body, headers={"Content-Type": content_type(body)})
+        return parse(response.raise_for_status().content)["outputs"]["output"]
+
+    def check_scores(self, workload: Workload) -> None:
+        """One request alone, then several at once so that they share batches."""
+        expected = self.model.facts[workload.name]["expected"]
+        bodies = self.model.bodies(workload)[: len(expected)]
+        with ThreadPoolExecutor(len(bodies)) as pool:
+            found = [self.scores(bodies[0]), *pool.map(self.scores, bodies)]
+        np.testing.assert_allclose(found, [expected[0], *expected], rtol=1e-4, atol=1e-4, strict=True)
 
     def memory(self) -> Memory:
-        """Linux only."""
-        pids = [self.pid, *(child.pid for child in psutil.Process(self.pid).children(recursive=True))]
-        lines = [line.split() for pid in pids for line in Path(f"/proc/{pid}/status").read_text().splitlines()]
-        return Memory(*(sum(1024 * int(line[1]) for line in lines if line[0] == key) for key in ("VmRSS:", "VmHWM:")))
+        return memory_of(self._processes())
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        yield
+
+    def stop(self) -> None:
+        for process in (processes := self._processes()):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(processes[:1], 10)
+        self._scratch.cleanup()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _processes(self) -> list[psutil.Process]:
+        with suppress(psutil.NoSuchProcess):
+            return [self._process, *self._process.children(recursive=True)]
+        return []
 
 
-@contextmanager
-def running(name: str, workload: str, archive: Path) -> Iterator[Server]:
-    """Its cache starts empty, so its peak memory is that of a first start."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
-    log = archive.with_name(f"{port}.log")
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [sys.executable, *COMMANDS[name](workload, archive, port)],
-            env=os.environ | {"XDG_CACHE_HOME": str(archive.with_name(f"{port}.cache"))},
-            stdout=output,
-            stderr=output,
+class Serrate(Server):
+    def __init__(self, model: Stored, *flags: str, source: Path | None = None) -> None:
+        super().__init__(model)
+        self._start(
+            ["serrate", "serve", str(source or model.archive), "--port", str(self.port), *flags], {}, self.is_settled
         )
-    try:
-        server = Server(f"http://127.0.0.1:{port}", process.pid)
-        deadline = time.monotonic() + START_SECONDS
-        while not _is_ready(server):
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"{name} did not start:\n{log.read_text()}")
-            time.sleep(0.2)
-        yield server
-    finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(30)
-        process.kill()
-        process.wait()
+
+    def is_settled(self) -> bool:
+        """Ready, and done with compiling. It asks several times, since any one worker may answer."""
+        CLIENT.get(f"{self.url}/health/ready").raise_for_status()
+        return all(self.engine().get("compiled") != "compiling" for _ in range(8))
+
+    def engine(self) -> dict[str, object]:
+        return CLIENT.get(f"{self.url}/models/{self.model.shape.name}").raise_for_status().json()["engine"]
 
 
-def _is_ready(server: Server) -> bool:
-    try:
-        return httpx.get(f"{server.url}/health/ready", trust_env=False).is_success
-    except httpx.TransportError:
-        return False
+class Peer(Server):
+    """It is suspended between its turns, since some poll while idle, on the cores of whoever is being timed."""
+
+    def __init__(self, model: Stored, module: str, engine: str, workers: int) -> None:
+        super().__init__(model)
+        (self.home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray queries cloud metadata addresses
+        workload = next(workload for workload in WORKLOADS.values() if workload.model == model.shape.name)
+        body = model.bodies(workload)[0]
+        variables = RAY_ON_LOOPBACK | {
+            "BENCHMARK_FOLDER": str(model.folder),
+            "BENCHMARK_PORT": str(self.port),
+            "BENCHMARK_WORKERS": str(workers),
+            "BENCHMARK_ENGINE": engine,
+            "BENCHMARK_BATCH": str(workload.connections // workers),  # so that no worker takes all that waits
+            "OMP_NUM_THREADS": "1",  # more would spin on the cores of the front and the load
+        }
+        self._start(
+            [f"benchmarks.peers.{module}"],
+            variables,
+            lambda: len(list(self.home.glob("*.loaded"))) >= workers and bool(self.scores(body)),
+        )
+        self._signal(signal.SIGSTOP)
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        self._signal(signal.SIGCONT)
+        time.sleep(0.1)  # for the timers that fell due
+        try:
+            yield
+        finally:
+            self._signal(signal.SIGSTOP)
+
+    def _signal(self, number: signal.Signals) -> None:
+        for process in self._processes():
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)

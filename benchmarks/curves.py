@@ -1,0 +1,53 @@
+"""Latency against load under Poisson arrivals, as a table and a plot."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from benchmarks.entrants import ENTRANTS, Figures
+from benchmarks.open_loop import Run, offer, percentile
+from benchmarks.report import Failures, say, table
+
+Curves = dict[str, dict[int, Run]]
+"""By entrant, and by the requests a second that it was offered."""
+
+
+def run(figures: dict[str, Figures], options: Namespace, failures: Failures) -> None:
+    curves: Curves = {name: {} for name in figures}
+    for rate in sorted(options.rates):
+        for name, own in figures.items():
+            if rate < own.busy_rate:  # past its capacity a queue only grows
+                with failures.apart(f"{name} at {rate} a second"), own.server.awake():
+                    bodies = own.server.model.bodies(own.workload)
+                    curves[name][rate] = offer(own.server.port, bodies, rate, options.seconds)
+    say("Poisson arrivals, timed from when each request was due, at the rates that are within a server's capacity.")
+    header = ["server", "offered/s", "requests", "unscored", "median ms", "p99 ms"]
+    table(
+        [*header, "generator: p99 ms late", "generator: share of a core"],
+        [[ENTRANTS[name].title, f"{rate:,}", *_cells(own[rate])] for name, own in curves.items() for rate in own],
+    )
+    _plot(curves, options.plot)
+    say(f"![Latency against load]({options.plot.name})")
+
+
+def _cells(found: Run) -> list[str]:
+    times = [percentile(found.latencies_ms, 50), percentile(found.latencies_ms, 99), percentile(found.late_ms, 99)]
+    return [f"{len(found.answers):,}", str(found.unscored), *(f"{ms:.2f}" for ms in times), f"{found.cpu_share:.0%}"]
+
+
+def _plot(curves: Curves, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for panel, rank, title in zip(panels, (50, 99), ("Median", "p99"), strict=True):
+        for name, runs in curves.items():
+            latencies = [percentile(found.latencies_ms, rank) for found in runs.values()]
+            panel.loglog(list(runs), latencies, marker="o", label=ENTRANTS[name].title.replace("`", ""))
+        panel.set(title=title, xlabel="one-row requests a second, Poisson arrivals")
+        panel.grid(which="both", alpha=0.2)
+        panel.xaxis.set_major_formatter("{x:,g}")
+        panel.yaxis.set_major_formatter("{x:,g}")
+    panels[0].set_ylabel("latency, ms")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path)

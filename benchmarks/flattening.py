@@ -1,0 +1,61 @@
+"""Request bodies into the flat arrays of one batch, as a peer's author would write it with speed in mind."""
+
+from itertools import chain
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from benchmarks.workloads import DENSE, DENSE_WIDTH, Document
+
+
+class Flat(NamedTuple):
+    dense: np.ndarray  # (rows, DENSE_WIDTH)
+    values: np.ndarray  # (ids,), key by key
+    lengths: np.ndarray  # (keys * rows,)
+
+
+def is_json(body: bytes) -> bool:
+    return body.startswith(b"{")
+
+
+def parse(body: bytes) -> Document:
+    return (msgspec.json if is_json(body) else msgspec.msgpack).decode(body)
+
+
+def row_count(document: Document) -> int:
+    return len(document.get("instances") or _column(next(iter(document["inputs"].values()))))
+
+
+def flatten(keys: tuple[str, ...], documents: list[Document]) -> Flat:
+    """The documents are all by row, or all by column."""
+    return (_by_row if "instances" in documents[0] else _by_column)(keys, documents)
+
+
+def _by_row(keys: tuple[str, ...], documents: list[Document]) -> Flat:
+    rows = [row for document in documents for row in document["instances"]]
+    bags = [row.get(key, ()) for key in keys for row in rows]
+    return Flat(
+        np.array([row[DENSE] for row in rows], np.float32),
+        np.fromiter(chain.from_iterable(bags), np.int64),
+        np.fromiter(map(len, bags), np.int32, len(bags)),
+    )
+
+
+def _by_column(keys: tuple[str, ...], documents: list[Document]) -> Flat:
+    counted = [(document, row_count(document)) for document in documents]
+    dense = [_expanded(document, DENSE, rows) for document, rows in counted]
+    columns = [(_expanded(document, key, rows), rows) for key in keys for document, rows in counted]
+    return Flat(
+        np.concatenate(dense, dtype=np.float32).reshape(-1, DENSE_WIDTH),
+        np.concatenate([ids for ids, _ in columns]),
+        np.repeat(np.array([len(ids) // rows for ids, rows in columns], np.int32), [rows for _, rows in columns]),
+    )
+
+
+def _expanded(document: Document, key: str, rows: int) -> np.ndarray:
+    return _column(document["inputs"][key]) if key in document["inputs"] else np.tile(document["shared"][key], rows)
+
+
+def _column(column: Document | list[int]) -> np.ndarray:
+    return np.frombuffer(column["data"], column["dtype"]) if isinstance(column, dict) else np.array(column)

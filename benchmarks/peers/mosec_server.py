@@ -1,0 +1,33 @@
+"""Mosec with one batching stage. A stage for decoding would only add a hop on so few cores."""
+
+import os
+
+os.environ.update(
+    MOSEC_ADDRESS="127.0.0.1", MOSEC_PORT=os.environ["BENCHMARK_PORT"], MOSEC_TIMEOUT="60000", MOSEC_LOG_LEVEL="warning"
+)
+
+from mosec import Server, Worker
+
+from benchmarks.peers import BATCH, WORKERS
+from benchmarks.peers.scoring import Scorer
+
+
+class Inference(Worker):
+    def __init__(self) -> None:
+        super().__init__()
+        self._scorer = Scorer()
+
+    def deserialize(self, data: bytes) -> bytes:
+        return data
+
+    def forward(self, data: list[bytes]) -> list[bytes]:
+        return self._scorer.answer(data)
+
+    def serialize(self, data: bytes) -> bytes:
+        return data
+
+
+if __name__ == "__main__":
+    server = Server()
+    server.append_worker(Inference, num=WORKERS, max_batch_size=BATCH, max_wait_time=1, route="/predict")
+    server.run()

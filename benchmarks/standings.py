@@ -1,0 +1,83 @@
+"""One workload's figures, and serrate's ratios beside its targets."""
+
+from statistics import median
+
+from benchmarks.entrants import ENTRANTS, Figures
+from benchmarks.machine import Limits
+from benchmarks.memory import ALLOWANCE, MB
+from benchmarks.report import say, spread, table, verdict
+from benchmarks.servers import Serrate
+from benchmarks.workloads import Workload
+
+LATENCY_MUST, LATENCY_AIM = 6, 10
+MATRIX_AIM = 0.8
+
+
+def show(workload: Workload, figures: dict[str, Figures], limits: Limits) -> None:
+    say(f"{workload.description}.")
+    header = ["server", "workers", "median ms, 1 connection", "p99 ms, 1 connection"]
+    header += [f"requests/s, {workload.connections} connections", f"requests/s, p99 under {workload.p99_limit_ms} ms"]
+    header += ["its p99 ms", "memory MB", "of matrix limit", "of memory limit"]
+    table(header, [[ENTRANTS[name].title, *_cells(own, limits)] for name, own in figures.items()])
+    ours = {name: own for name, own in figures.items() if isinstance(own.server, Serrate)}
+    peers = {name: own for name, own in figures.items() if ENTRANTS[name].eager}
+    if ours and peers:
+        rows = [[ENTRANTS[name].title, *row] for name, own in ours.items() for row in _ratios(own, peers, limits)]
+        table(["server", "measure", "best peer", "ratio", "must", "aim"], rows)
+    if "serrate" in figures:
+        _beside_the_route_and_the_budget(figures["serrate"], figures.get("fastapi"))
+
+
+def _cells(own: Figures, limits: Limits) -> list[str]:
+    facts, p99 = own.server.model.facts[own.workload.name], median(sample.p99_ms for sample in own.limited)
+    return [
+        str(own.workers or "default"),
+        spread([sample.median_ms for sample in own.single], ".2f"),
+        f"{median(sample.p99_ms for sample in own.single):.2f}",
+        spread([sample.per_second for sample in own.busy], ",.0f"),
+        spread([sample.per_second for sample in own.limited], ",.0f"),
+        f"{p99:.0f}" + (", past the limit" if p99 > own.workload.p99_limit_ms else ""),
+        f"{own.server.memory().alone / MB:,.0f}",
+        f"{_matrix_share(own, limits):.1%}",
+        f"{own.limited_rate * facts['table_bytes'] / limits.bytes:.1%}",
+    ]
+
+
+def _matrix_share(own: Figures, limits: Limits) -> float:
+    return own.limited_rate * own.server.model.facts[own.workload.name]["flops"] / limits.flops
+
+
+def _ratios(own: Figures, peers: dict[str, Figures], limits: Limits) -> list[list[str]]:
+    workload, fastest = own.workload, max(peers, key=lambda name: peers[name].limited_rate)
+    ratio = own.limited_rate / peers[fastest].limited_rate
+    if workload.aim is None:
+        aim = f"{MATRIX_AIM:.0%} of the matrix limit: {verdict(_matrix_share(own, limits) >= MATRIX_AIM)}"
+    else:
+        aim = _target(ratio, workload.aim)
+    rows = [["requests/s under the limit", ENTRANTS[fastest].title, f"{ratio:.2f}", _target(ratio, workload.must), aim]]
+    if workload.name == "point":
+        quickest = min(peers, key=lambda name: peers[name].median_ms)
+        ratio = peers[quickest].median_ms / own.median_ms
+        targets = [_target(ratio, LATENCY_MUST), _target(ratio, LATENCY_AIM)]
+        rows.append(["median latency, times lower", ENTRANTS[quickest].title, f"{ratio:.2f}", *targets])
+    return rows
+
+
+def _target(ratio: float, least: float) -> str:
+    return f"{least:g}: {verdict(ratio >= least)}"
+
+
+def _beside_the_route_and_the_budget(own: Figures, route: Figures | None) -> None:
+    if route:
+        say(
+            f"Beside the FastAPI route, default serrate has a median {route.median_ms / own.median_ms:.1f} times lower "
+            f"at one connection, and {own.busy_rate / route.busy_rate:.1f} times the requests a second at "
+            f"{own.workload.connections}."
+        )
+    memory, weights = own.server.memory(), own.server.model.facts["weight_bytes"]
+    say(
+        f"Default serrate (compiled engine: {own.server.engine().get('compiled', 'none')}) has a summed PSS of "
+        f"{memory.alone / MB:,.0f} MB and a summed RSS of {memory.rss / MB:,.0f} MB. Its summed peak RSS is "
+        f"{memory.peak_rss / MB:,.0f} MB, against {weights / MB:,.0f} MB of weights + {ALLOWANCE / MB:.0f} MB: "
+        f"{verdict(memory.peak_rss <= weights + ALLOWANCE)}."
+    )
