@@ -40,12 +40,11 @@ def test_an_unknown_name_or_version_is_told_briefly_what_there_is(catalogue, ask
         catalogue.resolve(*asked)
 
 
-def test_draining_fails_readiness_and_new_requests(catalogue):
+def test_draining_fails_readiness_but_a_request_that_was_on_its_way_is_served(catalogue):
     assert not catalogue.not_ready
-    catalogue.closed = True
+    catalogue.draining = True
     assert "shutting down" in catalogue.not_ready
-    with pytest.raises(NotReady, match="shutting down"):
-        catalogue.resolve()
+    assert catalogue.resolve().name == "ads"
 
 
 def test_a_request_that_names_no_model_is_not_guessed_at_even_where_only_one_of_two_loaded():

@@ -58,7 +58,9 @@ class Budget:
 
     def halve(self, rows: int, ids: int, now: float) -> None:
         """A batch of that size found no memory."""
-        self._in_memory, self._short_of_memory_at = (max(1, rows // 2), max(LEAST_IDS, ids // 2)), now
+        most_rows, most_ids = self._in_memory  # a piece that was cut before may be larger than these
+        self._in_memory = min(most_rows, max(1, rows // 2)), min(most_ids, max(LEAST_IDS, ids // 2))
+        self._short_of_memory_at = now
         self._settle()
 
     def recover(self, now: float) -> None:

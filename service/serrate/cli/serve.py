@@ -44,10 +44,10 @@ def serve_until_stopped(source: Path, settings: Settings) -> None:
 
 def _require_models(source: Path) -> None:
     try:
-        if not any(folder.versions for folder in scan(source).values()):
-            raise LoadError(
-                f"{source} holds no model: put an archive at {source / 'NAME/VERSION/model.pt2'}, or try --demo"
-            )
+        folders = scan(source).values()
+        if not any(folder.versions for folder in folders):
+            advice = f"{source} holds no model: put an archive at {source / 'NAME/VERSION/model.pt2'}, or try --demo"
+            raise LoadError(next((folder.error for folder in folders if folder.error), advice))
     except FileNotFoundError:
         raise LoadError(f"{source} does not exist; give a .pt2 archive or a folder of models") from None
     except OSError as error:

@@ -13,7 +13,6 @@ from serrate.errors import ConfigError
 from serrate.http.app import Metrics, create_app
 from serrate.http.connection import Connection
 from serrate.serving.catalogue import Catalogue
-from serrate.tasks import Tasks
 
 BACKLOG = 4096
 
@@ -46,22 +45,32 @@ class Server(uvicorn.Server):
             log_config=None,
             log_level="warning",
             server_header=False,
-            timeout_graceful_shutdown=settings.drain_seconds,
         )
         super().__init__(config)
         self._catalogue, self._patience, self._keep_alive = catalogue, settings.stall_seconds, keep_alive
-        self._tls, self._tasks = _tls_context(settings), Tasks()
+        self._tls, self._drain_seconds = _tls_context(settings), settings.drain_seconds
 
     def take(self, connection: socket.socket) -> None:
-        self._tasks.start(self._take(connection))
+        task = asyncio.create_task(self._take(connection))
+        self.server_state.tasks.add(task)
+        task.add_done_callback(self.server_state.tasks.discard)
 
     async def run_until_drained(self) -> None:
         await self.serve(sockets=[])
 
     def drain(self) -> None:
-        """Take no new requests, and finish the accepted ones."""
-        self._catalogue.closed = True
-        self.should_exit = True
+        """Each connection gets the answer to the request that it has sent or is about to, and is then closed."""
+        self._catalogue.draining = self.should_exit = True
+        for connection in list(self.server_state.connections):
+            connection.shutdown()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn's own would not wait for a connection that is still being handed over, or shaking hands."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._drain_seconds):
+                await asyncio.sleep(0.1)
+                while self.server_state.connections or self.server_state.tasks:
+                    await asyncio.sleep(0.05)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -69,13 +78,15 @@ class Server(uvicorn.Server):
         yield
 
     async def _take(self, connection: socket.socket) -> None:
-        def protocol() -> Connection:
-            return Connection(self._app, self.server_state, self._patience, self._keep_alive and not self.should_exit)
-
+        protocol = Connection(self._app, self.server_state, self._patience, self._keep_alive and not self.should_exit)
         handshake = self._patience if self._tls else None
         with suppress(OSError):  # the caller left, or failed the handshake
             loop = asyncio.get_running_loop()
-            await loop.connect_accepted_socket(protocol, connection, ssl=self._tls, ssl_handshake_timeout=handshake)
+            await loop.connect_accepted_socket(
+                lambda: protocol, connection, ssl=self._tls, ssl_handshake_timeout=handshake
+            )
+            if self.should_exit:
+                protocol.shutdown()
 
 
 def _tls_context(settings: Settings) -> ssl.SSLContext | None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from serrate.processes.channel import Channel
 from serrate.processes.layout import Seat
-from serrate.processes.messages import Start, Status, Stop
+from serrate.processes.messages import Poll, Start, Status, Stop
 from serrate.processes.restarts import Restarts
 from serrate.telemetry.metrics import Snapshot, add_up, counters_of
 
@@ -33,12 +33,21 @@ class Child:
         """What earlier processes in this seat had counted when last heard from."""
         self._channel = Channel(self._hear)
         self._sockets: socket.socket | None = None
-        self._heard: float | None = None  # only once it has been ready: importing torch can silence it for long
+        self._has_served = False
+        self._silence: float | None = None  # counted only once it has been ready: importing torch can take long
         self._stopping = asyncio.Event()
 
     @property
+    def pid(self) -> int | None:
+        return process.pid if (process := self.process) else None
+
+    @property
+    def reachable(self) -> bool:
+        return self._sockets is not None
+
+    @property
     def not_ready(self) -> str | None:
-        if self._silence() > min(SUSPECT_AFTER_SECONDS, self.seat.settings.hang_seconds / 2):
+        if (self._silence or 0) > min(SUSPECT_AFTER_SECONDS, self.seat.settings.hang_seconds / 2):
             return f"{self.seat.name} has stopped answering"
         return self.status.not_ready
 
@@ -54,11 +63,14 @@ class Child:
     async def keep_running(self, on_start: Callable[["Child"], None]) -> None:
         """Returns once it has been told to stop, and has."""
         while not self._stopping.is_set():
-            code = await self._run(on_start)
+            try:
+                fate = f"ended with status {await self._run(on_start)}"
+            except OSError as error:
+                fate = f"could not start ({error.strerror})"
             self.legacy = add_up([self.legacy, counters_of(self.status.snapshot)])
             self.status = Status(0, f"{self.seat.name} stopped, and is being restarted", {})
             if not self._stopping.is_set():
-                log.error("%s ended with status %s, and is being restarted", self.seat.name, code)
+                log.error("%s %s, and is being restarted", self.seat.name, fate)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._stopping.wait(), self.restarts.note_exit())
 
@@ -71,10 +83,15 @@ class Child:
             if self.process:
                 self.process.kill()
 
-    def kill_if_hung(self) -> None:
-        if self._silence() > self.seat.settings.hang_seconds:
+    def poll(self, seconds_since_last: float) -> None:
+        """Kills a child that has hung. Silence is counted in polls, so that a paused supervisor blames nobody."""
+        self.send(Poll(0))
+        if self._silence is None:
+            return
+        self._silence += seconds_since_last
+        if self._silence > self.seat.settings.hang_seconds:
             log.error("%s has not answered for %g seconds", self.seat.name, self.seat.settings.hang_seconds)
-            self._heard = None
+            self._silence = None
             self.status = Status(0, f"{self.seat.name} hung, and is being restarted", self.status.snapshot)
             self.kill()
 
@@ -90,16 +107,18 @@ class Child:
                     start_new_session=True,
                 )
             sockets.setblocking(False)
-            self._sockets, self._channel = sockets, Channel(self._hear)
-            await self._channel.open(messages)
-            self.send(Start(self.seat.name, self.seat.role, self._source, self.seat.settings))
+            channel = Channel(self._hear)
+            await channel.open(messages)
+            # Nothing is awaited from here to `on_start`, so `Start` comes first, and no pair is linked twice.
+            self._sockets, self._channel = sockets, channel
+            self.send(Start(self.seat.name, self.seat.role, self._source, self.seat.settings, self._has_served))
             if self._stopping.is_set():
                 self.stop()
             on_start(self)
             code = await self.process.wait()
             await asyncio.sleep(0.01)  # its last words may still be on their way
             self._channel.close()
-            self._sockets = self._heard = self.process = None
+            self._sockets = self._silence = self.process = None
         return code
 
     def _hear(self, message: Any) -> None:
@@ -107,9 +126,7 @@ class Child:
             self.status, self.answered = message, max(self.answered, message.number)
             if not message.not_ready:
                 self.restarts.note_ready(monotonic())
-            if self._heard or not message.not_ready:
-                self._heard = monotonic()
+                self._has_served = True
+            if self._silence is not None or not message.not_ready:
+                self._silence = 0.0
         self._on_message(self, message)
-
-    def _silence(self) -> float:
-        return monotonic() - self._heard if self._heard else 0.0

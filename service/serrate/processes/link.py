@@ -17,7 +17,7 @@ import numpy as np
 
 from serrate.batching.scheduler import Scored
 from serrate.config import Settings
-from serrate.errors import NotReady, RequestError
+from serrate.errors import ModelError, NotReady, RequestError
 from serrate.processes.channel import Channel
 from serrate.rows import Array, Column, Rows
 from serrate.serving.catalogue import Catalogue, Problem
@@ -75,6 +75,8 @@ class EngineEnd:
             answer = [(name, _pack(values), _pack(lengths)) for name, (values, lengths) in scores.items()], *seconds
         except RequestError as error:
             answer = error
+        except Exception as error:  # unanswered, the caller would wait for ever
+            answer = ModelError(f"the engine failed on this request: {type(error).__name__}")
         del self._running[number]
         self._channel.send((number, answer, model.scheduler.wait))
 

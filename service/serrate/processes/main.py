@@ -43,6 +43,7 @@ class Process:
         await self._stop.wait()
         if self._server:
             self._server.drain()
+            self._report(0)  # so that it is dealt no more connections
             await self._serving
         self._report(0)
         self._exit(1 if self._catalogue.fault and self._role != "front" else 0)
@@ -57,16 +58,17 @@ class Process:
             self._server = Server(self._catalogue, settings, self._metrics)
             self._serving = asyncio.create_task(self._server.run_until_drained())
         if start.role != "front":
-            self._tasks.start(self._follow(Follower(start.source, settings, self._catalogue)))
+            self._tasks.start(self._follow(start))
         # A service manager may signal every process at once. Engines wait for their fronts to finish.
         loop.add_signal_handler(signal.SIGTERM, self._stop.set if self._server else lambda: None)
         self._sockets.setblocking(False)
         loop.add_reader(self._sockets, self._take_socket)
         gc.freeze()
 
-    async def _follow(self, follower: Follower) -> None:
+    async def _follow(self, start: Start) -> None:
         try:
-            await follower.run()
+            follower = Follower(start.source, start.settings, self._catalogue)
+            await follower.run(must_serve=start.has_served or start.source.is_file())
         except SerrateError as error:
             self._channel.send(CannotStart(str(error)))
         except Exception as error:
@@ -89,7 +91,7 @@ class Process:
                 self._stop.set()
 
     def _on_change(self) -> None:
-        self._channel.send(Serving([model.card for model in self._catalogue]))
+        self._channel.send(Serving([model.card for model in self._catalogue], self._catalogue.problems))
         self._report(0)
 
     def _report(self, number: int) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from serrate.config import Settings
+from serrate.serving.catalogue import Problem
 from serrate.serving.model import Card
 from serrate.telemetry.metrics import Snapshot
 
@@ -21,6 +22,8 @@ class Start:
     role: Role
     source: Path
     settings: Settings
+    has_served: bool
+    """An earlier process in this seat was ready, so one that can load nothing has failed."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,10 @@ class Status:
 
 @dataclass(frozen=True)
 class Serving:
-    """The models with which a child first became ready."""
+    """A child's models, whenever they change."""
 
     cards: list[Card]
+    problems: list[Problem]
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,13 @@ from serrate.config import Settings
 from serrate.errors import LoadError
 from serrate.http.server import Server
 from serrate.processes.child import Child
+from serrate.processes.door import Door
 from serrate.processes.layout import Seat
 from serrate.processes.messages import CALLER, LINK, CannotStart, Health, Poll, Scrape, Serving, Status
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Card
 from serrate.tasks import Tasks
-from serrate.telemetry.metrics import add_up
+from serrate.telemetry.metrics import Snapshot, add_up
 from serrate.telemetry.prometheus import exposition
 from serrate.telemetry.usage import usage_of
 
@@ -56,19 +57,16 @@ class Supervisor:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         on_listening()
         running = {child: asyncio.create_task(child.keep_running(self._link)) for child in self._children}
-        serving, dealing = (
-            asyncio.create_task(self._server.run_until_drained()),
-            asyncio.create_task(self._deal(listener)),
-        )
+        serving, door = asyncio.create_task(self._server.run_until_drained()), Door(listener)
+        dealing = asyncio.create_task(self._deal(door))
         self._tasks.start(self._watch())
         await self._stopping.wait()
 
         self._tell_health()
         if self._ever_ready:
             await asyncio.sleep(self._settings.lame_duck_seconds)
-        dealing.cancel()
-        await asyncio.wait([dealing])
-        listener.close()
+        door.close()
+        await dealing
         self._server.drain()
         for group in filter(None, (self._fronts, self._engines)):  # engines outlive the fronts that feed them
             for child in group:
@@ -87,17 +85,10 @@ class Supervisor:
                 child.kill()
         self._stopping.set()
 
-    async def _deal(self, listener: socket.socket) -> None:
+    async def _deal(self, door: Door) -> None:
         """In turn, since connections that are kept alive would otherwise crowd on the quickest child."""
-        listener.setblocking(False)
-        while True:
-            try:
-                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError as error:
-                log.error("can't accept a connection: %s", error.strerror)
-                await asyncio.sleep(0.1)
-                continue
-            while ready := [child for child in self._fronts if not child.not_ready and self._started()]:
+        async for connection in door.arrivals():
+            while ready := self._ready_fronts():
                 if ready[next(self._turns) % len(ready)].hand(CALLER, connection):
                     connection.close()
                     break
@@ -105,19 +96,18 @@ class Supervisor:
             else:
                 self._server.take(connection)
 
-    def _started(self) -> bool:
+    def _ready_fronts(self) -> list[Child]:
         """The first connections wait for every child, or they would all stay with the first for good."""
-        return self._announced or any(child.restarts.total for child in self._children)
+        if not self._announced and not any(child.restarts.total for child in self._children):
+            return []
+        down = {engine.seat.name for engine in self._engines if engine.not_ready}
+        return [front for front in self._fronts if not front.not_ready and front.seat.engine not in down]
 
     def _link(self, started: Child) -> None:
         """Join a child that has just started to its engine, or to its fronts."""
         for front, engine in itertools.product(self._fronts, self._engines):
-            if (
-                front.seat.engine == engine.seat.name
-                and started in (front, engine)
-                and front.process
-                and engine.process
-            ):
+            paired = front.seat.engine == engine.seat.name
+            if paired and started in (front, engine) and front.reachable and engine.reachable:
                 for child, end in zip((front, engine), socket.socketpair(), strict=True):
                     with end:
                         child.hand(LINK, end)
@@ -129,8 +119,8 @@ class Supervisor:
                 self._ever_ready |= not message.not_ready
                 self._news.set()
                 self._tell_health()
-            case Serving(cards):
-                self._cards = cards
+            case Serving(cards, problems):
+                self._cards, self._catalogue.problems = cards or self._cards, problems
             case Scrape(number):
                 self._tasks.start(self._answer_scrape(child, number))
             case CannotStart(reason) if self._ever_ready:
@@ -140,17 +130,17 @@ class Supervisor:
                 self._stopping.set()
                 for each in self._children:
                     each.stop()
-        if not self._announced and not self._stopping.is_set() and not any(c.not_ready for c in self._fronts):
+        if not self._announced and not self._stopping.is_set() and not any(c.not_ready for c in self._children):
             self._announced = True
             self._on_ready(self._cards)
 
     async def _watch(self) -> None:
+        seconds = min(POLL_SECONDS, self._settings.hang_seconds / 5)
         while True:
             for child in self._children:
-                child.kill_if_hung()
-                child.send(Poll(0))
+                child.poll(seconds)
             self._tell_health()
-            await asyncio.sleep(min(POLL_SECONDS, self._settings.hang_seconds / 5))
+            await asyncio.sleep(seconds)
 
     def _tell_health(self) -> None:
         groups = filter(None, (self._engines, self._fronts))
@@ -180,9 +170,13 @@ class Supervisor:
                 while any(child.process and child.answered < number for child in asked):
                     self._news.clear()
                     await self._news.wait()
-        snapshots = [self._catalogue.snapshot(), usage_of("supervisor", os.getpid(), 0)]
+        snapshots = [*await asyncio.to_thread(self._usage), self._catalogue.snapshot()]
         for child in self._children:
-            usage = usage_of(child.seat.name, child.process.pid if child.process else None, child.restarts.total)
-            snapshots += [child.status.snapshot, child.legacy, usage]
-        ready = not self._stopping.is_set() and self._started() and not all(c.not_ready for c in self._fronts)
+            snapshots += [child.status.snapshot, child.legacy]
+        ready = not self._stopping.is_set() and bool(self._ready_fronts())
         return exposition(add_up([*snapshots, {("serrate_ready",): [ready]}]))
+
+    def _usage(self) -> list[Snapshot]:
+        """Slow for large models, since the kernel walks every mapped page."""
+        usage = [usage_of(child.seat.name, child.pid, child.restarts.total) for child in self._children]
+        return [usage_of("supervisor", os.getpid(), 0), *usage]

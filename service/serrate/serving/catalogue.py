@@ -34,7 +34,8 @@ class Catalogue:
         self.leaving: str | None = None
         """Why readiness fails although requests are still taken."""
         self.not_live: str | None = None
-        self.closed = False
+        self.draining = False
+        """Its process takes no new connections, but still answers those that it has."""
         self.watchers: list[Callable[[], None]] = []
         self.unrouted = RequestMetrics()
         """Counts the requests that reached no model."""
@@ -67,8 +68,8 @@ class Catalogue:
         return self._shares[model.name][model]
 
     def resolve(self, name: str | None = None, version: str | None = None) -> Model:
-        if self.closed or self.unavailable:
-            raise NotReady(self.not_ready or "")
+        if self.unavailable:
+            raise NotReady(self.unavailable)
         name = name or self.default or self._only_name()
         shares = self._shares.get(name)
         if shares is None:
@@ -88,7 +89,7 @@ class Catalogue:
 
     @property
     def not_ready(self) -> str | None:
-        return self.fault or ("the server is shutting down" if self.closed else self.unavailable)
+        return self.fault or ("the server is shutting down" if self.draining else self.unavailable)
 
     def snapshot(self) -> Snapshot:
         now, present = monotonic(), {(model.name, model.version) for model in self}
@@ -119,7 +120,9 @@ class Catalogue:
         model.close()
         _, earlier = self._retired.get((model.name, model.version), (0, {}))
         counts = add_up([earlier, model.metrics.snapshot()])
-        self._retired[model.name, model.version] = monotonic() + KEEP_COUNTS_SECONDS, counts
+        # Rounded, so that all workers forget at once: a sum that fell by one worker's part would read as a reset.
+        forget_at = (monotonic() // KEEP_COUNTS_SECONDS + 2) * KEEP_COUNTS_SECONDS
+        self._retired[model.name, model.version] = forget_at, counts
         del model
         await asyncio.sleep(0.1)  # for its threads to end
         await asyncio.to_thread(release_memory)

@@ -20,6 +20,10 @@ class Version:
     archive: Path
     stamp: Stamp
 
+    @property
+    def bytes(self) -> int:
+        return sum(size for name, size, _ in self.stamp if name == self.archive.name)
+
 
 @dataclass(frozen=True)
 class Folder:
@@ -28,18 +32,23 @@ class Folder:
     versions: dict[str, Version] = field(default_factory=dict)
     policy: Path | None = None
     policy_stamp: Stamp = ()
+    error: str | None = None
+    """Why it can't be read."""
 
 
 def scan(source: Path) -> dict[str, Folder]:
-    """The models in a repository or a lone archive, by name. Raises `OSError` where a folder can't be listed."""
+    """The models in a repository or a lone archive, by name. Raises `OSError` where `source` can't be listed."""
     if source.is_file():
         return {name_of(source): _lone(source)}
     models = {}
     for entry in _entries(source):
         if entry.is_dir():
-            folder = _folder(entry)
-            if folder.versions or folder.policy or not _entries(entry):
-                models[entry.name] = folder
+            try:
+                folder = _folder(entry)
+                if folder.versions or folder.policy or not _entries(entry):
+                    models[entry.name] = folder
+            except OSError as error:
+                models[entry.name] = Folder(error=f"can't read {error.filename}: {error.strerror}")
         elif entry.suffix == ".pt2":
             models.setdefault(name_of(entry), _lone(entry))
     return models
@@ -47,14 +56,19 @@ def scan(source: Path) -> dict[str, Folder]:
 
 def _folder(path: Path) -> Folder:
     versions = {
-        entry.name: Version(entry / ARCHIVE, _stamp(_entries(entry)))
-        for entry in _entries(path)
-        if _VERSION.fullmatch(entry.name) and entry.is_dir()
+        entry.name: _version(entry) for entry in _entries(path) if _VERSION.fullmatch(entry.name) and entry.is_dir()
     }
     if not versions and (path / ARCHIVE).exists():
         return _lone(path / ARCHIVE)
     stamp = _stamp([path / POLICY])
     return Folder(versions, path / POLICY if stamp else None, stamp)
+
+
+def _version(path: Path) -> Version:
+    try:
+        return Version(path / ARCHIVE, _stamp(_entries(path)))
+    except OSError:  # loading it will say why, and the other versions are not held up
+        return Version(path / ARCHIVE, ())
 
 
 def _lone(archive: Path) -> Folder:

@@ -1,10 +1,14 @@
-"""Which versions of a model should serve. Pure logic."""
+"""Which versions of a model should serve."""
 
 import math
 import re
 from collections.abc import Collection
+from pathlib import Path
 
 import msgspec
+
+from serrate.errors import ConfigError
+from serrate.tomlfile import read_text, read_toml
 
 
 class Policy(msgspec.Struct, frozen=True):
@@ -20,14 +24,29 @@ class Policy(msgspec.Struct, frozen=True):
         if not 0 < sum(weights) < math.inf or min(weights) < 0:
             raise ValueError("weights must be 0 or more, and not all 0")
 
+    @property
+    def names_versions(self) -> bool:
+        return self.pin is not None or self.weights is not None
 
-def wanted(policy: Policy, usable: Collection[str]) -> dict[str, float]:
-    """Each version that should serve, with its share of the traffic. `usable` have not failed to load."""
+
+def read_policy(path: Path | None) -> Policy:
+    if path is None:
+        return Policy()
+    if not read_text(path).strip():  # a write that failed must not undo a rollback
+        raise ConfigError(f"{path} is empty; give pin or weights, or delete it to serve the newest version")
+    try:
+        return read_toml(path, Policy)
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def plans(policy: Policy, present: Collection[str]) -> list[dict[str, float]]:
+    """What to try, best first. A plan gives each of its versions a share of the traffic."""
     if policy.pin is not None:
-        return {str(policy.pin): 1.0}
+        return [{str(policy.pin): 1.0}]
     if policy.weights is not None:
-        return {version: weight / sum(policy.weights.values()) for version, weight in policy.weights.items()}
-    return {max(usable, key=_age): 1.0} if usable else {}
+        return [{version: weight / sum(policy.weights.values()) for version, weight in policy.weights.items()}]
+    return [{version: 1.0} for version in sorted(present, key=_age, reverse=True)]
 
 
 def settled(wanted: dict[str, float], loaded: Collection[str], serving: dict[str, float]) -> dict[str, float]:
