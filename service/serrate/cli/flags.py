@@ -1,6 +1,7 @@
 """A flag, an environment variable and a config key for each setting. They win over each other in that order."""
 
 import inspect
+import os
 from collections.abc import Callable, Collection
 from dataclasses import Field, fields
 from functools import wraps
@@ -19,6 +20,8 @@ Command: TypeAlias = Callable[..., None]
 LOADING = ("device", "cache_dir", "import_", "out_of_range")
 SCORING = (*LOADING, "threads", "max_body_bytes", "max_rows", "max_ids", "max_depth", "batch_rows", "batch_ids")
 EVERYTHING = tuple(field.name for field in fields(Settings))
+
+_AS_WRITTEN: dict[Any, Any] = {Path | None: str, tuple[str, ...]: tuple[str, ...] | str}  # in a config file
 
 _CONFIG = inspect.Parameter(
     "config",
@@ -72,14 +75,15 @@ def _option(field: Field[Any]) -> inspect.Parameter:
 def read_config(path: Path) -> dict[str, Any]:
     """The settings that the file gives. Its paths count from its own folder."""
     declared = {key_of(field.name): field for field in fields(Settings)}
-    paths = {key for key, field in declared.items() if field.type == Path | None}
-    kinds = [(key, str if key in paths else field.type, None) for key, field in declared.items()]
+    kinds = [(key, _AS_WRITTEN.get(field.type, field.type), None) for key, field in declared.items()]
     given = msgspec.structs.asdict(read_toml(path, msgspec.defstruct("Config", kinds)))
     values = {}
     for key, value in given.items():
+        field = declared[key]
+        if problem := out_of_bounds(field, value):
+            raise mistake(path, (key,), problem)
+        if isinstance(value, str) and field.type in _AS_WRITTEN:
+            value = (value,) if field.type == tuple[str, ...] else path.parent / os.path.expanduser(value)  # noqa: PTH111
         if value is not None:
-            name = declared[key].name
-            values[name] = path.parent / value if key in paths else value
-            if problem := out_of_bounds(declared[key], value):
-                raise mistake(path, (key,), problem)
+            values[field.name] = value
     return values
