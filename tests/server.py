@@ -6,10 +6,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 PYTHON = os.environ.get("SERRATE_TEST_PYTHON") or sys.executable
@@ -44,6 +45,24 @@ class Server:
         reply = self.client.post("/predict", json=body)
         assert reply.status_code == 200, reply.text
         return reply.json()["outputs"]
+
+    def status(self, path):
+        """Asks on a new connection, as a probe does."""
+        return httpx.get(self.url + path, timeout=60, trust_env=False, verify=False).status_code
+
+    def children(self):
+        """Its living processes, by name."""
+        found = {}
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.Error, IndexError):
+                found[child.cmdline()[-3]] = child
+        return found
+
+    def versions(self):
+        """The share of each version that serves, and the error of each that can't."""
+        page = self.client.get("/models").json()
+        shares = {model["version"]: model["traffic_share"] for model in page["models"]}
+        return shares, {problem["version"]: problem["error"] for problem in page["problems"]}
 
     def metric(self, name, **labels):
         """The sum of the samples called `name` that have these labels."""

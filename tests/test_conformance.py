@@ -16,8 +16,8 @@ SLOW = [
 ]
 
 
-def check(script, *arguments):
-    command = shlex.join(SERRATE) + " serve {model} --port {port}"
+def check(script, *arguments, flags=""):
+    command = shlex.join(SERRATE) + " serve {model} --port {port} " + flags
     words = [sys.executable, "-B", shared("conformance", script), *arguments, "--command", command]
     result = subprocess.run(words, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -26,6 +26,15 @@ def check(script, *arguments):
 @pytest.mark.parametrize("export", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
 def test_the_server_keeps_the_wire_contract(export):
     check("check.py", export)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("export", "flags"),
+    [("ir_vbe", "--layout split"), ("jagged_output", "--layout split --workers 2"), ("ir_dlrm", "--workers 2")],
+)
+def test_every_layout_keeps_the_wire_contract(export, flags):
+    check("check.py", export, flags=flags)
 
 
 @pytest.mark.slow

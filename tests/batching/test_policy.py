@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from serrate.batching.cost import Costs
-from serrate.batching.pieces import Budget
-from serrate.batching.policy import Queue
+from serrate.batching.pieces import RECOVER_SECONDS, Budget
+from serrate.batching.policy import PIECES_AHEAD, Queue
 from serrate.config import Settings
 from serrate.errors import InvalidRequest, Overloaded, TooLarge
 from serrate.signature import IdCount
@@ -146,6 +146,31 @@ def test_a_retried_piece_runs_first_and_by_itself():
     line.add("c", 1)
     line.queue.retry_alone("a", turn.pieces[:1], math.inf)
     assert line.batches() == ["a1", "b1 c1"]
+
+
+def test_the_work_ahead_follows_the_queue_and_counts_only_the_first_pieces_of_a_huge_request():
+    line = Line()
+    line.add("a", 2, history=3)
+    line.add("b", 800)
+    line.add("c", 1, deadline=5, history=4)
+    assert (line.queue.rows, line.queue.ids) == (2 + PIECES_AHEAD * 8 + 1, 10)
+    turn = line.queue.next_turn(0)
+    assert (line.queue.rows, line.queue.ids) == (PIECES_AHEAD * 8 + 1, 4)
+    line.queue.retry_alone("a", turn.pieces, math.inf)
+    line.queue.withdraw("b")
+    assert (line.queue.rows, line.queue.ids) == (3, 10)
+    line.batches(now=6)
+    assert (line.queue.rows, line.queue.ids) == (0, 0)
+
+
+def test_a_budget_that_lacked_memory_only_shrinks_until_it_recovers():
+    budget = Line(rows=64).budget
+    budget.halve(16, 0, now=0)
+    budget.halve(64, 0, now=10)
+    budget.recover(now=10 + RECOVER_SECONDS)
+    assert budget.rows == 8
+    budget.recover(now=11 + RECOVER_SECONDS)
+    assert budget.rows == 64
 
 
 def test_a_batch_is_expected_to_cost_what_others_of_its_size_did():

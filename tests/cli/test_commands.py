@@ -60,7 +60,7 @@ def test_names_from_an_archive_reach_the_terminal_as_text():
     model = Model.around(
         Card(name, "1", signature, replace(REPORT, warnings=(name,))), ToyEngine(signature), Settings()
     )
-    for page in (inspection(model), summary(model, "http://localhost", 1.0)):
+    for page in (inspection(model), summary([model.card], "http://localhost", 1.0, [], Settings())):
         assert page.count(r"\x1b[2J\x9b\n\u202e") == 3
         assert page.replace("\n", "").isprintable()
 

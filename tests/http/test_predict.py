@@ -11,7 +11,7 @@ import pytest
 
 from serrate.errors import RequestError
 from serrate.http.status import STATUS
-from tests.http.gated import FAIL, HOLD, LOSE, gated
+from tests.http.gated import CROWD, FAIL, HOLD, ROWS_THAT_FIT, gated
 
 BODY_LIMIT = 300_000
 
@@ -170,11 +170,12 @@ def test_metrics_count_what_happened_and_hold_no_callers_text(server):
     assert "chosen-by-the-caller" not in server.client.get("/metrics").text
 
 
-def test_a_lost_device_fails_readiness(tmp_path):
+def test_a_batch_that_finds_no_memory_is_halved_until_it_fits_and_the_scores_stay_right(tmp_path):
+    xs = [CROWD if n % 3 else n for n in range(40)]
     with gated(tmp_path) as server:
-        assert refusal(server.client.post("/predict", json=row(LOSE))) == (503, "not_ready")
-        assert refusal(server.client.post("/predict", json=row(1))) == (503, "not_ready")
-        assert refusal(server.client.get("/health/ready")) == (503, "not_ready")
+        assert server.predict({"inputs": {"x": xs}})["score"] == xs
+        assert f"batches now end at {ROWS_THAT_FIT}" in server.output
+        assert server.metric("serrate_batch_rows_count") == 40 / ROWS_THAT_FIT
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])

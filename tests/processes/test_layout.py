@@ -1,0 +1,38 @@
+import pytest
+
+from serrate.config import Settings
+from serrate.processes.layout import count_gpus, lay_out
+
+
+@pytest.mark.parametrize(
+    ("settings", "cpus", "workers", "threads"),
+    [({}, 1, 1, 1), ({}, 8, 4, 1), ({}, 64, 8, 7), ({"workers": 2}, 16, 2, 7), ({"threads": 3}, 4, 2, 3)],
+)
+def test_whole_workers_share_the_cores(settings, cpus, workers, threads):
+    seats = lay_out(Settings(**settings), cpus, gpus=0)
+    assert [(seat.role, seat.settings.threads) for seat in seats] == [("worker", threads)] * workers
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "devices", "fed"),
+    [
+        ({}, 1, ["cuda:0"], [0, 0, 0, 0]),
+        ({"device": "cuda"}, 2, ["cuda:0", "cuda:1"], [0, 1, 0, 1]),
+        ({"workers": 1}, 3, ["cuda:0", "cuda:1", "cuda:2"], [0, 1, 2]),
+        ({"device": "cuda:1", "workers": 2}, 4, ["cuda:1"], [0, 0]),
+        ({"layout": "split", "device": "cpu", "workers": 2}, 4, ["cpu"], [0, 0]),
+    ],
+)
+def test_each_device_has_one_engine_and_at_least_one_front(settings, gpus, devices, fed):
+    seats = lay_out(Settings(**settings), 8, gpus)
+    assert [seat.settings.device for seat in seats if seat.role == "engine"] == devices
+    assert [seat.engine for seat in seats if seat.role != "engine"] == [f"engine-{n}" for n in fed]
+
+
+def test_whole_workers_take_the_gpus_in_turn_unless_told_to_use_the_cpu():
+    def devices(**settings):
+        return [seat.settings.device for seat in lay_out(Settings(workers=3, **settings), 8, 2)]
+
+    assert devices(layout="whole") == ["cuda:0", "cuda:1", "cuda:0"]
+    assert devices(device="cpu") == ["cpu"] * 3
+    assert count_gpus("cpu") == 0

@@ -1,0 +1,101 @@
+"""A real server that follows a repository of toy models."""
+
+import shutil
+
+import pytest
+
+from tests.http.gated import gated
+from tests.http.test_predict import row
+from tests.traffic import traffic, wait_for_more
+
+
+def ship(model, version, text="open"):
+    (model / ".new").mkdir(parents=True)
+    (model / ".new/model.pt2").write_text(text)
+    (model / ".new").rename(model / str(version))
+
+
+def following(tmp_path, *flags, **options):
+    return gated(tmp_path, "--poll-seconds", 0.05, *flags, source=tmp_path / "models", **options)
+
+
+def expect(server, shares, failed=""):
+    """Waits until these serve and those have failed, and returns the errors."""
+
+    def errors():
+        serving, problems = server.versions()
+        return serving == shares and set(problems) == set(failed) and [problems]
+
+    return server.wait_for(errors, 60)[0]
+
+
+@pytest.mark.parametrize("layout", ["whole", pytest.param("split", marks=pytest.mark.slow)])
+def test_pins_canaries_and_mistakes_in_them_lose_no_request(tmp_path, layout):
+    model = tmp_path / "models/ads"
+    policy = model / "versions.toml"
+    for version in (1, 2, 10):
+        ship(model, version)
+    with following(tmp_path, "--layout", layout) as server, traffic(server, row) as outcomes:
+        expect(server, {"10": 1})
+        policy.write_text("pin = 1")
+        expect(server, {"1": 1})
+        for text, said in [("pin = ", "not valid TOML"), ("pin = 2\nweights = {1 = 1}", "either pin or weights")]:
+            policy.write_text(text)
+            server.wait_for(lambda said=said: said in expect(server, {"1": 1}, [""])[""])
+
+        policy.write_text("[weights]\n2 = 75\n3 = 25\n10 = 0")
+        assert "not there" in expect(server, {"1": 1}, "3")["3"]
+        wait_for_more(server, outcomes, 200)
+        ship(model, 3)
+        expect(server, {"2": 0.75, "3": 0.25, "10": 0})
+        assert server.output.count("loading ads 2") == 1
+        wait_for_more(server, outcomes)
+        start = len(outcomes)
+        wait_for_more(server, outcomes, 400)
+        versions = [outcome.answer["version"] for outcome in outcomes[start:]]
+        assert set(versions) == {"2", "3"}
+        assert 0.1 < versions.count("3") / len(versions) < 0.4
+        assert server.client.post("/models/ads/versions/10/predict", json=row(1)).json()["version"] == "10"
+
+        policy.unlink()
+        expect(server, {"10": 1})
+        shutil.rmtree(model / "10")
+        expect(server, {"3": 1})
+    assert {outcome.status for outcome in outcomes} == {200}
+
+
+def test_versions_that_fail_in_any_way_are_reported_until_a_newer_one_serves(tmp_path):
+    model = tmp_path / "models/ads"
+    ship(model, 1, "broken")
+    with following(tmp_path, "--max-model-bytes", 5000, loaded=False) as server:
+        assert "is broken" in expect(server, {}, "1")["1"]
+        assert (server.status("/health/ready"), server.status("/health/live")) == (503, 200)
+        ship(model, 2)
+        expect(server, {"2": 1})
+        ship(model, 3, "strange")
+        ship(model, 4, "large" * 800)
+        errors = expect(server, {"2": 1}, "34")
+        assert "ZeroDivisionError" in errors["3"]
+        assert "needs 4 kB beside the 1.23 kB" in errors["4"]
+        assert server.metric("serrate_model_load_failed") == 2
+        assert server.output.count("can't serve version 3") == 1
+        ship(model, 5)
+        expect(server, {"5": 1})
+        assert server.metric("serrate_model_load_failed") == server.metric("serrate_process_restarts_total") == 0
+
+
+def test_models_come_and_go_but_a_lost_repository_takes_none_with_it(tmp_path):
+    def status(name):
+        return server.client.post(f"/models/{name}/predict", json=row(1)).status_code
+
+    models = tmp_path / "models"
+    ship(models / "ads", 1)
+    with following(tmp_path, "--default-model", "feed") as server:
+        ship(models / "feed", 1)
+        server.wait_for(lambda: status("feed") == 200)
+        assert server.client.post("/predict", json=row(1)).json()["model"] == "feed"
+        (models / "ads").rename(models / ".ads")
+        server.wait_for(lambda: status("ads") == 404)
+        models.rename(tmp_path / "elsewhere")
+        server.wait_for(lambda: "goes on serving" in server.output)
+        assert status("feed") == 200
