@@ -15,6 +15,12 @@ class Layout(StrEnum):
     SPLIT = "split"
 
 
+class TableDtype(StrEnum):
+    EXACT = "exact"
+    FP16 = "fp16"
+    INT8 = "int8"
+
+
 class LogFormat(StrEnum):
     TEXT = "text"
     JSON = "json"
@@ -63,7 +69,13 @@ class Settings:
         "Whether each worker runs the models (whole) or feeds an engine process (split). auto splits on GPUs.",
     )
     threads: int | None = setting(None, "Threads that one batch may use. By default the cores that are left.", least=1)
-    cache_dir: Path | None = setting(None, "Where laid-out tables are kept. By default the user's cache.")
+    cache_dir: Path | None = setting(None, "Where laid-out tables and compiled code go. By default the user's cache.")
+    compile: bool = setting(True, "Compile the graph in the background, and use that where it is quicker.")
+    cuda_graphs: bool = setting(False, "Replay the graph as CUDA graphs. This has never run on a GPU.")
+    table_dtype: TableDtype = setting(
+        TableDtype.EXACT, "How fused tables are held. Smaller ones change scores a little."
+    )
+    tables_on_host: bool = setting(False, "Keep fused tables in host memory, and only the rest on the GPU.")
     import_: tuple[str, ...] = setting((), "A module that registers operators which the model uses. Repeatable.")
     out_of_range: OutOfRange = setting(
         OutOfRange.REJECT, "What an id outside its table gets, unless the model's config file says; fallback is id 0."

@@ -28,3 +28,5 @@ class Report:
     torch_version: str
     """Of the torch that wrote the archive."""
     warnings: tuple[str, ...]
+    compiled: str = "no"
+    """For which batches compiled code runs, or why none does, or `compiling`."""

@@ -1,7 +1,7 @@
 """Requests and answers as flat arrays. Plain data: no torch, no HTTP."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,6 +28,7 @@ class Rows:
     index: Ints  # (rows, features) `index[row, f]` is a bag of feature f
     dense: tuple[Array, ...]  # (rows, *shape) each, in the order of `Signature.dense`
     shared: frozenset[str] = frozenset()  # features that the caller gave once for all rows
+    requests: list[int] | None = field(default=None, kw_only=True)  # if joined: the rows of each, which share apart
 
     def __len__(self) -> int:
         return len(self.index)
@@ -56,7 +57,7 @@ class Rows:
             self.features[bags],
             index.reshape(chosen.shape),
             tuple(array[rows] for array in self.dense),
-            self.shared,
+            frozenset() if self.requests else self.shared,
         )
 
 
@@ -77,7 +78,9 @@ def join(parts: Sequence[Rows]) -> Rows:
         return first
     first_bags = offsets_of(np.array([len(part.lengths) for part in parts]))[:-1]
     index = np.concatenate([part.index for part in parts])
-    index += first_bags.repeat([len(part.index) for part in parts])[:, None]
+    counts = [len(part.index) for part in parts]
+    index += first_bags.repeat(counts)[:, None]
+    shared = first.shared and first.shared.intersection(*[() if part.requests else part.shared for part in parts])
     return Rows(
         np.concatenate([part.values for part in parts]),
         None if first.weights is None else np.concatenate([p.weights for p in parts if p.weights is not None]),
@@ -85,6 +88,8 @@ def join(parts: Sequence[Rows]) -> Rows:
         np.concatenate([part.features for part in parts]),
         index,
         tuple(map(np.concatenate, zip(*[part.dense for part in parts], strict=True))),
+        shared,
+        requests=counts,
     )
 
 

@@ -4,13 +4,14 @@ import json
 import logging
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from serrate import __version__
-from serrate.cli.flags import EVERYTHING, LOADING, SCORING, with_settings
+from serrate.cli.flags import COMPILING, EVERYTHING, LOADING, SCORING, with_settings
 from serrate.config import Settings
 from serrate.errors import ConfigError, LoadError, SerrateError
 from serrate.telemetry.logs import printable
@@ -69,7 +70,7 @@ def inspect(
     from serrate.serving.archive import load_model
     from serrate.serving.description import describe
 
-    loaded = load_model(model, settings)
+    loaded = load_model(model, replace(settings, compile=False))
     print(json.dumps(describe(loaded), indent=2) if as_json else inspection(loaded), flush=True)
 
 
@@ -87,6 +88,21 @@ def predict(
     from serrate.cli.predict import predict_file
 
     predict_file(model, rows, output, settings)
+
+
+@app.command("compile")
+@with_settings(COMPILING)
+def compile_ahead(settings: Settings, model: Archive) -> None:
+    """Compile a model into the cache now, for a server with the same settings on the same hardware."""
+    require_file(model)
+
+    from serrate.processes.layout import count_gpus, lay_out
+    from serrate.resources import usable_cpus
+    from serrate.serving.archive import compile_archive
+
+    seat = lay_out(settings, usable_cpus(), count_gpus(settings.device))[0]
+    print(f"Compiling {printable(str(model))}, which takes about a minute unless it is in the cache", flush=True)
+    print(f"Compiled: {compile_archive(model, seat.settings)}")
 
 
 def require_file(path: Path) -> None:

@@ -1,7 +1,9 @@
-"""The engine that runs a program operator by operator."""
+"""The engine: the lookups, and then the graph, operator by operator unless a faster form of it has been set."""
 
-from typing import NamedTuple
+from copy import copy
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,28 +11,49 @@ from serrate.engine import DeviceLost
 from serrate.engine.device import CPU, Staging, is_lost, is_out_of_memory
 from serrate.engine.feeds import lay_out
 from serrate.engine.lookup import lookups_for
-from serrate.engine.program import Program, function_on
-from serrate.rows import Array, Rows, Scores
+from serrate.engine.program import Function, Program, function_on
+from serrate.engine.sharing import Towers
+from serrate.rows import Array, Rows, Scores, offsets_of
+
+SHARED_FROM_ROWS = 8  # a request, on average; below it the extra gathers cost more than they save
 
 
 class Inputs(NamedTuple):
     rows: int
-    arrays: list[Array]  # each lookup's plan, then the feeds
+    function: Function
+    plans: list[Array]  # each lookup's
+    feeds: list[Array]
 
 
 class EagerEngine:
-    def __init__(self, program: Program, device: torch.device = CPU) -> None:
-        self._program, self._device = program, device
-        self._lookups = lookups_for(program.pools, program.features, device)
-        self._constants = program.constants_on(device)
-        self._function = function_on(program.graph, device)
+    """With `tables_on_host` the lookups run on the CPU, and only their results go to the device."""
+
+    def __init__(self, program: Program, device: torch.device = CPU, tables_on_host: bool = False) -> None:
+        self._program, self.device, self._tables_on_host = program, device, tables_on_host
+        self._lookups = lookups_for(program.pools, program.features, CPU if tables_on_host else device)
         self._staging = None if device == CPU else Staging(device)
-        feeds = program.feeds
-        self._on_host = [at - len(feeds) for at, feed in enumerate(feeds) if feed.part == "strides"]
+        self._on_host = [at for at, feed in enumerate(program.feeds) if feed.part == "strides"]
+        self.constants = program.constants_on(device)
+        self.function = function_on(program.graph, device)
+        self.faster: dict[int, Function] = {}
+        """By `rows.bit_length()`. Another thread may replace the whole dict."""
+        self.towers: Towers | None = None
+
+    def using(self, function: Function) -> Self:
+        """An engine over the same weights that always runs `function`, and that may run beside this one."""
+        twin = copy(self)
+        twin.function, twin.faster, twin.towers = function, {}, None
+        twin._staging = self._staging and Staging(self.device)
+        return twin
 
     def prepare(self, rows: Rows) -> Inputs:
-        arrays = [array for lookup in self._lookups for array in lookup.plan(rows)]
-        return Inputs(len(rows), arrays + lay_out(self._program.feeds, rows))
+        count, feeds = len(rows), lay_out(self._program.feeds, rows)
+        function = self.faster.get(count.bit_length(), self.function)
+        if rows.shared and self.towers:
+            sizes = np.array(rows.requests or [count])
+            if count >= SHARED_FROM_ROWS * len(sizes) and (tower := self.towers.find(rows.shared)):
+                function, feeds = tower, [*feeds, offsets_of(sizes)[:-1], np.arange(len(sizes)).repeat(sizes)]
+        return Inputs(count, function, [array for lookup in self._lookups for array in lookup.plan(rows)], feeds)
 
     def run(self, inputs: Inputs) -> Scores:
         results = self.results(inputs)
@@ -39,21 +62,23 @@ class EagerEngine:
     def results(self, inputs: Inputs) -> list[Array]:
         try:
             with torch.inference_mode():
-                tensors = iter(self._send(inputs.arrays))
-                pooled = [lookup.pool(tensors) for lookup in self._lookups]
-                results = self._function(*self._constants, *pooled, *tensors)
+                results = inputs.function(*self.constants, *self._graph_inputs(inputs))
                 return [(each.float() if each.dtype is torch.bfloat16 else each).cpu().numpy() for each in results]
         except RuntimeError as error:
             if is_out_of_memory(error):
-                raise MemoryError(f"{self._device} has no memory for a batch of {inputs.rows} rows") from None
-            if is_lost(self._device):
-                raise DeviceLost(f"{self._device} faulted: {error}") from error
+                raise MemoryError(f"{self.device} has no memory for a batch of {inputs.rows} rows") from None
+            if is_lost(self.device):
+                raise DeviceLost(f"{self.device} faulted: {error}") from error
             raise
 
-    def _send(self, arrays: list[Array]) -> list[Tensor]:
+    def _graph_inputs(self, inputs: Inputs) -> list[Tensor]:
+        """The pools' results, then the feeds. Nothing here waits for the device."""
         if self._staging is None:
-            return list(map(torch.from_numpy, arrays))
-        tensors = self._staging.send(arrays)
-        for at in self._on_host:  # reading shape metadata must not wait for the device
-            tensors[at] = torch.from_numpy(arrays[at])
-        return tensors
+            tensors = map(torch.from_numpy, inputs.plans + inputs.feeds)
+            return [*[lookup.pool(tensors) for lookup in self._lookups], *tensors]
+        sent = iter(self._staging.send(inputs.feeds if self._tables_on_host else inputs.plans + inputs.feeds))
+        plans = map(torch.from_numpy, inputs.plans) if self._tables_on_host else sent
+        pooled, feeds = [lookup.pool(plans).to(self.device, non_blocking=True) for lookup in self._lookups], list(sent)
+        for at in self._on_host:  # shape metadata
+            feeds[at] = torch.from_numpy(inputs.feeds[at])
+        return pooled + feeds

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from serrate.engine.matrices import Matrix
 from serrate.rows import Array, Rows, offsets_of, ranges
 
 
@@ -24,14 +25,14 @@ class Slot:
 class Pool:
     """What one call looks up. Its result is (rows, slots x width), slot after slot. No feature has two slots."""
 
-    matrix: Tensor  # (rows of all its tables, width)
+    matrix: Matrix
     mode: int  # as `embedding_bag` numbers them: sum, mean, max
     weighted: bool  # by position where the slots have such weights, or else by the request's
     slots: tuple[Slot, ...]  # all have a modulus, or none
 
     @property
     def width(self) -> int:
-        return self.matrix.shape[1] * len(self.slots)
+        return self.matrix.width * len(self.slots)
 
 
 class Lookup:
@@ -81,13 +82,11 @@ class Lookup:
     def pool(self, planned: Iterator[Tensor]) -> Tensor:
         """The device's share. Takes as many tensors from `planned` as `plan` made."""
         ids, offsets, index = next(planned), next(planned), next(planned)
-        weights = next(planned).to(self._matrix.dtype) if self._pool.weighted else None
-        bags = torch.embedding_bag(self._matrix, ids, offsets, False, self._pool.mode, False, weights, True)[0]
+        bags = self._matrix.pool(ids, offsets, next(planned) if self._pool.weighted else None, self._pool.mode)
         return bags.index_select(0, index).view(-1, self._width)
 
 
 def lookups_for(pools: Sequence[Pool], features: int, device: torch.device) -> list[Lookup]:
     """Pools that share a matrix share its one copy on the device too."""
-    moved = {id(pool.matrix): pool.matrix for pool in pools}
-    moved = {key: matrix.to(device) for key, matrix in moved.items()}
-    return [Lookup(replace(pool, matrix=moved[id(pool.matrix)]), features) for pool in pools]
+    moved = {matrix: matrix.to(device) for matrix in {pool.matrix for pool in pools}}
+    return [Lookup(replace(pool, matrix=moved[pool.matrix]), features) for pool in pools]

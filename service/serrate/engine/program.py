@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -11,7 +12,9 @@ from torch import Tensor, fx
 
 from serrate.engine.feeds import Feed
 from serrate.engine.lookup import Pool
+from serrate.engine.private import is_operator, writes_in_place
 from serrate.rows import Array, Column
+from serrate.signature import Signature
 
 Function: TypeAlias = Callable[..., Sequence[Tensor]]
 
@@ -78,13 +81,37 @@ class Program:
     features: int
     """How many sparse features the model has."""
 
+    @cached_property
+    def rectangular(self) -> bool:
+        """Whether every input has an entry per row, and the graph has no lists, guards, branches or writes."""
+        operators = [node.target for node in self.graph.nodes if node.op == "call_function"]
+        plain = all(_only_computes(target) for target in operators)
+        return plain and bool(self.pools or self.feeds) and all(feed.part == "dense" for feed in self.feeds)
+
+    def blank_inputs(self, signature: Signature, rows: int, device: torch.device) -> list[Tensor]:
+        """Zeros for the pools' results and the feeds of a rectangular program."""
+        kinds = [((pool.width,), pool.matrix.dtype) for pool in self.pools]
+        dense = [(signature.dense[feed.features[0]].shape, getattr(torch, feed.dtype)) for feed in self.feeds]
+        return [torch.zeros(rows, *shape, dtype=dtype, device=device) for shape, dtype in (*kinds, *dense)]
+
     def constants_on(self, device: torch.device) -> list[Any]:
         return [c.to(device) if isinstance(c, Tensor) else function_on(c, device) for c in self.constants]
 
 
+def _only_computes(target: Any) -> bool:
+    if not is_operator(target):
+        return getattr(target, "__module__", None) in ("_operator", "math", "torch")
+    on_values = torch.Tag.data_dependent_output in target.tags or target is torch.ops.aten.item.default
+    writes = writes_in_place(target) and target is not torch.ops.aten.relu_.default
+    return target.namespace == "aten" and not on_values and not writes
+
+
 def function_on(graph: fx.Graph, device: torch.device) -> Function:
     """`graph` as a Python function that makes its tensors on `device`, wherever it was exported."""
+    return module_on(graph, device).forward
 
+
+def module_on(graph: fx.Graph, device: torch.device) -> fx.GraphModule:
     def moved(value: Any) -> Any:
         return device if isinstance(value, torch.device) else value
 
@@ -93,4 +120,4 @@ def function_on(graph: fx.Graph, device: torch.device) -> Function:
     for node in copy.nodes:
         node.target = _BINDINGS.get(node.target, node.target)
         node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), moved)
-    return fx.GraphModule(torch.nn.Module(), copy).forward
+    return fx.GraphModule(torch.nn.Module(), copy)

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-import torch
 from torch import Tensor, fx
 
 from serrate.engine.program import Program
@@ -11,6 +11,7 @@ from serrate.loading.nodes import BAGS, STORED, aten
 from serrate.loading.reading import Draft
 from serrate.loading.tracing import Trace
 from serrate.report import Report, TableReport
+from serrate.resources import size
 from serrate.signature import Signature
 
 
@@ -31,7 +32,6 @@ def describe(
     program: Program,
     readers: dict[str, list[str]],
     fused: Sequence[str],
-    device: torch.device,
 ) -> Report:
     tables = []
     for name, place in draft.tables.items():
@@ -40,9 +40,18 @@ def describe(
         tables.append(TableReport(name, place.rows, table.shape[1], dtype, table.nbytes, features, name in fused))
     in_store = {place.matrix.untyped_storage().data_ptr() for place in draft.tables.values()}
     others = [c for c in program.constants if isinstance(c, Tensor) and c.untyped_storage().data_ptr() not in in_store]
-    size = sum(table.bytes for table in tables) + sum(weight.nbytes for weight in others)
+    weight_bytes = sum(table.bytes for table in tables) + sum(weight.nbytes for weight in others)
     warnings = (*_limits(signature), *draft.warnings)
-    return Report(str(device), *_path(program), tuple(tables), size, draft.torch_version, warnings)
+    return Report("cpu", *_path(program), tuple(tables), weight_bytes, draft.torch_version, warnings)
+
+
+def with_smaller_tables(report: Report, exact: Program, smaller: Program, error: float) -> Report:
+    """The tables keep the sizes that they have in the archive; the weight in all is what is held."""
+    before, after = (sum(m.data.nbytes for m in {pool.matrix for pool in each.pools}) for each in (exact, smaller))
+    warning = f"its fused tables take {size(after)}, not {size(before)}, and scores move by up to {error:.2g}"
+    if before == after:
+        warning = "--table-dtype changes nothing: it has no fused table that would be smaller"
+    return replace(report, weight_bytes=report.weight_bytes - before + after, warnings=(*report.warnings, warning))
 
 
 def _path(program: Program) -> tuple[str, str]:

@@ -13,6 +13,7 @@ from torch import fx
 
 from serrate.engine import jagged
 from serrate.engine.lookup import Pool, Slot
+from serrate.engine.matrices import Matrix
 from serrate.engine.tables import Place
 from serrate.loading import ir
 from serrate.loading.columns import Span, gather_columns
@@ -74,7 +75,7 @@ def fuse(graph: fx.Graph, traced: dict[fx.Node, Bags], places: dict[str, Place],
             # A feature that two tables of one kind read needs a second pool.
             turn = sum(s.feature == bags.feature for key in members if key[:-1] == kind for _, s in members[key])
             members[*kind, turn].append((node, Slot(bags.feature, place.first_row, by_position, _modulus(bags))))
-            matrices[id(place.matrix)] = place.matrix
+            matrices[id(place.matrix)] = Matrix(place.matrix, place.matrix.shape[1], place.matrix.dtype)
             tables.append(table.meta[STORED])
     spans: dict[fx.Node, Span] = {}
     for (key, mode, weighted, *_), slots in members.items():
@@ -82,7 +83,7 @@ def fuse(graph: fx.Graph, traced: dict[fx.Node, Bags], places: dict[str, Place],
         pool = Pool(matrix, mode, weighted, tuple(slot for _, slot in slots))
         source = placeholder(graph, **{POOL: pool, SHAPE: (None, pool.width), DTYPE: matrix.dtype})
         for at, (node, _slot) in enumerate(slots):
-            spans |= {result: Span(source, at * matrix.shape[1], matrix.shape[1]) for result in node.users}
+            spans |= {result: Span(source, at * matrix.width, matrix.width) for result in node.users}
     if spans:
         gather_columns(graph, spans)
         _count_rows_in(next(iter(spans.values())).source)
@@ -153,12 +154,13 @@ def _count_rows_in(pool: fx.Node) -> None:
     graph = pool.graph
     for source in _list_feeds(graph):
         feed = source.meta[FEED]
-        for user in [user for user in source.users if user.target in SIZES and feed.part in ("lengths", "offsets")]:
-            with graph.inserting_before(user):
-                lists = graph.call_function(
-                    operator.mul, (graph.call_function(SIZES[0], (pool, 0)), len(feed.features))
-                )
-                user.replace_all_uses_with(graph.call_function(operator.add, (lists, int(feed.part == "offsets"))))
+        for user in [user for user in source.users if user.target in SIZES]:
+            by_row = feed.part == "inverse" and user.args[1:] == (1,)
+            if by_row or feed.part in ("lengths", "offsets", "starts"):
+                with graph.inserting_before(user):
+                    rows = graph.call_function(SIZES[0], (pool, 0))
+                    lists = graph.call_function(operator.mul, (rows, 1 if by_row else len(feed.features)))
+                    user.replace_all_uses_with(graph.call_function(operator.add, (lists, int(feed.part == "offsets"))))
 
 
 def _remove_layout(graph: fx.Graph, layout: set[fx.Node]) -> None:

@@ -8,14 +8,17 @@ from pathlib import Path
 import torch
 from torch import fx
 
+from serrate.config import TableDtype
 from serrate.engine import Engine
 from serrate.engine.device import CPU, choose_device
 from serrate.engine.eager import EagerEngine
 from serrate.engine.program import NotByRow, Program, Tap
+from serrate.engine.replay import Replay, buckets_for, record_on_gpu
+from serrate.engine.sharing import Towers
 from serrate.engine.tables import default_cache_dir
 from serrate.errors import ConfigError, LoadError, SerrateError
 from serrate.loading.archive import Progress
-from serrate.loading.describing import describe, table_readers
+from serrate.loading.describing import describe, table_readers, with_smaller_tables
 from serrate.loading.fusion import fuse
 from serrate.loading.guards import checked_positions, forgiving
 from serrate.loading.kernels import use_faster_kernels
@@ -25,6 +28,7 @@ from serrate.loading.operators import cond
 from serrate.loading.probing import Probe
 from serrate.loading.ranges import remove_needless_guards, with_id_ranges
 from serrate.loading.reading import Draft, read_model
+from serrate.loading.shrinking import shrink
 from serrate.loading.simplify import assemble, simplify
 from serrate.loading.tracing import Bags, trace
 from serrate.report import Report
@@ -34,9 +38,10 @@ from serrate.signature import Output, Signature
 @dataclass(frozen=True)
 class Loaded:
     signature: Signature
-    engine: Engine
+    engine: EagerEngine
     report: Report
     program: Program
+    probe: Probe
 
 
 def load(
@@ -47,12 +52,19 @@ def load(
     cache_dir: Path | None = None,
     imports: Sequence[str] = (),
     progress: Progress | None = None,
+    table_dtype: TableDtype = TableDtype.EXACT,
+    tables_on_host: bool = False,
+    cuda_graphs: bool = False,
 ) -> Loaded:
-    """A model that is probed, warmed up and ready. `imports` are modules that register operators."""
-    target = set_up(device, threads, imports)
+    """A model that is probed and ready. The keywords are as in `Settings`."""
+    target, cache_dir = set_up(device, threads, imports), cache_dir or default_cache_dir()
     try:
         with forgiving():
-            return _prepare(read_model(path, cache_dir or default_cache_dir(), progress), target)
+            draft = read_model(path, cache_dir, progress)
+            loaded = _prepare(draft)
+            if table_dtype is not TableDtype.EXACT:
+                loaded = _with_smaller_tables(loaded, shrink(loaded.program, table_dtype, draft.identity, cache_dir))
+            return _on_device(loaded, target, tables_on_host, cuda_graphs)
     except Exception as error:  # a damaged archive can go wrong in any step, in any way
         known = isinstance(error, SerrateError | MemoryError)
         cause = str(error) if known else f"serrate can't make sense of it ({type(error).__name__}: {error!s:.200})"
@@ -74,7 +86,7 @@ def set_up(device: str, threads: int | None, imports: Sequence[str]) -> torch.de
     return target
 
 
-def _prepare(draft: Draft, device: torch.device) -> Loaded:
+def _prepare(draft: Draft) -> Loaded:
     """Everything that may fail runs on the CPU, where a failure is only an exception."""
     graph = draft.graph
     position_tables = [node.args[2] for node in graph.nodes if node.target is checked_positions]
@@ -94,11 +106,33 @@ def _prepare(draft: Draft, device: torch.device) -> Loaded:
         draft.warnings.append(f"each request runs alone, unpadded and unsplit, because {reason}")
         probe.signature = replace(probe.signature, shapes=replace(probe.signature.shapes, rows_independent=False))
     signature = probe.without_false_minimums(engine)
+    return Loaded(signature, engine, describe(draft, signature, program, readers, fused), program, probe)
+
+
+def _with_smaller_tables(exact: Loaded, program: Program) -> Loaded:
+    engine = EagerEngine(program)
+    report = with_smaller_tables(
+        exact.report, exact.program, program, exact.probe.largest_difference(exact.engine, engine)
+    )
+    return replace(exact, engine=engine, report=report, program=program)
+
+
+def _on_device(on_cpu: Loaded, device: torch.device, tables_on_host: bool, cuda_graphs: bool) -> Loaded:
+    engine, program, signature, probe = on_cpu.engine, on_cpu.program, on_cpu.signature, on_cpu.probe
+    by_row = program.rectangular and signature.shapes.rows_independent
     if device != CPU:
-        on_cpu, engine = engine, EagerEngine(program, device)
-        if not probe.agree(on_cpu, engine):
+        engine = EagerEngine(program, device, tables_on_host)
+        if cuda_graphs and by_row:
+            buckets = buckets_for(signature.shapes)
+            with torch.inference_mode(), torch.cuda.device(device):
+                blanks = program.blank_inputs(signature, buckets[-1], device)
+                replay = Replay(engine.function, engine.constants, blanks, buckets, record_on_gpu)
+            engine.faster = dict.fromkeys(range(buckets[-1].bit_length() + 1), replay)
+        if not probe.agree(on_cpu.engine, engine):
             raise LoadError(f"it scores differently on {device} than on the CPU: use --device cpu")
-    return Loaded(signature, engine, describe(draft, signature, program, readers, fused, device), program)
+    if by_row:
+        engine.towers = Towers(program, signature, device, engine.function)
+    return replace(on_cpu, engine=engine, report=replace(on_cpu.report, device=str(device)))
 
 
 def _fastest_program(draft: Draft, probe: Probe, bags: dict[fx.Node, Bags]) -> tuple[Program, list[str]]:

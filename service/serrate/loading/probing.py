@@ -1,6 +1,6 @@
 """Learns how a model behaves by scoring made-up rows, so that nothing about batching rests on an assumption."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -41,8 +41,14 @@ class Probe:
         batch = collate([rows], self.signature)
         return batch.split(engine.run(engine.prepare(batch.rows)))[0]
 
-    def agree(self, reference: Engine, engine: Engine) -> bool:
-        return all(self._close(self.score(reference, rows), self.score(engine, rows)) for rows in self.samples())
+    def agree(self, reference: Engine, engine: Engine, samples: Iterable[Rows] | None = None) -> bool:
+        return all(self._close(self.score(reference, r), self.score(engine, r)) for r in samples or self.samples())
+
+    def largest_difference(self, reference: Engine, engine: Engine) -> float:
+        rows = self.sample(256, positive=True)
+        pairs = zip(self.score(reference, rows).values(), self.score(engine, rows).values(), strict=True)
+        gaps = [np.abs(a.values - b.values) for a, b in pairs if a.values.dtype.kind == "f" and a.lengths is None]
+        return max((float(gap[np.isfinite(gap)].max(initial=0)) for gap in gaps), default=0.0)
 
     def require_repeatable(self, engine: Engine) -> None:
         rows = self.sample(37, positive=True)

@@ -29,6 +29,7 @@ class Draft:
     signature: Signature
     taps: list[Tap]
     tables: dict[str, Place]
+    identity: str
     torch_version: str
     warnings: list[str]
 
@@ -52,7 +53,7 @@ def read_model(path: Path, cache_dir: Path, progress: Progress | None) -> Draft:
         remove_dead(graph)
         tables = attach_weights(graph, archive, cache_dir)
     insert_guards(graph)
-    draft = Draft(graph, inputs.signature, taps, tables, export.torch_version, inputs.warnings)
+    draft = Draft(graph, inputs.signature, taps, tables, archive.identity, export.torch_version, inputs.warnings)
     draft.drop_needless_id_counts()
     for bound in draft.signature.shapes.id_counts:
         if bound.most == 0:

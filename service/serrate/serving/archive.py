@@ -1,15 +1,20 @@
 """From an archive on disk to a Model. torch is imported only here, and late: it takes seconds, and fronts need none."""
 
 import gc
+import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from serrate.config import Settings
-from serrate.engine import Engine
 from serrate.feature_config import read_feature_config
 from serrate.resources import usable_cpus
 from serrate.serving.model import Card, Model
 from serrate.telemetry.metrics import Snapshot
+
+if TYPE_CHECKING:
+    from serrate.loading.load import Loaded
 
 Progress = Callable[[int, int], None]
 """Gets the bytes done and the bytes in all."""
@@ -31,7 +36,7 @@ def import_torch(settings: Settings) -> None:
 
 def load_engine(
     path: Path, settings: Settings, progress: Progress | None = None, name: str | None = None, version: str = "1"
-) -> tuple[Card, Engine]:
+) -> tuple[Card, "Loaded"]:
     feature_config = read_feature_config(path)
     from serrate.loading.load import load
 
@@ -42,19 +47,44 @@ def load_engine(
         cache_dir=settings.cache_dir,
         imports=settings.import_,
         progress=progress,
+        table_dtype=settings.table_dtype,
+        tables_on_host=settings.tables_on_host,
+        cuda_graphs=settings.cuda_graphs,
     )
     rules = feature_config.rules_for(loaded.signature, settings.out_of_range)
-    return Card(name or name_of(path), version, loaded.signature, loaded.report, rules), loaded.engine
+    return Card(name or name_of(path), version, loaded.signature, loaded.report, rules), loaded
 
 
 def load_model(
     path: Path, settings: Settings, progress: Progress | None = None, name: str | None = None, version: str = "1"
 ) -> Model:
-    """Blocks until the model is loaded, probed and warm."""
-    card, engine = load_engine(path, settings, progress, name, version)
+    """Blocks until the model is loaded, probed and warm. Compiling may go on, and then updates the model's card."""
+    card, loaded = load_engine(path, settings, progress, name, version)
+    from serrate.loading.compiling import Compilation
     from serrate.loading.warming import warm_up
 
-    return Model.around(card, engine, settings, warm_up(card.signature, engine))
+    model = Model.around(card, loaded.engine, settings, warm_up(card.signature, loaded.engine))
+    held = weakref.ref(model)  # a version that is replaced meanwhile must not stay in memory for this
+
+    def note(compiled: str) -> None:
+        if model := held():
+            model.card = replace(card, report=replace(card.report, compiled=compiled))
+
+    if settings.compile:
+        note(Compilation(path, loaded, settings).start(note))
+    return model
+
+
+def compile_archive(path: Path, settings: Settings) -> str:
+    """Fills the cache, and says what a server would make of the result."""
+    _, loaded = load_engine(path, settings)
+    from serrate.loading.compiling import Compilation
+
+    compilation = Compilation(path, loaded, settings)
+    if compilation.path is None:
+        return f"no: {compilation.obstacle()}"
+    compilation.build()
+    return compilation.adopt()
 
 
 def gpu_snapshot(device: str) -> Snapshot:

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, cast
 
 from serrate.batching.collate import collate, concatenate
 from serrate.batching.pieces import Budget
-from serrate.config import Settings
+from serrate.config import Settings, TableDtype
 from serrate.engine import DeviceLost, Engine
 from serrate.errors import ModelError, NotReady, RequestError
 from serrate.rows import Array, Column, Rows, Scores, no_scores, offsets_of
@@ -88,6 +88,8 @@ def load(
     cache_dir: str | os.PathLike[str] | None = None,
     imports: Sequence[str] = (),
     out_of_range: Literal["reject", "modulo", "drop", "fallback"] = "reject",
+    table_dtype: Literal["exact", "fp16", "int8"] = "exact",
+    tables_on_host: bool = False,
     max_rows: int = Settings.max_rows,
     max_ids: int = Settings.max_ids,
     batch_rows: int = Settings.batch_rows,
@@ -106,12 +108,15 @@ def load(
         cache_dir=None if cache_dir is None else Path(cache_dir),
         import_=(imports,) if isinstance(imports, str) else tuple(imports),
         out_of_range=cast(OutOfRange, out_of_range),  # Settings checks and converts it
+        table_dtype=cast(TableDtype, table_dtype),
+        tables_on_host=tables_on_host,
         max_rows=max_rows,
         max_ids=max_ids,
         batch_rows=batch_rows,
         batch_ids=batch_ids,
     )
-    return Predictor(*load_engine(Path(path), settings), settings)
+    card, loaded = load_engine(Path(path), settings)
+    return Predictor(card, loaded.engine, settings)
 
 
 def _plain(value: Any) -> Any:
