@@ -112,6 +112,8 @@ class FrontEnd:
             key: known.get(key) or Model(card, partial(_Remote, self, key), self._settings)
             for key, card, _ in offer.models
         }
+        for key, card, _ in offer.models:
+            self._models[key].card = card
         shares = {self._models[key]: share for key, _, share in offer.models}
         self._catalogue.update(shares, offer.problems, offer.unavailable)
 

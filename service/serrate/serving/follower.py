@@ -8,6 +8,7 @@ from time import monotonic
 
 from serrate.config import Settings
 from serrate.errors import LoadError, SerrateError
+from serrate.report import Report
 from serrate.resources import release_memory, size, usable_memory
 from serrate.serving import archive
 from serrate.serving.catalogue import Catalogue, Problem
@@ -25,6 +26,7 @@ class Follower:
     def __init__(self, source: Path, settings: Settings, catalogue: Catalogue) -> None:
         self._source, self._settings, self._catalogue = source, settings, catalogue
         self._lineups: dict[str, Lineup] = {}
+        self._reports: list[Report] = []  # as last published
         self._started = False
 
     async def run(self, must_serve: bool) -> None:
@@ -90,7 +92,10 @@ class Follower:
         problems = [problem for lineup in self._lineups.values() for problem in lineup.problems]
         unavailable = None if shares else "no model has loaded; the log and /models say why"
         state = shares, problems, unavailable if self._started else catalogue.unavailable
-        if state != ({model: catalogue.share_of(model) for model in catalogue}, known, catalogue.unavailable):
+        before = {model: catalogue.share_of(model) for model in catalogue}, known, catalogue.unavailable
+        reports = [model.report for model in shares]
+        if state != before or reports != self._reports:
+            self._reports = reports
             catalogue.update(*state)
             if self._started:
                 self._log_problems(known)

@@ -64,7 +64,7 @@ class Model:
     def __init__(self, card: Card, scheduler: Callable[[ModelMetrics], Scorer], settings: Settings) -> None:
         self.card, self.key = card, next(_keys)
         self.name, self.version, self.signature = card.name, card.version, card.signature
-        self.report, self.rules = card.report, card.rules
+        self.rules = card.rules
         self.decoder = card.decoder(settings)
         self.limits = self.decoder.limits
         self.metrics = ModelMetrics(card.name, card.version)
@@ -74,6 +74,11 @@ class Model:
         self._target, self._most_users = settings.target_ms / 1000, settings.max_queue
         self._thread = ThreadPoolExecutor(1, "serrate-wire")  # its own, so that another model's flood can't hold it up
         self._off_loop = 0
+
+    @property
+    def report(self) -> Report:
+        """It changes, with the card, once the graph has been compiled."""
+        return self.card.report
 
     @classmethod
     def around(cls, card: Card, engine: Engine, settings: Settings, costs: Costs | None = None) -> Self:
