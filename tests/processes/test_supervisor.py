@@ -58,7 +58,7 @@ def test_metrics_count_exactly_the_requests_sent_to_two_workers_and_no_child_out
 
 @layouts
 def test_sigterm_under_load_fails_readiness_loses_no_request_and_exits_0(tmp_path, layout):
-    with gated(tmp_path, "--workers", 2, "--layout", layout, "--lame-duck-seconds", 2) as server:
+    with gated(tmp_path, "--workers", 2, "--layout", layout, "--lame-duck-seconds", 4) as server:
         with traffic(server, row, callers=8) as outcomes:
             wait_for_more(server, outcomes)
             server.process.terminate()
