@@ -38,6 +38,7 @@ def _plot(curves: Curves, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 4.5), layout="constrained")
+    rates = sorted({rate for runs in curves.values() for rate in runs})
     panels = figure.subplots(1, 2, sharey=True)
     for panel, rank, title in zip(panels, (50, 99), ("Median", "p99"), strict=True):
         for name, runs in curves.items():
@@ -45,7 +46,8 @@ def _plot(curves: Curves, path: Path) -> None:
             panel.loglog(list(runs), latencies, marker="o", label=ENTRANTS[name].title.replace("`", ""))
         panel.set(title=title, xlabel="one-row requests a second, Poisson arrivals")
         panel.grid(which="both", alpha=0.2)
-        panel.xaxis.set_major_formatter("{x:,g}")
+        panel.set_xticks(rates, [f"{rate:,}" for rate in rates])
+        panel.set_xticks([], minor=True)
         panel.yaxis.set_major_formatter("{x:,g}")
     panels[0].set_ylabel("latency, ms")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)

@@ -10,6 +10,10 @@ from benchmarks.servers import Peer, Serrate, Server
 from benchmarks.store import Stored
 from benchmarks.workloads import Workload
 
+# For each connection. wrk doesn't count what is in flight at the end, which would wrong a slow server in a short run.
+FEWEST_ANSWERS = 2
+LONGEST_RUN_SECONDS = 4
+
 
 @dataclass(frozen=True)
 class Entrant:
@@ -70,7 +74,7 @@ class Figures:
             single = self._measure(1, single_seconds)
             limited = busy = self._measure(self.workload.connections, seconds)
             while limited.p99_ms > limit and limited.connections > 1:
-                fewer = int(limited.connections * min(0.5, 0.8 * limit / limited.p99_ms))
+                fewer = int(limited.connections * min(0.75, 0.9 * limit / limited.p99_ms))
                 limited = self._measure(fewer, seconds) if fewer > 1 else single
         self.single.append(single)
         self.busy.append(busy)
@@ -81,6 +85,8 @@ class Figures:
         model = self.server.model
         sample = closed_loop.measure(self.server.url, model.bodies_file(self.workload), connections, seconds)
         self.server.scores(model.bodies(self.workload)[0])  # waits behind the requests that wrk left
+        if sample.per_second * seconds < FEWEST_ANSWERS * connections and seconds < LONGEST_RUN_SECONDS:
+            return self._measure(connections, 2 * seconds)
         if sample.errors or not sample.per_second:
             raise RuntimeError(f"requests failed or got no answer: {sample}")
         return sample

@@ -42,7 +42,12 @@ class Server:
         with (self.home / "log").open("w") as log:
             variables = os.environ | {"HOME": str(self.home), "PYTHONPATH": str(ROOT)} | variables
             self._process = psutil.Popen(
-                [sys.executable, "-m", *arguments], env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                [sys.executable, "-m", *arguments],
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                process_group=0,
             )
         try:
             self.wait_until(is_ready)
@@ -82,6 +87,8 @@ class Server:
         for process in (processes := self._processes()):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # the orphans of a server that crashed
         psutil.wait_procs(processes[:1], 10)
         self._scratch.cleanup()
 

@@ -55,6 +55,10 @@ def _ratios(own: Figures, peers: dict[str, Figures], limits: Limits) -> list[lis
     else:
         aim = _target(ratio, workload.aim)
     rows = [["requests/s under the limit", ENTRANTS[fastest].title, f"{ratio:.2f}", _target(ratio, workload.must), aim]]
+    # Stepping down to the limit is coarse, and may cost a peer more than the limit does.
+    busiest = max(peers, key=lambda name: peers[name].busy_rate)
+    ratio = own.busy_rate / peers[busiest].busy_rate
+    rows.append([f"requests/s at {workload.connections} connections", ENTRANTS[busiest].title, f"{ratio:.2f}", "", ""])
     if workload.name == "point":
         quickest = min(peers, key=lambda name: peers[name].median_ms)
         ratio = peers[quickest].median_ms / own.median_ms

@@ -35,5 +35,5 @@ class Api(litserve.LitAPI):
 
 if __name__ == "__main__":
     api = Api(max_batch_size=BATCH, batch_timeout=WAIT_SECONDS)
-    server = litserve.LitServer(api, accelerator="cpu", workers_per_device=WORKERS, timeout=False, fast_queue=True)
+    server = litserve.LitServer(api, accelerator="cpu", workers_per_device=WORKERS, timeout=False)
     server.run(host="127.0.0.1", port=PORT, num_api_servers=1, log_level="warning", generate_client_file=False)

@@ -12,6 +12,13 @@ if not Path.home().joinpath("ray_bootstrap_config.yaml").exists():
 os.environ.update(
     RAY_SERVE_THROUGHPUT_OPTIMIZED="1", RAY_SERVE_ENABLE_DIRECT_INGRESS="0", RAY_SERVE_USE_GRPC_BY_DEFAULT="0"
 )
+os.environ.update(RAY_worker_niceness="0")  # by default its workers give way to the load
+# It starts beside other servers, and is suspended between its turns.
+os.environ.update(
+    RAY_raylet_start_wait_time_s="120",
+    RAY_health_check_timeout_ms="600000",
+    RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S="600",
+)
 
 import ray
 from ray import serve
