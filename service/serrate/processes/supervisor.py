@@ -45,7 +45,7 @@ class Supervisor:
         self._catalogue = Catalogue()  # stays empty
         self._server = Server(self._catalogue, settings, self._metrics, keep_alive=False)
         self._tasks, self._polls, self._turns = Tasks(), itertools.count(1), itertools.count()
-        self._stopping, self._news = asyncio.Event(), asyncio.Event()
+        self._stopping, self._hurry, self._news = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._health = Health()
         self._cards: list[Card] = []
         self._announced = self._ever_ready = False
@@ -64,7 +64,8 @@ class Supervisor:
 
         self._tell_health()
         if self._ever_ready:
-            await asyncio.sleep(self._settings.lame_duck_seconds)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._hurry.wait(), self._settings.lame_duck_seconds)
         door.close()
         await dealing
         self._server.drain()
@@ -80,6 +81,7 @@ class Supervisor:
 
     def _on_signal(self, number: int) -> None:
         if self._stopping.is_set() and number == signal.SIGINT:
+            self._hurry.set()
             for child in self._children:
                 child.stop()
                 child.kill()
