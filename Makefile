@@ -1,9 +1,10 @@
 PYTHON ?= python3
 DEMO := .venv-demo
 TEST := .venv-test
+BENCH := .venv-bench
 PIP_INSTALL := -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-image lint bench bench-operations bench-engine
 
 ## Serve the demo model, from an environment that has no TorchRec. `make demo ARGS="--port 9000"` passes options.
 demo: $(DEMO)/installed
@@ -17,15 +18,27 @@ test: lint
 test-slow: $(TEST)/installed $(DEMO)/installed
 	SERRATE_TEST_PYTHON="$(CURDIR)/$(DEMO)/bin/python" $(TEST)/bin/python -m pytest -m slow
 
+## Build the CPU image with buildah, and run it. Needs root and debootstrap, and takes minutes.
+test-image: $(TEST)/installed
+	$(TEST)/bin/python -m pytest -m image tests/docker
+
 lint: $(TEST)/installed
 	$(TEST)/bin/ruff check .
 	$(TEST)/bin/ruff format --check .
 	$(TEST)/bin/mypy
 	$(TEST)/bin/lint-imports
 
-## Measure serrate against a plain FastAPI route. Needs wrk. `make bench ARGS=--help` lists the options.
-bench: $(TEST)/installed
-	$(TEST)/bin/python -m benchmarks $(ARGS)
+## Measure serrate beside Mosec, LitServe, Ray Serve and FastAPI. Needs wrk. `make bench ARGS=--help` lists the options.
+bench: $(BENCH)/installed
+	$(BENCH)/bin/python -m benchmarks peers $(ARGS)
+
+## Overload, version swaps, and the memory of two workers. Needs wrk.
+bench-operations: $(TEST)/installed
+	$(TEST)/bin/python -m benchmarks operations $(ARGS)
+
+## The decoder and engine, with no HTTP.
+bench-engine: $(TEST)/installed
+	$(TEST)/bin/python -m benchmarks engine $(ARGS)
 
 $(DEMO)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(DEMO)
@@ -38,4 +51,10 @@ $(TEST)/installed: pyproject.toml constraints.txt
 	$(TEST)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable ".[test]"
 	$(TEST)/bin/python $(PIP_INSTALL) fbgemm-gpu-cpu tensordict torchmetrics tqdm pyre-extensions
 	$(TEST)/bin/python $(PIP_INSTALL) --no-deps torchrec
+	touch $@
+
+$(BENCH)/installed: pyproject.toml constraints.txt benchmarks/requirements.txt
+	$(PYTHON) -m venv $(BENCH)
+	$(BENCH)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable . --requirement benchmarks/requirements.txt
+	$(BENCH)/bin/python $(PIP_INSTALL) --no-deps torchrec
 	touch $@

@@ -78,6 +78,8 @@ class Figures:
                 limited = self._measure(fewer, seconds) if fewer > 1 else single
         self.single.append(single)
         self.busy.append(busy)
+        if single.p99_ms <= limit and single.per_second > limited.per_second:  # large batches may cost more a row
+            limited = single
         self.limited.append(limited)
 
     def _measure(self, connections: int, seconds: int) -> Sample:
