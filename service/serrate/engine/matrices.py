@@ -1,6 +1,7 @@
 """The forms in which a matrix of tables can be held and pooled."""
 
 import ctypes
+import mmap
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from serrate.errors import LoadError
 
 SUM, MEAN, MAX = range(3)  # as `embedding_bag` numbers them
 _CHUNK_BYTES = 16 << 20
-_PAGE_OUT = 21  # Linux's MADV_PAGEOUT
+_PAGE_OUT, _POPULATE_READ = 21, 22  # Linux's numbers for madvise
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,11 @@ class Matrix:
 
     def to(self, device: torch.device) -> Self:
         return replace(self, data=self.data.to(device))
+
+    def page_in(self) -> None:
+        """Or else the first requests to reach each page of a mapped matrix would wait for it."""
+        for rows in self.data.view(-1).split(_CHUNK_BYTES):
+            _advise(rows, _POPULATE_READ)
 
     def pool(self, ids: Tensor, offsets: Tensor, weights: Tensor | None, mode: int) -> Tensor:
         """(bags, width), from (bags + 1,) offsets."""
@@ -66,6 +72,10 @@ def _pieces(data: Tensor) -> Iterator[Tensor]:
     """Each piece leaves memory once it has been used, so that the whole is never resident beside its smaller copy."""
     for rows in data.split(max(1, _CHUNK_BYTES // data[0].nbytes)):
         yield rows
-        if sys.platform == "linux":
-            start = rows.data_ptr() & -4096
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(rows.nbytes), _PAGE_OUT)
+        _advise(rows, _PAGE_OUT)
+
+
+def _advise(data: Tensor, advice: int) -> None:
+    if sys.platform == "linux":
+        start = data.data_ptr() & -mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(data.nbytes), advice)

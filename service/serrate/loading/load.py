@@ -32,6 +32,7 @@ from serrate.loading.shrinking import shrink
 from serrate.loading.simplify import assemble, simplify
 from serrate.loading.tracing import Bags, trace
 from serrate.report import Report
+from serrate.resources import usable_memory
 from serrate.signature import Output, Signature
 
 
@@ -130,6 +131,9 @@ def _on_device(on_cpu: Loaded, device: torch.device, tables_on_host: bool, cuda_
             engine.faster = dict.fromkeys(range(buckets[-1].bit_length() + 1), replay)
         if not probe.agree(on_cpu.engine, engine):
             raise LoadError(f"it scores differently on {device} than on the CPU: use --device cpu")
+    if (device == CPU or tables_on_host) and on_cpu.report.weight_bytes < usable_memory() / 2:
+        for matrix in {pool.matrix for pool in program.pools}:
+            matrix.page_in()
     if by_row:
         engine.towers = Towers(program, signature, device, engine.function)
     return replace(on_cpu, engine=engine, report=replace(on_cpu.report, device=str(device)))

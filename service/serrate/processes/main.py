@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import uvloop
@@ -62,7 +63,7 @@ class Process:
         # A service manager may signal every process at once. Engines wait for their fronts to finish.
         loop.add_signal_handler(signal.SIGTERM, self._stop.set if self._server else lambda: None)
         self._sockets.setblocking(False)
-        loop.add_reader(self._sockets, self._take_socket)
+        loop.add_reader(self._sockets, self._take_sockets)
         gc.freeze()
 
     async def _follow(self, start: Start) -> None:
@@ -102,16 +103,20 @@ class Process:
             snapshot |= gpu_snapshot(device)
         self._channel.send(Status(number, self._catalogue.not_ready, snapshot))
 
-    def _take_socket(self) -> None:
-        kind, descriptors, _, _ = socket.recv_fds(self._sockets, 1, 1)
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-            taken = socket.socket(fileno=descriptor)
-            if kind == CALLER and self._server:
-                self._server.take(taken)
-            else:
-                end = FrontEnd(self._catalogue, self._settings) if self._server else EngineEnd(self._catalogue)
-                self._tasks.start(end.open(taken))
+    def _take_sockets(self) -> None:
+        """All that are waiting: on a busy loop, one for each turn would keep a burst of callers out for long."""
+        with suppress(BlockingIOError):
+            while (received := socket.recv_fds(self._sockets, 1, 1))[0]:
+                for descriptor in received[1]:
+                    os.set_inheritable(descriptor, False)
+                    self._take_socket(received[0], socket.socket(fileno=descriptor))
+
+    def _take_socket(self, kind: bytes, taken: socket.socket) -> None:
+        if kind == CALLER and self._server:
+            self._server.take(taken)
+        else:
+            end = FrontEnd(self._catalogue, self._settings) if self._server else EngineEnd(self._catalogue)
+            self._tasks.start(end.open(taken))
 
     async def _metrics(self) -> bytes:
         number = next(self._numbers)
