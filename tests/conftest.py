@@ -6,6 +6,7 @@ def _scratch_cache(tmp_path_factory):
     """Keeps tests, and the servers that they start, out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("SERRATE_WORKERS", "1")  # the same on any machine
         patch.setenv("SERRATE_COMPILE", "false")  # a minute of CPU for each model; its own tests turn it on
         yield
 

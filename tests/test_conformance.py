@@ -40,3 +40,16 @@ def test_every_layout_keeps_the_wire_contract(export, flags):
 @pytest.mark.slow
 def test_held_out_ratings_get_the_eager_models_auc():
     check("movielens.py")
+
+
+@pytest.mark.slow
+def test_int8_tables_move_that_auc_by_under_a_thousandth():
+    check("movielens.py", "--tolerance", "0.001", flags="--table-dtype int8")
+
+
+@pytest.mark.slow
+def test_the_compiled_engine_keeps_the_wire_contract():
+    archive = shared("exports", "ir_dlrm", "model.pt2")
+    done = subprocess.run([*SERRATE, "compile", archive], capture_output=True, text=True, check=True)
+    assert "Compiled: for batches of" in done.stdout
+    check("check.py", "ir_dlrm", flags="--compile")

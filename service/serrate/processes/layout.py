@@ -23,15 +23,15 @@ class Seat:
 
 
 def lay_out(settings: Settings, cpus: int, gpus: int) -> list[Seat]:
-    """A worker is an event loop and an engine thread, so by default there is one for every two cores."""
+    """By default, whole workers leave one core for loading and compiling, and fronts leave half to the engines."""
     every_gpu = gpus and settings.device in ("auto", "cuda")
     devices = [f"cuda:{index}" for index in range(gpus)] if every_gpu else [settings.device]
-    count = settings.workers or max(1, min(cpus // 2, MOST_DEFAULT_WORKERS))
     on_gpu = devices[0].startswith("cuda")
     if settings.layout == "whole" or (settings.layout == "auto" and not on_gpu):
+        count = settings.workers or max(1, min(cpus - 1, MOST_DEFAULT_WORKERS))
         own = replace(settings, workers=count, threads=settings.threads or max(1, cpus // count - 1))
         return [Seat(f"worker-{n}", "worker", replace(own, device=devices[n % len(devices)])) for n in range(count)]
-    count = max(count, len(devices))
+    count = max(settings.workers or min(cpus // 2, MOST_DEFAULT_WORKERS), len(devices))
     own = replace(settings, workers=count, threads=settings.threads or max(1, (cpus - count) // len(devices)))
     engines = [Seat(f"engine-{n}", "engine", replace(own, device=device)) for n, device in enumerate(devices)]
     return engines + [Seat(f"front-{n}", "front", own, engines[n % len(engines)].name) for n in range(count)]
