@@ -57,6 +57,10 @@ def build_parser(quick: bool) -> ArgumentParser:
     number(own, "swap-rate", 300, "requests a second meanwhile")
     own.add_argument("--target-ms", nargs="+", type=int, default=[1000, 100], help="serrate's latency targets")
 
+    own = command("sharding", "sharding", "a 4 GB model in one process, and with its tables sharded on Ray")
+    number(own, "shards", 4, "how many actors hold the tables")
+    number(own, "seconds", 2, "the length of a run")
+
     own = command("engine", "in_process", "the decoder and engine with no HTTP")
     some_of(own, "parts", ["exports", "scaling"])
     number(own, "rounds", 5, "how often each figure is taken")
@@ -67,7 +71,7 @@ def build_parser(quick: bool) -> ArgumentParser:
 def main() -> None:
     parser = build_parser(quick="--quick" in sys.argv)
     options = parser.parse_args()
-    if options.command in ("peers", "operations") and not shutil.which("wrk"):
+    if options.command in ("peers", "operations", "sharding") and not shutil.which("wrk"):
         parser.error("the load comes from wrk, which is not on PATH; on Debian, `apt-get install wrk`")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no suspended server is left behind
     store, failures = Store(options.folder, options.quick, options.compile), report.Failures()

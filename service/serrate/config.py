@@ -62,7 +62,10 @@ class Settings:
 
     device: str = setting("auto", "Where models run: cpu, cuda:N, cuda (every GPU) or auto (cuda if there is one).")
     workers: int | None = setting(
-        None, "Processes that speak HTTP. By default one for two cores, up to 8.", least=1, most=256
+        None,
+        "Processes that speak HTTP. By default the usable cores less one (half, if split), up to 8.",
+        least=1,
+        most=256,
     )
     layout: Layout = setting(
         Layout.AUTO,
@@ -76,10 +79,17 @@ class Settings:
         TableDtype.EXACT, "How fused tables are held. Smaller ones change scores a little."
     )
     tables_on_host: bool = setting(False, "Keep fused tables in host memory, and only the rest on the GPU.")
+    shards: int | None = setting(
+        None, "Spread fused tables over this many Ray actors, for a model that no node can hold.", least=1, most=1024
+    )
     import_: tuple[str, ...] = setting((), "A module that registers operators which the model uses. Repeatable.")
     out_of_range: OutOfRange = setting(
         OutOfRange.REJECT, "What an id outside its table gets, unless the model's config file says; fallback is id 0."
     )
+
+    ray: str | None = setting(None, "Serve through Ray Serve: on a cluster of its own (local), or at this address.")
+    min_replicas: int = setting(1, "The fewest replicas on Ray.", least=1)
+    max_replicas: int | None = setting(None, "The most. By default what the cluster has room for at first.", least=1)
 
     default_model: str | None = setting(None, "The model that answers POST /predict where there are several.")
     poll_seconds: float = setting(2.0, "How often the repository is checked for changes.", least=0.01, most=86400)
@@ -125,5 +135,9 @@ class Settings:
                 object.__setattr__(self, declared.name, choices[choices.index(value)])  # Python callers give a string
             elif problem := out_of_bounds(declared, value):
                 raise ConfigError(f"{flag_of(declared.name)} ({variable_of(declared.name)}) {problem}")
+        if self.shards and self.table_dtype is not TableDtype.EXACT:
+            raise ConfigError("shards hold tables as exported: leave --table-dtype out, and use more --shards")
+        if self.max_replicas and self.max_replicas < self.min_replicas:
+            raise ConfigError("--max-replicas must be at least --min-replicas")
         if self.tls_key and not self.tls_cert:
             raise ConfigError("--tls-key needs --tls-cert")

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import math
 import os
+import re
 import resource
 from contextlib import suppress
 from pathlib import Path
@@ -43,6 +44,14 @@ def raise_open_file_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+
+
+def bytes_in(text: str) -> int | None:
+    """The reverse of `size`, which also takes GiB and its like. None for what is not a size."""
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", text.lower())
+    if not match:
+        return None
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
 def size(count: float) -> str:

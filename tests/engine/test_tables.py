@@ -31,7 +31,7 @@ def test_tables_of_one_width_and_dtype_share_a_matrix(tmp_path):
     places = store([table(*pair) for pair in values.items()], "v1", tmp_path)
     assert all(torch.equal(places[name].table, values[name]) for name in values)
     assert places["a"].matrix is places["b"].matrix
-    assert (len(places["a"].matrix), places["b"].first_row) == (7, 3)
+    assert (len(places["a"].matrix.data), places["b"].first_row) == (7, 3)
 
 
 def test_a_second_load_maps_the_first_ones_file_and_reads_nothing(tmp_path):

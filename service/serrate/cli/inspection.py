@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from serrate.cli.summary import batches, span
-from serrate.report import TableReport
+from serrate.placement import NODE_SHARE, bytes_of, place, place_on_nodes
+from serrate.report import Report, TableReport
 from serrate.resources import size
 from serrate.serving.description import describe
 from serrate.serving.model import Model
@@ -29,6 +30,33 @@ def inspection(model: Model) -> str:
         (("FEATURE", "RULES"), _rules(model)),
     ]
     return "\n\n".join([_aligned(facts), *[_aligned([heading, *rows]) for heading, rows in tables if rows]])
+
+
+def plan(report: Report, shards: int | None, node_memory: int) -> str:
+    """Where the tables would go: on that many `shards`, or else on the fewest that fit such nodes."""
+    fused = {table.name: table for table in report.tables if table.fused}
+    tables = list(fused.values())
+    placed = place(tables, shards) if shards else place_on_nodes(tables, node_memory)
+    if not placed:
+        return f"There is nothing to shard, since no table is fused: {printable(report.reason)}"
+    largest, sharded = max(map(bytes_of, placed)), sum(map(bytes_of, placed))
+    verdict = "fits" if largest <= node_memory * NODE_SHARE else "does not fit"
+    facts = [
+        ("tables", f"{size(sharded)} with --shards {len(placed)}"),
+        ("largest shard", f"{size(largest)}, which {verdict} in {NODE_SHARE:.0%} of a node of {size(node_memory)}"),
+        ("each replica", f"{size(report.weight_bytes - sharded)} of other weights"),
+    ]
+    parts = [
+        (
+            *((str(shard), size(bytes_of(own))) if part is own[0] else ("", "")),
+            part.table,
+            "all" if part.rows == fused[part.table].rows else f"{part.first_row} to {part.first_row + part.rows - 1}",
+            size(part.bytes),
+        )
+        for shard, own in enumerate(placed)
+        for part in own
+    ]
+    return "\n\n".join([_aligned(facts), _aligned([("SHARD", "HOLDS", "TABLE", "ROWS", "SIZE"), *parts])])
 
 
 def _sparse(feature: SparseFeature) -> tuple[str, ...]:

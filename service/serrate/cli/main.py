@@ -57,20 +57,34 @@ def serve(
 
 
 @app.command()
-@with_settings(LOADING)
+@with_settings((*LOADING, "shards"))
 def inspect(
     settings: Settings,
     model: Archive,
     as_json: Annotated[bool, typer.Option("--json", help="Print what GET /models/NAME would give.")] = False,
+    show_plan: Annotated[bool, typer.Option("--plan", help="Show how its tables would be sharded.")] = False,
+    node_memory: Annotated[
+        str | None, typer.Option(help="For --plan: each node's memory, such as 64GB. By default this machine's.")
+    ] = None,
 ) -> None:
     """Show what a model takes and gives, and how it will run."""
     require_file(model)
 
-    from serrate.cli.inspection import inspection
+    from serrate.cli.inspection import inspection, plan
+    from serrate.resources import bytes_in, usable_memory
     from serrate.serving.archive import load_model
     from serrate.serving.description import describe
 
-    loaded = load_model(model, replace(settings, compile=False))
+    if show_plan or node_memory:
+        memory = bytes_in(node_memory) if node_memory else usable_memory()
+        if as_json or not memory:
+            raise ConfigError("--plan has no --json" if as_json else "--node-memory must be a size, such as 64GB")
+
+        from serrate.loading.load import survey
+
+        print(plan(survey(model, settings.import_), settings.shards, memory), flush=True)
+        return
+    loaded = load_model(model, replace(settings, compile=False, shards=None))
     print(json.dumps(describe(loaded), indent=2) if as_json else inspection(loaded), flush=True)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from serrate.engine import DeviceLost
 from serrate.engine.device import CPU, Staging, is_lost, is_out_of_memory
 from serrate.engine.feeds import lay_out
-from serrate.engine.lookup import lookups_for
+from serrate.engine.lookup import Lookups
 from serrate.engine.program import Function, Program, function_on
 from serrate.engine.sharing import Towers
 from serrate.rows import Array, Rows, Scores, offsets_of
@@ -26,11 +26,16 @@ class Inputs(NamedTuple):
 
 
 class EagerEngine:
-    """With `tables_on_host` the lookups run on the CPU, and only their results go to the device."""
+    """With `tables_on_host` the lookups run on the CPU, and only their results go to the device.
 
-    def __init__(self, program: Program, device: torch.device = CPU, tables_on_host: bool = False) -> None:
-        self._program, self.device, self._tables_on_host = program, device, tables_on_host
-        self._lookups = lookups_for(program.pools, program.features, CPU if tables_on_host else device)
+    `lookups` stand in for the program's own, and run on the CPU too.
+    """
+
+    def __init__(
+        self, program: Program, device: torch.device = CPU, tables_on_host: bool = False, lookups: Lookups | None = None
+    ) -> None:
+        self._program, self.device, self._tables_on_host = program, device, tables_on_host or lookups is not None
+        self._lookups = lookups or Lookups(program.pools, program.features, CPU if tables_on_host else device)
         self._staging = None if device == CPU else Staging(device)
         self._on_host = [at for at, feed in enumerate(program.feeds) if feed.part == "strides"]
         self.constants = program.constants_on(device)
@@ -53,7 +58,7 @@ class EagerEngine:
             sizes = np.array(rows.requests or [count])
             if count >= SHARED_FROM_ROWS * len(sizes) and (tower := self.towers.find(rows.shared)):
                 function, feeds = tower, [*feeds, offsets_of(sizes)[:-1], np.arange(len(sizes)).repeat(sizes)]
-        return Inputs(count, function, [array for lookup in self._lookups for array in lookup.plan(rows)], feeds)
+        return Inputs(count, function, self._lookups.plan(rows), feeds)
 
     def run(self, inputs: Inputs) -> Scores:
         results = self.results(inputs)
@@ -75,10 +80,10 @@ class EagerEngine:
         """The pools' results, then the feeds. Nothing here waits for the device."""
         if self._staging is None:
             tensors = map(torch.from_numpy, inputs.plans + inputs.feeds)
-            return [*[lookup.pool(tensors) for lookup in self._lookups], *tensors]
+            return [*self._lookups.pool(tensors), *tensors]
         sent = iter(self._staging.send(inputs.feeds if self._tables_on_host else inputs.plans + inputs.feeds))
         plans = map(torch.from_numpy, inputs.plans) if self._tables_on_host else sent
-        pooled, feeds = [lookup.pool(plans).to(self.device, non_blocking=True) for lookup in self._lookups], list(sent)
+        pooled, feeds = [each.to(self.device, non_blocking=True) for each in self._lookups.pool(plans)], list(sent)
         for at in self._on_host:  # shape metadata
             feeds[at] = torch.from_numpy(inputs.feeds[at])
         return pooled + feeds

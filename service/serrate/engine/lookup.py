@@ -86,7 +86,16 @@ class Lookup:
         return bags.index_select(0, index).view(-1, self._width)
 
 
-def lookups_for(pools: Sequence[Pool], features: int, device: torch.device) -> list[Lookup]:
-    """Pools that share a matrix share its one copy on the device too."""
-    moved = {matrix: matrix.to(device) for matrix in {pool.matrix for pool in pools}}
-    return [Lookup(replace(pool, matrix=moved[pool.matrix]), features) for pool in pools]
+class Lookups:
+    """All of a program's. Pools that share a matrix share its one copy on the device too."""
+
+    def __init__(self, pools: Sequence[Pool], features: int, device: torch.device) -> None:
+        moved = {matrix: matrix.to(device) for matrix in {pool.matrix for pool in pools}}
+        self._lookups = [Lookup(replace(pool, matrix=moved[pool.matrix]), features) for pool in pools]
+
+    def plan(self, rows: Rows) -> list[Array]:
+        return [array for lookup in self._lookups for array in lookup.plan(rows)]
+
+    def pool(self, planned: Iterator[Tensor]) -> list[Tensor]:
+        """Each pool's result. Takes as many tensors from `planned` as `plan` made."""
+        return [lookup.pool(planned) for lookup in self._lookups]

@@ -14,6 +14,8 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
+from serrate.engine.matrices import Matrix
+
 log = logging.getLogger(__name__)
 
 _LAYOUT_VERSION = 1
@@ -39,33 +41,37 @@ class Table:
 
 @dataclass(frozen=True)
 class Place:
-    matrix: Tensor
+    matrix: Matrix
     first_row: int
-    rows: int
+    table: Tensor
 
     @property
-    def table(self) -> Tensor:
-        return self.matrix[self.first_row : self.first_row + self.rows]
+    def rows(self) -> int:
+        return len(self.table)
 
 
 def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()) / "serrate"
 
 
-def store(tables: Sequence[Table], identity: str, cache_dir: Path) -> dict[str, Place]:
-    """Each table's place, by name. `identity` must differ wherever the tables' contents do."""
+def by_matrix(tables: Sequence[Table]) -> list[list[Table]]:
     matrices: dict[Hashable, list[Table]] = {}
     for table in tables:
         matrices.setdefault((table.kind, table.width, table.dtype), []).append(table)
-    starts, size = [], 0
-    for members in matrices.values():
+    return list(matrices.values())
+
+
+def store(tables: Sequence[Table], identity: str, cache_dir: Path) -> dict[str, Place]:
+    """Each table's place, by name. `identity` must differ wherever the tables' contents do."""
+    matrices, starts, size = by_matrix(tables), [], 0
+    for members in matrices:
         starts.append(size)
         size += -(-sum(table.bytes for table in members) // mmap.PAGESIZE) * mmap.PAGESIZE
     if not size:
         return {}
 
     def write(target: BinaryIO | mmap.mmap) -> None:
-        for members, start in zip(matrices.values(), starts, strict=True):
+        for members, start in zip(matrices, starts, strict=True):
             target.seek(start)
             for table in members:
                 for chunk in table.chunks():
@@ -73,7 +79,7 @@ def store(tables: Sequence[Table], identity: str, cache_dir: Path) -> dict[str, 
 
     memory = None
     if size >= MAP_FROM_BYTES:
-        layout = [[(t.name, t.rows, t.width, str(t.dtype)) for t in members] for members in matrices.values()]
+        layout = [[(t.name, t.rows, t.width, str(t.dtype)) for t in members] for members in matrices]
         key = hashlib.sha256(repr((_LAYOUT_VERSION, identity, layout)).encode()).hexdigest()[:32]
         try:
             memory = _mapped(cache_dir / "tables" / f"{key}.bin", size, write)
@@ -84,12 +90,13 @@ def store(tables: Sequence[Table], identity: str, cache_dir: Path) -> dict[str, 
         write(memory)
 
     places = {}
-    for members, start in zip(matrices.values(), starts, strict=True):
+    for members, start in zip(matrices, starts, strict=True):
         width, first_row = members[0].width, 0
         count = width * sum(table.rows for table in members)
-        matrix = torch.frombuffer(memory, dtype=members[0].dtype, count=count, offset=start).view(-1, width)
+        data = torch.frombuffer(memory, dtype=members[0].dtype, count=count, offset=start).view(-1, width)
+        matrix = Matrix(data, width, data.dtype)
         for table in members:
-            places[table.name] = Place(matrix, first_row, table.rows)
+            places[table.name] = Place(matrix, first_row, data[first_row : first_row + table.rows])
             first_row += table.rows
     return places
 

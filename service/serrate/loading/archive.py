@@ -1,9 +1,13 @@
 """Reads a `.pt2` file as data. Its pickles, guard code and shape expressions are never run."""
 
+import hashlib
 import json
 import math
+import mmap
 import os
 import re
+import struct
+import sys
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -20,6 +24,8 @@ from serrate.errors import LoadError
 from serrate.loading import schema
 
 _CHUNK = 4 << 20
+_ENTRY_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and the padding that follow it
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # or Linux refuses to map a file that is larger than memory
 _REDO = "write it with serrate.export, or with torch.export.export and torch.export.save"
 Progress = Callable[[int, int], None]
 
@@ -48,7 +54,7 @@ class Stored:
 def open_archive(path: Path, progress: Progress | None = None) -> Iterator["Archive"]:
     try:
         with path.open("rb") as file, _unzip(file) as zipped:
-            yield Archive(zipped, os.fstat(file.fileno()), progress)
+            yield Archive(file, zipped, progress)
     except (zipfile.BadZipFile, EOFError, zlib.error) as error:
         raise LoadError(f"it is damaged ({error}): copy it again") from None
     except OSError as error:
@@ -56,13 +62,17 @@ def open_archive(path: Path, progress: Progress | None = None) -> Iterator["Arch
 
 
 class Archive:
-    def __init__(self, zipped: zipfile.ZipFile, stat: os.stat_result, progress: Progress | None) -> None:
-        self._zip, self._progress = zipped, progress
+    def __init__(self, file: BinaryIO, zipped: zipfile.ZipFile, progress: Progress | None) -> None:
+        self._file, self._zip, self._progress, stat = file, zipped, progress, os.fstat(file.fileno())
         self._entries = {entry.filename.partition("/")[2]: entry for entry in zipped.infolist()}
         self._done, self._total = 0, sum(entry.file_size for entry in zipped.infolist())
-        self.identity = repr((stat.st_size, stat.st_mtime_ns, [(e.CRC, e.file_size) for e in zipped.infolist()]))
+        contents = [(entry.CRC, entry.file_size) for entry in zipped.infolist()]
+        self.identity = repr((stat.st_size, stat.st_mtime_ns, contents))
+        self.fingerprint = hashlib.sha256(repr((stat.st_size, contents)).encode()).hexdigest()
+        """Unlike the identity, it is the same for a copy on another host, where the archive has checksums."""
         if not any(entry.CRC for entry in zipped.infolist()):  # torch can be told not to compute them
             self.identity += repr((stat.st_dev, stat.st_ino, stat.st_ctime_ns))  # size and date say too little
+            self.fingerprint = self.identity
             for entry in zipped.infolist():
                 del entry.CRC  # zipfile then checks none
         model = self._model_name()
@@ -112,6 +122,31 @@ class Archive:
         for chunk in self._stream(stored.entry):
             yield chunk[max(start, 0) : max(start + stored.bytes, 0)]
             start -= len(chunk)
+
+    def start_of(self, stored: Stored) -> int:
+        """Where in the file its first row is."""
+        if stored.entry.compress_type != zipfile.ZIP_STORED:
+            raise LoadError(
+                f"{stored.name!r} is compressed, so it can't be read in parts: use the file as torch wrote it"
+            )
+        if not stored.is_contiguous:
+            raise LoadError(f"{stored.name!r} is a strided view, so it can't be read in parts: export it contiguous")
+        header = os.pread(self._file.fileno(), _ENTRY_HEADER.size, stored.entry.header_offset)
+        skipped: int = _ENTRY_HEADER.size + sum(_ENTRY_HEADER.unpack(header))
+        return stored.entry.header_offset + skipped + stored.offset * stored.dtype.itemsize
+
+    def map(self) -> mmap.mmap:
+        """The whole file. Only the pages that are touched are read, and a write stays in this process."""
+        memory = mmap.mmap(self._file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        memory.madvise(mmap.MADV_RANDOM)
+        return memory
+
+    def read_into(self, memory: memoryview, start: int) -> None:
+        while memory.nbytes:
+            count = os.preadv(self._file.fileno(), [memory[: 64 * _CHUNK]], start)
+            if not count:
+                raise EOFError("it ends early")
+            memory, start = memory[count:], start + count
 
     def _stream(self, entry: zipfile.ZipInfo) -> Iterator[bytes]:
         left = entry.file_size

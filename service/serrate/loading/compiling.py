@@ -48,6 +48,8 @@ class Compilation:
 
     def obstacle(self) -> str | None:
         """Why there will be no compiled code."""
+        if self._settings.shards:
+            return "its tables are sharded, and a call to them takes far longer than compiling would save"
         if self.path is None:
             return "its graph reads lists, checks ids, or lets rows see each other"
         if self.path.exists():

@@ -38,7 +38,7 @@ def describe(
         table, features = place.table, tuple(dict.fromkeys(readers[name]))
         dtype = str(table.dtype).removeprefix("torch.")
         tables.append(TableReport(name, place.rows, table.shape[1], dtype, table.nbytes, features, name in fused))
-    in_store = {place.matrix.untyped_storage().data_ptr() for place in draft.tables.values()}
+    in_store = {place.table.untyped_storage().data_ptr() for place in draft.tables.values()}
     others = [c for c in program.constants if isinstance(c, Tensor) and c.untyped_storage().data_ptr() not in in_store]
     weight_bytes = sum(table.bytes for table in tables) + sum(weight.nbytes for weight in others)
     warnings = (*_limits(signature), *draft.warnings)

@@ -13,7 +13,6 @@ from torch import fx
 
 from serrate.engine import jagged
 from serrate.engine.lookup import Pool, Slot
-from serrate.engine.matrices import Matrix
 from serrate.engine.tables import Place
 from serrate.loading import ir
 from serrate.loading.columns import Span, gather_columns
@@ -60,7 +59,7 @@ def fuse(graph: fx.Graph, traced: dict[fx.Node, Bags], places: dict[str, Place],
     if not layout.isdisjoint(overwritten & _ancestors(list(traced)) | _from_lists(graph) & overwritten):
         return []
     members: dict[tuple[Any, ...], list[tuple[fx.Node, Slot]]] = defaultdict(list)
-    matrices, tables = {}, []
+    tables = []
     for node, bags in traced.items():
         table = argument(node, "weight")
         place = places.get(table.meta.get(STORED))
@@ -71,15 +70,13 @@ def fuse(graph: fx.Graph, traced: dict[fx.Node, Bags], places: dict[str, Place],
             and _is_plain(node, bags, layout, signature)
         ):
             by_position = bags.position_weights.meta[CONSTANT].float().numpy() if bags.position_weights else None
-            kind = (id(place.matrix), argument(node, "mode"), bags.weighted, by_position is None, not bags.hash)
+            kind = (place.matrix, argument(node, "mode"), bags.weighted, by_position is None, not bags.hash)
             # A feature that two tables of one kind read needs a second pool.
             turn = sum(s.feature == bags.feature for key in members if key[:-1] == kind for _, s in members[key])
             members[*kind, turn].append((node, Slot(bags.feature, place.first_row, by_position, _modulus(bags))))
-            matrices[id(place.matrix)] = Matrix(place.matrix, place.matrix.shape[1], place.matrix.dtype)
             tables.append(table.meta[STORED])
     spans: dict[fx.Node, Span] = {}
-    for (key, mode, weighted, *_), slots in members.items():
-        matrix = matrices[key]
+    for (matrix, mode, weighted, *_), slots in members.items():
         pool = Pool(matrix, mode, weighted, tuple(slot for _, slot in slots))
         source = placeholder(graph, **{POOL: pool, SHAPE: (None, pool.width), DTYPE: matrix.dtype})
         for at, (node, _slot) in enumerate(slots):

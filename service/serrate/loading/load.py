@@ -1,7 +1,8 @@
 """Loading, step by step: read the graph, learn what it takes, make it fast, and check that the scores stayed."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from serrate.config import TableDtype
 from serrate.engine import Engine
 from serrate.engine.device import CPU, choose_device
 from serrate.engine.eager import EagerEngine
+from serrate.engine.lookup import Lookups
 from serrate.engine.program import NotByRow, Program, Tap
 from serrate.engine.replay import Replay, buckets_for, record_on_gpu
 from serrate.engine.sharing import Towers
@@ -28,12 +30,15 @@ from serrate.loading.operators import cond
 from serrate.loading.probing import Probe
 from serrate.loading.ranges import remove_needless_guards, with_id_ranges
 from serrate.loading.reading import Draft, read_model
+from serrate.loading.sharding import Sharding, shard
 from serrate.loading.shrinking import shrink
 from serrate.loading.simplify import assemble, simplify
 from serrate.loading.tracing import Bags, trace
 from serrate.report import Report
 from serrate.resources import usable_memory
 from serrate.signature import Output, Signature
+
+_HALF_TOLERANCE = 2e-2
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class Loaded:
     report: Report
     program: Program
     probe: Probe
+    lookups: Lookups | None = None
+    """Where the tables are on shards, and not in the program."""
 
 
 def load(
@@ -56,16 +63,32 @@ def load(
     table_dtype: TableDtype = TableDtype.EXACT,
     tables_on_host: bool = False,
     cuda_graphs: bool = False,
+    sharding: Sharding | None = None,
 ) -> Loaded:
     """A model that is probed and ready. The keywords are as in `Settings`."""
     target, cache_dir = set_up(device, threads, imports), cache_dir or default_cache_dir()
+    with _loading(path):
+        draft = read_model(path, None if sharding else cache_dir, progress)
+        loaded = _prepare(draft)
+        if sharding:
+            loaded = _with_shards(loaded, *shard(path, draft, loaded.program, loaded.report, sharding))
+        elif table_dtype is not TableDtype.EXACT:
+            loaded = _with_smaller_tables(loaded, shrink(loaded.program, table_dtype, draft.identity, cache_dir))
+        return _on_device(loaded, target, tables_on_host, cuda_graphs)
+
+
+def survey(path: Path, imports: Sequence[str] = ()) -> Report:
+    """What `load` would find. It reads only a few pages of each table, so the model may be of any size."""
+    set_up("cpu", None, imports)
+    with _loading(path):
+        return _prepare(read_model(path, None, None)).report
+
+
+@contextmanager
+def _loading(path: Path) -> Iterator[None]:
     try:
         with forgiving():
-            draft = read_model(path, cache_dir, progress)
-            loaded = _prepare(draft)
-            if table_dtype is not TableDtype.EXACT:
-                loaded = _with_smaller_tables(loaded, shrink(loaded.program, table_dtype, draft.identity, cache_dir))
-            return _on_device(loaded, target, tables_on_host, cuda_graphs)
+            yield
     except Exception as error:  # a damaged archive can go wrong in any step, in any way
         known = isinstance(error, SerrateError | MemoryError)
         cause = str(error) if known else f"serrate can't make sense of it ({type(error).__name__}: {error!s:.200})"
@@ -118,11 +141,19 @@ def _with_smaller_tables(exact: Loaded, program: Program) -> Loaded:
     return replace(exact, engine=engine, report=report, program=program)
 
 
+def _with_shards(mapped: Loaded, program: Program, lookups: Lookups, report: Report) -> Loaded:
+    engine = EagerEngine(program, lookups=lookups)
+    halves = any(pool.matrix.dtype.itemsize < 4 for pool in program.pools)  # a sum in parts rounds another way
+    if not mapped.probe.agree(mapped.engine, engine, tolerance=_HALF_TOLERANCE if halves else 0):
+        raise LoadError("it scores differently on shards than in one process: leave --shards out")
+    return replace(mapped, engine=engine, report=report, program=program, lookups=lookups)
+
+
 def _on_device(on_cpu: Loaded, device: torch.device, tables_on_host: bool, cuda_graphs: bool) -> Loaded:
     engine, program, signature, probe = on_cpu.engine, on_cpu.program, on_cpu.signature, on_cpu.probe
     by_row = program.rectangular and signature.shapes.rows_independent
     if device != CPU:
-        engine = EagerEngine(program, device, tables_on_host)
+        engine = EagerEngine(program, device, tables_on_host, on_cpu.lookups)
         if cuda_graphs and by_row:
             buckets = buckets_for(signature.shapes)
             with torch.inference_mode(), torch.cuda.device(device):
@@ -172,7 +203,7 @@ def _tolerance(draft: Draft) -> float:
     halves = (torch.float16, torch.bfloat16)
     weights = [n for n in draft.graph.nodes if n.meta.get(STORED) not in (None, *draft.tables)]
     computed = [n for n in draft.graph.nodes if "autocast" in n.name]
-    return 2e-2 if computed or any(node.meta[DTYPE] in halves for node in weights) else 5e-5
+    return _HALF_TOLERANCE if computed or any(node.meta[DTYPE] in halves for node in weights) else 5e-5
 
 
 def _outputs_by_row(draft: Draft, probe: Probe) -> tuple[Output, ...]:

@@ -10,11 +10,12 @@ from serrate.batching.collate import collate, row_capacity
 from serrate.engine import Engine
 from serrate.errors import LoadError
 from serrate.loading.samples import fitted, row_count, sample_lengths, sample_rows
-from serrate.rows import Column, Rows, Scores, join, offsets_of, ranges
+from serrate.rows import Column, Ints, Rows, Scores, join, offsets_of, ranges
 from serrate.signature import Signature
 
 _CUSTOMARY_MINIMUM = 2  # export treats sizes 0 and 1 as special, and so states this for most dynamic sizes
 _SAME_KERNELS = 1e-6
+_STRETCH = 300  # ids
 
 
 class Probe:
@@ -29,7 +30,7 @@ class Probe:
         lengths = sample_lengths(self.signature, self._rng, rows, longest)
         if self._one_id_each:
             lengths = fitted(self.signature, self._rng, np.ones_like(lengths))
-        return sample_rows(self.signature, self._rng, lengths, positive)
+        return self._rows(self.signature, lengths, positive)
 
     def samples(self) -> Iterator[Rows]:
         """Small and larger batches, with short and long lists."""
@@ -41,8 +42,11 @@ class Probe:
         batch = collate([rows], self.signature)
         return batch.split(engine.run(engine.prepare(batch.rows)))[0]
 
-    def agree(self, reference: Engine, engine: Engine, samples: Iterable[Rows] | None = None) -> bool:
-        return all(self._close(self.score(reference, r), self.score(engine, r)) for r in samples or self.samples())
+    def agree(
+        self, reference: Engine, engine: Engine, samples: Iterable[Rows] | None = None, tolerance: float = 0
+    ) -> bool:
+        pairs = ((self.score(reference, rows), self.score(engine, rows)) for rows in samples or self.samples())
+        return all(self._close(expected, found, tolerance) for expected, found in pairs)
 
     def largest_difference(self, reference: Engine, engine: Engine) -> float:
         rows = self.sample(256, positive=True)
@@ -61,7 +65,7 @@ class Probe:
             count, whole = len(rows), self.score(engine, rows)
             half = np.arange(max(1, count // 2))
             # With every shape unchanged the same kernels run, so even a faint influence shows.
-            others = sample_rows(self.signature, self._rng, rows.lengths[rows.index]).take(slice(len(half), None))
+            others = self._rows(self.signature, rows.lengths[rows.index]).take(slice(len(half), None))
             among_others = self.score(engine, join([rows.take(half), others]))
             if not self._close(_rows_of(whole, half), _rows_of(among_others, half), _SAME_KERNELS):
                 return False
@@ -91,13 +95,22 @@ class Probe:
                 self.signature = relaxed
         return self.signature
 
+    def _rows(self, signature: Signature, lengths: Ints, positive: bool = False) -> Rows:
+        """Ids are from the start, the middle and the end of a table, so that little of a mapped one is ever read."""
+        rows = sample_rows(signature, self._rng, lengths, positive)
+        sizes = np.array([feature.ids or 0 for feature in signature.sparse], np.int64)[rows.features].repeat(
+            rows.lengths
+        )
+        near = rows.values % 3 * (sizes - _STRETCH) // 2 + rows.values // 3 % _STRETCH
+        return replace(rows, values=np.where(sizes > 10 * _STRETCH, near, rows.values))
+
     def _smallest(self, signature: Signature) -> Iterator[Rows]:
         shape = (row_count(signature, 1), len(signature.sparse))
         layouts = [np.ones(shape, np.int64)]
         if not self._one_id_each:
             layouts += [np.zeros(shape, np.int64), np.eye(*shape, dtype=np.int64), 3 * layouts[0]]
         for lengths in layouts:
-            yield sample_rows(signature, self._rng, fitted(signature, self._rng, lengths), positive=True)
+            yield self._rows(signature, fitted(signature, self._rng, lengths), positive=True)
 
     def _runs(self, engine: Engine, rows: Rows) -> bool:
         try:

@@ -42,7 +42,7 @@ class Draft:
         self.signature = replace(self.signature, shapes=replace(self.signature.shapes, id_counts=kept))
 
 
-def read_model(path: Path, cache_dir: Path, progress: Progress | None) -> Draft:
+def read_model(path: Path, cache_dir: Path | None, progress: Progress | None) -> Draft:
     with open_archive(path, progress) as archive:
         export, graph = archive.export, fx.Graph()
         inputs = Inputs(export, graph)

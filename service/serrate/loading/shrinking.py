@@ -27,5 +27,5 @@ def shrink(program: Program, kind: TableDtype, identity: str, cache_dir: Path) -
         if matrix not in exact and table.bytes < matrix.data.nbytes:
             tables[matrix] = table
     places = store(list(tables.values()), f"{identity} {kind}", cache_dir)
-    smaller = {old: form(places[table.name].matrix, old.width, old.dtype) for old, table in tables.items()}
+    smaller = {old: form(places[table.name].table, old.width, old.dtype) for old, table in tables.items()}
     return replace(program, pools=tuple(replace(p, matrix=smaller.get(p.matrix, p.matrix)) for p in program.pools))

@@ -7,11 +7,15 @@ from torch import fx
 
 from serrate.engine.tables import Place, Table, store
 from serrate.loading.archive import Archive
+from serrate.loading.mapping import map_tables
 from serrate.loading.nodes import BAGS, CONSTANT, STORED, aten
 
 
-def attach_weights(graph: fx.Graph, archive: Archive, cache_dir: Path) -> dict[str, Place]:
-    """Read every weight that the graph uses, and return the places of those that are tables."""
+def attach_weights(graph: fx.Graph, archive: Archive, cache_dir: Path | None) -> dict[str, Place]:
+    """Read every weight that the graph uses, and return the places of those that are tables.
+
+    With no `cache_dir` the tables stay where they are in the archive.
+    """
     stored = {node: archive.stored(node.meta[STORED]) for node in graph.nodes if STORED in node.meta}
     tables = []
     for node, weight in stored.items():
@@ -20,7 +24,7 @@ def attach_weights(graph: fx.Graph, archive: Archive, cache_dir: Path) -> dict[s
         if (pooled or aten.embedding.default in lookups) and len(weight.shape) == 2 and weight.bytes:
             rows, width = weight.shape
             tables.append(Table(weight.name, rows, width, weight.dtype, pooled, partial(archive.chunks, weight)))
-    places = store(tables, archive.identity, cache_dir)
+    places = store(tables, archive.identity, cache_dir) if cache_dir else map_tables(tables, archive)
     for node, weight in stored.items():
         node.meta[CONSTANT] = places[weight.name].table if weight.name in places else archive.read(weight)
     return places

@@ -15,6 +15,7 @@ from serrate.telemetry.metrics import Snapshot
 
 if TYPE_CHECKING:
     from serrate.loading.load import Loaded
+    from serrate.loading.sharding import Sharding
 
 Progress = Callable[[int, int], None]
 """Gets the bytes done and the bytes in all."""
@@ -50,15 +51,25 @@ def load_engine(
         table_dtype=settings.table_dtype,
         tables_on_host=settings.tables_on_host,
         cuda_graphs=settings.cuda_graphs,
+        sharding=_on_ray(settings.shards) if settings.shards else None,
     )
     rules = feature_config.rules_for(loaded.signature, settings.out_of_range)
     return Card(name or name_of(path), version, loaded.signature, loaded.report, rules), loaded
+
+
+def _on_ray(shards: int) -> "Sharding":
+    from serrate.loading.sharding import Sharding
+    from serrate.ray.shards import RayShards
+
+    return Sharding(shards, RayShards)
 
 
 def load_model(
     path: Path, settings: Settings, progress: Progress | None = None, name: str | None = None, version: str = "1"
 ) -> Model:
     """Blocks until the model is loaded, probed and warm. Compiling may go on, and then updates the model's card."""
+    if settings.shards:
+        settings = replace(settings, inline_ms=0)  # however quick a call to the shards usually is, it may hang
     card, loaded = load_engine(path, settings, progress, name, version)
     from serrate.loading.compiling import Compilation
     from serrate.loading.warming import warm_up
