@@ -1,5 +1,6 @@
 import gzip
 import random
+import zlib
 
 import pytest
 
@@ -62,3 +63,12 @@ def test_gzip_members_are_joined_up_to_the_limit():
 def test_broken_gzip_is_malformed(body):
     with pytest.raises(MalformedBody):
         decompress(body, b"gzip", 100)
+
+
+def test_deflate_has_the_same_limit_and_checks():
+    body = zlib.compress(b" " * 1000)
+    assert decompress(body, b"deflate", 1000) == b" " * 1000
+    with pytest.raises(TooLarge):
+        decompress(body, b"deflate", 999)
+    with pytest.raises(MalformedBody, match="deflate"):
+        decompress(body[:-1], b"deflate", 1000)

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
@@ -13,7 +14,8 @@ from serrate import __version__
 from serrate.config import Settings
 from serrate.errors import NotReady, RequestError
 from serrate.http.keys import Keys
-from serrate.http.openapi import with_predict_routes
+from serrate.http.open_inference import PREFIX, add_open_inference
+from serrate.http.openapi import complete
 from serrate.http.predict import PredictRoutes
 from serrate.http.status import MethodNotAllowed, RouteNotFound, error_reply
 from serrate.serving.catalogue import Catalogue
@@ -36,8 +38,9 @@ def create_app(catalogue: Catalogue, settings: Settings, metrics: Metrics) -> AS
     )
     _add_models(api, catalogue)
     _add_operations(api, catalogue, metrics)
+    add_open_inference(api, catalogue)
     _add_errors(api)
-    _add_docs(api, catalogue)
+    _add_docs(api, catalogue, bool(settings.api_key))
     return PredictRoutes(catalogue, settings, keys, api)
 
 
@@ -82,18 +85,18 @@ def _add_operations(api: FastAPI, catalogue: Catalogue, fetch: Metrics) -> None:
             raise NotReady(reason)
         return {"status": "ready"}
 
-    @api.get("/metrics", tags=["operations"], response_class=Response)
+    @api.get("/metrics", tags=["operations"], response_class=PlainTextResponse)
     async def metrics() -> Response:
         """Prometheus text."""
         return Response(await fetch(), media_type=MEDIA_TYPE)
 
 
-def _add_docs(api: FastAPI, catalogue: Catalogue) -> None:
+def _add_docs(api: FastAPI, catalogue: Catalogue, needs_key: bool) -> None:
     """FastAPI's own routes for these would need no key, and would not know the models."""
 
     @api.get("/openapi.json", include_in_schema=False)
     async def document() -> dict[str, Any]:
-        return with_predict_routes(api.openapi(), catalogue)
+        return complete(api.openapi(), catalogue, needs_key)
 
     @api.get("/docs", include_in_schema=False)
     async def page() -> Response:
@@ -103,7 +106,8 @@ def _add_docs(api: FastAPI, catalogue: Catalogue) -> None:
 def _add_errors(api: FastAPI) -> None:
     @api.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
-        status, headers, body = error_reply(error, dict(request.headers.raw).get(b"accept"))
+        accept = None if request.scope["path"].startswith(PREFIX) else dict(request.headers.raw).get(b"accept")
+        status, headers, body = error_reply(error, accept)
         return Response(body, status, {name.decode(): value.decode() for name, value in headers})
 
     @api.exception_handler(HTTPException)

@@ -10,7 +10,7 @@ from serrate.errors import ConfigError
 from serrate.http.status import Unauthorized
 from serrate.tomlfile import read_text
 
-OPEN_ROUTES = frozenset({"/health/live", "/health/ready", "/metrics"})
+OPEN_ROUTES = frozenset({"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready", "/metrics"})
 
 
 def read_keys(settings: Settings) -> tuple[str, ...]:

@@ -1,54 +1,120 @@
-"""The predict routes on the `/docs` page, with the schemas of the models that are loaded."""
+"""The OpenAPI document: FastAPI's own routes with their errors, and each loaded model's with its schemas."""
 
+import copy
+from collections.abc import Collection
 from typing import Any
 from urllib.parse import quote
 
-from serrate.http.status import STATUS, CallerLeft, MethodNotAllowed, RouteNotFound
+from serrate.errors import ModelNotFound, NotReady
+from serrate.http.keys import OPEN_ROUTES
+from serrate.http.open_inference import BINARY, PREFIX
+from serrate.http.status import STATUS, CallerLeft, MethodNotAllowed, RouteNotFound, Unauthorized
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
+from serrate.wire.oip.schema import example_infer_request, infer_request_schema, infer_response_schema
 from serrate.wire.request import Encoding
 from serrate.wire.schema import ERROR_SCHEMA, example_request, request_schema, response_schema
 
 Json = dict[str, Any]
 
+MILLISECONDS = r"[0-9]{1,12}(\.[0-9]{1,20})?"
 HEADERS = [
-    {"name": "X-Timeout-Ms", "in": "header", "schema": {"type": "number"}, "description": "Give up after this long."},
+    {
+        "name": "X-Timeout-Ms",
+        "in": "header",
+        "schema": {"type": "string", "pattern": f"^{MILLISECONDS}$"},
+        "description": "Give up after this many milliseconds.",
+    },
     {"name": "X-Request-Id", "in": "header", "schema": {"type": "string"}, "description": "Echoed in the answer."},
 ]
-NEVER_ANSWERED = {CallerLeft.code, MethodNotAllowed.code, RouteNotFound.code}
+KEY_SCHEMES = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
+}
+SCORING_CODES = STATUS.keys() - {CallerLeft.code, MethodNotAllowed.code, RouteNotFound.code, Unauthorized.code}
 
 
-def with_predict_routes(document: Json, catalogue: Catalogue) -> Json:
-    """A copy of FastAPI's `document`, which knows only its own routes."""
-    schemas: Json = document.get("components", {}).get("schemas", {}) | {"Error": ERROR_SCHEMA}
+def complete(own: Json, catalogue: Catalogue, needs_key: bool) -> Json:
+    """A copy of FastAPI's `own` document, which knows neither the models nor the errors."""
+    schemas: Json = {"Error": ERROR_SCHEMA}
     paths: Json = {}
     for number, model in enumerate(catalogue):
-        request, response = f"Request{number or ''}", f"Response{number or ''}"
-        schemas[request] = request_schema(model.signature, model.limits, model.rules)
-        schemas[response] = response_schema(model.signature)
-        operation = {"post": _operation(model, request, response)}
-        named = f"/models/{quote(model.name)}"
-        if catalogue.default == model.name or (catalogue.default is None and len(catalogue) == 1):
-            paths["/predict"] = operation
-        paths[f"{named}/predict"] = paths[f"{named}/versions/{quote(model.version)}/predict"] = operation
-    return document | {"paths": paths | document["paths"], "components": {"schemas": schemas}}
+        paths |= _model_paths(model, catalogue, schemas, str(number or ""))
+    for path, item in copy.deepcopy(own["paths"]).items():
+        _correct(path, item["get"], next(iter(catalogue), None))
+        paths[path] = item
+    if needs_key:
+        for path in paths.keys() - OPEN_ROUTES:
+            for operation in paths[path].values():
+                operation["security"] = [{name: []} for name in KEY_SCHEMES]
+                operation["responses"] |= _errors([Unauthorized.code])
+    components = {"schemas": schemas} | ({"securitySchemes": KEY_SCHEMES} if needs_key else {})
+    return own | {"paths": paths, "components": components}
 
 
-def _operation(model: Model, request: str, response: str) -> Json:
-    responses = {"200": {"description": "An entry per row for each output.", "content": _content(response)}}
-    for status in sorted({status for code, status in STATUS.items() if code not in NEVER_ANSWERED}):
-        codes = ", ".join(code for code in STATUS if STATUS[code] == status and code not in NEVER_ANSWERED)
-        responses[str(status)] = {"description": codes, "content": _content("Error")}
-    content = _content(request)
-    content[Encoding.JSON.value]["example"] = example_request(model.signature, model.rules)
-    return {
-        "tags": ["predict"],
-        "summary": f"Score rows on {model.name}, version {model.version}",
+def _correct(path: str, operation: Json, model: Model | None) -> None:
+    """FastAPI promises a 422 of its own, which no name can cause."""
+    codes = [NotReady.code] if "/health/" in path else []
+    for parameter in operation.get("parameters", ()):
+        codes = [NotReady.code, ModelNotFound.code, RouteNotFound.code]
+        parameter["schema"]["pattern"] = "^[^/]+$"
+        if model:
+            parameter["example"] = getattr(model, parameter["name"])
+    operation["responses"] = {"200": operation["responses"]["200"]} | _errors(codes)
+
+
+def _model_paths(model: Model, catalogue: Catalogue, schemas: Json, suffix: str) -> Json:
+    """Adds what they refer to to `schemas`."""
+
+    def content(name: str, schema: Json, *encodings: Encoding) -> Json:
+        schemas[name + suffix] = schema
+        return _content(name + suffix, encodings)
+
+    signature, rules, tensors = model.signature, model.rules, model.tensors
+    predict = _scoring(
+        f"Score rows on {model.name}, version {model.version}",
+        "predict",
+        content("Request", request_schema(signature, model.limits, rules), *Encoding),
+        example_request(signature, rules),
+        content("Response", response_schema(signature), *Encoding),
+    )
+    infer = _scoring(
+        f"Score tensors on {model.name}, version {model.version}",
+        "open inference",
+        content("InferRequest", infer_request_schema(tensors), Encoding.JSON),
+        example_infer_request(tensors, signature, rules),
+        content("InferResponse", infer_response_schema(tensors), Encoding.JSON) | {BINARY: {}},
+    )
+    is_default = catalogue.default == model.name or (catalogue.default is None and len(catalogue) == 1)
+    paths = {"/predict": predict} if is_default else {}
+    named = f"/models/{quote(model.name)}"
+    for stem in (named, f"{named}/versions/{quote(model.version)}"):
+        paths |= {f"{stem}/predict": predict, f"{PREFIX}{stem}/infer": infer}
+    return paths
+
+
+def _scoring(summary: str, tag: str, request: Json, example: Json, response: Json) -> Json:
+    request[Encoding.JSON.value]["example"] = example
+    operation = {
+        "tags": [tag],
+        "summary": summary,
+        "description": "A body that fits the schema still gets 422 where its fields disagree, as in their lengths.",
         "parameters": HEADERS,
-        "requestBody": {"required": True, "content": content},
-        "responses": responses,
+        "requestBody": {"required": True, "content": request},
+        "responses": {"200": {"description": "The scores of each row.", "content": response}} | _errors(SCORING_CODES),
+    }
+    return {"post": operation}
+
+
+def _errors(codes: Collection[str]) -> Json:
+    return {
+        str(status): {
+            "description": ", ".join(code for code in STATUS if STATUS[code] == status and code in codes),
+            "content": _content("Error", list(Encoding)),
+        }
+        for status in sorted({STATUS[code] for code in codes})
     }
 
 
-def _content(schema: str) -> Json:
-    return {encoding.value: {"schema": {"$ref": f"#/components/schemas/{schema}"}} for encoding in Encoding}
+def _content(schema: str, encodings: Collection[Encoding]) -> Json:
+    return {encoding.value: {"schema": {"$ref": f"#/components/schemas/{schema}"}} for encoding in encodings}

@@ -1,4 +1,4 @@
-"""The predict routes, as plain ASGI: a FastAPI route would cost more than a small model does."""
+"""The routes that score, as plain ASGI: a FastAPI route would cost more than a small model does."""
 
 import asyncio
 import logging
@@ -14,17 +14,26 @@ from serrate.config import Settings
 from serrate.errors import DeadlineExceeded, InvalidRequest, RequestError
 from serrate.http.bodies import Bodies
 from serrate.http.keys import Keys
-from serrate.http.status import CONTENT_TYPE, STATUS, CallerLeft, InternalError, MethodNotAllowed, Reply, error_reply
+from serrate.http.open_inference import INFER_ROUTE, infer
+from serrate.http.openapi import MILLISECONDS
+from serrate.http.status import (
+    CONTENT_TYPE,
+    STATUS,
+    CallerLeft,
+    InternalError,
+    MethodNotAllowed,
+    Reply,
+    error_reply,
+    server_timing,
+)
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
-from serrate.telemetry.metrics import Stages
 from serrate.wire.media import request_encoding, response_encoding
 
 log = logging.getLogger(__name__)
 
 ROUTE = re.compile(r"(?:/models/([^/]+)(?:/versions/([^/]+))?)?/predict")
-SERVER_TIMING = ", ".join(f"{stage};dur=%.3f" for stage in Stages._fields).encode()
-MILLISECONDS = re.compile(rb"\d{1,12}(\.\d{1,20})?")
+TIMEOUT = re.compile(MILLISECONDS.encode())
 UNPRINTABLE = re.compile(rb"[^ -~]")
 REQUEST_ID_BYTES = 200
 
@@ -32,18 +41,22 @@ Headers = dict[bytes, bytes]
 
 
 class PredictRoutes:
-    """Answers the predict routes, and passes all others on to `rest`. A request's task is cancelled if it is left."""
+    """Answers predict and infer, and passes other routes on to `rest`. A request's task is cancelled if it is left."""
 
     def __init__(self, catalogue: Catalogue, settings: Settings, keys: Keys, rest: ASGIApp) -> None:
         self._catalogue, self._keys, self._rest = catalogue, keys, rest
         self._bodies, self._log_all = Bodies(catalogue, settings), settings.access_log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = ROUTE.fullmatch(scope["path"]) if scope["type"] == "http" else None
+        route = (
+            ROUTE.fullmatch(scope["path"]) or INFER_ROUTE.fullmatch(scope["path"]) if scope["type"] == "http" else None
+        )
         if route is None:
             await self._rest(scope, receive, send)
             return
         headers: Headers = dict(scope["headers"])
+        if route.re is INFER_ROUTE:
+            headers.pop(b"accept", None)  # that protocol's errors are always JSON
         if request_id := headers.get(b"x-request-id"):
             headers[b"x-request-id"] = UNPRINTABLE.sub(b"?", request_id[:REQUEST_ID_BYTES]).strip()
         if scope["method"] == "POST":
@@ -67,7 +80,7 @@ class PredictRoutes:
             model.users += 1
             timeout = _timeout(headers[b"x-timeout-ms"]) if b"x-timeout-ms" in headers else math.inf
             model.admit(perf_counter() - start, timeout)
-            predicting = self._predict(model, headers, receive, charges, start + timeout)
+            predicting = self._predict(model, route, headers, receive, charges, start + timeout)
             return await (predicting if timeout == math.inf else asyncio.wait_for(predicting, timeout))
         except asyncio.CancelledError:
             status, code = STATUS[CallerLeft.code], CallerLeft.code
@@ -87,18 +100,25 @@ class PredictRoutes:
                 _log_request(model, headers, status, code, seconds)
 
     async def _predict(
-        self, model: Model, headers: Headers, receive: Receive, charges: list[int], deadline: float
+        self,
+        model: Model,
+        route: re.Match[str],
+        headers: Headers,
+        receive: Receive,
+        charges: list[int],
+        deadline: float,
     ) -> Reply:
         body = await self._bodies.read(model, headers, receive, charges)
+        if route.re is INFER_ROUTE:
+            return await infer(model, headers, body, deadline)
         encoding = request_encoding(headers.get(b"content-type"), body)
         answer_in = response_encoding(headers.get(b"accept"), encoding)
-        answer, (decode, queue, collate, run, encode) = await model.predict(body, encoding, answer_in, deadline)
-        timing = SERVER_TIMING % (decode * 1e3, queue * 1e3, collate * 1e3, run * 1e3, encode * 1e3)
-        return Reply(200, [CONTENT_TYPE[answer_in], (b"server-timing", timing)], answer)
+        answer, stages = await model.predict(body, encoding, answer_in, deadline)
+        return Reply(200, [CONTENT_TYPE[answer_in], server_timing(stages)], answer)
 
 
 def _timeout(text: bytes) -> float:
-    if not MILLISECONDS.fullmatch(text):
+    if not TIMEOUT.fullmatch(text):
         raise InvalidRequest(f"X-Timeout-Ms must be a number of milliseconds, not {text[:40].decode('latin-1')!r}")
     return float(text) / 1000
 

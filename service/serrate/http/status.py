@@ -1,9 +1,10 @@
-"""The one table from error to HTTP status, and an error as a reply."""
+"""The one table from error to HTTP status, and the parts of a reply."""
 
 from typing import NamedTuple
 
 from serrate import errors
 from serrate.errors import RequestError
+from serrate.telemetry.metrics import Stages
 from serrate.wire.encode import encode_error
 from serrate.wire.media import response_encoding
 from serrate.wire.request import Encoding
@@ -57,12 +58,18 @@ STATUS = {
 }
 
 CONTENT_TYPE = {encoding: (b"content-type", encoding.value.encode()) for encoding in Encoding}
+SERVER_TIMING = ", ".join(f"{stage};dur=%.3f" for stage in Stages._fields).encode()
 
 
 class Reply(NamedTuple):
     status: int
     headers: list[tuple[bytes, bytes]]
     body: bytes
+
+
+def server_timing(stages: Stages) -> tuple[bytes, bytes]:
+    decode, queue, collate, run, encode = stages
+    return b"server-timing", SERVER_TIMING % (decode * 1e3, queue * 1e3, collate * 1e3, run * 1e3, encode * 1e3)
 
 
 def error_reply(error: RequestError, accept: bytes | None) -> Reply:

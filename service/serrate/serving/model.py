@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -15,15 +15,18 @@ from serrate.config import Settings
 from serrate.engine import Engine
 from serrate.errors import Overloaded
 from serrate.report import Report
-from serrate.rows import Rows
+from serrate.rows import Rows, Scores
 from serrate.rules import Rules
 from serrate.signature import Signature
 from serrate.telemetry.metrics import ModelMetrics, Stages
+from serrate.telemetry.recorder import Recorder
 from serrate.wire.decode import Decoder
 from serrate.wire.encode import encode_scores
-from serrate.wire.request import Encoding, Limits
+from serrate.wire.oip.tensors import Tensors
+from serrate.wire.request import Encoding, Limits, Request
 
 T = TypeVar("T")
+R = TypeVar("R", bound=Request)
 
 # Past these sizes, decoding and encoding take milliseconds, and leave the event loop.
 INLINE_BODY_BYTES = 128 * 1024
@@ -67,8 +70,10 @@ class Model:
         self.rules = card.rules
         self.decoder = card.decoder(settings)
         self.limits = self.decoder.limits
+        self.tensors = Tensors(card.signature, card.rules)
         self.metrics = ModelMetrics(card.name, card.version)
         self.scheduler = scheduler(self.metrics)
+        self.recorder: Recorder | None = None
         self.users = 0
         """Requests that hold this model. It stays loaded until the last has its answer."""
         self._target, self._most_users = settings.target_ms / 1000, settings.max_queue
@@ -93,26 +98,39 @@ class Model:
         if self.users > 2 * self._most_users:
             raise Overloaded(f"the model has {self.users} requests in hand; try again shortly")
 
-    async def predict(
+    def predict(
         self, body: bytes, encoding: Encoding, answer_in: Encoding, deadline: float = math.inf
-    ) -> tuple[bytes, Stages]:
-        """Raises a `RequestError`. `deadline` is by `perf_counter`."""
+    ) -> Coroutine[None, None, tuple[bytes, Stages]]:
+        """`respond`, in serrate's own format."""
+        return self.respond(
+            body,
+            lambda body: self.decoder.decode(body, encoding),
+            lambda name, version, scores, request: encode_scores(name, version, scores, request, answer_in),
+            deadline,
+        )
+
+    async def respond(
+        self, body: bytes, decode: Callable[[bytes], R], encode: Callable[[str, str, Scores, R], T], deadline: float
+    ) -> tuple[T, Stages]:
+        """The one path of every protocol. Raises a `RequestError`. `deadline` is by `perf_counter`."""
         start = perf_counter()
         if len(body) <= INLINE_BODY_BYTES:
-            request = self.decoder.decode(body, encoding)
+            request = decode(body)
         else:
-            request = await self.off_loop(self.decoder.decode, body, encoding)
+            request = await self.off_loop(decode, body)
         decoded = perf_counter()
 
         scores, queue, collate, run = await self.scheduler.score(request.rows, deadline)
         scored = perf_counter()
+        if self.recorder:
+            self.recorder.offer(request.rows)
         if request.rule_uses:
             self.metrics.record_rules(request.rule_uses)
 
         if sum([column.values.size for column in scores.values()]) <= INLINE_SCORES:
-            answer = encode_scores(self.name, self.version, scores, request, answer_in)
+            answer = encode(self.name, self.version, scores, request)
         else:
-            answer = await asyncio.to_thread(encode_scores, self.name, self.version, scores, request, answer_in)
+            answer = await asyncio.to_thread(encode, self.name, self.version, scores, request)
         stages = Stages(decoded - start, queue, collate, run, perf_counter() - scored)
         self.metrics.record_stages(stages)
         return answer, stages

@@ -14,7 +14,8 @@ MEDIA_TYPES = {
     b"application/vnd.msgpack": Encoding.MSGPACK,
 }
 UNSPECIFIC_TYPES = (b"", b"text/plain", b"application/x-www-form-urlencoded")
-GZIP_STEP = 2**14  # zlib copies whatever input follows a member, so feeding it all at once would be quadratic
+WINDOW_BITS = {"gzip": 31, "x-gzip": 31, "deflate": 15}  # they tell zlib which wrapping to expect
+INFLATE_STEP = 2**14  # zlib copies whatever input follows a member, so feeding it all at once would be quadratic
 
 
 def request_encoding(content_type: bytes | None, body: bytes) -> Encoding:
@@ -54,30 +55,30 @@ def quality(parameters: list[bytes]) -> float:
 
 def decompress(body: bytes, content_encoding: bytes | None, max_bytes: int) -> bytes:
     """Never holds more than `max_bytes` of output, whatever the body would grow to."""
-    coding = (content_encoding or b"").strip().lower()
-    if coding in (b"gzip", b"x-gzip"):
-        return gunzip(body, max_bytes)
-    if coding not in (b"", b"identity"):
-        raise UnsupportedMediaType(f"Content-Encoding is {shown(coding.decode('latin-1'))}; send gzip or none")
+    coding = (content_encoding or b"").strip().lower().decode("latin-1")
+    if coding in WINDOW_BITS:
+        return inflate(body, coding, max_bytes)
+    if coding not in ("", "identity"):
+        raise UnsupportedMediaType(f"Content-Encoding is {shown(coding)}; send gzip, deflate or none")
     return body
 
 
-def gunzip(body: bytes, max_bytes: int) -> bytes:
+def inflate(body: bytes, coding: str, max_bytes: int) -> bytes:
     pieces, room = [], max_bytes
-    member = zlib.decompressobj(wbits=31)
-    for start in range(0, len(body), GZIP_STEP):
-        pending = body[start : start + GZIP_STEP]
+    member = zlib.decompressobj(WINDOW_BITS[coding])
+    for start in range(0, len(body), INFLATE_STEP):
+        pending = body[start : start + INFLATE_STEP]
         while pending:
             if member.eof:
-                member = zlib.decompressobj(wbits=31)
+                member = zlib.decompressobj(WINDOW_BITS[coding])
             try:
                 pieces.append(member.decompress(pending, room + 1))
             except zlib.error as error:
-                raise MalformedBody(f"the body is not valid gzip: {error}") from None
+                raise MalformedBody(f"the body is not valid {coding}: {error}") from None
             room -= len(pieces[-1])
             if room < 0:
-                raise TooLarge(f"the body is more than {max_bytes} bytes after gunzip; split the request")
+                raise TooLarge(f"the body is more than {max_bytes} bytes once decompressed; split the request")
             pending = member.unused_data
     if not member.eof:
-        raise MalformedBody("the gzip body is cut short")
+        raise MalformedBody(f"the {coding} body is cut short")
     return b"".join(pieces)

@@ -15,8 +15,8 @@ from serrate.wire.request import Limits
 Schema: TypeAlias = dict[str, Any]
 
 NULL: Schema = {"type": "null"}
-COUNTS: Schema = {"type": "array", "items": {"type": "integer", "minimum": 0}}
 DECIMAL: Schema = {"type": "string", "pattern": "^-?[0-9]{1,20}$"}
+COUNTS: Schema = {"type": "array", "items": {"anyOf": [{"type": "integer", "minimum": 0, "maximum": 2**62}, DECIMAL]}}
 ERROR_SCHEMA: Schema = {
     "type": "object",
     "properties": {
@@ -36,8 +36,7 @@ def request_schema(signature: Signature, limits: Limits, rules: Rules | None = N
     for feature in signature.sparse:
         columns[feature.name] = any_of(columns[feature.name], flat_form([feature], rules), NULL)
     for dense in signature.dense:
-        if rules.get(dense.name, NO_RULES).default is not None:
-            columns[dense.name] = any_of(columns[dense.name], NULL)
+        columns[dense.name] = or_null(columns[dense.name])
     for argument in dict.fromkeys(feature.kjt for feature in signature.sparse if feature.kjt is not None):
         kjt = whole_kjt([feature for feature in signature.sparse if feature.kjt == argument], rules)
         columns[argument] = any_of(columns[argument], kjt) if argument in columns else kjt
@@ -47,12 +46,13 @@ def request_schema(signature: Signature, limits: Limits, rules: Rules | None = N
         "outputs": array({"enum": [output.name for output in signature.outputs]}, minItems=1),
         "packed": {"type": "boolean", "description": "Asks for packed outputs, in msgpack only."},
     }
+    options = {name: or_null(schema) for name, schema in options.items()}  # null reads as left out
     instances = array(closed(cells), maxItems=limits.max_rows)
     return {
         "description": "A dense feature with no default is required, in every row or in `shared`.",
         "oneOf": [
-            {"title": "By row"} | closed({"instances": instances} | options, "instances"),
-            {"title": "By column"} | closed({"inputs": closed(columns)} | options, "inputs"),
+            {"title": "By row"} | closed({"instances": instances, "inputs": NULL} | options, "instances"),
+            {"title": "By column"} | closed({"inputs": closed(columns), "instances": NULL} | options, "inputs"),
         ],
     }
 
@@ -108,6 +108,10 @@ def any_of(*choices: Schema) -> Schema:
     return {"anyOf": list(choices)}
 
 
+def or_null(schema: Schema) -> Schema:
+    return any_of(schema, NULL)
+
+
 def closed(properties: dict[str, Any], *required: str) -> Schema:
     schema = {"type": "object", "properties": properties, "additionalProperties": False}
     return schema | {"required": list(required)} if required else schema
@@ -138,8 +142,8 @@ def sparse_cell(feature: SparseFeature, rules: FeatureRules) -> Schema:
         bounds["maxItems"] = feature.max_length
     one = one_id(feature, rules)
     ids = array(one, **bounds)
-    weights = {"weights": array(number("float32"))} if feature.weighted else {}
-    choices = [ids, closed({"values": ids} | weights, "values")]
+    weights = or_null(array(number("float32"))) if feature.weighted else NULL
+    choices = [ids, closed({"values": ids, "weights": weights}, "values")]
     if feature.min_length <= 1 and feature.max_length != 0:
         choices += one["anyOf"]
     return any_of(*choices) if feature.min_length else any_of(*choices, NULL)
@@ -167,15 +171,16 @@ def flat_form(features: list[SparseFeature], rules: Rules, **more: Schema) -> Sc
     value = integer(-(2**63), 2**63 - 1)
     if any(rules.get(feature.name, NO_RULES).takes_words for feature in features):
         value = any_of(value, {"type": "string"})
-    fields = {"values": array(value), "lengths": COUNTS, "offsets": COUNTS}
-    if any(feature.weighted for feature in features):
-        fields["weights"] = array({"type": "number"})
-    return closed(fields | more, "values") | any_of({"required": ["lengths"]}, {"required": ["offsets"]})
+    weights = or_null(array({"type": "number"})) if any(feature.weighted for feature in features) else NULL
+    fields = {"values": array(value), "lengths": or_null(COUNTS), "offsets": or_null(COUNTS), "weights": weights}
+    spans = [{"required": [name], "properties": {name: {"type": "array"}}} for name in ("lengths", "offsets")]
+    return closed(fields | more, "values") | any_of(*spans)
 
 
 def whole_kjt(features: list[SparseFeature], rules: Rules) -> Schema:
     keys = array({"enum": [f.name if f.key is None else f.key for f in features]}) | {"uniqueItems": True}
-    form = flat_form(features, rules, keys=keys, stride_per_key_per_rank=array(COUNTS), inverse_indices=array(COUNTS))
+    per_key = or_null(array(COUNTS))
+    form = flat_form(features, rules, keys=keys, stride_per_key_per_rank=per_key, inverse_indices=per_key)
     return form | {"title": "KeyedJaggedTensor", "required": ["keys", "values"]}
 
 

@@ -1,0 +1,219 @@
+"""An inference request into checked `Rows`: its tensors become columns, which go through the usual decoder."""
+
+import codecs
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from serrate.errors import InvalidRequest, MalformedBody, RequestError, TooLarge, UnknownFeature
+from serrate.rows import Array
+from serrate.signature import DenseFeature
+from serrate.wire.decode import Decoder
+from serrate.wire.oip.data import DATATYPES, from_binary, from_json
+from serrate.wire.oip.tensors import InputSlot, Tensors
+from serrate.wire.request import Request
+from serrate.wire.wording import below, nearest, shown
+
+MOST_SIZE, MOST_DIMENSIONS = 2**30 - 1, 32
+HEADER_LENGTH = re.compile(rb"\d{1,18}")
+NOT_FINITE = re.compile(rb"[\[,]\s*-?(NaN|Infinity)\s*[\],]")  # as Python's encoders write them
+
+
+# The protocol lets a request carry fields and parameters that the server does not know, so those are skipped.
+
+
+class Parameters(Struct):
+    """Those of a request, an input and an output."""
+
+    binary_data_output: bool = False
+    binary_data_size: Annotated[int, Meta(ge=0)] | None = None
+    binary_data: bool | None = None
+    shared_memory_region: str | None = None
+    classification: int | None = None
+
+
+class Input(Struct):
+    name: str
+    datatype: str
+    shape: Annotated[list[Annotated[int, Meta(ge=0, le=MOST_SIZE)]], Meta(max_length=MOST_DIMENSIONS)]
+    data: list[Any] | None = None
+    parameters: Parameters | None = None
+
+
+class Output(Struct):
+    name: str
+    parameters: Parameters | None = None
+
+
+class Head(Struct):
+    inputs: list[Input]
+    outputs: list[Output] | None = None
+    id: str | None = None
+    parameters: Parameters | None = None
+
+
+NO_PARAMETERS = Parameters()
+
+
+@dataclass(slots=True)
+class InferRequest(Request):
+    id: str | None = None
+    wanted: dict[str, bool] = field(default_factory=dict)  # each output tensor, and whether it goes as binary
+
+
+def decode_request(tensors: Tensors, decoder: Decoder, header_length: bytes | None, body: bytes) -> InferRequest:
+    """`header_length` is Inference-Header-Content-Length. Raises only `RequestError`."""
+    size = _json_size(header_length, body)
+    head = _parse(body[:size])
+    try:
+        wanted = _wanted(head, tensors)
+        arrays = _arrays(head.inputs, tensors, memoryview(body)[size:])
+        request = _decode(arrays, tensors, decoder)
+    except RequestError as error:
+        if error.path is None:
+            raise
+        # The protocol's clients show only the message.
+        raise type(error)(f"{error.path}: {error}", error.path) from None
+    return InferRequest(request.rows, rule_uses=request.rule_uses, id=head.id, wanted=wanted)
+
+
+def _json_size(header: bytes | None, body: bytes) -> int:
+    if header is None:
+        return len(body)
+    if not (HEADER_LENGTH.fullmatch(header.strip()) and 0 < int(header) <= len(body)):
+        raise MalformedBody(
+            f"Inference-Header-Content-Length is {shown(header.decode('latin-1'))}; "
+            f"it must be the size of the JSON that starts the body, which has {len(body)} bytes"
+        )
+    return int(header)
+
+
+def _parse(text: bytes) -> Head:
+    try:
+        return msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=Head)
+    except RecursionError:
+        raise TooLarge("the body is nested too deeply") from None
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"the body is not an inference request: {error}") from None
+    except (msgspec.DecodeError, ValueError) as error:
+        hint = ""
+        if NOT_FINITE.search(text):
+            hint = "; JSON has no NaN or Infinity, and features must be finite"
+        elif b'"binary_data_size"' in text:
+            hint = "; with binary tensors, Inference-Header-Content-Length must give the size of the JSON"
+        raise MalformedBody(f"the body is not valid JSON: {error}{hint}" if text else "the body is empty") from None
+
+
+def _wanted(head: Head, tensors: Tensors) -> dict[str, bool]:
+    binary = (head.parameters or NO_PARAMETERS).binary_data_output
+    wanted = {}
+    for output in head.outputs or ():
+        name, path = output.name, below("", output.name)
+        if name not in tensors.outputs:
+            raise InvalidRequest(f"the model has no such output tensor{nearest(name, tensors.outputs)}", path)
+        if name in wanted:
+            raise InvalidRequest("this output is asked for twice", path)
+        own = _supported(output.parameters, path).binary_data
+        wanted[name] = binary if own is None else own
+    return wanted or dict.fromkeys(tensors.outputs, binary)
+
+
+def _supported(parameters: Parameters | None, path: str) -> Parameters:
+    """To skip one of these would give an answer that its caller misreads."""
+    parameters = parameters or NO_PARAMETERS
+    if parameters.shared_memory_region is not None or parameters.classification:
+        raise InvalidRequest("this server has neither the shared memory nor the classification extension", path)
+    return parameters
+
+
+def _arrays(inputs: list[Input], tensors: Tensors, binary: memoryview) -> dict[str, Array]:
+    if not inputs:
+        raise InvalidRequest("send at least one tensor, to give the number of rows", "inputs")
+    arrays: dict[str, Array] = {}
+    for tensor in inputs:
+        name, datatype, path = tensor.name, tensor.datatype, below("", tensor.name)
+        if name not in tensors.inputs:
+            raise UnknownFeature(f"the model has no such input tensor{nearest(name, tensors.inputs)}", path)
+        if name in arrays:
+            raise InvalidRequest("this tensor is given twice", path)
+        if datatype not in DATATYPES:
+            raise InvalidRequest(f"datatype is {shown(datatype)}; use one of {', '.join(DATATYPES)}", path)
+        shape = _column_shape(tensor.shape, tensors.inputs[name], path)
+        size = _supported(tensor.parameters, path).binary_data_size
+        if size is None and tensor.data is not None:
+            elements = from_json(tensor.data, datatype, tensor.shape, path)
+        elif size is None or tensor.data:
+            raise InvalidRequest("give exactly one of 'data' and the parameter 'binary_data_size'", path)
+        elif size > len(binary):
+            raise MalformedBody(f"binary_data_size is {shown(size)}, but only {len(binary)} bytes are left", path)
+        else:
+            elements, binary = from_binary(binary[:size], datatype, tensor.shape, path), binary[size:]
+        arrays[name] = elements.reshape(shape)
+    if binary:
+        raise MalformedBody(f"the last {len(binary)} bytes of the body belong to no tensor's binary_data_size")
+    return arrays
+
+
+def _column_shape(shape: list[int], slot: InputSlot, path: str) -> tuple[int, ...]:
+    """The shape that the decoder takes. Clients differ on last dimensions of 1, which say nothing."""
+    is_dense = isinstance(slot.feature, DenseFeature)
+    if not is_dense and slot.part is None and len(shape) == 2 and shape[1]:
+        return tuple(shape)  # several ids in each row
+    entry = slot.feature.shape if isinstance(slot.feature, DenseFeature) else ()
+    if not shape or _trimmed(shape[1:]) != _trimmed(list(entry)):
+        raise InvalidRequest(f"expected shape {[-1, *entry]}, where -1 is any size; found {shape}", path)
+    return (shape[0], *entry)
+
+
+def _trimmed(shape: list[int]) -> list[int]:
+    return _trimmed(shape[:-1]) if shape[-1:] == [1] else shape
+
+
+def _decode(arrays: dict[str, Array], tensors: Tensors, decoder: Decoder) -> Request:
+    columns: dict[str, Any] = {}
+    heights: dict[str, int] = {}  # the rows that each tensor speaks of
+    for name, array in arrays.items():
+        feature, part = tensors.inputs[name]
+        column = _spelled_out(array) if array.dtype == object else array
+        if part is None:
+            columns[feature.name], heights[name] = column, len(array)
+            continue
+        parts = tensors.parts[feature.name]
+        has_lengths = parts["lengths"] in arrays
+        if feature.name in arrays or parts["values"] not in arrays or not (has_lengths or parts["offsets"] in arrays):
+            raise InvalidRequest(f"send this feature as {tensors.spelling(feature.name)}", below("", name))
+        columns.setdefault(feature.name, {})[part] = column
+        if part == "lengths":
+            heights[name] = len(array)
+        elif part == "offsets" and not has_lengths and len(array):
+            heights[name] = len(array) - 1
+    _require_one_height(heights)
+    try:
+        return decoder.decode_document({"inputs": columns})
+    except RequestError as error:
+        raise type(error)(str(error), error.path and _tensor_path(error.path, arrays, tensors)) from None
+
+
+def _spelled_out(strings: Array) -> Any:
+    """The decoder takes strings in lists. With no strings, a shape could still call for any number of those."""
+    return strings.tolist() if strings.size else strings.astype(int)
+
+
+def _require_one_height(heights: dict[str, int]) -> None:
+    first = next(iter(heights), "")
+    for name, rows in heights.items():
+        if rows != heights[first]:
+            raise InvalidRequest(f"this gives {rows} rows, but {first!r} gives {heights[first]}", below("", name))
+
+
+def _tensor_path(path: str, sent: dict[str, Array], tensors: Tensors) -> str:
+    """The decoder's `inputs.f.values[3]` as `f_values[3]`."""
+    starts = {}
+    for name, (feature, part) in tensors.inputs.items():
+        if part is None or name in sent:
+            starts[below("inputs", feature.name) + (f".{part}" if part else "")] = name
+    start = max(filter(path.startswith, starts), key=len, default=None)
+    return path if start is None else below("", starts[start]) + path.removeprefix(start)

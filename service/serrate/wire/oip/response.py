@@ -1,0 +1,43 @@
+"""Scores into an inference response."""
+
+import json
+import math
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from serrate.rows import Array, Scores
+from serrate.wire.oip.request import InferRequest
+from serrate.wire.oip.tensors import DATATYPE_OF, Tensors
+
+
+class Answer(NamedTuple):
+    body: bytes
+    json_size: int | None  # where binary tensors follow the JSON
+
+
+def encode_response(tensors: Tensors, model: str, version: str, scores: Scores, request: InferRequest) -> Answer:
+    outputs, buffers = [], []
+    for name, binary in request.wanted.items():
+        slot = tensors.outputs[name]
+        values, lengths = scores[slot.output]
+        array = lengths.astype(np.int64, copy=False) if slot.is_lengths and lengths is not None else values
+        output: dict[str, Any] = {"name": name, "datatype": DATATYPE_OF[array.dtype.name], "shape": array.shape}
+        if binary:
+            buffers.append(array.tobytes())
+            output["parameters"] = {"binary_data_size": array.nbytes}
+        else:
+            output["data"] = _elements(array)
+        outputs.append(output)
+    echoed = {} if request.id is None else {"id": request.id}
+    head = msgspec.json.encode({"model_name": model, "model_version": version, **echoed, "outputs": outputs})
+    return Answer(b"".join([head, *buffers]), len(head) if buffers else None)
+
+
+def _elements(array: Array) -> list[Any]:
+    """JSON has no NaN, and the protocol's schema no null. So those are the strings "NaN", "Infinity", "-Infinity"."""
+    elements: list[Any] = array.ravel().tolist()
+    if np.isfinite(array).all():
+        return elements
+    return [number if math.isfinite(number) else json.dumps(number) for number in elements]

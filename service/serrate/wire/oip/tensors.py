@@ -1,0 +1,83 @@
+"""The tensors that stand for a model's features and outputs."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from serrate.rules import NO_RULES, Rules
+from serrate.signature import DenseFeature, Signature, SparseFeature
+from serrate.wire.jagged import FLAT_FIELDS
+from serrate.wire.numbers import PACKED_DTYPES
+
+DATATYPE_OF = {name: name.upper().replace("FLOAT", "FP") for name in PACKED_DTYPES}
+"""The protocol's name for each of NumPy's."""
+
+
+class InputSlot(NamedTuple):
+    feature: SparseFeature | DenseFeature
+    part: str | None  # a field of the flat form; None where the tensor is the whole column
+
+
+class OutputSlot(NamedTuple):
+    output: str
+    is_lengths: bool
+    datatype: str
+    shape: tuple[int, ...]  # without the first dimension
+
+
+class Tensors:
+    def __init__(self, signature: Signature, rules: Rules) -> None:
+        self._signature, self._rules = signature, rules
+        features: list[SparseFeature | DenseFeature] = [*signature.sparse, *signature.dense]
+        self.inputs = {feature.name: InputSlot(feature, None) for feature in features}
+        self.parts: dict[str, dict[str, str]] = {}
+        """For each sparse feature, the name of the tensor that holds each field of its flat form."""
+        for feature in signature.sparse:
+            parts = self.parts[feature.name] = {p: free_name(f"{feature.name}_{p}", self.inputs) for p in FLAT_FIELDS}
+            self.inputs |= {name: InputSlot(feature, part) for part, name in parts.items()}
+
+        taken = {output.name for output in signature.outputs}
+        self.outputs: dict[str, OutputSlot] = {}
+        for output in signature.outputs:
+            values = OutputSlot(output.name, False, DATATYPE_OF[output.dtype], output.shape)
+            if output.jagged:
+                self.outputs[free_name(f"{output.name}_values", taken)] = values
+                self.outputs[free_name(f"{output.name}_lengths", taken)] = OutputSlot(output.name, True, "INT64", ())
+            else:
+                self.outputs[output.name] = values
+
+    def listed_inputs(self) -> list[dict[str, Any]]:
+        """One spelling of each feature, since a client that follows the metadata sends every tensor in it."""
+        listed = []
+        for sparse in self._signature.sparse:
+            parts = self.parts[sparse.name]
+            listed += [_entry(parts["values"], self._datatype(sparse.name, sparse.dtype))]
+            listed += [_entry(parts["lengths"], "INT64")]
+            listed += [_entry(parts["weights"], "FP32")] if sparse.weighted else []
+        for dense in self._signature.dense:
+            listed.append(_entry(dense.name, self._datatype(dense.name, dense.array_dtype.name), dense.shape))
+        return listed
+
+    def listed_outputs(self) -> list[dict[str, Any]]:
+        return [_entry(name, slot.datatype, slot.shape) for name, slot in self.outputs.items()]
+
+    def spellings(self) -> dict[str, str]:
+        """For each sparse feature, in words, the tensors that may stand for it."""
+        return {name: self.spelling(name) for name in self.parts}
+
+    def spelling(self, name: str) -> str:
+        parts = self.parts[name]
+        return f"{parts['values']!r} with {parts['lengths']!r} or {parts['offsets']!r}, or else {name!r} alone"
+
+    def _datatype(self, name: str, dtype: str) -> str:
+        return "BYTES" if self._rules.get(name, NO_RULES).takes_words else DATATYPE_OF[dtype]
+
+
+def free_name(name: str, taken: Collection[str]) -> str:
+    """A feature or output keeps its own name. A name that is made up for a part of another gives way."""
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _entry(name: str, datatype: str, shape: tuple[int, ...] = ()) -> dict[str, Any]:
+    return {"name": name, "datatype": datatype, "shape": [-1, *shape]}
