@@ -48,7 +48,7 @@ $(DEMO)/installed: pyproject.toml constraints.txt
 # TorchRec's metadata asks for the CUDA build of fbgemm, so its dependencies are named here instead.
 $(TEST)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(TEST)
-	$(TEST)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable ".[test]"
+	$(TEST)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable ".[ray,test]"
 	$(TEST)/bin/python $(PIP_INSTALL) fbgemm-gpu-cpu tensordict torchmetrics tqdm pyre-extensions
 	$(TEST)/bin/python $(PIP_INSTALL) --no-deps torchrec
 	touch $@

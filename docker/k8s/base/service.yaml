@@ -1,0 +1,9 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: serrate
+  labels: {app.kubernetes.io/name: serrate}
+spec:
+  selector: {app.kubernetes.io/name: serrate}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
