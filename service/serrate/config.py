@@ -59,6 +59,8 @@ class Settings:
     tls_key: Path | None = setting(None, "Its private key, unless the certificate's file holds it.")
     log_format: LogFormat = setting(LogFormat.TEXT, "How log lines are written.")
     access_log: bool = setting(False, "Log every predict request, and not only those that get 500.")
+    profile_dir: Path | None = setting(None, "Sample each model's traffic into NAME.profile.json in this folder.")
+    feature_metrics: bool = setting(False, "Sample each feature's range, lengths and empty share into the metrics.")
 
     device: str = setting("auto", "Where models run: cpu, cuda:N, cuda (every GPU) or auto (cuda if there is one).")
     workers: int | None = setting(

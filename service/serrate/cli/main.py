@@ -12,6 +12,7 @@ import typer
 
 from serrate import __version__
 from serrate.cli.flags import COMPILING, EVERYTHING, LOADING, SCORING, with_settings
+from serrate.cli.replay import replay
 from serrate.config import Settings
 from serrate.errors import ConfigError, LoadError, SerrateError
 from serrate.telemetry.logs import printable
@@ -102,6 +103,9 @@ def predict(
     from serrate.cli.predict import predict_file
 
     predict_file(model, rows, output, settings)
+
+
+app.command()(replay)
 
 
 @app.command("compile")

@@ -21,6 +21,7 @@ from serrate.processes.messages import CALLER, CannotStart, Health, Poll, Scrape
 from serrate.serving.archive import gpu_snapshot
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.follower import Follower
+from serrate.serving.recording import Recording
 from serrate.tasks import Tasks
 from serrate.telemetry.logs import configure_logs
 
@@ -35,6 +36,7 @@ class Process:
         self._channel = Channel(self._hear, lambda: self._exit(1))  # no child outlives its supervisor
         self._catalogue = Catalogue()
         self._server: Server | None = None
+        self._recording: Recording | None = None
         self._stop = asyncio.Event()
         self._scrapes: dict[int, asyncio.Future[bytes]] = {}
         self._numbers = itertools.count()
@@ -46,6 +48,8 @@ class Process:
             self._server.drain()
             self._report(0)  # so that it is dealt no more connections
             await self._serving
+        if self._recording:
+            await self._recording.finish()
         self._report(0)
         self._exit(1 if self._catalogue.fault and self._role != "front" else 0)
 
@@ -58,6 +62,10 @@ class Process:
         if start.role != "engine":
             self._server = Server(self._catalogue, settings, self._metrics)
             self._serving = asyncio.create_task(self._server.run_until_drained())
+            if settings.profile_dir or settings.feature_metrics:
+                self._recording = Recording(self._catalogue, settings)
+                self._tasks.start(self._recording.keep_ticking())
+                self._tasks.start(self._recording.keep_saving())
         if start.role != "front":
             self._tasks.start(self._follow(start))
         # A service manager may signal every process at once. Engines wait for their fronts to finish.
@@ -101,6 +109,8 @@ class Process:
         snapshot, device = self._catalogue.snapshot(), self._settings.device
         if self._role != "front" and device.startswith("cuda") and not self._catalogue.not_ready:
             snapshot |= gpu_snapshot(device)
+        if self._recording:
+            snapshot |= self._recording.snapshot
         self._channel.send(Status(number, self._catalogue.not_ready, snapshot))
 
     def _take_sockets(self) -> None:

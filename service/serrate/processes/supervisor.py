@@ -23,6 +23,7 @@ from serrate.processes.layout import Seat
 from serrate.processes.messages import CALLER, LINK, CannotStart, Health, Poll, Scrape, Serving, Status
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Card
+from serrate.serving.recording import require_writable
 from serrate.tasks import Tasks
 from serrate.telemetry.metrics import Snapshot, add_up
 from serrate.telemetry.prometheus import exposition
@@ -38,6 +39,8 @@ class Supervisor:
     def __init__(
         self, source: Path, settings: Settings, seats: list[Seat], on_ready: Callable[[list[Card]], None]
     ) -> None:
+        if settings.profile_dir:
+            require_writable(settings.profile_dir)
         self._settings, self._on_ready = settings, on_ready
         self._children = [Child(seat, source, self._hear) for seat in seats]
         self._fronts = [child for child in self._children if child.seat.role != "engine"]

@@ -11,6 +11,7 @@ from serrate.config import Settings
 from serrate.feature_config import read_feature_config
 from serrate.resources import usable_cpus
 from serrate.serving.model import Card, Model
+from serrate.serving.rehearsal import rehearse
 from serrate.telemetry.metrics import Snapshot
 
 if TYPE_CHECKING:
@@ -74,7 +75,9 @@ def load_model(
     from serrate.loading.compiling import Compilation
     from serrate.loading.warming import warm_up
 
-    model = Model.around(card, loaded.engine, settings, warm_up(card.signature, loaded.engine))
+    typical, warnings = rehearse(path, card, settings)
+    card = replace(card, report=replace(card.report, warnings=(*card.report.warnings, *warnings)))
+    model = Model.around(card, loaded.engine, settings, warm_up(card.signature, loaded.engine, typical))
     held = weakref.ref(model)  # a version that is replaced meanwhile must not stay in memory for this
 
     def note(compiled: str) -> None:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from serrate.profile import SUFFIX
 from serrate.serving.archive import name_of
 
 ARCHIVE, POLICY = "model.pt2", "versions.toml"
@@ -66,7 +67,8 @@ def _folder(path: Path) -> Folder:
 
 def _version(path: Path) -> Version:
     try:
-        return Version(path / ARCHIVE, _stamp(_entries(path)))
+        files = [file for file in _entries(path) if not file.name.endswith(SUFFIX)]  # a profile changes no score
+        return Version(path / ARCHIVE, _stamp(files))
     except OSError:  # loading it will say why, and the other versions are not held up
         return Version(path / ARCHIVE, ())
 

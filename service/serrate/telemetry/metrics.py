@@ -3,7 +3,7 @@
 import operator
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
 from serrate.rules import RuleUses
@@ -14,9 +14,11 @@ IDS = tuple(4**n for n in range(13))
 
 
 class Metric(NamedTuple):
-    """Over several processes, a `fact` is the same in each and counts once. All others add up."""
+    """Over several processes, a `fact` is the same in each and counts once. Of a `least` and a `most`, the
+    extreme counts. All others add up.
+    """
 
-    kind: Literal["counter", "gauge", "fact", "histogram"]
+    kind: Literal["counter", "gauge", "fact", "least", "most", "histogram"]
     help: str
     labels: tuple[str, ...] = ("model", "version")
     buckets: tuple[float, ...] = ()
@@ -32,6 +34,11 @@ METRICS = {
     "serrate_request_duration_seconds": Metric("histogram", "From a request's headers to its answer.", _by(), SECONDS),
     "serrate_stage_duration_seconds": Metric("histogram", "A scored request's time by stage.", _by("stage"), SECONDS),
     "serrate_feature_rules_total": Metric("counter", "Values that a feature's rule acted on.", _by("feature", "rule")),
+    "serrate_feature_smallest": Metric("least", "The smallest value sampled in the last minute.", _by("feature")),
+    "serrate_feature_largest": Metric("most", "The largest value sampled in the last minute.", _by("feature")),
+    "serrate_feature_lists_total": Metric("counter", "A feature's lists, from a sample.", _by("feature")),
+    "serrate_feature_empty_lists_total": Metric("counter", "Those of them that were empty.", _by("feature")),
+    "serrate_feature_ids_total": Metric("counter", "The ids in them.", _by("feature")),
     "serrate_batch_requests": Metric("histogram", "Requests in a batch.", _by(), ROWS),
     "serrate_batch_rows": Metric("histogram", "Rows in a batch, without padding.", _by(), ROWS),
     "serrate_batch_ids": Metric("histogram", "Ids looked up for a batch.", _by(), IDS),
@@ -54,12 +61,14 @@ METRICS = {
 Snapshot: TypeAlias = dict[tuple[str, ...], list[float]]
 """From a metric's name and label values to its value or, for a histogram, its count in each bucket and its sum."""
 
+_MERGES: dict[str, Callable[[float, float], float]] = {"fact": max, "most": max, "least": min}
+
 
 def add_up(snapshots: Iterable[Snapshot]) -> Snapshot:
     total: Snapshot = {}
     for snapshot in snapshots:
         for key, numbers in snapshot.items():
-            merge = max if METRICS[key[0]].kind == "fact" else operator.add
+            merge = _MERGES.get(METRICS[key[0]].kind, operator.add)
             total[key] = list(map(merge, total[key], numbers)) if key in total else numbers
     return total
 

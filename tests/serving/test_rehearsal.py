@@ -1,0 +1,56 @@
+from serrate.config import Settings
+from serrate.loading.warming import warm_up
+from serrate.profile import add_to_file
+from serrate.serving.model import Card
+from serrate.serving.rehearsal import rehearse
+from serrate.serving.repository import scan
+from tests.replay.toy import SIGNATURE, recorded
+
+CARD = Card("ads", "2", SIGNATURE, None)
+
+
+def profile_of(rows):
+    history = [60_000 + at for at in range(700)]
+    return recorded([{"shared": {"history": history}, "instances": [{"item": 3, "price": [1, 1]}] * rows}])
+
+
+class Engine:
+    def __init__(self):
+        self.batches = []
+
+    def prepare(self, rows):
+        return rows
+
+    def run(self, rows):
+        self.batches.append(rows)
+
+
+def test_the_warm_up_runs_batches_like_the_recorded_ones_up_to_a_full_one(tmp_path):
+    add_to_file(tmp_path / "model.profile.json", profile_of(37))
+    engine = Engine()
+    typical, warnings = rehearse(tmp_path / "model.pt2", CARD, Settings(batch_rows=200))
+    typical = list(typical)
+    costs = warm_up(SIGNATURE, engine, typical)
+    assert sorted({len(rows) for rows in typical}) == [37, 74, 148, 200]
+    like = next(rows for rows in engine.batches if len(rows) == 37)
+    assert (len(like.values), like.shared, warnings) == (737, {"history"}, [])
+    assert all(60_000 <= value < 60_700 for value in like.values[:700])
+    assert costs.predict(37, 37 * 701) < float("inf")
+
+
+def test_the_recorded_profile_serves_unless_one_lies_beside_the_model(tmp_path):
+    def first_batch():
+        return len(next(iter(rehearse(tmp_path / "model.pt2", CARD, Settings(profile_dir=tmp_path / "live"))[0])))
+
+    add_to_file(tmp_path / "live/ads.profile.json", profile_of(5))
+    assert first_batch() == 5
+    add_to_file(tmp_path / "model.profile.json", profile_of(9))
+    assert first_batch() == 9
+
+
+def test_writing_a_profile_changes_no_version(tmp_path):
+    (version := tmp_path / "ads/1").mkdir(parents=True)
+    (version / "model.pt2").touch()
+    before = scan(tmp_path)
+    add_to_file(version / "model.profile.json", profile_of(1))
+    assert scan(tmp_path) == before
