@@ -10,7 +10,7 @@ services:
       args:
         DEVICE: cpu
         TORCH_INDEX: ${TORCH_INDEX:-}
-    command: [--demo]
+    command: [--demo, --feature-metrics]
     ports: ["127.0.0.1:8000:8000"]
     volumes: ["cache:/cache"]
     restart: unless-stopped

@@ -69,7 +69,7 @@ def watched(tmp_path_factory):
     (good / "model.toml").write_text('[features.history]\nmax_length = 5\nkeep = "last"\n')
     (broken / "model.pt2").write_text("not an archive")
 
-    with serving(folder / "models") as server:
+    with serving(folder / "models", "--feature-metrics") as server:
         config = shutil.copytree(DOCKER / "prometheus", folder / "prometheus") / "prometheus.yml"
         text = config.read_text().replace("serrate:8000", f"127.0.0.1:{server.port}")
         config.write_text(re.sub(r"_interval: \w+", "_interval: 1s", text))
@@ -83,6 +83,7 @@ def watched(tmp_path_factory):
             with httpx.Client(base_url=f"http://{address}", timeout=60, trust_env=False) as client:
                 server.wait_for(lambda: client.get("/-/ready").is_success)
                 server.wait_for(lambda: results(client, "sum(rate(serrate_errors_total[1m])) > 0"))
+                server.wait_for(lambda: results(client, "sum(rate(serrate_feature_ids_total[1m])) > 0"))
                 yield server, client
 
 
