@@ -1,19 +1,22 @@
-"""`serrate serve`: check what can be checked at once, listen, and hand over to the supervisor."""
+"""`serrate serve`: check what can be checked at once, listen, and hand over to the supervisor or to Ray."""
 
 import logging
+import signal
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from time import monotonic
+from time import monotonic, sleep
 
 import uvloop
 
 from serrate.cli.summary import summary
 from serrate.config import LogFormat, Settings
-from serrate.errors import LoadError
+from serrate.errors import ConfigError, LoadError
 from serrate.http.keys import read_keys
 from serrate.http.server import listen, url_of
 from serrate.processes.layout import count_gpus, lay_out
 from serrate.processes.supervisor import Supervisor
+from serrate.ray.cluster import LOCAL, connect, require_ray
 from serrate.resources import raise_open_file_limit, usable_cpus
 from serrate.serving.model import Card
 from serrate.serving.repository import scan
@@ -23,23 +26,54 @@ log = logging.getLogger(__name__)
 
 
 def serve_until_stopped(source: Path, settings: Settings) -> None:
-    def say(text: str) -> None:
-        log.info("%s", text) if settings.log_format is LogFormat.JSON else print(text, flush=True)
-
-    def announce(cards: list[Card]) -> None:
-        say(summary(cards, url, monotonic() - start, seats, settings))
-
-    start = monotonic()
     _require_models(source)
     configure_logs(settings.log_format, "supervisor")
     raise_open_file_limit()
     settings = replace(settings, api_key=read_keys(settings), api_keys_file=None)  # so that every process has the same
+    if address := settings.ray or (LOCAL if settings.shards else None):
+        _serve_on_ray(source, replace(settings, ray=address), address)
+    else:
+        _serve_here(source, settings)
+    _say("Stopped.", settings)
+
+
+def _serve_here(source: Path, settings: Settings) -> None:
+    def announce(cards: list[Card]) -> None:
+        _say(summary(cards, url, monotonic() - start, [seat.role for seat in seats], settings), settings)
+
+    if settings.min_replicas > 1 or settings.max_replicas:
+        raise ConfigError("--min-replicas and --max-replicas need --ray; without it, use --workers")
+    start = monotonic()
     seats = lay_out(settings, usable_cpus(), count_gpus(settings.device))
     supervisor = Supervisor(source, settings, seats, announce)
     with listen(settings.host, settings.port) as listener:
         url = url_of(listener, tls=settings.tls_cert is not None)
-        uvloop.run(supervisor.run(listener, lambda: say(printable(f"Listening on {url}, and loading {source}"))))
-    say("Stopped.")
+        uvloop.run(supervisor.run(listener, lambda: _say_listening(url, source, settings)))
+
+
+def _serve_on_ray(source: Path, settings: Settings, address: str) -> None:
+    require_ray()
+    from serrate.ray.app import require_supported
+    from serrate.ray.running import deploy, listening
+
+    start = monotonic()
+    require_supported(settings)
+    with suppress(KeyboardInterrupt), connect(address):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray's own handler would not drain
+        with listening(settings) as url:
+            _say_listening(url, source, settings)
+            cards = deploy(source, settings)
+            _say(summary(cards, url, monotonic() - start, ["replica"] * settings.min_replicas, settings), settings)
+            while True:
+                sleep(1)
+
+
+def _say_listening(url: str, source: Path, settings: Settings) -> None:
+    _say(printable(f"Listening on {url}, and loading {source}"), settings)
+
+
+def _say(text: str, settings: Settings) -> None:
+    log.info("%s", text) if settings.log_format is LogFormat.JSON else print(text, flush=True)
 
 
 def _require_models(source: Path) -> None:

@@ -8,7 +8,6 @@ from urllib.parse import quote
 
 from serrate.batching.collate import row_capacity
 from serrate.config import Settings
-from serrate.processes.layout import Seat
 from serrate.resources import size
 from serrate.serving.model import Card
 from serrate.signature import DenseFeature, Output, Signature, SparseFeature
@@ -19,9 +18,8 @@ NAMES_SHOWN = 8
 EXAMPLE_CHARACTERS = 1000
 
 
-def summary(cards: Sequence[Card], url: str, seconds: float, seats: Sequence[Seat], settings: Settings) -> str:
-    roles = Counter(seat.role for seat in seats)
-    processes = " and ".join(f"{count} {role}{'s' * (count > 1)}" for role, count in roles.items())
+def summary(cards: Sequence[Card], url: str, seconds: float, roles: Sequence[str], settings: Settings) -> str:
+    processes = " and ".join(f"{count} {role}{'s' * (count > 1)}" for role, count in Counter(roles).items())
     lines = [f"Ready in {seconds:.1f} s at {url}, with {processes}"]
     for card in cards:
         lines += [

@@ -1,0 +1,53 @@
+"""Runs the application on the connected cluster, for as long as `serrate serve` does."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import ray
+from ray import serve
+
+from serrate.config import Settings
+from serrate.errors import ConfigError, LoadError
+from serrate.http.server import listen, url_of
+from serrate.ray.app import QUIET, application, room_for_replicas
+from serrate.ray.cluster import LOCAL
+from serrate.serving.model import Card
+
+NAME = "serrate"
+
+
+@contextmanager
+def listening(settings: Settings) -> Iterator[str]:
+    """Starts Serve, and yields its URL. At the end, accepted requests finish and Serve is shut down."""
+    if settings.ray == LOCAL and (room := room_for_replicas(settings)) < settings.min_replicas:
+        raise ConfigError(
+            f"this machine has the cores and GPUs for {room} replicas, not {settings.min_replicas}: "
+            "lower --min-replicas or --threads, or use --device cpu"
+        )
+    status = serve.status()
+    if status.proxies or status.applications:
+        raise ConfigError("Serve already runs on this cluster: add serrate to its config file, or end it first")
+    with listen(settings.host, settings.port) as probe:  # the proxy would share a port that is taken, and not say
+        port, url = probe.getsockname()[1], url_of(probe, tls=False)
+    if settings.ray != LOCAL and settings.host == "0.0.0.0":
+        head = next(node for node in ray.nodes() if "node:__internal_head__" in node["Resources"])
+        url = f"http://{head['NodeManagerAddress']}:{port}"
+    try:
+        serve.start("EveryNode", http_options={"host": settings.host, "port": port}, logging_config=QUIET)
+        yield url
+    finally:
+        serve.delete(NAME)  # shutting down would end the proxies without waiting for the replicas' answers
+        serve.shutdown()
+
+
+def deploy(source: Path, settings: Settings) -> list[Card]:
+    """Returns once the least number of replicas is ready."""
+    try:
+        handle = serve.run(application(source, settings), name=NAME)
+    except RuntimeError as error:  # its text is the replica's traceback
+        causes = re.findall(r"serrate\.errors\.\w+: (.*)", str(error))
+        raise LoadError(causes[-1] if causes else str(error)) from None
+    cards: list[Card] = handle.cards.remote().result()
+    return cards
