@@ -3,10 +3,12 @@
 import json
 from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from multiprocessing import get_context
 
 import numpy as np
+import psutil
 
 from benchmarks import closed_loop
 from benchmarks.flattening import parse
@@ -32,6 +34,17 @@ class Deployment(Server):
             RAY_ON_LOOPBACK,
             lambda: CLIENT.get(f"{self.url}/health/ready").is_success,
         )
+
+    def stop(self) -> None:
+        """Gently at first, so that a local cluster removes its files."""
+        processes = self._processes()
+        with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+            self._process.terminate()
+            self._process.wait(20)
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        super().stop()
 
     def largest_process(self) -> Memory:
         return max((memory_of([process]) for process in self._processes()), key=lambda memory: memory.peak_rss)
