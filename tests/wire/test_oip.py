@@ -101,7 +101,7 @@ def test_every_spelling_in_tensors_gives_the_rows_that_were_meant():
 
 def test_a_damaged_request_gives_rows_or_a_request_error():
     oddities = [None, True, -1, 0, 3, 2**29, 2**64, 1.5, "", "BYTES", "BF16", "BOOL", "UINT8", "FP16", {}, [], [[]]]
-    oddities += [[0], [0, 2**29], [2**29, 0], [1] * 40, [None], ["1"], [1e300], [10**400], [[1], 2], [2**63, -1]]
+    oddities += [[0], [0, 2**40], [2**40, 0], [1.0], [1] * 40, [None], ["1"], [1e300], [10**400], [[1], 2], [2**63, -1]]
     codes = set()
     for seed in range(1000):
         rng = random.Random(seed)
@@ -167,6 +167,11 @@ def test_a_body_that_is_framed_wrongly_is_malformed():
         assert "Inference-Header-Content-Length" in str(refusal(wrong, body))
     assert "belong to no tensor" in str(refusal(header, body + b"\0"))
     assert "no NaN" in str(refusal(*framed([X | {"data": [1, 2, 3, np.nan]}])))
+
+
+def test_a_size_may_be_written_as_a_whole_float():
+    assert len(read(*framed([X | {"shape": [2.0, 2.0]}])).rows) == 2
+    assert "shape[0]" in str(refusal(*framed([X | {"shape": [2.5, 2]}])))
 
 
 def test_the_limits_hold():

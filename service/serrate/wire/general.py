@@ -39,6 +39,8 @@ class GeneralReader:
             raise InvalidRequest(f"a request is an object with 'instances' or 'inputs', not {shown(document)}")
         require_known_fields(document, FIELDS, "")
         instances, inputs, shared, rows, outputs, packed = map(document.get, FIELDS)
+        if type(rows) is float and rows.is_integer():  # to JSON Schema, 2.0 is an integer too
+            rows = int(rows)
         if (instances is None) == (inputs is None):
             raise InvalidRequest("give exactly one of 'instances' (by row) and 'inputs' (by column)")
         for field, value, valid, expected in (

@@ -17,9 +17,10 @@ from serrate.wire.oip.tensors import InputSlot, Tensors
 from serrate.wire.request import Request
 from serrate.wire.wording import below, nearest, shown
 
-MOST_SIZE, MOST_DIMENSIONS = 2**30 - 1, 32
+MOST_SIZE, MOST_DIMENSIONS = 2**40, 32
 HEADER_LENGTH = re.compile(rb"\d{1,18}")
 NOT_FINITE = re.compile(rb"[\[,]\s*-?(NaN|Infinity)\s*[\],]")  # as Python's encoders write them
+Size = Annotated[float, Meta(ge=0, le=MOST_SIZE, multiple_of=1)]  # to JSON Schema, 2.0 is an integer too
 
 
 # The protocol lets a request carry fields and parameters that the server does not know, so those are skipped.
@@ -29,7 +30,7 @@ class Parameters(Struct):
     """Those of a request, an input and an output."""
 
     binary_data_output: bool = False
-    binary_data_size: Annotated[int, Meta(ge=0)] | None = None
+    binary_data_size: Size | None = None
     binary_data: bool | None = None
     shared_memory_region: str | None = None
     classification: int | None = None
@@ -38,7 +39,7 @@ class Parameters(Struct):
 class Input(Struct):
     name: str
     datatype: str
-    shape: Annotated[list[Annotated[int, Meta(ge=0, le=MOST_SIZE)]], Meta(max_length=MOST_DIMENSIONS)]
+    shape: Annotated[list[Size], Meta(max_length=MOST_DIMENSIONS)]
     data: list[Any] | None = None
     parameters: Parameters | None = None
 
@@ -141,17 +142,18 @@ def _arrays(inputs: list[Input], tensors: Tensors, binary: memoryview) -> dict[s
             raise InvalidRequest("this tensor is given twice", path)
         if datatype not in DATATYPES:
             raise InvalidRequest(f"datatype is {shown(datatype)}; use one of {', '.join(DATATYPES)}", path)
-        shape = _column_shape(tensor.shape, tensors.inputs[name], path)
+        shape = list(map(int, tensor.shape))
+        column_shape = _column_shape(shape, tensors.inputs[name], path)
         size = _supported(tensor.parameters, path).binary_data_size
         if size is None and tensor.data is not None:
-            elements = from_json(tensor.data, datatype, tensor.shape, path)
+            elements = from_json(tensor.data, datatype, shape, path)
         elif size is None or tensor.data:
             raise InvalidRequest("give exactly one of 'data' and the parameter 'binary_data_size'", path)
         elif size > len(binary):
-            raise MalformedBody(f"binary_data_size is {shown(size)}, but only {len(binary)} bytes are left", path)
+            raise MalformedBody(f"binary_data_size is {size:.0f}, but only {len(binary)} bytes are left", path)
         else:
-            elements, binary = from_binary(binary[:size], datatype, tensor.shape, path), binary[size:]
-        arrays[name] = elements.reshape(shape)
+            elements, binary = from_binary(binary[: int(size)], datatype, shape, path), binary[int(size) :]
+        arrays[name] = elements.reshape(column_shape)
     if binary:
         raise MalformedBody(f"the last {len(binary)} bytes of the body belong to no tensor's binary_data_size")
     return arrays

@@ -10,7 +10,8 @@ from serrate.wire.oip.tensors import Tensors
 from serrate.wire.schema import Schema, array, closed, example_request, or_null
 
 TEXT: Schema = {"type": "string"}
-SHAPE = array({"type": "integer", "minimum": 0, "maximum": MOST_SIZE}, minItems=1, maxItems=MOST_DIMENSIONS)
+SIZE: Schema = {"type": "integer", "minimum": 0, "maximum": MOST_SIZE}
+SHAPE = array(SIZE, minItems=1, maxItems=MOST_DIMENSIONS)
 
 
 def infer_request_schema(tensors: Tensors) -> Schema:
@@ -20,7 +21,7 @@ def infer_request_schema(tensors: Tensors) -> Schema:
         "datatype": {"enum": list(DATATYPES)},
         "shape": SHAPE,
         "data": or_null(data),
-        "parameters": _parameters(binary_data_size={"type": ["integer", "null"], "minimum": 0}),
+        "parameters": _parameters(binary_data_size=or_null(SIZE)),
     }
     output = {
         "name": {"enum": list(tensors.outputs)},
