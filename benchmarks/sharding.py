@@ -31,7 +31,7 @@ class Deployment(Server):
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray queries cloud metadata addresses
         self._start(
             ["serrate", "serve", str(model.archive), "--port", str(self.port), "--no-compile", *flags],
-            RAY_ON_LOOPBACK,
+            RAY_ON_LOOPBACK | {"RAY_worker_niceness": "0"},  # by default its workers give way to the load
             lambda: CLIENT.get(f"{self.url}/health/ready").is_success,
         )
 
