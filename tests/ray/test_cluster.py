@@ -30,7 +30,14 @@ pytestmark = pytest.mark.slow
 SERRATE = (sys.executable, "-m", "serrate")  # SERRATE_TEST_PYTHON has no Ray
 MODELS = ("movielens", "ir_weighted_mean")
 SHARDS = 2
-PATIENCE = {"RAY_raylet_start_wait_time_s": "120", "RAY_worker_niceness": "0"}  # for a busy machine
+PATIENCE = {  # for a busy machine
+    "RAY_raylet_start_wait_time_s": "120",
+    "RAY_agent_register_timeout_ms": "180000",
+    "RAY_worker_register_timeout_seconds": "180",
+    "RAY_worker_niceness": "0",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "120",
+}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -51,7 +58,8 @@ def repository(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster():
     command = [sys.executable, Path(__file__).with_name("two_nodes.py")]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | PATIENCE) as process:
+    env = os.environ | PATIENCE | {"RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0"}  # so that both replicas answer
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as process:
         yield SimpleNamespace(**json.loads(process.stdout.readline()), process=psutil.Process(process.pid))
 
 
@@ -114,10 +122,6 @@ def all_score(client):
     return all(try_cases(client, name) == {200} for name in MODELS)
 
 
-def replicas_in(text):
-    return set(re.findall(r'replica="(\w+)"', text))
-
-
 class TestTheCommandOnTwoNodes:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -134,16 +138,15 @@ class TestTheCommandOnTwoNodes:
         row = shared_export("ir_weighted_mean")[1]["cases"][0]["instances"][0] | {"item": [300]}
         headers = {"X-Request-Id": "abc"}
         reply = server.client.post("/models/ir_weighted_mean/predict", json={"instances": [row]}, headers=headers)
-        assert (reply.status_code, reply.json()["error"]["code"]) == (422, "id_out_of_range")
+        assert (reply.status_code, reply.json()["code"]) == (422, "id_out_of_range")
         assert reply.headers["x-request-id"] == "abc"
-        assert server.client.get("/nowhere").json()["error"]["code"] == "route_not_found"
+        assert server.client.get("/nowhere").json()["code"] == "route_not_found"
 
     def test_each_node_has_a_replica_and_a_killed_one_is_replaced_with_no_wrong_score(self, server, cluster):
         seen = set()
 
         def scraped(count):
-            (replica,) = replicas_in(server.client.get("/metrics").text) or [None]
-            seen.update(filter(None, [replica]))
+            seen.update(re.findall(r'replica="(\w+)"', server.client.get("/metrics").text))
             return len(seen) == count
 
         replicas = actors(cluster, "ServeReplica")

@@ -1,8 +1,9 @@
 """Runs the application on the connected cluster, for as long as `serrate serve` does."""
 
+import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import ray
@@ -26,6 +27,7 @@ def listening(settings: Settings) -> Iterator[str]:
             f"this machine has the cores and GPUs for {room} replicas, not {settings.min_replicas}: "
             "lower --min-replicas or --threads, or use --device cpu"
         )
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)  # this process's only; the summary says the rest
     status = serve.status()
     if status.proxies or status.applications:
         raise ConfigError("Serve already runs on this cluster: add serrate to its config file, or end it first")
@@ -34,12 +36,11 @@ def listening(settings: Settings) -> Iterator[str]:
     if settings.ray != LOCAL and settings.host == "0.0.0.0":
         head = next(node for node in ray.nodes() if "node:__internal_head__" in node["Resources"])
         url = f"http://{head['NodeManagerAddress']}:{port}"
-    try:
+    with ExitStack() as stack:
+        stack.callback(serve.shutdown)
         serve.start("EveryNode", http_options={"host": settings.host, "port": port}, logging_config=QUIET)
+        stack.callback(serve.delete, NAME)  # shutting down would end the proxies without waiting for the answers
         yield url
-    finally:
-        serve.delete(NAME)  # shutting down would end the proxies without waiting for the replicas' answers
-        serve.shutdown()
 
 
 def deploy(source: Path, settings: Settings) -> list[Card]:
