@@ -102,6 +102,7 @@ def test_a_file_is_sent_as_it_is_and_its_features_show_in_the_metrics(server, ac
     assert (history("smallest"), history("largest")) == (7, 9)
 
 
+@pytest.mark.slow
 def test_a_search_fails_where_no_rate_holds_or_the_requests_are_wrong(access, tmp_path):
     search = *access, "--find-capacity", "--seconds", 0.05, "--rate", 2
     with pytest.raises(ConfigError, match="even 1 request a second"):

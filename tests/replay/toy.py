@@ -1,6 +1,7 @@
 """A signature, and profiles recorded from requests to it, with no server."""
 
 import json
+from functools import cache
 
 from serrate.signature import DenseFeature, Signature, SparseFeature
 from serrate.telemetry.recorder import Recorder
@@ -19,8 +20,13 @@ class Always:
         return 1
 
 
+@cache
+def decoder(signature):
+    return Decoder(signature, Limits())
+
+
 def rows_of(request, signature=SIGNATURE):
-    return Decoder(signature, Limits()).decode(json.dumps(request).encode(), Encoding.JSON).rows
+    return decoder(signature).decode(json.dumps(request).encode(), Encoding.JSON).rows
 
 
 def row(history=(), item=(), price=(0, 0)):

@@ -68,6 +68,8 @@ def replay(
             raise ConfigError(f"{profile} has no feature of the model {described.name!r}; is it another model's?")
         if known != names:
             _warn(f"the profile lacks {', '.join(sorted(names - known)):.300}; those get plain values")
+        if unknown := {name for kind in recorded.kinds for name in kind.shared} - names:
+            _warn(f"the profile shares {sorted(unknown)!r:.300}, which the model lacks")
         for misfit in misfits(recorded, described.signature):
             _warn(f"{misfit}; only those are sent")
     if file:

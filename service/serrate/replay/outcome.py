@@ -78,10 +78,10 @@ class Outcome:
         late = float(np.percentile(self.late, 99)) if self.late else 0.0
         latency = float(np.percentile(self.latencies, 99)) if self.latencies else 0.0
         if self.unsent or self.cpu_share > BUSY_SHARE or late > max(LATE_SECONDS, LATE_SHARE * latency):
-            unsent = f", and about {self.unsent:,} were never sent" if self.unsent else ""
+            unsent = f" and about {self.unsent:,} not at all" if self.unsent else ""
             return (
-                f"the generator is the bottleneck: it used {self.cpu_share:.0%} of a core, 1% of requests left over "
-                f"{late * 1e3:.1f} ms late{unsent}; give it a core of its own, or run several with different seeds"
+                f"the generator is the bottleneck: it used {self.cpu_share:.0%} of a core, and sent 1% of requests "
+                f"over {late * 1e3:.1f} ms late{unsent}; give it a core of its own, or run several with different seeds"
             )
         if self.held_back:
             return f"the generator held back {self.held_back:,} requests for want of a connection; raise --connections"

@@ -50,6 +50,9 @@ class Plot:
 
     def _save(self, title: str, across: str, up: str) -> None:
         self._axes.set(title=title, xlabel=across, ylabel=up, yscale="log")
+        self._axes.yaxis.get_minor_locator().set_params(subs=(2, 3, 5))
+        self._axes.yaxis.set_major_formatter("{x:,g}")
+        self._axes.yaxis.set_minor_formatter("{x:,g}")
         self._figure.legend(loc="outside right upper")
         try:
             self._figure.savefig(self._path, dpi=120)

@@ -106,7 +106,7 @@ class Synthesizer:
             return self._rng.integers(int(least), int(most), shape, endpoint=True).astype(dtype)
         shares = self._rng.random(shape)
         values: Array = (least * (1 - shares) + most * shares).clip(least, most)
-        return values.astype(dtype)
+        return np.asarray(values, dtype)
 
 
 class _Draws:

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 TICK_SECONDS = 1.0
 SAVE_SECONDS = 10.0
-SAVING_SHARE = 0.005  # of the time, which makes saves rarer for a model with very many features
+TICKING_SHARE = SAVING_SHARE = 0.0025  # of the time, which makes both rarer where there are very many features
 LAST_SAVE_SECONDS = 2.0
 
 
@@ -47,14 +47,16 @@ class Recording:
         catalogue.watchers.append(self._attach)
 
     async def keep_ticking(self) -> None:
+        spent = 0.0
         while True:
-            await asyncio.sleep(TICK_SECONDS)
+            await asyncio.sleep(max(TICK_SECONDS, spent / TICKING_SHARE))
+            start = thread_time()
             snapshot: Snapshot = {}
             for recorder, name, version in [(m.recorder, m.name, m.version) for m in self._catalogue if m.recorder]:
                 recorder.tick(perf_counter())
                 if self._settings.feature_metrics:
                     snapshot |= recorder.snapshot(name, version)
-            self.snapshot = snapshot
+            self.snapshot, spent = snapshot, thread_time() - start
 
     async def keep_saving(self) -> None:
         spent = 0.0

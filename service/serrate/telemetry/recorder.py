@@ -1,7 +1,7 @@
 """Watches one model's scored requests in one process: it counts them all, and samples some. For the event loop only."""
 
 from collections import defaultdict
-from time import perf_counter, time
+from time import perf_counter, thread_time, time
 
 import numpy as np
 
@@ -34,11 +34,10 @@ class Recorder:
         self._ids += len(rows.values)
         self._gap -= 1
         if not self._gap:
-            start = perf_counter()
+            start = thread_time()  # on a busy host, the wall clock would count other processes' work
             if len(rows):
                 self._surveyor.add(self._fresh, rows, self._stride)
-            now = perf_counter()
-            self._gap, self._stride = self._pace.gap(now, now - start), self._pace.stride
+            self._gap, self._stride = self._pace.gap(perf_counter(), thread_time() - start), self._pace.stride
 
     def tick(self, now: float) -> None:
         """Call about once a second, with `perf_counter`. A gap that was drawn under load would outlast the load."""
