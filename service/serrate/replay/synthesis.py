@@ -144,7 +144,7 @@ def _calibrated(profile: Profile) -> dict[str, Sparse]:
 
     def tilted(lengths: Array, counts: Array, tilt: float) -> Array:
         weights: Array = counts * (1 + lengths) ** tilt
-        return weights * (counts.sum() / weights.sum())
+        return weights * float(counts.sum() / weights.sum())
 
     def ids(tilt: float) -> float:
         return float(sum(n * np.average(s, weights=tilted(s, counts, tilt)) for s, counts, n in features.values()))
