@@ -21,6 +21,8 @@ _NOT_ON_RAY = {
     "stall_seconds": "Ray's proxy holds the connections",
     "lame_duck_seconds": "Ray's proxy decides when it takes requests",
     "workers": "use --min-replicas and --max-replicas",
+    "profile_dir": "replicas record no traffic",
+    "feature_metrics": "replicas record no traffic",
     "layout": "each replica runs the models itself",
 }
 _NOT_IN_ARGS = ("host", "port", "ray")  # Serve's own file, and the cluster that it is sent to, settle these

@@ -50,6 +50,8 @@ def confined() -> Iterator[None]:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "",  # some clusters would still report that reporting is off
+            "RAY_ENABLE_AUTO_CONNECT": "0",  # or a call just after the shutdown would start an unconfined cluster
+            "RAY_worker_niceness": "0",  # Ray's 15 is for batch jobs
             # What would otherwise move with HOME.
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
             "PYTHONUSERBASE": site.getuserbase(),
