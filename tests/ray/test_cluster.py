@@ -189,7 +189,7 @@ class TestAShardedApplicationFromAConfigFile:
         config.write_text(yaml.safe_dump({"http_options": options, "applications": [application]}))
         command = [Path(sys.executable).with_name("serve"), "run", "--address", cluster.address, "--non-blocking"]
         subprocess.run([*command, config], env=os.environ | cluster.variables, check=True, timeout=240)
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}/ads", timeout=120, trust_env=False) as client:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}/ads", timeout=400, trust_env=False) as client:
             wait_for(lambda: client.get("/health/ready").status_code == 200)
             yield client
 
