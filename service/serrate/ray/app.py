@@ -62,7 +62,8 @@ def application(source: Path, settings: Settings) -> serve.Application:
         max_constructor_retry_count=1,  # for the first replica only: a bad archive would be loaded twenty times
         logging_config=QUIET,
     )
-    return deployment.bind(source.absolute(), settings)
+    bound: serve.Application = deployment.bind(source.absolute(), settings)
+    return bound
 
 
 def require_supported(settings: Settings) -> None:

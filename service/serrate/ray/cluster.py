@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from serrate.errors import ConfigError
 from serrate.resources import usable_cpus
@@ -31,7 +32,11 @@ def connect(address: str) -> Iterator[None]:
         import ray
 
         stack.callback(ray.shutdown)
-        own = {"num_cpus": usable_cpus(), "include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES}
+        own: dict[str, Any] = {
+            "num_cpus": usable_cpus(),
+            "include_dashboard": False,
+            "object_store_memory": OBJECT_STORE_BYTES,
+        }
         try:
             ray.init(address, logging_level=logging.ERROR, **(own if address == LOCAL else {}))
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:

@@ -57,7 +57,8 @@ class Replica:
         return [model.card for model in self._catalogue]
 
     async def _metrics(self) -> bytes:
-        snapshot = self._catalogue.snapshot() | {("serrate_ready",): [not self._catalogue.not_ready]}
+        snapshot = self._catalogue.snapshot()
+        snapshot["serrate_ready",] = [not self._catalogue.not_ready]
         if self._settings.device.startswith("cuda") and not self._catalogue.not_ready:
             snapshot |= gpu_snapshot(self._settings.device)
         snapshot |= await asyncio.to_thread(usage_of, "replica", os.getpid(), 0)
