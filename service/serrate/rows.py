@@ -27,8 +27,8 @@ class Rows:
     features: Ints  # (bags,) each bag's position in `Signature.sparse`
     index: Ints  # (rows, features) `index[row, f]` is a bag of feature f
     dense: tuple[Array, ...]  # (rows, *shape) each, in the order of `Signature.dense`
-    shared: frozenset[str] = frozenset()  # features that the caller gave once for all rows
-    requests: list[int] | None = field(default=None, kw_only=True)  # if joined: the rows of each, which share apart
+    shared: frozenset[str] = frozenset()  # features that are the same in all the rows of each request
+    requests: list[int] | None = field(default=None, kw_only=True)  # how many rows each has; None if there is only one
 
     def __len__(self) -> int:
         return len(self.index)

@@ -162,7 +162,8 @@ def _on_device(on_cpu: Loaded, device: torch.device, tables_on_host: bool, cuda_
             engine.faster = dict.fromkeys(range(buckets[-1].bit_length() + 1), replay)
         if not probe.agree(on_cpu.engine, engine):
             raise LoadError(f"it scores differently on {device} than on the CPU: use --device cpu")
-    if (device == CPU or tables_on_host) and on_cpu.report.weight_bytes < usable_memory() / 2:
+    in_host_memory = on_cpu.lookups is None and (device == CPU or tables_on_host)
+    if in_host_memory and on_cpu.report.weight_bytes < usable_memory() / 2:
         for matrix in {pool.matrix for pool in program.pools}:
             matrix.page_in()
     if by_row:
