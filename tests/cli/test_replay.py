@@ -132,7 +132,7 @@ def test_each_mistake_says_what_to_do(access, tmp_path, monkeypatch):
         ((*access, "--rate", "nan"), "--rate must be above 0"),
         ((*access, "--file", tmp_path / "rows.jsonl"), "line 2: the line is not valid JSON"),
         ((*access, "--profile", tmp_path / "other.json"), "another model's"),
-        ((*access, "--plot", tmp_path / "run.png"), r"pip install 'serrate\[plot\]'"),
+        ((*access, "--plot", tmp_path / "run.png"), r"pip install '\.\[plot\]'"),
     ]:
         with pytest.raises(ConfigError, match=advice):
             replay(*arguments)

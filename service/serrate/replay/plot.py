@@ -22,7 +22,7 @@ class Plot:
         try:
             from matplotlib.figure import Figure
         except ImportError:
-            raise ConfigError("--plot needs matplotlib; install it with: pip install 'serrate[plot]'") from None
+            raise ConfigError("--plot needs matplotlib: in serrate's folder, run pip install '.[plot]'") from None
         self._path, self._figure = path, Figure((8, 4.5), layout="constrained")
         self._axes: Any = self._figure.subplots()
 
