@@ -47,8 +47,9 @@ def deploy(source: Path, settings: Settings) -> list[Card]:
     """Returns once the least number of replicas is ready."""
     try:
         handle = serve.run(application(source, settings), name=NAME)
-    except RuntimeError as error:  # its text is the replica's traceback
-        causes = re.findall(r"serrate\.errors\.\w+: (.*)", str(error))
+    except RuntimeError as error:
+        deployments = [each for app in serve.status().applications.values() for each in app.deployments.values()]
+        causes = re.findall(r"serrate\.errors\.\w+: (.*)", "\n".join(each.message for each in deployments))
         raise LoadError(causes[-1] if causes else str(error)) from None
     cards: list[Card] = handle.cards.remote().result()
     return cards
