@@ -49,6 +49,17 @@ def test_a_value_that_float16_lacks_is_refused(tmp_path):
         load(save(tmp_path / "model.pt2", model, ARGUMENTS), device="cpu", table_dtype=TableDtype.FP16)
 
 
+def test_a_weight_beyond_float16_still_gets_its_score(tmp_path):
+    def forward(m, f_values, f_offsets, f_weights):
+        return m.bag(f_values, f_offsets, f_weights)
+
+    model = Model(forward, bag=nn.EmbeddingBag(100, 8, mode="sum"))
+    arguments = ARGUMENTS | {"f_weights": torch.full((24,), 1e5)}
+    served = load(save(tmp_path / "model.pt2", model, arguments), device="cpu", table_dtype=TableDtype.FP16)
+    column = {"values": flat(LISTS).tolist(), "lengths": [len(row) for row in LISTS], "weights": [1e5] * 24}
+    assert_close(score(served, {"inputs": {"f": column}})[0]["output"], model(**arguments), 1e-3)
+
+
 def assert_scores_first_case(served, truth, tolerance=1e-4):
     case = truth["cases"][0]
     for name, found in score(served, {"instances": case["instances"]})[0].items():

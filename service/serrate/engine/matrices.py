@@ -30,7 +30,7 @@ class Matrix:
 
     def page_in(self) -> None:
         """Or else the first requests to reach each page of a mapped matrix would wait for it."""
-        for rows in self.data.view(-1).split(_CHUNK_BYTES):
+        for rows in self.data.view(-1).split(_CHUNK_BYTES // self.data.itemsize):
             _advise(rows, _POPULATE_READ)
 
     def pool(self, ids: Tensor, offsets: Tensor, weights: Tensor | None, mode: int) -> Tensor:

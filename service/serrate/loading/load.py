@@ -11,11 +11,11 @@ from torch import fx
 
 from serrate.config import TableDtype
 from serrate.engine import Engine
+from serrate.engine.cuda_graphs import Replay, buckets_for, record_on_gpu
 from serrate.engine.device import CPU, choose_device
 from serrate.engine.eager import EagerEngine
 from serrate.engine.lookup import Lookups
 from serrate.engine.program import NotByRow, Program, Tap
-from serrate.engine.replay import Replay, buckets_for, record_on_gpu
 from serrate.engine.sharing import Towers
 from serrate.engine.tables import default_cache_dir
 from serrate.errors import ConfigError, LoadError, SerrateError

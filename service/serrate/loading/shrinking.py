@@ -20,7 +20,8 @@ _FORMS = {  # the class, what writes it, its dtype, and the columns that a row g
 def shrink(program: Program, kind: TableDtype, identity: str, cache_dir: Path) -> Program:
     """A matrix stays as it is where the copy would be no smaller, or could not pool it."""
     form, write, dtype, extra = _FORMS[kind]
-    exact = {pool.matrix for pool in program.pools if pool.mode == MAX and kind is TableDtype.INT8}
+    # int8 has no maximum, and float16 would have to hold the weights too, which may be beyond its range.
+    exact = {p.matrix for p in program.pools if (p.mode == MAX if kind is TableDtype.INT8 else p.weighted)}
     tables = {}
     for number, matrix in enumerate(dict.fromkeys(pool.matrix for pool in program.pools)):
         table = Table(str(number), len(matrix.data), matrix.width + extra, dtype, number, partial(write, matrix.data))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from serrate.engine.replay import Replay, buckets_for, record_on_gpu
+from serrate.engine.cuda_graphs import Replay, buckets_for, record_on_gpu
 from serrate.signature import Shapes
 
 
