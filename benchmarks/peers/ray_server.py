@@ -27,6 +27,7 @@ from starlette.responses import Response
 
 from benchmarks.peers import BATCH, PORT, WORKERS
 from benchmarks.peers.scoring import Scorer
+from serrate.ray.cluster import keep_replica_on_loopback
 
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
@@ -34,6 +35,7 @@ QUIET = {"log_level": "WARNING", "enable_access_log": False}
 @serve.deployment(num_replicas=WORKERS, max_ongoing_requests=256, logging_config=QUIET, health_check_timeout_s=600)
 class Model:
     def __init__(self) -> None:
+        keep_replica_on_loopback()
         self._scorer = Scorer()
 
     @serve.batch(max_batch_size=BATCH, batch_wait_timeout_s=0.001)

@@ -5,6 +5,7 @@ import os
 import site
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -70,6 +71,20 @@ def confined() -> Iterator[None]:
                 yield
             finally:
                 ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+def keep_replica_on_loopback() -> None:
+    """Call it in a replica's constructor, after which Serve opens a gRPC port that takes pickles on every interface.
+
+    Serve has no setting for that. On a node that is itself on loopback, this keeps the port there too.
+    """
+    import ray
+
+    node = ray.util.get_node_ip_address()
+    if node == "127.0.0.1":
+        private = vars(import_module("ray.serve._private.replica"))
+        add_port = private["add_port_to_grpc_server"]
+        private["add_port_to_grpc_server"] = lambda server, _: add_port(server, f"{node}:0")
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from importlib import import_module
 from pathlib import Path
 
 import ray
@@ -18,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from serrate.config import Settings
 from serrate.errors import NotReady
 from serrate.http.app import create_app
+from serrate.ray.cluster import keep_replica_on_loopback
 from serrate.serving.archive import gpu_snapshot
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.follower import Follower
@@ -32,7 +32,7 @@ class Replica:
         """Serve awaits this, and sends no request until the models are warm."""
         self._id = serve.get_replica_context().replica_id.unique_id
         configure_logs(settings.log_format, f"replica-{self._id}")
-        _keep_to_loopback_where_the_node_does()
+        keep_replica_on_loopback()
         if settings.device != "cpu" and ray.get_gpu_ids():
             settings = replace(settings, device="cuda:0")  # Ray shows a replica only its own GPU
         elif settings.device == "auto":
@@ -63,15 +63,6 @@ class Replica:
             snapshot |= gpu_snapshot(self._settings.device)
         snapshot |= await asyncio.to_thread(usage_of, "replica", os.getpid(), 0)
         return generate_latest(_Labelled(exposition(snapshot).decode(), self._id))
-
-
-def _keep_to_loopback_where_the_node_does() -> None:
-    """Serve is about to open a gRPC port that takes pickles on every interface, and has no setting for it."""
-    node = ray.util.get_node_ip_address()
-    if node == "127.0.0.1":
-        private = vars(import_module("ray.serve._private.replica"))
-        add_port = private["add_port_to_grpc_server"]
-        private["add_port_to_grpc_server"] = lambda server, _: add_port(server, f"{node}:0")
 
 
 @dataclass(frozen=True)
