@@ -3,6 +3,7 @@ DEMO := .venv-demo
 TEST := .venv-test
 BENCH := .venv-bench
 PIP_INSTALL := -m pip install --disable-pip-version-check --constraint constraints.txt
+PYTEST := -m pytest -n 2 --dist loadfile
 
 .PHONY: demo test test-slow test-image lint bench bench-operations bench-engine
 
@@ -12,11 +13,11 @@ demo: $(DEMO)/installed
 
 ## The checks and the quick tests.
 test: lint
-	$(TEST)/bin/python -m pytest -m "not slow"
+	$(TEST)/bin/python $(PYTEST) -m "not slow"
 
 ## The other tests. Those that serve real exports do so without TorchRec.
 test-slow: $(TEST)/installed $(DEMO)/installed
-	SERRATE_TEST_PYTHON="$(CURDIR)/$(DEMO)/bin/python" $(TEST)/bin/python -m pytest -m slow
+	SERRATE_TEST_PYTHON="$(CURDIR)/$(DEMO)/bin/python" $(TEST)/bin/python $(PYTEST) -m slow
 
 ## Build the CPU image with buildah, and run it. Needs root and debootstrap, and takes minutes.
 test-image: $(TEST)/installed

@@ -89,7 +89,7 @@ def test_no_body_gets_a_500_or_a_hang(export):
 
 def test_the_docs_page_has_the_loaded_models_own_schemas(export):
     server, spec = export
-    assert "/openapi.json" in server.client.get("/docs").text
+    assert "url: 'openapi.json'" in server.client.get("/docs").text
     document = server.client.get("/openapi.json").json()
     operation = document["paths"]["/predict"]["post"]
 
@@ -108,6 +108,7 @@ def test_the_docs_page_has_the_loaded_models_own_schemas(export):
 def test_a_models_description_gives_its_true_features_and_batch_limit(export):
     server, spec = export
     (model,) = server.client.get("/models").json()["models"]
+    assert model.pop("traffic_share") == 1
     assert model == server.client.get(f"/models/{model['name']}/versions/1").json()
     assert model["batch"]["max_rows"] == spec["max_batch"]
     assert model["features"].keys() == spec["features"].keys()
