@@ -22,6 +22,8 @@ class Eager:
 
         # Mapped, so that a peer's workers share their tables as serrate's do.
         self._model = torch.load(MODEL.eager, mmap=True, weights_only=False)
+        for weight in self._model.parameters():  # and paged in as serrate's are, or short runs would time the disk
+            weight.detach().sum()
         self._scores = models.scores
 
     def scores(self, documents: list[Document]) -> list[list[float]]:
