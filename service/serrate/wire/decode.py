@@ -1,6 +1,7 @@
 """A request body into checked `Rows`."""
 
 import codecs
+import gc
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -41,6 +42,15 @@ class Decoder:
                 self._strict = StrictReader(signature, self._assembler)
 
     def decode(self, body: bytes, encoding: Encoding) -> Request:
+        if len(body) <= SMALL_BODY or not gc.isenabled():
+            return self._decode(body, encoding)
+        gc.disable()  # a large body is a great many lists and no cycle: collecting them would triple the time
+        try:
+            return self._decode(body, encoding)
+        finally:
+            gc.enable()
+
+    def _decode(self, body: bytes, encoding: Encoding) -> Request:
         if encoding is Encoding.JSON:
             body = body.removeprefix(codecs.BOM_UTF8)
         may_be_valid = len(body) <= SMALL_BODY or self._survey(body, encoding)
