@@ -79,6 +79,11 @@ def row_capacity(signature: Signature) -> int | None:
     return shapes.max_rows - any(bound.least for bound in shapes.id_counts)
 
 
+def runs_alone(signature: Signature) -> bool:
+    """Whether each request must run by itself, as it is."""
+    return not signature.shapes.rows_independent or row_capacity(signature) == 0
+
+
 def require_exact_fit(rows: Rows, signature: Signature) -> None:
     """Refuse a request that must run as it is, but does not have a shape that the model takes."""
     shapes = signature.shapes

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from serrate.batching.collate import require_exact_fit, row_capacity
+from serrate.batching.collate import require_exact_fit, row_capacity, runs_alone
 from serrate.config import Settings
 from serrate.errors import InvalidRequest, TooLarge
 from serrate.rows import Ints, Rows, offsets_of, ranges
@@ -40,8 +40,7 @@ class Budget:
     def __init__(self, signature: Signature, settings: Settings) -> None:
         capacity = row_capacity(signature)
         self.signature = signature
-        self.alone = not signature.shapes.rows_independent or capacity == 0
-        """Whether each request runs by itself, as it is."""
+        self.alone = runs_alone(signature)
         self.rows = min(settings.batch_rows, capacity or settings.batch_rows)
         self.ids = settings.batch_ids
         self._most = self.rows, self.ids

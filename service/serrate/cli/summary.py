@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from serrate.batching.collate import row_capacity
+from serrate.batching.collate import runs_alone
 from serrate.config import Settings
 from serrate.resources import size
 from serrate.serving.model import Card
@@ -54,7 +54,7 @@ def span(least: int, most: int | None) -> str:
 
 def batches(signature: Signature) -> str:
     rows = span(signature.shapes.min_rows, signature.shapes.max_rows)
-    if signature.shapes.rows_independent and row_capacity(signature) != 0:
+    if not runs_alone(signature):
         return f"{rows} rows; requests are joined, padded and split to fit"
     return f"{rows} rows; each request runs alone, as it is"
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from serrate.engine import jagged
+from serrate.engine.matrices import MEAN, SUM
 from serrate.errors import LoadError
 from serrate.loading import schema
 from serrate.loading.archive import Archive
@@ -20,7 +21,7 @@ from serrate.loading.nodes import DTYPE, FEED, SHAPE, STORED, aten
 from serrate.loading.trees import Member, members
 
 T = TypeVar("T")
-_MODES = {"SUM": 0, "MEAN": 1}
+_MODES = {"SUM": SUM, "MEAN": MEAN}
 _PROCESSED = "FeatureProcessedEmbeddingBagCollection"
 
 
