@@ -14,7 +14,7 @@ from serrate.errors import LoadError
 
 SUM, MEAN, MAX = range(3)  # as `embedding_bag` numbers them
 _CHUNK_BYTES = 16 << 20
-_PAGE_OUT, _POPULATE_READ = 21, 22  # Linux's numbers for madvise
+_HUGE_PAGES, _PAGE_OUT, _POPULATE_READ = 14, 21, 22  # Linux's numbers for madvise
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +30,7 @@ class Matrix:
 
     def page_in(self) -> None:
         """Or else the first requests to reach each page of a mapped matrix would wait for it."""
+        _advise(self.data, _HUGE_PAGES)  # with small ones, finding a row's page takes longer than reading the row
         for rows in self.data.view(-1).split(_CHUNK_BYTES // self.data.itemsize):
             _advise(rows, _POPULATE_READ)
 

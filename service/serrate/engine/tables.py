@@ -19,6 +19,7 @@ from serrate.engine.matrices import Matrix
 log = logging.getLogger(__name__)
 
 _LAYOUT_VERSION = 1
+_HUGE_PAGE_BYTES = 2 << 20
 MAP_FROM_BYTES = 16 << 20
 """Smaller stores are not worth a file."""
 
@@ -70,12 +71,15 @@ def store(tables: Sequence[Table], identity: str, cache_dir: Path) -> dict[str, 
     if not size:
         return {}
 
-    def write(target: BinaryIO | mmap.mmap) -> None:
-        for members, start in zip(matrices, starts, strict=True):
-            target.seek(start)
+    def contents() -> Iterator[bytes]:
+        for members in matrices:
             for table in members:
-                for chunk in table.chunks():
-                    target.write(chunk)
+                yield from table.chunks()
+            yield bytes(-sum(table.bytes for table in members) % mmap.PAGESIZE)
+
+    def write(target: BinaryIO | mmap.mmap) -> None:
+        for piece in _in_huge_pages(contents()):
+            target.write(piece)
 
     memory = None
     if size >= MAP_FROM_BYTES:
@@ -101,6 +105,19 @@ def store(tables: Sequence[Table], identity: str, cache_dir: Path) -> dict[str, 
     return places
 
 
+def _in_huge_pages(chunks: Iterator[bytes]) -> Iterator[bytearray]:
+    """Linux holds a file in huge pages only where each was written whole."""
+    pending = bytearray()
+    for chunk in chunks:
+        pending += chunk
+        if whole := len(pending) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES:
+            rest = pending[whole:]
+            del pending[whole:]
+            yield pending
+            pending = rest
+    yield pending
+
+
 def _mapped(path: Path, size: int, write: Callable[[BinaryIO], None]) -> mmap.mmap:
     """Map the file, after writing it if no process has. The map holds a shared lock on it for as long as it lives."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -112,7 +129,7 @@ def _mapped(path: Path, size: int, write: Callable[[BinaryIO], None]) -> mmap.mm
             try:
                 with partial.open("wb") as file:
                     write(file)
-                    file.truncate(size)
+                    file.flush()
                     os.fsync(file.fileno())
                 partial.replace(path)
             finally:
