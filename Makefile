@@ -4,6 +4,7 @@ TEST := .venv-test
 BENCH := .venv-bench
 PIP_INSTALL := -m pip install --disable-pip-version-check --constraint constraints.txt
 PYTEST := -m pytest -n 2 --dist loadfile
+BUILD := pyproject.toml constraints.txt setup.py $(wildcard service/native/*)
 
 .PHONY: demo test test-slow test-image lint bench bench-operations bench-engine
 
@@ -41,20 +42,20 @@ bench-operations: $(TEST)/installed
 bench-engine: $(TEST)/installed
 	$(TEST)/bin/python -m benchmarks engine $(ARGS)
 
-$(DEMO)/installed: pyproject.toml constraints.txt
+$(DEMO)/installed: $(BUILD)
 	$(PYTHON) -m venv $(DEMO)
 	$(DEMO)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable .
 	touch $@
 
 # TorchRec's metadata asks for the CUDA build of fbgemm, so its dependencies are named here instead.
-$(TEST)/installed: pyproject.toml constraints.txt
+$(TEST)/installed: $(BUILD)
 	$(PYTHON) -m venv $(TEST)
 	$(TEST)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable ".[ray,test]"
 	$(TEST)/bin/python $(PIP_INSTALL) fbgemm-gpu-cpu tensordict torchmetrics tqdm pyre-extensions
 	$(TEST)/bin/python $(PIP_INSTALL) --no-deps torchrec
 	touch $@
 
-$(BENCH)/installed: pyproject.toml constraints.txt benchmarks/requirements.txt
+$(BENCH)/installed: $(BUILD) benchmarks/requirements.txt
 	$(PYTHON) -m venv $(BENCH)
 	$(BENCH)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable . --requirement benchmarks/requirements.txt
 	$(BENCH)/bin/python $(PIP_INSTALL) --no-deps torchrec

@@ -22,9 +22,10 @@ RUN python3 -m venv /opt/serrate \
     && if [ "$DEVICE" = cuda ]; then \
         pip install nvidia-cuda-cccl==13.0.85 nvidia-cuda-crt==13.0.88; \
     fi
-COPY LICENSE README.md pyproject.toml ./
+COPY LICENSE README.md pyproject.toml setup.py ./
 COPY service service
-RUN pip install --constraint constraints.txt .
+# pip would go on without the extension if it failed to build.
+RUN pip install --constraint constraints.txt . && python -c 'import serrate._native'
 
 FROM system AS cpu
 

@@ -41,11 +41,21 @@ def environment_with(requirement, folder):
     return folder
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_serrate_scores_a_request_on_the_demo(source, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("source", "compilers", "native"),
+    [
+        (wheel, {}, "for "),
+        (git_url, {}, "for "),
+        (git_url, {"CC": "no-such-compiler", "CXX": "no-such-compiler"}, "no: serrate was installed without"),
+    ],
+)
+def test_an_installed_serrate_scores_a_request_on_the_demo(source, compilers, native, tmp_path, monkeypatch):
+    for name, value in compilers.items():
+        monkeypatch.setenv(name, value)
     monkeypatch.chdir(tmp_path)
     environment = environment_with(source(tmp_path / "dist"), tmp_path / "environment")
     with serving("--demo", command=[environment / "bin/serrate"]) as server:
+        assert server.client.get("/models").json()["models"][0]["engine"]["native"].startswith(native)
         outputs = server.predict({"shared": {"history": [13, 23, 53], "price": 10}, "inputs": {"item": [73, 78]}})
     same_genre, other_genre = outputs["click"]
     assert 1 > same_genre > 0.5 > other_genre > 0

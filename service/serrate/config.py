@@ -76,6 +76,7 @@ class Settings:
     threads: int | None = setting(None, "Threads that one batch may use. By default the cores that are left.", least=1)
     cache_dir: Path | None = setting(None, "Where laid-out tables and compiled code go. By default the user's cache.")
     compile: bool = setting(True, "Compile the graph in the background, and use that where it is quicker.")
+    native: bool = setting(True, "Use serrate's own C++ decoder and, where they are quicker, its CPU kernels.")
     cuda_graphs: bool = setting(False, "Replay the graph as CUDA graphs. This has never run on a GPU.")
     table_dtype: TableDtype = setting(
         TableDtype.EXACT, "How fused tables are held. Smaller ones change scores a little."

@@ -30,3 +30,5 @@ class Report:
     warnings: tuple[str, ...]
     compiled: str = "no"
     """For which batches compiled code runs, or why none does, or `compiling`."""
+    native: str = "no"
+    """For which batches the native engine runs, or why for none."""

@@ -37,7 +37,7 @@ def eager():
 
 @pytest.fixture(scope="module")
 def served(eager, tmp_path_factory):
-    return loaded(tmp_path_factory.mktemp("sharing"), eager, arguments(request(1, 5)[1]))
+    return loaded(tmp_path_factory.mktemp("sharing"), eager, arguments(request(1, 5)[1]), native=False)
 
 
 def flops_for(served, eager, *requests):

@@ -35,8 +35,8 @@ def save(path, model, example, dynamic=True):
     return path
 
 
-def loaded(tmp_path, model, example, dynamic=True, device="cpu"):
-    return load(save(tmp_path / "model.pt2", model, example, dynamic), device=device)
+def loaded(tmp_path, model, example, dynamic=True, device="cpu", native=True):
+    return load(save(tmp_path / "model.pt2", model, example, dynamic), device=device, native=native)
 
 
 def score(model, *bodies):

@@ -93,8 +93,8 @@ def test_a_server_compiles_while_it_serves_and_a_retrained_model_reuses_the_code
     done = subprocess.run([*SERRATE, "compile", retrained, *flags], capture_output=True, text=True, check=True)
     assert "Compiled: for batches of 1" in done.stdout
     assert compilation.path.stat().st_mtime_ns == built
-    engine = loaded.engine.using(load_library(compilation.path, loaded.engine.device))
+    engine = loaded.eager.using(load_library(compilation.path, loaded.eager.device))
     for rows in (1, 2, 7, 300):
         assert_close(
-            score(replace(loaded, engine=engine), batch(rows)[0])[0]["output"], trained(1)(**batch(rows)[1]), 1e-4
+            score(replace(loaded, eager=engine), batch(rows)[0])[0]["output"], trained(1)(**batch(rows)[1]), 1e-4
         )

@@ -78,7 +78,7 @@ def test_the_way_to_a_device_gives_the_same_scores_when_that_device_is_the_cpu(n
     served = load(path, device="cpu")
     engine = EagerEngine(served.program, CPU, tables_on_host)
     engine._staging = Staging(CPU)
-    assert_scores_first_case(replace(served, engine=engine), truth)
+    assert_scores_first_case(replace(served, eager=engine, fastest=None), truth)
 
 
 @pytest.mark.gpu

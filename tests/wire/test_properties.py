@@ -81,13 +81,14 @@ def test_the_strict_reader_takes_the_common_spellings(encoding):
         assert meaning(request.rows, signature) == rows, seed
 
 
+@pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("encoding", Encoding)
-def test_both_readers_agree_on_damaged_requests_and_raise_only_request_errors(encoding):
+def test_all_readers_agree_on_damaged_requests_and_raise_only_request_errors(encoding, native):
     refused = []
     for seed in SEEDS:
         rng = random.Random(seed)
         signature, rows, shared = random_case(rng)
-        decoder = Decoder(signature, Limits())
+        decoder = Decoder(signature, Limits(), native=native)
         for attempt in range(20):
             document = Speller(rng, signature, encoding, rare=attempt % 4 == 0).request(rows, shared)
             document = mutated(rng, document, ODDITIES + ODD_IN[encoding], list(rows[0]))

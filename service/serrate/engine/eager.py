@@ -12,10 +12,8 @@ from serrate.engine.device import CPU, Staging, is_lost, is_out_of_memory
 from serrate.engine.feeds import lay_out
 from serrate.engine.lookup import Lookups
 from serrate.engine.program import Function, Program, function_on
-from serrate.engine.sharing import Towers
+from serrate.engine.sharing import SHARED_FROM_ROWS, Towers
 from serrate.rows import Array, Rows, Scores, offsets_of
-
-SHARED_FROM_ROWS = 8  # a request, on average; below it the extra gathers cost more than they save
 
 
 class Inputs(NamedTuple):

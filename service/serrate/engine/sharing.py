@@ -19,7 +19,8 @@ aten = torch.ops.aten
 
 _COSTLY = (aten.linear, aten.addmm, aten.mm, aten.bmm, aten.matmul, aten.einsum, aten.scaled_dot_product_attention)
 _SIZES = (aten.sym_size.int, aten.sym_numel.default)
-_MOST_SETS = 256  # callers choose what they share, so there must be an end to it
+SHARED_FROM_ROWS = 8  # a request, on average; below it the extra gathers cost more than they save
+MOST_SETS = 256  # callers choose what they share, so there must be an end to it
 _CHECKED_BATCHES = 3
 
 
@@ -60,7 +61,7 @@ class Towers:
         self._by_nodes: dict[frozenset[fx.Node], Tower] = {}
 
     def find(self, shared: frozenset[str]) -> Tower | None:
-        if shared not in self._by_shared and len(self._by_shared) < _MOST_SETS:
+        if shared not in self._by_shared and len(self._by_shared) < MOST_SETS:
             nodes = frozenset(node for node in self._candidates if self._needs[node] <= shared)
             if nodes and nodes not in self._by_nodes:
                 self._by_nodes[nodes] = Tower(function_on(_twice(self._program, nodes), self._device), self._plain)

@@ -21,7 +21,9 @@ def main(archive: str, device_name: str, threads: str, cache: str, *imports: str
         from serrate.loading.load import load
 
         device = torch.device(device_name)
-        model = load(Path(archive), device="cpu", threads=int(threads), cache_dir=Path(cache), imports=imports)
+        model = load(
+            Path(archive), device="cpu", threads=int(threads), cache_dir=Path(cache), imports=imports, native=False
+        )
         program, signature, built = model.program, model.signature, Path(scratch, "model.so")
         build_library(program, signature, device, built)
         function = load_library(built, device)  # if the code crashes, let it be here and not in a server

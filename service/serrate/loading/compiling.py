@@ -13,19 +13,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from serrate.config import Settings
 from serrate.engine.compiled import library_path, load_library
-from serrate.engine.eager import EagerEngine
 from serrate.engine.program import Function
 from serrate.engine.tables import default_cache_dir
 from serrate.errors import LoadError
-from serrate.loading.load import Loaded
+from serrate.loading.load import NOT_BY_ROW, Loaded
+from serrate.loading.racing import race
 from serrate.loading.samples import row_count
 from serrate.resources import usable_memory
-from serrate.rows import Rows
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +36,13 @@ _CLEAR_GAIN = 0.97
 
 class Compilation:
     def __init__(self, archive: Path, loaded: Loaded, settings: Settings) -> None:
-        self._archive, self._engine, self._settings = archive, weakref.ref(loaded.engine), settings
+        self._archive, self._engine, self._settings = archive, weakref.ref(loaded.eager), settings
+        self._serving = weakref.ref(loaded.engine)
         self._probe, self._cache_dir = loaded.probe, settings.cache_dir or default_cache_dir()
-        self._device, self._weight_bytes = loaded.engine.device, loaded.report.weight_bytes
+        self._device, self._weight_bytes = loaded.eager.device, loaded.report.weight_bytes
         self.path = None
         """Where the compiled code is or would be; None for a graph that can't be compiled."""
-        if loaded.program.rectangular and loaded.signature.shapes.rows_independent:
+        if loaded.by_row:
             self.path = library_path(loaded.program, loaded.signature, self._device, self._cache_dir)
 
     def obstacle(self) -> str | None:
@@ -51,7 +50,7 @@ class Compilation:
         if self._settings.shards:
             return "its tables are sharded, and a call to them takes far longer than compiling would save"
         if self.path is None:
-            return "its graph reads lists, checks ids, or lets rows see each other"
+            return NOT_BY_ROW
         if self.path.exists():
             return None
         if not shutil.which(os.environ.get("CXX", "g++")):
@@ -99,9 +98,9 @@ class Compilation:
             raise LoadError(f"compiling failed: {said[:300] or f'the compiler ended with status {child.returncode}'}")
 
     def adopt(self) -> str:
-        """Use the code for the batch sizes at which it agrees with the eager graph, and is quicker."""
-        engine = self._engine()
-        if engine is None or self.path is None:
+        """Use the code for the batch sizes at which it agrees with the eager graph, and is the quickest."""
+        engine, serving = self._engine(), self._serving()
+        if engine is None or serving is None or self.path is None:
             return "no: the model has been unloaded"
         function = load_library(self.path, self._device)
         eager, compiled = engine.using(engine.function), engine.using(function)
@@ -111,7 +110,8 @@ class Compilation:
             raise LoadError("the compiled graph gave other scores")
         faster: dict[int, Function] = {}
         for rows in samples:
-            plain, quick = _seconds([eager, compiled], rows)
+            # On a GPU the engine that serves has buffers of its own, so only its twin may run beside it.
+            plain, quick = race([eager if serving is engine else serving, compiled], rows, self._device.type == "cpu")
             if quick > _LONGEST_CALL_SECONDS:
                 break
             if quick < plain * _CLEAR_GAIN:
@@ -128,15 +128,3 @@ class Compilation:
         except Exception as error:  # whatever it is, it costs only speed
             log.warning("%s runs uncompiled: %s", self._archive, error)
             return f"no: {error}"
-
-
-def _seconds(engines: list[EagerEngine], rows: Rows) -> list[float]:
-    """The least of several turns each. On the CPU it is this thread's time, as the server may be busy meanwhile."""
-    clock = time.thread_time if engines[0].device.type == "cpu" else time.perf_counter
-    times = np.empty((9, len(engines)))
-    for turn in times:
-        for at, engine in enumerate(engines):
-            inputs, start = engine.prepare(rows), clock()
-            engine.run(inputs)
-            turn[at] = clock() - start
-    return [float(seconds) for seconds in times.min(axis=0)]

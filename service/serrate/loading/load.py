@@ -28,6 +28,7 @@ from serrate.loading.lengths import length_limits, with_pool_limits
 from serrate.loading.nodes import DTYPE, STORED
 from serrate.loading.operators import cond
 from serrate.loading.probing import Probe
+from serrate.loading.racing import with_native
 from serrate.loading.ranges import remove_needless_guards, with_id_ranges
 from serrate.loading.reading import Draft, read_model
 from serrate.loading.sharding import Sharding, shard
@@ -38,18 +39,30 @@ from serrate.report import Report
 from serrate.resources import usable_memory
 from serrate.signature import Output, Signature
 
+NOT_BY_ROW = "its graph reads lists, checks ids, or lets rows see each other"
 _HALF_TOLERANCE = 2e-2
 
 
 @dataclass(frozen=True)
 class Loaded:
     signature: Signature
-    engine: EagerEngine
+    eager: EagerEngine
     report: Report
     program: Program
     probe: Probe
     lookups: Lookups | None = None
     """Where the tables are on shards, and not in the program."""
+    fastest: Engine | None = None
+
+    @property
+    def engine(self) -> Engine:
+        """The one to serve with."""
+        return self.fastest or self.eager
+
+    @property
+    def by_row(self) -> bool:
+        """Whether the graph makes each row's scores from that row's entries alone, as all its faster forms need."""
+        return self.program.rectangular and self.signature.shapes.rows_independent
 
 
 def load(
@@ -63,6 +76,7 @@ def load(
     table_dtype: TableDtype = TableDtype.EXACT,
     tables_on_host: bool = False,
     cuda_graphs: bool = False,
+    native: bool = True,
     sharding: Sharding | None = None,
 ) -> Loaded:
     """A model that is probed and ready. The keywords are as in `Settings`."""
@@ -74,7 +88,8 @@ def load(
             loaded = _with_shards(loaded, *shard(path, draft, loaded.program, loaded.report, sharding))
         elif table_dtype is not TableDtype.EXACT:
             loaded = _with_smaller_tables(loaded, shrink(loaded.program, table_dtype, draft.identity, cache_dir))
-        return _on_device(loaded, target, tables_on_host, cuda_graphs)
+        loaded = _on_device(loaded, target, tables_on_host, cuda_graphs)
+        return _with_native(loaded) if native else loaded
 
 
 def survey(path: Path, imports: Sequence[str] = ()) -> Report:
@@ -138,7 +153,7 @@ def _with_smaller_tables(exact: Loaded, program: Program) -> Loaded:
     report = with_smaller_tables(
         exact.report, exact.program, program, exact.probe.largest_difference(exact.engine, engine)
     )
-    return replace(exact, engine=engine, report=report, program=program)
+    return replace(exact, eager=engine, report=report, program=program)
 
 
 def _with_shards(mapped: Loaded, program: Program, lookups: Lookups, report: Report) -> Loaded:
@@ -146,12 +161,12 @@ def _with_shards(mapped: Loaded, program: Program, lookups: Lookups, report: Rep
     halves = any(pool.matrix.dtype.itemsize < 4 for pool in program.pools)  # a sum in parts rounds another way
     if not mapped.probe.agree(mapped.engine, engine, tolerance=_HALF_TOLERANCE if halves else 0):
         raise LoadError("it scores differently on shards than in one process: leave --shards out")
-    return replace(mapped, engine=engine, report=report, program=program, lookups=lookups)
+    return replace(mapped, eager=engine, report=report, program=program, lookups=lookups)
 
 
 def _on_device(on_cpu: Loaded, device: torch.device, tables_on_host: bool, cuda_graphs: bool) -> Loaded:
-    engine, program, signature, probe = on_cpu.engine, on_cpu.program, on_cpu.signature, on_cpu.probe
-    by_row = program.rectangular and signature.shapes.rows_independent
+    engine, program, signature, probe = on_cpu.eager, on_cpu.program, on_cpu.signature, on_cpu.probe
+    by_row = on_cpu.by_row
     if device != CPU:
         engine = EagerEngine(program, device, tables_on_host, on_cpu.lookups)
         if cuda_graphs and by_row:
@@ -168,7 +183,17 @@ def _on_device(on_cpu: Loaded, device: torch.device, tables_on_host: bool, cuda_
             matrix.page_in()
     if by_row:
         engine.towers = Towers(program, signature, device, engine.function)
-    return replace(on_cpu, engine=engine, report=replace(on_cpu.report, device=str(device)))
+    return replace(on_cpu, eager=engine, report=replace(on_cpu.report, device=str(device)))
+
+
+def _with_native(loaded: Loaded) -> Loaded:
+    if loaded.eager.device != CPU or loaded.lookups:
+        fastest, verdict = None, "no: it runs only on the CPU, with the tables in the same process"
+    elif not loaded.by_row:
+        fastest, verdict = None, f"no: {NOT_BY_ROW}"
+    else:
+        fastest, verdict = with_native(loaded.eager, loaded.program, loaded.probe)
+    return replace(loaded, fastest=fastest, report=replace(loaded.report, native=verdict))
 
 
 def _fastest_program(draft: Draft, probe: Probe, bags: dict[fx.Node, Bags]) -> tuple[Program, list[str]]:

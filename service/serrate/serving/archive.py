@@ -52,6 +52,7 @@ def load_engine(
         table_dtype=settings.table_dtype,
         tables_on_host=settings.tables_on_host,
         cuda_graphs=settings.cuda_graphs,
+        native=settings.native,
         sharding=_on_ray(settings.shards) if settings.shards else None,
     )
     rules = feature_config.rules_for(loaded.signature, settings.out_of_range)

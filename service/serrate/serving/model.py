@@ -47,7 +47,7 @@ class Card:
 
     def decoder(self, settings: Settings) -> Decoder:
         limits = Limits(max_rows=settings.max_rows, max_ids=settings.max_ids, max_depth=settings.max_depth)
-        return Decoder(self.signature, limits, self.rules)
+        return Decoder(self.signature, limits, self.rules, settings.native)
 
 
 class Scorer(Protocol):

@@ -28,6 +28,9 @@ class Paths:
         return None
 
 
+NO_PATHS = Paths()
+
+
 def id_range(feature: SparseFeature) -> tuple[int, int]:
     """The least and the greatest id."""
     held = np.iinfo(feature.dtype)

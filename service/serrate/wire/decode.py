@@ -13,6 +13,7 @@ from serrate.rules import Rules
 from serrate.signature import Signature
 from serrate.wire.assemble import Assembler
 from serrate.wire.general import GeneralReader
+from serrate.wire.native import NativeReader
 from serrate.wire.request import Encoding, Limits, Request
 from serrate.wire.strict import StrictReader
 
@@ -30,18 +31,23 @@ class Outline(msgspec.Struct):
 class Decoder:
     """Any number of threads may share one. Its methods raise only `RequestError`."""
 
-    def __init__(self, signature: Signature, limits: Limits, rules: Rules | None = None) -> None:
+    def __init__(self, signature: Signature, limits: Limits, rules: Rules | None = None, native: bool = True) -> None:
         self.limits = limits
         self._assembler = Assembler(signature, limits, rules)
         self._general = GeneralReader(signature, self._assembler)
         self._strict: StrictReader | None = None
-        # The strict reader measures no depth, so it serves only where all that it takes is within the limit.
+        self._native: NativeReader | None = None
+        # These two measure no depth, so they serve only where all that they take is within the limit.
         within_depth = limits.max_depth >= max([5, *(3 + len(feature.shape) for feature in signature.dense)])
         if within_depth and not any(found.takes_words for found in self._assembler.rules.values()):
             with suppress(ValueError):  # a feature's name that msgspec can't match
                 self._strict = StrictReader(signature, self._assembler)
+            if native and self._strict and NativeReader.suits(signature):
+                self._native = NativeReader(signature, self._assembler)
 
     def decode(self, body: bytes, encoding: Encoding) -> Request:
+        if self._native and (request := self._native.read(body, encoding)):
+            return request
         if len(body) <= SMALL_BODY or not gc.isenabled():
             return self._decode(body, encoding)
         gc.disable()  # a large body is a great many lists and no cycle: collecting them would triple the time

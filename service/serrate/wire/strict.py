@@ -15,7 +15,7 @@ from serrate.errors import IdOutOfRange, InvalidRequest
 from serrate.rows import Array, Ints, Rows
 from serrate.rules import RuleUses
 from serrate.signature import DenseFeature, Signature
-from serrate.wire.assemble import Assembler, Paths
+from serrate.wire.assemble import NO_PATHS, Assembler
 from serrate.wire.convert import Converter
 from serrate.wire.numbers import INT64, PACKED_DTYPES, Locate, Numbers, Unsigned, nowhere, pack_ids, to_dense
 from serrate.wire.request import Encoding, Request
@@ -26,7 +26,6 @@ WIDE = 64  # sparse features past which rows mostly leave them out, and a dict b
 CACHED_CELLS = 8192  # layouts up to this size are kept
 FEW_NUMBERS = 64
 FLOAT16_MAX = 65504
-NO_PATHS = Paths()
 NO_NAMES: frozenset[str] = frozenset()
 # What msgspec, struct and NumPy raise on a value of the wrong kind, beside our own refusals.
 REFUSALS = (

@@ -1,0 +1,265 @@
+// JSON and msgpack behind one interface: ask what comes next, and take it. Nothing is built on the way.
+#pragma once
+
+#include <charconv>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <string_view>
+
+namespace serrate {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "words and packed arrays are copied as they are");
+
+// The body is wrong, or spelled in a way that is left to the readers in Python.
+struct Unusual {};
+
+inline void expect(bool holds) {
+    if (__builtin_expect(!holds, 0)) throw Unusual{};
+}
+
+enum class Next { list, map, null, other };
+
+struct Integer {
+    uint64_t bits;
+    bool negative;
+
+    double as_double() const { return negative ? double(int64_t(bits)) : double(bits); }
+};
+
+class Bytes {
+public:
+    explicit Bytes(std::string_view body) : at_(body.data()), end_(at_ + body.size()) {}
+
+protected:
+    uint8_t peek() const { return at_ < end_ ? *at_ : 0xc1; }  // which is neither JSON nor msgpack
+
+    std::string_view take(size_t count) {
+        expect(count <= size_t(end_ - at_));
+        at_ += count;
+        return {at_ - count, count};
+    }
+
+    const char *at_, *end_;
+};
+
+class Json : Bytes {
+public:
+    using Bytes::Bytes;
+
+    Next next() {
+        const uint8_t byte = token();
+        return byte == '[' ? Next::list : byte == '{' ? Next::map : byte == 'n' ? Next::null : Next::other;
+    }
+
+    template <class Item>
+    void list(Item item) { items('[', ']', item); }
+
+    // `entry` gets each key, and takes its value.
+    template <class Entry>
+    void map(Entry entry) {
+        items('{', '}', [&] {
+            const std::string_view key = text();
+            expect(skip(':'));
+            entry(key);
+        });
+    }
+
+    void null() { token(), expect(take(4) == "null"); }
+
+    bool boolean() {
+        const bool truth = token() == 't';
+        expect(truth ? take(4) == "true" : take(5) == "false");
+        return truth;
+    }
+
+    // Whoever takes the next token refuses a fraction or an exponent that follows.
+    [[gnu::always_inline]] Integer integer() {
+        const bool minus = skip('-');
+        const char* first = at_;
+        const uint64_t size = digits();
+        expect((*first != '0' || at_ == first + 1) && (!minus || size <= uint64_t{1} << 63));
+        return {minus ? 0 - size : size, minus && size};
+    }
+
+    double number() {
+        static constexpr double SCALES[] = {1, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7};
+        const bool minus = token() == '-';
+        const char* first = at_;
+        const Integer whole = integer();
+        if (peek() != '.' && !at_exponent()) return whole.as_double();
+        if (peek() == '.') {
+            const char* point = at_++;
+            const Short fraction = short_digits();
+            if (fraction.count && point - first < 8 && !at_exponent()) {  // all is exact but the one division
+                const double scale = SCALES[fraction.count], size = std::abs(whole.as_double()) * scale + fraction.value;
+                return (minus ? -size : size) / scale;
+            }
+            at_ = point + 1;
+            skip_digits();
+        }
+        if (at_exponent()) {
+            at_++;
+            at_ += peek() == '+' || peek() == '-';
+            skip_digits();
+        }
+        double value = 0;
+        expect(std::from_chars(first, at_, value).ec == std::errc());
+        return value;
+    }
+
+    // One with an escape is unusual. Its bytes are not checked, since they count only if they equal a name.
+    std::string_view text() {
+        expect(skip('"'));
+        const char* at = at_;
+        while (at < end_ && *at != '"' && *at != '\\' && uint8_t(*at) >= ' ') at++;
+        const std::string_view found = take(at - at_);
+        expect(take(1) == "\"");
+        return found;
+    }
+
+    std::string_view binary() { throw Unusual{}; }
+
+    void end() { token(), expect(at_ == end_); }
+
+private:
+    static bool is_digit(uint8_t byte) { return uint8_t(byte - '0') < 10; }
+
+    uint8_t token() {
+        uint8_t byte;
+        while ((byte = peek()) <= ' ' && (byte == ' ' || byte == '\n' || byte == '\r' || byte == '\t')) at_++;
+        return byte;
+    }
+
+    bool skip(char wanted) { return token() == wanted && ++at_; }
+
+    bool at_exponent() const { return peek() == 'e' || peek() == 'E'; }
+
+    struct Short {
+        uint64_t value;
+        size_t count;
+    };
+
+    // Takes one to seven digits, or else nothing. They are read as one word, since a loop's end would be mispredicted.
+    [[gnu::always_inline]] Short short_digits() {
+        if (end_ - at_ < 8) return {0, 0};
+        uint64_t word;
+        std::memcpy(&word, at_, 8);
+        word ^= 0x3030303030303030;
+        const uint64_t others = (word | (word + 0x0606060606060606)) & 0xf0f0f0f0f0f0f0f0;  // the bytes above 9
+        const size_t count = others ? __builtin_ctzll(others) / 8 : 0;
+        if (!count) return {0, 0};
+        at_ += count;
+        word <<= 64 - 8 * count;
+        word = (word * 10 + (word >> 8)) & 0x00ff00ff00ff00ff;  // pairs of digits, then fours, then all
+        word = (word * 100 + (word >> 16)) & 0x0000ffff0000ffff;
+        return {(word * 10000 + (word >> 32)) & 0xffffffff, count};
+    }
+
+    [[gnu::always_inline]] uint64_t digits() {
+        const Short found = short_digits();
+        if (found.count) return found.value;
+        uint64_t value = 0;
+        const auto [after, error] = std::from_chars(at_, end_, value);
+        expect(error == std::errc());
+        at_ = after;
+        return value;
+    }
+
+    void skip_digits() {
+        expect(is_digit(peek()));
+        while (is_digit(peek())) at_++;
+    }
+
+    template <class Item>
+    void items(char open, char close, Item item) {
+        expect(skip(open));
+        if (skip(close)) return;
+        do item();
+        while (skip(','));
+        expect(skip(close));
+    }
+};
+
+class Msgpack : Bytes {
+public:
+    using Bytes::Bytes;
+
+    Next next() const {
+        const uint8_t tag = peek();
+        if (tag >> 4 == 0x9 || tag == 0xdc || tag == 0xdd) return Next::list;
+        if (tag >> 4 == 0x8 || tag == 0xde || tag == 0xdf) return Next::map;
+        return tag == 0xc0 ? Next::null : Next::other;
+    }
+
+    template <class Item>
+    void list(Item item) {
+        for (size_t left = count(Next::list); left; left--) item();
+    }
+
+    template <class Entry>
+    void map(Entry entry) {
+        for (size_t left = count(Next::map); left; left--) entry(text());
+    }
+
+    void null() { expect(big_endian(1) == 0xc0); }
+
+    bool boolean() {
+        const uint8_t tag = big_endian(1);
+        expect(tag == 0xc2 || tag == 0xc3);
+        return tag == 0xc3;
+    }
+
+    Integer integer() {
+        const uint8_t tag = big_endian(1);
+        if (tag < 0x80 || tag >= 0xe0) return {uint64_t(int8_t(tag)), tag >= 0xe0};
+        expect(tag >= 0xcc && tag <= 0xd3);
+        const size_t bytes = 1 << tag % 4, unused = 64 - 8 * bytes;
+        const uint64_t bits = big_endian(bytes);
+        if (tag < 0xd0) return {bits, false};
+        const int64_t value = int64_t(bits << unused) >> unused;
+        return {uint64_t(value), value < 0};
+    }
+
+    double number() {
+        if (peek() == 0xca) return floating<float, uint32_t>();
+        return peek() == 0xcb ? floating<double, uint64_t>() : integer().as_double();
+    }
+
+    std::string_view text() { return peek() >> 5 == 0x5 ? take(big_endian(1) % 32) : sized(0xd9); }
+
+    std::string_view binary() { return sized(0xc4); }
+
+    void end() const { expect(at_ == end_); }
+
+private:
+    uint64_t big_endian(size_t bytes) {
+        uint64_t value = 0;
+        for (const uint8_t byte : take(bytes)) value = value << 8 | byte;
+        return value;
+    }
+
+    size_t count(Next kind) {
+        expect(next() == kind);
+        const uint8_t tag = big_endian(1);
+        return tag < 0xa0 ? tag % 16 : big_endian(tag % 2 ? 4 : 2);
+    }
+
+    // Three tags in a row stand for a length of 1, 2 and 4 bytes.
+    std::string_view sized(uint8_t first_tag) {
+        const uint64_t which = big_endian(1) - first_tag;
+        expect(which < 3);
+        return take(big_endian(1 << which));
+    }
+
+    template <class Float, class Bits>
+    double floating() {
+        take(1);
+        const Bits bits = big_endian(sizeof(Bits));
+        Float value;
+        std::memcpy(&value, &bits, sizeof value);
+        return value;
+    }
+};
+
+}  // namespace serrate

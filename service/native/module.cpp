@@ -1,0 +1,199 @@
+// `serrate._native`: what Python sees of the rest. `serrate/_native.pyi` describes it.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <cmath>
+#include <optional>
+
+#include "pooling.h"
+#include "reader.h"
+#include "steps.h"
+
+namespace py = pybind11;
+using namespace serrate;
+
+namespace {
+
+template <class T>
+using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
+using Triple = std::tuple<size_t, size_t, size_t>;
+
+// Other threads run during longer work. After shorter work, waiting to get the GIL back could take longer than it did.
+constexpr size_t LONG_BODY_BYTES = 128 * 1024;
+
+void require(bool holds, const char* otherwise) {
+    if (!holds) throw py::value_error(otherwise);
+}
+
+// A large vector is handed over, and not copied.
+template <class T>
+py::array array_of(std::vector<T>& numbers, std::vector<size_t> shape) {
+    if (numbers.size() < 1 << 16) return py::array_t<T>(std::move(shape), numbers.data());
+    auto* owned = new std::vector<T>(std::move(numbers));
+    const py::capsule owner(owned, [](void* held) { delete static_cast<std::vector<T>*>(held); });
+    return py::array_t<T>(std::move(shape), owned->data(), owner);
+}
+
+template <class T>
+py::array array_of(std::vector<T>& numbers) { return array_of(numbers, {numbers.size()}); }
+
+// As float32, or nothing where one of them is not finite there.
+std::optional<py::array> singles(const std::vector<double>& numbers) {
+    py::array_t<float> array(numbers.size());
+    float* next = array.mutable_data();
+    bool finite = true;
+    for (double number : numbers) finite &= std::isfinite(*next++ = number);
+    return finite ? std::optional<py::array>(array) : std::nullopt;
+}
+
+struct PyReader {
+    using Dense = std::tuple<std::string, std::vector<size_t>, std::string>;
+
+    PyReader(const std::vector<std::pair<std::string, bool>>& sparse, const std::vector<Dense>& dense,
+             std::vector<std::string> outputs, size_t most_rows)
+        : reader(features_of(sparse, dense), sparse.size(), std::move(outputs), most_rows) {
+        for (const auto& feature : dense) is_single.push_back(std::get<2>(feature) == "float32");
+    }
+
+    static std::vector<Feature> features_of(const std::vector<std::pair<std::string, bool>>& sparse,
+                                            const std::vector<Dense>& dense) {
+        std::vector<Feature> features;
+        for (const auto& [name, weighted] : sparse) features.push_back({name, weighted, true, {}});
+        for (const auto& [name, shape, dtype] : dense) {
+            features.push_back({name, false, dtype.find("int") != dtype.npos, shape});
+        }
+        return features;
+    }
+
+    py::object read(const py::bytes& sent, bool json) const {
+        const std::string_view body = sent;
+        Parsed parsed;
+        {
+            std::optional<py::gil_scoped_release> released;
+            if (body.size() > LONG_BODY_BYTES) released.emplace();
+            if (!reader.read(body, json, parsed)) return released.reset(), py::none();
+        }
+        const auto weights = reader.weighted ? singles(parsed.weights) : std::nullopt;
+        if (reader.weighted && !weights) return py::none();
+        py::tuple dense(parsed.dense.size());
+        for (size_t d = 0; d < parsed.dense.size(); d++) {
+            Numbers& numbers = parsed.dense[d];
+            const bool integral = reader.features[reader.sparse + d].integral;
+            const auto array = is_single[d] ? singles(numbers.floats)
+                               : integral   ? array_of(numbers.integers)
+                                            : array_of(numbers.floats);
+            if (!array) return py::none();
+            dense[d] = *array;
+        }
+        return py::make_tuple(array_of(parsed.values), weights, array_of(parsed.lengths), array_of(parsed.features),
+                              array_of(parsed.index, {parsed.rows, reader.sparse}), dense, parsed.shared, parsed.outputs,
+                              parsed.packed, parsed.unsigned_ids);
+    }
+
+    Reader reader;
+    std::vector<bool> is_single;  // by dense feature
+};
+
+struct PyPooling {
+    PyPooling(Array<float> matrix, const std::vector<std::pair<size_t, size_t>>& slots, bool mean) : matrix(matrix) {
+        require(matrix.ndim() == 2 && matrix.shape(1), "a matrix has rows and columns");
+        pooling = {matrix.data(), size_t(matrix.shape(0)), size_t(matrix.shape(1)), {}, mean};
+        for (auto [feature, first_row] : slots) pooling.slots.push_back({feature, first_row});
+    }
+
+    py::array pool(Array<int64_t> values, std::optional<Array<float>> weights, Array<int64_t> lengths,
+                   Array<int64_t> index) const {
+        require(index.ndim() == 2 && (!weights || weights->size() == values.size()), "the arrays do not fit together");
+        const Bags bags{values.data(),         weights ? weights->data() : nullptr,
+                        lengths.data(),        index.data(),
+                        size_t(values.size()), size_t(lengths.size()),
+                        size_t(index.shape(0)), size_t(index.shape(1))};
+        py::array_t<float> pooled({bags.rows, pooling.slots.size() * pooling.width});
+        float* into = pooled.mutable_data();
+        {
+            py::gil_scoped_release released;
+            pooling.pool(bags, into);
+        }
+        return pooled;
+    }
+
+    Array<float> matrix;  // keeps its memory alive
+    Pooling pooling;
+};
+
+Span span_of(Triple span) { return {std::get<0>(span), std::get<1>(span), std::get<2>(span)}; }
+
+py::list run(const Steps& steps, const std::vector<Array<float>>& inputs, std::vector<size_t> requests,
+             std::string_view reaches) {
+    size_t rows = 0;
+    for (size_t count : requests) require(count && count < size_t{1} << 32, "a request has no rows"), rows += count;
+    require(inputs.size() == steps.input_widths.size(), "the number of inputs is wrong");
+    Batch batch{{}, {}, std::move(requests), {}};
+    for (char reach : reaches) batch.reaches.push_back(Reach(reach));
+    for (size_t i = 0; i < inputs.size(); i++) {
+        require(size_t(inputs[i].size()) == rows * steps.input_widths[i], "an input has the wrong size");
+        batch.inputs.push_back(inputs[i].data());
+    }
+    py::list results;
+    for (Span span : steps.results) {
+        py::array_t<float> result({rows, span.length});
+        batch.outputs.push_back(result.mutable_data());
+        results.append(result);
+    }
+    {
+        py::gil_scoped_release released;
+        steps.run(batch);
+    }
+    return results;
+}
+
+void add_linear(Steps& steps, Triple x, Array<float> weight, Array<float> bias, bool relu) {
+    require(weight.ndim() == 2 && bias.size() == weight.shape(0), "a layer's weight and bias do not fit together");
+    steps.linear(span_of(x), Linear(weight.data(), bias.data(), weight.shape(1), weight.shape(0), relu));
+}
+
+void add_gather(Steps& steps, const std::vector<Triple>& given) {
+    std::vector<Span> spans;
+    for (Triple span : given) spans.push_back(span_of(span));
+    steps.gather(std::move(spans));
+}
+
+void add_dots(Steps& steps, Triple x, const std::vector<std::pair<size_t, size_t>>& given, size_t length) {
+    std::vector<Pair> pairs;
+    for (auto [left, right] : given) pairs.push_back({left, right});
+    steps.dots(span_of(x), std::move(pairs), length);
+}
+
+void add_operation(Steps& steps, std::string_view name, Triple a, Triple b) {
+    const std::string_view names[] = {"add", "sub", "mul", "div", "relu", "sigmoid", "tanh"};  // as in `Operation`
+    const auto found = std::find(std::begin(names), std::end(names), name);
+    require(found != std::end(names), "there is no such operation");
+    steps.apply(Operation(found - names), span_of(a), span_of(b));
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+    if (!kernels_run_here()) throw py::import_error("this processor lacks AVX2 or FMA");
+
+    py::class_<PyReader>(module, "Reader")
+        .def(py::init<std::vector<std::pair<std::string, bool>>, std::vector<PyReader::Dense>, std::vector<std::string>,
+                      size_t>())
+        .def("read", &PyReader::read);
+
+    py::class_<PyPooling>(module, "Pooling")
+        .def(py::init<Array<float>, std::vector<std::pair<size_t, size_t>>, bool>())
+        .def("pool", &PyPooling::pool);
+
+    py::class_<Steps>(module, "Steps")
+        .def(py::init())
+        .def("input", &Steps::input)
+        .def("constant", [](Steps& steps, Array<float> values) { steps.constant(values.data(), values.size()); })
+        .def("gather", add_gather)
+        .def("linear", add_linear)
+        .def("dots", add_dots)
+        .def("apply", add_operation)
+        .def("output", [](Steps& steps, Triple result) { steps.output(span_of(result)); })
+        .def("run", run);
+}

@@ -1,0 +1,150 @@
+#include "steps.h"
+
+#include <algorithm>
+#include <numeric>
+#include <stdexcept>
+
+namespace serrate {
+namespace {
+
+// Rows go through all the steps a tile at a time, so that their vectors stay in the cache however large the batch.
+constexpr size_t MOST_TILE_ROWS = 120, MOST_TILE_FLOATS = 1 << 20;
+
+void require(bool holds, const char* otherwise) {
+    if (!holds) throw std::invalid_argument(otherwise);
+}
+
+View view_of(const std::vector<View>& views, Span span, size_t row) {
+    return {views[span.buffer][row] + span.start, views[span.buffer].stride};
+}
+
+// Tiles of about one size: each reads all the weights, so a small last one would cost nearly as much as the others.
+size_t tile_rows(size_t rows, size_t width) {
+    const size_t most = std::clamp<size_t>(MOST_TILE_FLOATS / (width + 1), 6, MOST_TILE_ROWS);
+    const size_t tiles = (rows + most - 1) / most;
+    return tiles <= 1 ? rows : ((rows + tiles - 1) / tiles + 5) / 6 * 6;
+}
+
+float* scratch(size_t count) {
+    thread_local Floats memory = zeros(0);
+    thread_local size_t held = 0;
+    if (count > held) memory = zeros(count), held = count;
+    return memory.get();
+}
+
+}  // namespace
+
+void Steps::input(size_t width) {
+    require(buffers_.size() == input_widths.size(), "the inputs come first");
+    input_widths.push_back(width);
+    buffers_.push_back({width});
+}
+
+void Steps::constant(const float* values, size_t width) {
+    buffers_.push_back({width, zeros(width)});
+    std::copy_n(values, width, buffers_.back().constant.get());
+}
+
+void Steps::gather(std::vector<Span> spans) {
+    size_t width = 0;
+    for (Span span : spans) check(span), width += span.length;
+    add_step(width, [spans](const Views& views, size_t first, View y, size_t rows) {
+        for (size_t row = 0; row < rows; row++) {
+            float* next = y[row];
+            for (Span span : spans) next = std::copy_n(view_of(views, span, first)[row], span.length, next);
+        }
+    });
+}
+
+void Steps::linear(Span x, Linear layer) {
+    check(x);
+    require(x.length == layer.inputs, "a layer's weights do not fit its input");
+    auto held = std::make_shared<const Linear>(std::move(layer));
+    add_step(held->outputs, [x, held](const Views& views, size_t first, View y, size_t rows) {
+        held->apply(view_of(views, x, first), y, rows);
+    });
+}
+
+void Steps::dots(Span x, std::vector<Pair> pairs, size_t length) {
+    check(x);
+    require(length <= x.length, "a dot product is longer than its input");
+    for (Pair pair : pairs) require(std::max(pair.left, pair.right) <= x.length - length, "a pair is out of range");
+    const size_t width = pairs.size();
+    pairs.resize((width + 3) / 4 * 4);
+    add_step(width, [x, pairs, length](const Views& views, size_t first, View y, size_t rows) {
+        dot_products(pairs, length, view_of(views, x, first), y, rows);
+    });
+}
+
+void Steps::apply(Operation operation, Span a, Span b) {
+    check(a), check(b);
+    require(a.length == b.length, "two operands differ in length");
+    add_step(a.length, [operation, a, b](const Views& views, size_t first, View y, size_t rows) {
+        elementwise(operation, view_of(views, a, first), view_of(views, b, first), a.length, y, rows);
+    });
+}
+
+void Steps::output(Span result) {
+    check(result);
+    results.push_back(result);
+}
+
+void Steps::add_step(size_t width, Work work) {
+    // Whole panels, and a cache line more: rows a power of two apart would all want the same few places in the cache.
+    const size_t room = (width + Linear::PANEL - 1) / Linear::PANEL * Linear::PANEL + 16;
+    buffers_.push_back({width, {nullptr, std::free}, std::move(work), scratch_width_, room});
+    scratch_width_ += room;
+}
+
+void Steps::check(Span span) const {
+    require(span.buffer < buffers_.size() && span.length, "a span is empty, or of no buffer");
+    const size_t width = buffers_[span.buffer].width;
+    require(span.length <= width && span.start <= width - span.length, "a span is out of range");
+}
+
+void Steps::run(const Batch& batch) const {
+    require(batch.reaches.empty() || batch.reaches.size() == buffers_.size(), "each buffer needs a reach");
+    const size_t rows = std::accumulate(batch.requests.begin(), batch.requests.end(), size_t{0});
+    const size_t tile = tile_rows(rows, scratch_width_);
+    std::vector<bool> begins_request(rows + 1);
+    for (size_t row = 0, request = 0; row < rows; row += batch.requests[request++]) begins_request[row] = true;
+
+    float* memory = scratch(tile * scratch_width_);
+    Views views;
+    views.reserve(buffers_.size());
+    for (const Buffer& buffer : buffers_) {
+        views.push_back(buffer.work ? View{memory + tile * buffer.start, buffer.room} : View{buffer.constant.get(), 0});
+    }
+
+    for (size_t first = 0; first < rows; first += tile) {
+        const size_t count = std::min(tile, rows - first);
+        for (size_t i = 0; i < input_widths.size(); i++) {
+            views[i] = View{const_cast<float*>(batch.inputs[i]), input_widths[i]}.from(first);
+        }
+        for (size_t i = 0; i < buffers_.size(); i++) {
+            const Buffer& buffer = buffers_[i];
+            if (!buffer.work) continue;
+            const Reach reach = batch.reaches.empty() ? Reach::all : batch.reaches[i];
+            const View y = views[i];
+            if (reach == Reach::all) {
+                buffer.work(views, 0, y, count);
+                continue;
+            }
+            for (size_t row = 0; row < count; row++) {
+                if (begins_request[first + row]) {
+                    buffer.work(views, row, y.from(row), 1);
+                } else if (reach == Reach::copied) {  // above a tile's first row is the last of the tile before
+                    std::copy_n(y[(row ? row : tile) - 1], buffer.width, y[row]);
+                }
+            }
+        }
+        for (size_t i = 0; i < results.size(); i++) {
+            const size_t width = results[i].length;
+            for (size_t row = 0; row < count; row++) {
+                std::copy_n(view_of(views, results[i], 0)[row], width, batch.outputs[i] + (first + row) * width);
+            }
+        }
+    }
+}
+
+}  // namespace serrate

@@ -1,0 +1,45 @@
+"""The compiled extension, built from `service/native`. An install may lack it, so use `serrate.extension`."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from serrate.rows import Array, Ints
+
+Span: TypeAlias = tuple[int, int, int]
+"""A buffer, a first column and a number of columns."""
+
+class Reader:
+    def __init__(
+        self,
+        sparse: Sequence[tuple[str, bool]],  # name, weighted
+        dense: Sequence[tuple[str, Sequence[int], str]],  # name, shape, dtype
+        outputs: Sequence[str],
+        most_rows: int,
+        /,
+    ) -> None: ...
+    def read(
+        self, body: bytes, json: bool, /
+    ) -> tuple[Ints, Array | None, Ints, Ints, Ints, tuple[Array, ...], list[int], list[int], bool, bool] | None:
+        """The first six fields of `Rows`; the shared features and the outputs, by position; `packed`; and whether the
+        negative ids were sent as unsigned numbers. Dense values are flat: finite float32, or else float64 or int64.
+        """
+
+class Pooling:
+    def __init__(self, matrix: Array, slots: Sequence[tuple[int, int]], mean: bool, /) -> None:
+        """A slot is a feature and its table's first row. The matrix is not copied."""
+
+    def pool(self, values: Ints, weights: Array | None, lengths: Ints, index: Ints, /) -> Array:
+        """(rows, slots x width)."""
+
+class Steps:
+    """Each call but the last two adds a buffer, which holds a vector for each row."""
+
+    def input(self, width: int, /) -> None: ...
+    def constant(self, values: Array, /) -> None: ...
+    def gather(self, spans: Sequence[Span], /) -> None: ...
+    def linear(self, x: Span, weight: Array, bias: Array, relu: bool, /) -> None: ...
+    def dots(self, x: Span, pairs: Sequence[Sequence[int]], length: int, /) -> None: ...
+    def apply(self, operation: str, a: Span, b: Span, /) -> None: ...
+    def output(self, result: Span, /) -> None: ...
+    def run(self, inputs: Sequence[Array], requests: Sequence[int], reaches: bytes, /) -> list[Array]:
+        """(rows, width) for each output. `requests` are their numbers of rows, and `reaches` as in `steps.h`."""

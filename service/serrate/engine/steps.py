@@ -1,0 +1,128 @@
+"""Writes the native engine's steps, and keeps track of where each number of a row lies and what it depends on."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from serrate import extension
+from serrate.rows import Array, Ints
+
+Places: TypeAlias = Ints
+"""Where some of a row's numbers lie. Each is a buffer and a column, as `buffer << 24 | column`."""
+Span: TypeAlias = tuple[int, int, int]
+
+MOST_WEIGHT_BYTES = 64 << 20  # each process lays out its own copy
+_COLUMN_BITS = 24
+_FIRST_PROMISE = 1 << 20  # buffers from here on hold dot products that have no step yet
+_ALL, _FIRST, _COPIED = range(3)  # `Reach` in steps.h
+
+
+class Unsupported(Exception):
+    """Why a graph can't be written as steps."""
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    needs: list[frozenset[str]]
+    """The features that each of its equal parts depends on."""
+    width: int
+    sources: frozenset[int] = frozenset()
+
+
+class StepWriter:
+    """Moving numbers about takes no step: a copy is made only where a step needs its operand in one piece."""
+
+    def __init__(self) -> None:
+        self.steps = extension.native.Steps()
+        self._buffers: list[_Buffer] = []
+        self._promises: list[tuple[Places, Places]] = []
+        self._gathered: dict[bytes, Span] = {}
+        self._outputs: set[int] = set()
+        self._weight_bytes = 0
+
+    def input(self, features: list[str], width: int) -> Places:
+        """The features have equal shares of the width, in order."""
+        self.steps.input(width)
+        return self._add(_Buffer([frozenset([name]) for name in features], width))
+
+    def constant(self, values: Array) -> Places:
+        self.steps.constant(self._counted(values))
+        return self._add(_Buffer([frozenset()], values.size)).reshape(values.shape)
+
+    def linear(self, x: Places, weight: Array, bias: Array, relu: bool) -> Places:
+        if not np.isfinite(self._counted(weight)).all():
+            raise Unsupported("a layer's weights are not all finite")
+        self.steps.linear(span := self._span(x), weight, bias, relu)
+        return self._add_step([span], len(weight))
+
+    def apply(self, operation: str, a: Places, b: Places) -> Places:
+        spans = [self._span(a), self._span(b)]
+        self.steps.apply(operation, *spans)
+        return self._add_step(spans, a.size).reshape(a.shape)
+
+    def dots(self, left: Places, right: Places) -> Places:
+        """(m, n) from (m, length) and (n, length). Only those that are used are ever computed."""
+        self._promises.append((left, right))
+        return _places(_FIRST_PROMISE + len(self._promises) - 1, len(left) * len(right)).reshape(len(left), -1)
+
+    def output(self, result: Places) -> None:
+        self.steps.output(span := self._span(result))
+        self._outputs.add(span[0])
+
+    def reaches(self, shared: frozenset[str]) -> bytes:
+        """For `Steps.run`: a step that depends on `shared` features alone runs once for each request."""
+        once = [bool(buffer.sources) and buffer.needs[0] <= shared for buffer in self._buffers]
+        read_by_all = self._outputs.union(*[b.sources for b, own in zip(self._buffers, once, strict=True) if not own])
+        return bytes(_ALL if not own else _COPIED if at in read_by_all else _FIRST for at, own in enumerate(once))
+
+    def _span(self, places: Places) -> Span:
+        key = places.tobytes()
+        if key not in self._gathered:
+            flat = self._kept(places.ravel())
+            starts = np.flatnonzero(np.diff(flat, prepend=-2) != 1)
+            buffers, columns = np.divmod(flat[starts], 1 << _COLUMN_BITS)
+            lengths = np.diff(starts, append=len(flat))
+            spans = list(zip(buffers.tolist(), columns.tolist(), lengths.tolist(), strict=True))
+            if len(spans) != 1:
+                self.steps.gather(spans)
+                self._add_step(spans, len(flat))
+            self._gathered[key] = spans[0] if len(spans) == 1 else (len(self._buffers) - 1, 0, len(flat))
+        return self._gathered[key]
+
+    def _kept(self, places: Places) -> Places:
+        """`places`, with a step for the dot products that were promised among them."""
+        buffers, columns = np.divmod(places, 1 << _COLUMN_BITS)
+        places = places.copy()
+        for buffer in np.unique(buffers[buffers >= _FIRST_PROMISE]):
+            left, right = self._promises[buffer - _FIRST_PROMISE]
+            same, length = np.array_equal(left, right), left.shape[1]
+            span = self._span(left if same else np.concatenate([left, right]))
+            i, j = np.divmod(columns[buffers == buffer], len(right))
+            self.steps.dots(span, (np.column_stack([i, j if same else j + len(left)]) * length).tolist(), length)
+            places[buffers == buffer] = self._add_step([span], len(i))
+        return places
+
+    def _add_step(self, operands: list[Span], width: int) -> Places:
+        needs: set[str] = set()
+        for buffer, start, length in operands:
+            source = self._buffers[buffer]
+            part = source.width // len(source.needs)
+            needs.update(*source.needs[start // part : (start + length - 1) // part + 1])
+        return self._add(_Buffer([frozenset(needs)], width, frozenset(span[0] for span in operands)))
+
+    def _add(self, buffer: _Buffer) -> Places:
+        self._buffers.append(buffer)
+        return _places(len(self._buffers) - 1, buffer.width)
+
+    def _counted(self, weights: Array) -> Array:
+        self._weight_bytes += weights.nbytes
+        if self._weight_bytes > MOST_WEIGHT_BYTES:
+            raise Unsupported(f"its layers weigh more than {MOST_WEIGHT_BYTES >> 20} MiB")
+        return weights
+
+
+def _places(buffer: int, width: int) -> Places:
+    if not 0 < width < 1 << _COLUMN_BITS:
+        raise Unsupported(f"it makes a tensor with {width} numbers in a row")
+    return np.arange(width) + (buffer << _COLUMN_BITS)

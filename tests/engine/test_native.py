@@ -1,0 +1,172 @@
+"""The native engine against the eager model, whether or not it would measure quicker."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from serrate import extension
+from serrate.config import TableDtype
+from serrate.engine.native import NativeEngine
+from serrate.loading import racing
+from serrate.loading.load import load
+from tests.loading.exports import Model, assert_close, flat, save, score, starts
+
+IDS, WIDTH = 30, 12
+
+
+def interactions(m, x, pooled):
+    vectors = torch.stack([m.bottom(x).relu(), *pooled], 1)
+    i, j = torch.triu_indices(3, 3, 1)
+    return m.top(torch.cat([vectors[:, 0], torch.bmm(vectors, vectors.transpose(1, 2))[:, i, j]], 1))
+
+
+def factorization(m, x, pooled):
+    vectors = torch.stack(pooled, 1)
+    return ((vectors.sum(1) * vectors.sum(1) - (vectors * vectors).sum(1)).sum(-1, keepdim=True) / 2).sigmoid()
+
+
+GRAPHS = {
+    "interactions": interactions,
+    "factorization": factorization,
+    "cross": lambda m, x, pooled: pooled[0] * m.bottom(x) + pooled[1].tanh() * m.scale,
+    "broadcast": lambda m, x, pooled: x[:, :, None] * pooled[0][:, None, ::5] - x[:, 2, None, None],
+    "product": lambda m, x, pooled: pooled[0].view(-1, 3, 4) @ pooled[1].view(-1, 4, 3),
+    "matrix": lambda m, x, pooled: (x @ m.bottom.weight.T).relu().chunk(2, 1)[1],
+    "unchanged": lambda m, x, pooled: {"x": x, "last": pooled[1][:, -1], "all": x.sum((1,))},
+    "a layer read twice": lambda m, x, pooled: (hidden := m.bottom(x)).relu() + hidden + pooled[0],
+    "a learned vector": lambda m, x, pooled: torch.cat([m.scale.expand(x.shape[0], -1), pooled[0]], 1),
+    "the user's tower": lambda m, x, pooled: {
+        "user": (user := m.bottom(x).relu() + pooled[0]),
+        "fit": user * pooled[1],
+    },
+}
+
+
+def model_of(graph, mode="sum"):
+    def forward(m, x, a_values, a_offsets, b_values, b_offsets):
+        return graph(m, x, [m.a(a_values, a_offsets), m.b(b_values, b_offsets)])
+
+    torch.manual_seed(0)
+    tables = {name: nn.EmbeddingBag(IDS, WIDTH, mode=mode) for name in "ab"}
+    top = nn.Sequential(nn.Linear(WIDTH + 3, 130), nn.ReLU(), nn.Linear(130, 70), nn.ReLU(), nn.Linear(70, 1))
+    return Model(forward, **tables, bottom=nn.Linear(5, WIDTH), top=top, scale=nn.Parameter(torch.randn(WIDTH)))
+
+
+def request(count, seed=0, shared=()):
+    """A body, and the eager model's arguments."""
+    rng = np.random.default_rng(seed)
+    columns = {name: [rng.integers(IDS, size=rng.integers(4)).tolist() for _ in range(count)] for name in "ab"}
+    columns["x"] = rng.normal(size=(count, 5)).astype(np.float32).tolist()
+    columns |= {name: columns[name][:1] * count for name in shared}
+    body = {"shared": {name: columns[name][0] for name in shared}, "rows": count}
+    body["inputs"] = {name: column for name, column in columns.items() if name not in shared}
+    lists = {
+        f"{name}_{part}": make(columns[name]) for name in "ab" for part, make in [("values", flat), ("offsets", starts)]
+    }
+    return body, {"x": torch.tensor(columns["x"]), **lists}
+
+
+def exported(tmp_path, model, **settings):
+    return load(save(tmp_path / "model.pt2", model, request(9)[1]), device="cpu", **settings)
+
+
+def check(loaded, model, *requests):
+    native = replace(loaded, fastest=NativeEngine(loaded.program, loaded.signature))
+    for answer, (_, arguments) in zip(score(native, *[body for body, _ in requests]), requests, strict=True):
+        expected = model(**arguments)
+        for name, values in (expected if isinstance(expected, dict) else {"output": expected}).items():
+            assert_close(answer[name], values, 1e-4)
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_it_gives_the_eager_models_scores_at_any_size_whatever_is_shared(tmp_path, name):
+    model = model_of(GRAPHS[name])
+    loaded = exported(tmp_path, model, native=False)
+    for count in (1, 2, 7, 121, 500):
+        check(loaded, model, request(count, count))
+    for shared in ("x", "xa", "b", "xab"):
+        check(loaded, model, request(300, 1, shared))
+        check(loaded, model, *[request(count, count, shared) for count in (84, 1, 150, 17)])
+        check(loaded, model, request(30, 2, shared), request(30, 3, "a"))
+
+
+@pytest.mark.parametrize(("mode", "table_dtype"), [("mean", "exact"), ("max", "exact"), ("sum", "fp16")])
+def test_it_pools_as_the_model_does(tmp_path, mode, table_dtype):
+    model = model_of(GRAPHS["cross"], mode)
+    for table in (model.a, model.b):
+        table.weight.data = (table.weight.data * 8).round() / 8  # exact in fp16, and so are its sums
+    loaded = exported(tmp_path, model, native=False, table_dtype=TableDtype(table_dtype))
+    check(loaded, model, request(40), request(20, 1, "a"))
+
+
+def test_a_step_that_reads_only_shared_features_runs_once_for_each_request(tmp_path):
+    """It shows in rows that wrongly claim to share: all get the first one's result."""
+    loaded = exported(tmp_path, model_of(GRAPHS["the user's tower"]), native=False)
+    rows = replace(loaded.probe.sample(300), shared=frozenset("xa"), requests=[200, 100])
+    user = NativeEngine(loaded.program, loaded.signature).run(rows)["user"].values
+    assert np.unique(user, axis=0, return_index=True)[1].tolist() in ([0, 200], [200, 0])
+
+
+@pytest.mark.parametrize(
+    ("graph", "reason"),
+    [
+        (lambda m, x, pooled: pooled[0].sin(), "no kernel for this use of aten.sin"),
+        (lambda m, x, pooled: torch.add(*pooled, alpha=2), "no kernel for this use of aten.add"),
+        (lambda m, x, pooled: pooled[0].double(), "no kernel for this use of aten.to"),
+        (lambda m, x, pooled: m.bottom(x[:, None].expand(-1, 2, -1)), "no kernel for this use of aten.linear"),
+        (lambda m, x, pooled: pooled[0] - pooled[0].sum(0), "lets rows see each other"),
+    ],
+)
+def test_a_graph_that_it_cant_run_stays_with_torch_and_the_report_says_why(tmp_path, graph, reason):
+    loaded = exported(tmp_path, model := model_of(graph))
+    assert loaded.engine is loaded.eager
+    assert reason in loaded.report.native
+    assert_close(score(loaded, request(5)[0])[0]["output"], model(**request(5)[1]))
+
+
+def test_an_infinite_weight_stays_with_torch_where_zero_times_it_is_nan(tmp_path):
+    model = model_of(interactions)
+    model.top[2].weight.data[0, 0] = math.inf
+    assert exported(tmp_path, model).report.native == "no: a layer's weights are not all finite"
+
+
+def test_it_takes_only_the_sizes_at_which_it_agrees_and_is_quicker(tmp_path, monkeypatch):
+    loaded = exported(tmp_path, model_of(interactions), native=False)
+    monkeypatch.setattr(racing, "race", lambda _, rows, **__: [30e-6, len(rows) * 1e-6])
+    engine, verdict = racing.with_native(loaded.eager, loaded.program, loaded.probe)
+    assert verdict == "for batches under 64 rows"
+    assert [engine.prepare(loaded.probe.sample(count))[0] is loaded.eager for count in (63, 64)] == [False, True]
+
+    run = NativeEngine.run
+    monkeypatch.setattr(NativeEngine, "run", lambda self, rows: run(self, replace(rows, values=rows.values * 0)))
+    assert racing.with_native(loaded.eager, loaded.program, loaded.probe) == (loaded.eager, "no: it gave other scores")
+
+
+@pytest.mark.parametrize("zeros", [0.0, 0.6, 1.0])
+def test_a_linear_layer_of_any_shape_is_right_and_keeps_nan(zeros):
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        rows, inputs, outputs = (int(rng.choice([1, 2, 5, 13, 16, 63, 64, 65, 131, 200])) for _ in range(3))
+        x, weight, bias = (
+            rng.normal(size=shape).astype(np.float32) for shape in [(rows, inputs), (outputs, inputs), outputs]
+        )
+        x[rng.random(x.shape) < zeros] = 0
+        x[-1, -1] = rng.choice([0, np.nan])
+        steps = extension.native.Steps()
+        steps.input(inputs)
+        steps.linear((0, 0, inputs), weight, bias, True)
+        steps.output((1, 0, outputs))
+        assert_close(steps.run([x], [rows], b"")[0], np.maximum(x.astype(float) @ weight.T + bias, 0), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("values", "lengths", "index"), [([3], [1], 0), ([-1], [1], 0), ([0], [2], 0), ([0], [-1], 0), ([0], [1], 1)]
+)
+def test_a_lookup_never_reads_outside_its_arrays(values, lengths, index):
+    pooling = extension.native.Pooling(np.ones((4, 2), np.float32), [(0, 1)], False)
+    with pytest.raises(IndexError):
+        pooling.pool(np.array(values), None, np.array(lengths), np.array([[index]]))
