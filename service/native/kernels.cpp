@@ -19,6 +19,7 @@ namespace {
 typedef float Vector __attribute__((vector_size(32), aligned(4), may_alias));
 
 constexpr size_t LANES = 8, STRIP = 16, LINE_BYTES = 64;
+constexpr int SECOND_LEVEL = 2;  // of the cache, as `__builtin_prefetch` calls it
 constexpr size_t BLOCK = 64;  // inputs: a bit for each, and a panel's weights for them fill half the first-level cache
 
 inline Vector& at(const float* place) { return *reinterpret_cast<Vector*>(const_cast<float*>(place)); }
@@ -137,18 +138,21 @@ WIDE inline void store_totals(float* y, const Vector* sums) {
 
 // A `LENGTH` other than 0 is `length`, and lets the compiler unroll the loop.
 template <size_t LENGTH>
-WIDE void dot_products_of_row(const Pair* pairs, size_t count, size_t length, const float* x, float* y) {
+WIDE void dot_products_of(const float* const* vectors, size_t length, const Pair* pairs, size_t count, float* y) {
     if (LENGTH) length = LENGTH;
     const size_t whole = length - length % LANES;
     for (const Pair* end = pairs + count; pairs < end; pairs += 4, y += 4) {
+        const float *left[4], *right[4];
+        for (size_t j = 0; j < 4; j++) left[j] = vectors[pairs[j].left], right[j] = vectors[pairs[j].right];
         Vector sums[4] = {};
+#pragma GCC unroll 2
         for (size_t i = 0; i < whole; i += LANES) {
 #pragma GCC unroll 4
-            for (size_t j = 0; j < 4; j++) sums[j] += at(x + pairs[j].left + i) * at(x + pairs[j].right + i);
+            for (size_t j = 0; j < 4; j++) sums[j] += at(left[j] + i) * at(right[j] + i);
         }
         store_totals(y, sums);
         for (size_t i = whole; i < length; i++) {
-            for (size_t j = 0; j < 4; j++) y[j] += x[pairs[j].left + i] * x[pairs[j].right + i];
+            for (size_t j = 0; j < 4; j++) y[j] += left[j][i] * right[j][i];
         }
     }
 }
@@ -165,18 +169,25 @@ WIDE void combine(Operation operation, const float* a, const float* b, float* __
     }
 }
 
-// Each row is a miss in the cache, so later ones are asked for while this one is added.
-WIDE void add_up_ahead(const Term* terms, size_t count, size_t width) {
-    const size_t bytes = width * sizeof(float), ahead = std::clamp<size_t>(128 * LINE_BYTES / bytes, 2, 48);
-    for (size_t next = 0; next < count + ahead; next++) {
-        for (size_t byte = 0; next < count && byte < bytes; byte += LINE_BYTES) {
-            __builtin_prefetch(reinterpret_cast<const char*>(terms[next].row) + byte, 0, 2);  // to the second level
+// Adds `PARTS` vectors of each row, from column `first` on, with a bag's sum in registers.
+// A row is likely to be a miss in the cache, so later ones are asked for while this one is added.
+template <size_t PARTS>
+WIDE void add_up_columns(const Term* terms, size_t count, size_t first) {
+    constexpr size_t AHEAD = std::min<size_t>(48, 256 / PARTS);
+    for (size_t i = 0; i < std::min(count, AHEAD); i++) __builtin_prefetch(terms[i].row + first, 0, SECOND_LEVEL);
+    for (size_t i = 0; i < count;) {
+        float* const sum = terms[i].sum;
+        Vector sums[PARTS] = {};
+        for (; i < count && terms[i].sum == sum; i++) {
+            const float *row = terms[i].row + first, *later = terms[std::min(i + AHEAD, count - 1)].row + first;
+#pragma GCC unroll 16
+            for (size_t j = 0; j < PARTS; j++) {
+                if (j % 2 == 0) __builtin_prefetch(later + j * LANES, 0, SECOND_LEVEL);
+                sums[j] += terms[i].weight * at(row + j * LANES);
+            }
         }
-        if (next < ahead) continue;
-        const Term term = terms[next - ahead];
-        size_t i = 0;
-        for (; i + LANES <= width; i += LANES) at(term.sum + i) += term.weight * at(term.row + i);
-        for (; i < width; i++) term.sum[i] += term.weight * term.row[i];
+#pragma GCC unroll 16
+        for (size_t j = 0; j < PARTS; j++) at(sum + first + j * LANES) += sums[j];
     }
 }
 
@@ -212,15 +223,25 @@ Linear::Linear(const float* given_weight, const float* given_bias, size_t inputs
 
 void Linear::apply(View x, View y, size_t rows) const { multiply_the_quicker_way(*this, x, y, rows); }
 
-void dot_products(const std::vector<Pair>& pairs, size_t length, View x, View y, size_t rows) {
-    const auto of_row = length == 16 ? dot_products_of_row<16> : dot_products_of_row<0>;
-    for (size_t row = 0; row < rows; row++) of_row(pairs.data(), pairs.size(), length, x[row], y[row]);
+void dot_products(const float* const* vectors, size_t length, const std::vector<Pair>& pairs, float* y) {
+    (length == 16 ? dot_products_of<16> : dot_products_of<0>)(vectors, length, pairs.data(), pairs.size(), y);
 }
 
 void elementwise(Operation operation, View a, View b, size_t width, View y, size_t rows) {
     for (size_t row = 0; row < rows; row++) combine(operation, a[row], b[row], y[row], width);
 }
 
-void add_up(const std::vector<Term>& terms, size_t width) { add_up_ahead(terms.data(), terms.size(), width); }
+void add_up(const std::vector<Term>& terms, size_t width) {
+    size_t first = 0;
+    for (; first + 16 * LANES <= width; first += 16 * LANES) add_up_columns<16>(terms.data(), terms.size(), first);
+    if (width & 8 * LANES) add_up_columns<8>(terms.data(), terms.size(), first), first += 8 * LANES;
+    if (width & 4 * LANES) add_up_columns<4>(terms.data(), terms.size(), first), first += 4 * LANES;
+    if (width & 2 * LANES) add_up_columns<2>(terms.data(), terms.size(), first), first += 2 * LANES;
+    if (width & LANES) add_up_columns<1>(terms.data(), terms.size(), first), first += LANES;
+    if (first == width) return;
+    for (const Term& term : terms) {
+        for (size_t i = first; i < width; i++) term.sum[i] += term.weight * term.row[i];
+    }
+}
 
 }  // namespace serrate

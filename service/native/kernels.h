@@ -43,8 +43,8 @@ struct Pair {
     size_t left, right;
 };
 
-// y[row][i] is the dot product of the two vectors that begin at pair i's columns of x[row]. The pairs come in fours.
-void dot_products(const std::vector<Pair>& pairs, size_t length, View x, View y, size_t rows);
+// y[i] is the dot product of the two vectors that pair i names. The pairs come in fours.
+void dot_products(const float* const* vectors, size_t length, const std::vector<Pair>& pairs, float* y);
 
 enum class Operation { add, sub, mul, div, relu, sigmoid, tanh };
 

@@ -124,6 +124,12 @@ struct PyPooling {
 
 Span span_of(Triple span) { return {std::get<0>(span), std::get<1>(span), std::get<2>(span)}; }
 
+std::vector<Span> spans_of(const std::vector<Triple>& given) {
+    std::vector<Span> spans;
+    for (Triple span : given) spans.push_back(span_of(span));
+    return spans;
+}
+
 py::list run(const Steps& steps, const std::vector<Array<float>>& inputs, std::vector<size_t> requests,
              std::string_view reaches) {
     size_t rows = 0;
@@ -153,16 +159,10 @@ void add_linear(Steps& steps, Triple x, Array<float> weight, Array<float> bias, 
     steps.linear(span_of(x), Linear(weight.data(), bias.data(), weight.shape(1), weight.shape(0), relu));
 }
 
-void add_gather(Steps& steps, const std::vector<Triple>& given) {
-    std::vector<Span> spans;
-    for (Triple span : given) spans.push_back(span_of(span));
-    steps.gather(std::move(spans));
-}
-
-void add_dots(Steps& steps, Triple x, const std::vector<std::pair<size_t, size_t>>& given, size_t length) {
+void add_dots(Steps& steps, const std::vector<Triple>& vectors, const std::vector<std::pair<size_t, size_t>>& given) {
     std::vector<Pair> pairs;
     for (auto [left, right] : given) pairs.push_back({left, right});
-    steps.dots(span_of(x), std::move(pairs), length);
+    steps.dots(spans_of(vectors), std::move(pairs));
 }
 
 void add_operation(Steps& steps, std::string_view name, Triple a, Triple b) {
@@ -190,7 +190,7 @@ PYBIND11_MODULE(_native, module) {
         .def(py::init())
         .def("input", &Steps::input)
         .def("constant", [](Steps& steps, Array<float> values) { steps.constant(values.data(), values.size()); })
-        .def("gather", add_gather)
+        .def("gather", [](Steps& steps, const std::vector<Triple>& spans) { steps.gather(spans_of(spans)); })
         .def("linear", add_linear)
         .def("dots", add_dots)
         .def("apply", add_operation)

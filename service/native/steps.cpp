@@ -65,14 +65,18 @@ void Steps::linear(Span x, Linear layer) {
     });
 }
 
-void Steps::dots(Span x, std::vector<Pair> pairs, size_t length) {
-    check(x);
-    require(length <= x.length, "a dot product is longer than its input");
-    for (Pair pair : pairs) require(std::max(pair.left, pair.right) <= x.length - length, "a pair is out of range");
+void Steps::dots(std::vector<Span> vectors, std::vector<Pair> pairs) {
+    require(!pairs.empty(), "there are no pairs");
+    for (Pair pair : pairs) require(std::max(pair.left, pair.right) < vectors.size(), "a pair is out of range");
+    for (Span span : vectors) check(span), require(span.length == vectors[0].length, "two vectors differ in length");
     const size_t width = pairs.size();
     pairs.resize((width + 3) / 4 * 4);
-    add_step(width, [x, pairs, length](const Views& views, size_t first, View y, size_t rows) {
-        dot_products(pairs, length, view_of(views, x, first), y, rows);
+    add_step(width, [vectors, pairs](const Views& views, size_t first, View y, size_t rows) {
+        std::vector<const float*> own(vectors.size());
+        for (size_t row = 0; row < rows; row++) {
+            for (size_t i = 0; i < own.size(); i++) own[i] = view_of(views, vectors[i], first)[row];
+            dot_products(own.data(), vectors[0].length, pairs, y[row]);
+        }
     });
 }
 

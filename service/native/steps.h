@@ -38,7 +38,7 @@ public:
     void constant(const float* values, size_t width);
     void gather(std::vector<Span> spans);
     void linear(Span x, Linear layer);
-    void dots(Span x, std::vector<Pair> pairs, size_t length);
+    void dots(std::vector<Span> vectors, std::vector<Pair> pairs);
     void apply(Operation operation, Span a, Span b);
     void output(Span result);
 

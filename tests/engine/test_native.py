@@ -163,6 +163,16 @@ def test_a_linear_layer_of_any_shape_is_right_and_keeps_nan(zeros):
         assert_close(steps.run([x], [rows], b"")[0], np.maximum(x.astype(float) @ weight.T + bias, 0), 1e-4)
 
 
+@pytest.mark.parametrize("width", [1, 8, 19, 48, 64, 128, 255, 384])
+def test_a_lookup_of_any_width_adds_up_bags_of_any_length(width):
+    rng, lengths = np.random.default_rng(0), np.array([3, 0, 5000, 1, 7])
+    table, values = rng.integers(9, size=(50, width)).astype(np.float32), rng.integers(40, size=lengths.sum())
+    weights, index = rng.integers(4, size=len(values)).astype(np.float32), np.array([[2], [0], [1], [2], [4]])
+    bags = [part.sum(0) for part in np.split(table[values + 10] * weights[:, None], lengths.cumsum()[:-1])]
+    pooled = extension.native.Pooling(table, [(0, 10)], False).pool(values, weights, lengths, index)
+    np.testing.assert_array_equal(pooled, np.array(bags)[index[:, 0]])
+
+
 @pytest.mark.parametrize(
     ("values", "lengths", "index"), [([3], [1], 0), ([-1], [1], 0), ([0], [2], 0), ([0], [-1], 0), ([0], [1], 1)]
 )

@@ -96,11 +96,10 @@ class StepWriter:
         places = places.copy()
         for buffer in np.unique(buffers[buffers >= _FIRST_PROMISE]):
             left, right = self._promises[buffer - _FIRST_PROMISE]
-            same, length = np.array_equal(left, right), left.shape[1]
-            span = self._span(left if same else np.concatenate([left, right]))
+            vectors = [self._span(vector) for vector in (*left, *right)]
             i, j = np.divmod(columns[buffers == buffer], len(right))
-            self.steps.dots(span, (np.column_stack([i, j if same else j + len(left)]) * length).tolist(), length)
-            places[buffers == buffer] = self._add_step([span], len(i))
+            self.steps.dots(vectors, np.column_stack([i, j + len(left)]).tolist())
+            places[buffers == buffer] = self._add_step(vectors, len(i))
         return places
 
     def _add_step(self, operands: list[Span], width: int) -> Places:
