@@ -1,10 +1,12 @@
 import asyncio
 import threading
+import time
 from contextlib import closing
 
 import numpy as np
 import pytest
 
+from serrate.batching.cost import Costs
 from serrate.batching.scheduler import INLINE_CELLS, Scheduler
 from serrate.config import Settings
 from serrate.engine import DeviceLost
@@ -46,7 +48,7 @@ def test_any_mix_of_requests_gets_the_scores_that_each_gets_alone(name, seed):
     groups = [[random_rows(signature, rng) for _ in range(count)] for count in (1, 12, 1, 20)]
     budgets = {"batch_rows": int(rng.choice([3, 16, 512])), "batch_ids": int(rng.choice([5, 40, 10_000]))}
     batches = []
-    engine = ToyEngine(signature, batches.append)
+    engine = ToyEngine(signature, batches.append, overlaps=seed > 2)
     found = volleys(engine, *groups, inline_ms=ON_LOOP if seed % 2 else ON_THREAD, **budgets)
     assert found == [toy_scores(rows) for group in groups for rows in group]
     assert len(batches) == len(engine.batches), "a batch had a shape that the model refuses, and was run again"
@@ -82,6 +84,38 @@ def test_only_the_culprit_of_a_failed_batch_gets_the_error(raised, told, inline_
     assert found == [toy_scores(rows) for rows in sent if rows is not culprit]
 
 
+@pytest.mark.parametrize("overlaps", [True, False])
+def test_a_full_batch_is_prepared_while_the_one_before_it_runs_if_the_engine_overlaps(overlaps):
+    prepared = []
+
+    def note_how_far_ahead(rows):
+        for _ in range(6000 if overlaps and len(prepared) < 2 else 5):
+            if len(engine.batches) <= len(prepared) + 1:
+                time.sleep(0.01)
+        prepared.append(len(engine.batches))
+
+    engine = ToyEngine(TOY, note_how_far_ahead, overlaps)
+    volleys(engine, [toy_rows(TOY, 4)] * 3 + [toy_rows(TOY, 1)], batch_rows=4, inline_ms=ON_THREAD)
+    assert engine.batches == [4, 4, 4, 1]
+    assert prepared == ([2, 3, 3, 4] if overlaps else [1, 2, 3, 4])  # the last could still have grown
+
+
+@pytest.mark.parametrize("fault", [MemoryError, RuntimeError])
+def test_a_piece_that_runs_again_after_a_later_one_keeps_its_place_in_the_scores(fault):
+    def fail_once_in_company(rows):
+        if 50 in rows.dense[0] and rows.requests and not failed:
+            failed.append(True)
+            raise fault
+
+    failed, long = [], toy_rows(TOY, 200)
+    long.dense[0][:] = np.arange(200)
+    long.lengths[long.index[60, 1]], long.values, long.weights = 9, np.zeros(9, np.int64), np.ones(9, np.float32)
+    engine = ToyEngine(TOY, fail_once_in_company, overlaps=True)
+    found = volleys(engine, [toy_rows(TOY, 1), long], batch_rows=64, batch_ids=8, inline_ms=ON_THREAD)
+    assert failed
+    assert found[1] == toy_scores(long)
+
+
 def test_a_lost_device_fails_everybody_and_is_not_tried_again():
     def lose(rows):
         raise DeviceLost("it fell off the bus")
@@ -98,6 +132,18 @@ def test_a_batch_runs_on_the_loop_only_once_its_size_is_known_to_be_quick(inline
     engine = ToyEngine(TOY, lambda rows: threads.append(threading.current_thread()))
     volleys(engine, [toy_rows(TOY, 1)], [toy_rows(TOY, 1)], [toy_rows(TOY, 100)], inline_ms=inline_ms)
     assert [thread is threading.current_thread() for thread in threads] == on_loop
+
+
+def test_requests_are_scored_at_once_only_as_far_as_they_make_one_quick_batch():
+    costs = Costs()
+    for count in (1, 100, 10_000):
+        costs.record(count, 0, count / 1000)
+    costs.record = lambda *_: None  # a row goes on taking a millisecond
+    requests = [toy_rows(TOY, 1, x=x) for x in range(12)]
+    with closing(Scheduler(TOY, ToyEngine(TOY), Settings(inline_ms=7), lambda *_: None, costs)) as scheduler:
+        assert list(map(as_lists, scheduler.score_now(requests).scores)) == list(map(toy_scores, requests[:6]))
+        assert scheduler.score_now([toy_rows(TOY, 100)]) is None
+        assert scheduler.score_now([toy_rows(TOY, 2)]) is None  # a request of a size that has never run
 
 
 def test_a_request_past_its_deadline_never_runs():

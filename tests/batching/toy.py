@@ -64,8 +64,8 @@ def as_lists(scores):
 class ToyEngine:
     """`before` sees each batch first, and may raise or block."""
 
-    def __init__(self, signature, before=lambda rows: None):
-        self.signature, self.before, self.batches = signature, before, []
+    def __init__(self, signature, before=lambda rows: None, overlaps=False):
+        self.signature, self.before, self.overlaps, self.batches = signature, before, overlaps, []
 
     def prepare(self, rows):
         shapes = self.signature.shapes

@@ -17,6 +17,9 @@ class Line(NamedTuple):
     per_row: float = 0.0
     per_id: float = 0.0
 
+    def seconds(self, rows: int, ids: int) -> float:
+        return self.fixed + self.per_row * rows + self.per_id * ids
+
     def budget(self, target: float) -> tuple[float, float]:
         """The rows and the ids that one batch should hold at most, for a latency `target` in seconds.
 

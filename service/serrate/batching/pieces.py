@@ -29,6 +29,7 @@ class Piece:
     rows: int
     ids: int  # lookups
     bounded: tuple[int, ...]  # what it uses of each of `Budget.ceilings`
+    first: int = 0  # where its rows begin in the request
 
     def take(self) -> Rows:
         return self.source if self.span is None else self.source.take(self.span)
@@ -71,19 +72,22 @@ class Budget:
     def _settle(self) -> None:
         self.rows, self.ids = map(int, map(min, self._most, self._in_time, self._in_memory))
 
-    def cut(self, rows: Rows) -> list[Piece]:
-        """`rows` (one or more) as pieces that each fit in a batch. A row above the id budget is a piece by itself."""
+    def cut(self, rows: Rows, first: int = 0) -> list[Piece]:
+        """`rows` (one or more) as pieces that each fit in a batch. A row above the id budget is a piece by itself.
+
+        `first` is where they begin in their request.
+        """
         count, ids = len(rows), rows.lookups(self.signature)
         if self.alone:
             require_exact_fit(rows, self.signature)
-            return [Piece(rows, None, count, ids, ())]
+            return [Piece(rows, None, count, ids, (), first)]
         loads = [ceiling.loads(rows) for ceiling in self._bounds]
         bounded = tuple([int(load.sum()) for load in loads])
         if count == 1 or (count <= self.rows and ids <= self.ids and all(map(le, bounded, self.ceilings))):
-            return [Piece(rows, None, count, ids, bounded)]
-        return self._split(rows, loads)
+            return [Piece(rows, None, count, ids, bounded, first)]
+        return self._split(rows, loads, first)
 
-    def _split(self, rows: Rows, loads: list[Ints]) -> list[Piece]:
+    def _split(self, rows: Rows, loads: list[Ints], first: int) -> list[Piece]:
         # A common bag is one that is pooled once for several rows.
         common = np.bincount(rows.index.ravel(), minlength=len(rows.lengths)) > 1  # (bags,)
         if self.signature.expanded is not None:
@@ -102,7 +106,7 @@ class Budget:
             )
         source = _Source.of(rows)
         return [
-            Piece(source, slice(start, stop), stop - start, ids, tuple(bounded))
+            Piece(source, slice(start, stop), stop - start, ids, tuple(bounded), first + start)
             for (start, stop), (ids, *bounded) in zip(pairwise(edges), used.T.tolist(), strict=True)
         ]
 

@@ -39,6 +39,12 @@ class Queue(Generic[Caller]):
     def __len__(self) -> int:
         return len(self._waiting)
 
+    @property
+    def fills_a_batch(self) -> bool:
+        """Whether more requests could not make the next batch larger."""
+        budget = self._budget
+        return bool(self._waiting) and (budget.alone or self.rows >= budget.rows or self.ids >= budget.ids)
+
     def add(self, caller: Caller, pieces: Iterable[Piece], deadline: float) -> None:
         if len(self._waiting) >= self._capacity:
             raise Overloaded(f"the queue is full, with {self._capacity} requests waiting; try again shortly")

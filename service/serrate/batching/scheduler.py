@@ -3,16 +3,17 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from time import perf_counter, thread_time
+from itertools import accumulate
+from time import perf_counter
 from typing import NamedTuple
 
-from serrate.batching.collate import collate, concatenate
+from serrate.batching.collate import concatenate
 from serrate.batching.cost import Costs, Line
 from serrate.batching.pieces import Budget, Piece
 from serrate.batching.policy import Queue, Turn
+from serrate.batching.runner import OnBatch, Ran, Runner
 from serrate.config import Settings
 from serrate.engine import DeviceLost, Engine
 from serrate.errors import DeadlineExceeded, ModelError, NotReady, RequestError, TooLarge
@@ -25,9 +26,6 @@ INLINE_CELLS = 50_000
 """A request of more rows times features than this is cut up off the event loop."""
 
 MOST_SLOWDOWN = 8.0
-
-OnBatch = Callable[[int, int, int, int, float], None]
-"""Hears of each batch that ran: its requests, rows, ids, padding rows and seconds."""
 
 
 class Scored(NamedTuple):
@@ -43,22 +41,14 @@ class Scored(NamedTuple):
 class _Job:
     done: asyncio.Future[None]
     deadline: float
-    pieces: int
-    scores: list[Scores] = field(default_factory=list)  # of the pieces that have run
+    rows_left: int
+    scores: dict[int, Scores] = field(default_factory=dict)  # of the pieces that have run, by their first row
     collate: float = 0.0
     run: float = 0.0
 
 
-class _Ran(NamedTuple):
-    scores: list[Scores]  # one for each piece
-    ids: int
-    padding: int
-    collate: float
-    run: float
-
-
 class Scheduler:
-    """Runs one batch at a time. Use it from one event loop only.
+    """Runs one batch at a time, and on a GPU sends the next meanwhile. Use it from one event loop only.
 
     Under the GIL a thread hop costs as much as a small batch, so those run on the loop itself. Larger ones run on
     the engine's thread, and the loop goes on reading requests.
@@ -67,7 +57,7 @@ class Scheduler:
     def __init__(
         self, signature: Signature, engine: Engine, settings: Settings, on_batch: OnBatch, costs: Costs | None = None
     ) -> None:
-        self._signature, self._engine, self._on_batch = signature, engine, on_batch
+        self._signature, self._overlaps = signature, engine.overlaps
         self._budget = Budget(signature, settings)
         self._queue: Queue[_Job] = Queue(self._budget, settings.max_queue)
         self._costs, self._line = costs or Costs(), Line()
@@ -76,9 +66,9 @@ class Scheduler:
         self._last: tuple[float, float] | None = None  # when the batch before started, and its cost
         self._refit()
         self._inline_seconds = settings.inline_ms / 1000
-        self._thread = ThreadPoolExecutor(1, "serrate-engine")
-        self._busy = False  # a step is due, or a batch is on the thread
-        self._threaded: asyncio.Task[None] | None = None  # the loop holds its tasks only weakly
+        self._runner = Runner(signature, engine, self._costs, on_batch)
+        self._step_due = False
+        self._threaded: set[asyncio.Task[None]] = set()  # one for each batch that is off the loop
         self.fault: str | None = None
         """Why the engine will never run again, once that is so."""
 
@@ -91,6 +81,26 @@ class Scheduler:
         """The seconds that a request would wait if it came now."""
         return (self._line.per_row * self._queue.rows + self._line.per_id * self._queue.ids) * self._slowdown
 
+    @property
+    def free(self) -> bool:
+        """Whether a request would run at once."""
+        return not (self._step_due or self._threaded or self.fault)
+
+    def score_now(self, requests: Sequence[Rows]) -> Ran | None:
+        """Runs as many of the first `requests` as make one quick batch. None if it can't; `score` then says why."""
+        if not self.free or self._budget.alone or self._budget.ceilings:
+            return None
+        self._keep_current(perf_counter())
+        rows = list(accumulate([len(each.index) for each in requests]))
+        ids = list(accumulate([each.lookups(self._signature) for each in requests]))
+        count = len(requests)
+        while count and not self._is_quick(rows[count - 1], ids[count - 1], count):
+            count //= 2
+        try:
+            return self._runner.run_here(requests[:count]) if count else None
+        except Exception:
+            return None
+
     async def score(self, rows: Rows, deadline: float = math.inf) -> Scored:
         """Raises a `RequestError`. `deadline` is by `perf_counter`. Cancelling gives up the place in the queue."""
         if self.fault:
@@ -99,24 +109,36 @@ class Scheduler:
             return Scored(no_scores(self._signature), 0.0, 0.0, 0.0)
         start, loop, cut = perf_counter(), asyncio.get_running_loop(), self._budget.cut
         pieces = cut(rows) if rows.index.size <= INLINE_CELLS else await asyncio.to_thread(cut, rows)
-        job = _Job(loop.create_future(), deadline, len(pieces))
+        job = _Job(loop.create_future(), deadline, len(rows))
         self._queue.add(job, pieces, deadline)
-        if not self._busy:
-            self._busy = True
-            loop.call_soon(self._step)  # not at once: every request read in this turn of the loop joins the batch
+        self._step_soon()  # not at once: every request read in this turn of the loop joins the batch
         try:
             await job.done
         except asyncio.CancelledError:
             self._queue.withdraw(job)
             raise
-        return Scored(concatenate(job.scores), perf_counter() - start - job.collate - job.run, job.collate, job.run)
+        scores = concatenate([job.scores[first] for first in sorted(job.scores)])
+        return Scored(scores, perf_counter() - start - job.collate - job.run, job.collate, job.run)
 
     def close(self) -> None:
-        """Ends the engine's thread, after the batch that it is running."""
-        self._thread.shutdown(wait=False)
+        self._runner.close()
+
+    def _is_quick(self, rows: int, ids: int, requests: int) -> bool:
+        """A crowd is judged by the line. Its size's own mean, once too high, would never get a run to correct it."""
+        seconds = (requests > 1 and self._line.seconds(rows, ids)) or self._costs.predict(rows, ids)
+        return seconds < self._inline_seconds and rows <= self._budget.rows and ids <= self._budget.ids
+
+    def _step_soon(self) -> None:
+        if not self._step_due and (not self._threaded or self._may_send_ahead()):
+            self._step_due = True
+            asyncio.get_running_loop().call_soon(self._step)
+
+    def _may_send_ahead(self) -> bool:
+        """Only a full batch: one that could still grow gains more by waiting."""
+        return self._overlaps and len(self._threaded) == 1 and self._queue.fills_a_batch
 
     def _step(self) -> None:
-        now = perf_counter()
+        self._step_due, now = False, perf_counter()
         turn = self._queue.next_turn(now)
         self._time(turn, now)
         for job in turn.expired:
@@ -124,22 +146,27 @@ class Scheduler:
         if self.fault:
             for job in turn.callers:
                 self._fail(job, NotReady(self.fault))
+        elif turn.pieces and (self._threaded or self._costs.predict(turn.rows, turn.ids) >= self._inline_seconds):
+            self._threaded.add(asyncio.create_task(self._run_on_thread(turn)))
         elif turn.pieces:
-            if self._costs.predict(turn.rows, turn.ids) >= self._inline_seconds:
-                self._threaded = asyncio.create_task(self._run_on_thread(turn))
-                return
             self._run_inline(turn)
+        self._go_on()
+
+    def _go_on(self) -> None:
         if self._queue:
-            asyncio.get_running_loop().call_soon(self._step)  # sockets get their turn between batches
-        else:
-            self._busy, self._last = False, None
+            self._step_soon()  # sockets get their turn between batches
+        elif not self._threaded:
+            self._last = None
 
     def _time(self, turn: Turn[_Job], now: float) -> None:
         if self._last:
             started, cost = self._last
             self._slowdown += 0.1 * (min((now - started) / cost, MOST_SLOWDOWN) - self._slowdown)
-        cost = self._line.fixed + self._line.per_row * turn.rows + self._line.per_id * turn.ids
+        cost = self._line.seconds(turn.rows, turn.ids)
         self._last = (now, cost) if cost and turn.pieces else None
+        self._keep_current(now)
+
+    def _keep_current(self, now: float) -> None:
         self._budget.recover(now)
         if self._costs.line is not self._line:
             self._refit()
@@ -150,51 +177,31 @@ class Scheduler:
 
     def _run_inline(self, turn: Turn[_Job]) -> None:
         try:
-            ran = self._run(turn.pieces)
+            ran = self._runner.run_here(map(Piece.take, turn.pieces))
         except Exception as error:
             self._blame(turn, error)
         else:
-            self._costs.record(turn.rows, turn.ids, ran.collate + ran.run)
             self._deliver(turn, ran)
 
     async def _run_on_thread(self, turn: Turn[_Job]) -> None:
-        def run() -> tuple[_Ran, float]:
-            start = thread_time()
-            return self._run(turn.pieces), thread_time() - start
-
-        loop, loop_start = asyncio.get_running_loop(), thread_time()
+        patience = self._hang_seconds * len(self._threaded)  # it may wait for the batch before it
         try:
-            async with asyncio.timeout(self._hang_seconds) as patience:
-                ran, computing = await loop.run_in_executor(self._thread, run)
+            ran = await self._runner.run_on_thread(map(Piece.take, turn.pieces), patience)
         except Exception as error:
-            hung = DeviceLost(f"a batch has run for {self._hang_seconds:g} seconds")
-            self._blame(turn, hung if patience.expired() else error)
+            self._blame(turn, error)
         else:
-            # Waiting for a busy loop's GIL is not the batch's cost: counted, it would keep small batches here for good.
-            uncontended = ran.collate + ran.run - (thread_time() - loop_start)
-            self._costs.record(turn.rows, turn.ids, max(computing, uncontended))
             self._deliver(turn, ran)
-        self._threaded = None
-        loop.call_soon(self._step)
+        self._threaded -= {asyncio.current_task()}
+        self._go_on()
 
-    def _run(self, pieces: list[Piece]) -> _Ran:
-        """Runs on either thread, so it touches nothing of the scheduler's but the engine."""
-        start = perf_counter()
-        batch = collate([piece.take() for piece in pieces], self._signature)
-        inputs = self._engine.prepare(batch.rows)
-        prepared = perf_counter()
-        scores = batch.split(self._engine.run(inputs))
-        ids = batch.rows.lookups(self._signature)
-        return _Ran(scores, ids, batch.padding, prepared - start, perf_counter() - prepared)
-
-    def _deliver(self, turn: Turn[_Job], ran: _Ran) -> None:
-        for job, scores in zip(turn.callers, ran.scores, strict=True):
-            job.scores.append(scores)
+    def _deliver(self, turn: Turn[_Job], ran: Ran) -> None:
+        for job, piece, scores in zip(turn.callers, turn.pieces, ran.scores, strict=True):
+            job.scores[piece.first] = scores
+            job.rows_left -= piece.rows
             job.collate += ran.collate
             job.run += ran.run
-            if len(job.scores) == job.pieces and not job.done.done():
+            if not job.rows_left and not job.done.done():
                 job.done.set_result(None)
-        self._on_batch(len(turn.callers), turn.rows, ran.ids, ran.padding, ran.collate + ran.run)
 
     def _blame(self, turn: Turn[_Job], error: Exception) -> None:
         """A lost device fails everybody. Otherwise the requests run again apart, and only the culprit fails."""
@@ -224,14 +231,13 @@ class Scheduler:
         log.warning("no memory for a batch of %d rows, so batches now end at %d", turn.rows, self._budget.rows)
         for job, piece in zip(reversed(turn.callers), reversed(turn.pieces), strict=True):
             try:
-                self._retry(job, self._budget.cut(piece.take()))
+                self._retry(job, self._budget.cut(piece.take(), piece.first))
             except RequestError as error:
                 self._fail(job, error)
 
     def _retry(self, job: _Job, pieces: list[Piece]) -> None:
         """`pieces` take the place of one that failed."""
         if not job.done.done():
-            job.pieces += len(pieces) - 1
             self._queue.retry_alone(job, pieces, job.deadline)
 
     def _fail(self, job: _Job, error: RequestError) -> None:

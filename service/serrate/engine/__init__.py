@@ -13,6 +13,9 @@ class DeviceLost(SerrateError):
 class Engine(Protocol):
     """Any thread may call an engine, but only one at a time, and each `prepare` is followed by its `run`."""
 
+    overlaps: bool
+    """Whether one batch may be prepared, on another thread, while the one before it runs."""
+
     def prepare(self, rows: Rows) -> Any:
         """Lay out rows, already padded to a shape that the model takes, as the model's inputs."""
 

@@ -1,7 +1,7 @@
 """Choosing a device, and getting a batch onto it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -32,27 +32,41 @@ def choose_device(name: str, gpus: int) -> torch.device:
 
 
 class Staging:
-    """Packs a batch's arrays into one pinned buffer, so that they reach the device in one copy.
+    """Packs a batch's arrays into one pinned buffer, and copies that on a stream of its own, beside the device's work.
 
-    The buffer is reused, so a batch must have been computed before the next one is sent.
+    torch has stand-ins for streams and events on the CPU, where the tests run it.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._api = device, torch.get_device_module(device)
+        self._stream = self._api.Stream(device)
         self._buffer = torch.empty(0, dtype=torch.uint8)
+        self._copied = self._api.Event()
 
-    def send(self, arrays: Sequence[Array]) -> list[Tensor]:
+    def send(self, arrays: Sequence[Array]) -> tuple[list[Tensor], Callable[[], None]]:
+        """The tensors, and what to call before using them. That makes the device wait, and not the host."""
         *starts, size = accumulate((-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays), initial=0)
+        self._copied.synchronize()  # the batch before has left the buffer, though it may still be running
         if size > len(self._buffer):
             self._buffer = torch.empty(2 * size, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
         host = self._buffer.numpy()
         for array, start in zip(arrays, starts, strict=True):
             host[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
-        sent = self._buffer[:size].to(self._device, non_blocking=True, copy=True)
+        with self._api.stream(self._stream):
+            sent = self._buffer[:size].to(self._device, non_blocking=True, copy=True)
+        self._copied = copied = self._api.Event()
+        copied.record(self._stream)
+
+        def receive() -> None:
+            working = self._api.current_stream(self._device)
+            copied.wait(working)
+            if sent.is_cuda:
+                sent.record_stream(working)  # or a later copy could get its memory while that stream still reads it
+
         return [
             sent[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
             for array, start in zip(arrays, starts, strict=True)
-        ]
+        ], receive
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

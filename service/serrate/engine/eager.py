@@ -1,5 +1,7 @@
 """The engine: the lookups, and then the graph, operator by operator unless a faster form of it has been set."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import copy
 from typing import NamedTuple, Self
 
@@ -19,8 +21,8 @@ from serrate.rows import Array, Rows, Scores, offsets_of
 class Inputs(NamedTuple):
     rows: int
     function: Function
-    plans: list[Array]  # each lookup's
-    feeds: list[Array]
+    tensors: list[Tensor]  # the lookups' plans or, from tables on the host, their results as bytes; then the feeds
+    receive: Callable[[], None] | None = None  # where they are on their way to a device
 
 
 class EagerEngine:
@@ -35,6 +37,7 @@ class EagerEngine:
         self._program, self.device, self._tables_on_host = program, device, tables_on_host or lookups is not None
         self._lookups = lookups or Lookups(program.pools, program.features, CPU if tables_on_host else device)
         self._staging = None if device == CPU else Staging(device)
+        self.overlaps = self._staging is not None
         self._on_host = [at for at, feed in enumerate(program.feeds) if feed.part == "strides"]
         self.constants = program.constants_on(device)
         self.function = function_on(program.graph, device)
@@ -56,32 +59,41 @@ class EagerEngine:
             sizes = np.array(rows.requests or [count])
             if count >= SHARED_FROM_ROWS * len(sizes) and (tower := self.towers.find(rows.shared)):
                 function, feeds = tower, [*feeds, offsets_of(sizes)[:-1], np.arange(len(sizes)).repeat(sizes)]
-        return Inputs(count, function, self._lookups.plan(rows), feeds)
+        plans = self._lookups.plan(rows)
+        if self._staging is None:
+            return Inputs(count, function, list(map(torch.from_numpy, plans + feeds)))
+        with self._explaining_faults(count):
+            if self._tables_on_host:
+                plans = [each.view(torch.uint8).numpy() for each in self._lookups.pool(map(torch.from_numpy, plans))]
+            tensors, receive = self._staging.send(plans + feeds)
+        for at in self._on_host:  # shape metadata
+            tensors[len(plans) + at] = torch.from_numpy(feeds[at])
+        return Inputs(count, function, tensors, receive)
 
     def run(self, inputs: Inputs) -> Scores:
         results = self.results(inputs)
         return {tap.name: tap.read(results, inputs.rows) for tap in self._program.taps}
 
     def results(self, inputs: Inputs) -> list[Array]:
+        """Nothing waits for the device before the last line, unless the graph itself does."""
+        with self._explaining_faults(inputs.rows), torch.inference_mode():
+            tensors = iter(inputs.tensors)
+            if inputs.receive:
+                inputs.receive()
+            if inputs.receive and self._tables_on_host:
+                pooled = [next(tensors).view(pool.matrix.dtype) for pool in self._program.pools]
+            else:
+                pooled = self._lookups.pool(tensors)
+            results = inputs.function(*self.constants, *pooled, *tensors)
+            return [(each.float() if each.dtype is torch.bfloat16 else each).cpu().numpy() for each in results]
+
+    @contextmanager
+    def _explaining_faults(self, rows: int) -> Iterator[None]:
         try:
-            with torch.inference_mode():
-                results = inputs.function(*self.constants, *self._graph_inputs(inputs))
-                return [(each.float() if each.dtype is torch.bfloat16 else each).cpu().numpy() for each in results]
+            yield
         except RuntimeError as error:
             if is_out_of_memory(error):
-                raise MemoryError(f"{self.device} has no memory for a batch of {inputs.rows} rows") from None
+                raise MemoryError(f"{self.device} has no memory for a batch of {rows} rows") from None
             if is_lost(self.device):
                 raise DeviceLost(f"{self.device} faulted: {error}") from error
             raise
-
-    def _graph_inputs(self, inputs: Inputs) -> list[Tensor]:
-        """The pools' results, then the feeds. Nothing here waits for the device."""
-        if self._staging is None:
-            tensors = map(torch.from_numpy, inputs.plans + inputs.feeds)
-            return [*self._lookups.pool(tensors), *tensors]
-        sent = iter(self._staging.send(inputs.feeds if self._tables_on_host else inputs.plans + inputs.feeds))
-        plans = map(torch.from_numpy, inputs.plans) if self._tables_on_host else sent
-        pooled, feeds = [each.to(self.device, non_blocking=True) for each in self._lookups.pool(plans)], list(sent)
-        for at in self._on_host:  # shape metadata
-            feeds[at] = torch.from_numpy(inputs.feeds[at])
-        return pooled + feeds

@@ -10,6 +10,8 @@ from serrate.rows import Rows, Scores
 class Fastest:
     """`native` takes batches under `below` rows, but for the sizes at which `eager` has since got a quicker form."""
 
+    overlaps = False
+
     def __init__(self, eager: EagerEngine, native: Engine, below: float) -> None:
         self._eager, self._native, self._below = eager, native, below
 

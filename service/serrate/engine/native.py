@@ -18,6 +18,8 @@ from serrate.signature import Signature
 class NativeEngine:
     """For a rectangular program on the CPU. It uses one thread, and frees the GIL. Several threads may run it."""
 
+    overlaps = False
+
     def __init__(self, program: Program, signature: Signature) -> None:
         """Raises `Unsupported`."""
         writer, shapes = lower(program, signature)
