@@ -50,6 +50,12 @@ def test_int8_tables_move_that_auc_by_under_a_thousandth():
 @pytest.mark.slow
 def test_the_compiled_engine_keeps_the_wire_contract():
     archive = shared("exports", "ir_dlrm", "model.pt2")
-    done = subprocess.run([*SERRATE, "compile", archive], capture_output=True, text=True, check=True)
+    done = subprocess.run([*SERRATE, "compile", archive, "--no-native"], capture_output=True, text=True, check=True)
     assert "Compiled: for batches of" in done.stdout
-    check("check.py", "ir_dlrm", flags="--compile")
+    check("check.py", "ir_dlrm", flags="--compile --no-native")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("export", ["ir_weighted_mean", "plain_dlrm"])
+def test_the_eager_engine_and_the_decoders_in_python_keep_the_wire_contract(export):
+    check("check.py", export, flags="--no-native")

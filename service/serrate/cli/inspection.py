@@ -17,6 +17,7 @@ def inspection(model: Model) -> str:
     facts = [
         ("model", f"{model.name}, exported by torch {report.torch_version}"),
         ("path", f"{report.path}: {report.reason}"),
+        ("native", report.native),
         ("weights", f"{size(report.weight_bytes)} on {report.device}"),
         ("batches", batches(signature)),
         *[("", f"{span(b.least, b.most)} ids in {b.argument}") for b in signature.shapes.id_counts],

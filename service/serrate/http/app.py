@@ -31,7 +31,7 @@ def create_app(catalogue: Catalogue, settings: Settings, metrics: Metrics) -> AS
     keys = Keys(settings.api_key)
 
     async def authorize(request: Request) -> None:
-        keys.require(request.scope, dict(request.headers.raw))
+        keys.require(request.scope["path"], dict(request.headers.raw))
 
     api = FastAPI(
         title="serrate", version=__version__, redoc_url=None, openapi_url=None, dependencies=[Depends(authorize)]

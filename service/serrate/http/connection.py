@@ -9,35 +9,37 @@ import math
 from collections import deque
 from time import monotonic, perf_counter
 from typing import Any, cast
-from urllib.parse import unquote
 
 import httptools
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Scope
 from uvicorn.server import ServerState
 
 from serrate.errors import MalformedBody, RequestError, TooLarge
 from serrate.http.exchange import Exchange, head_of
+from serrate.http.express import Express
 from serrate.http.status import UploadTimeout, error_reply
 
 KEEP_ALIVE_SECONDS = 75  # above the usual load balancer's 60, so that it is the one to close an idle connection
 SLOWEST_UPLOAD = 1e6  # bytes a second, after the first `patience` seconds
 GRACE_SECONDS = 0.5
 MOST_HEAD_BYTES = 64 * 1024
-_ASGI = {"version": "3.0"}
+BODY_FOLLOWS_SECONDS = 0.005  # many clients write the head by itself; the express lane waits so long for the rest
 
 
 class Connection(asyncio.Protocol):
     """`patience` is how many seconds a caller may stall, in sending a request or in reading an answer."""
 
-    def __init__(self, app: ASGIApp, state: ServerState, patience: float, keep_alive: bool) -> None:
-        self._app, self._state, self._patience = app, state, patience
+    def __init__(self, app: ASGIApp, express: Express, state: ServerState, patience: float, keep_alive: bool) -> None:
+        self._app, self._express, self._state, self._patience = app, express, state, patience
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
         self._headers: list[tuple[bytes, bytes]] = []
         self._arriving: Exchange | None = None  # its head is in, and its body is not
         self._unanswered: deque[Exchange] = deque()  # more than one only where a caller pipelines
+        self._answering = False  # the first of them is with the express lane, or in the task
         self._task: asyncio.Task[None] | None = None
+        self._awaiting_body: asyncio.TimerHandle | None = None
         self._began: float | None = None  # when the request that is arriving did
         self._heard = monotonic()
         self._body_bytes = self._unsent = 0
@@ -56,6 +58,7 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, _: Exception | None) -> None:
         self._state.connections.discard(cast(Any, self))
         self._timer.cancel()
+        self._stop_awaiting_body()
         self._unanswered.clear()
         self._arriving = None
         del self._parser  # it refers back to this connection
@@ -73,6 +76,7 @@ class Connection(asyncio.Protocol):
             self._refuse(MalformedBody(f"the request is not valid HTTP: {error}"))
         if self._other_bytes > MOST_HEAD_BYTES:
             self._refuse(TooLarge(f"the request's headers are over the limit of {MOST_HEAD_BYTES} bytes"))
+        self._start_next()
 
     def pause_writing(self) -> None:
         self._writable = False
@@ -107,23 +111,10 @@ class Connection(asyncio.Protocol):
         parser = self._parser
         if parser.should_upgrade():
             return
-        url = httptools.parse_url(self._url)
-        scope = {
-            "type": "http",
-            "asgi": _ASGI,
-            "http_version": parser.get_http_version(),
-            "scheme": self._scheme,
-            "method": parser.get_method().decode(),
-            "path": unquote((url.path or b"/").decode("latin-1")),
-            "query_string": url.query or b"",
-            "headers": self._headers,
-        }
-        keep_alive = parser.should_keep_alive() and scope["http_version"] == "1.1"
-        self._arriving = Exchange(scope, self._transport, keep_alive)
+        self._arriving = Exchange(parser, self._url, self._headers, self._transport)
         self._unanswered.append(self._arriving)
         if len(self._unanswered) > 1:
             self._transport.pause_reading()
-        self._start_next()
 
     def on_body(self, body: bytes) -> None:
         if self._arriving and not self._arriving.answered:  # the rest of a refused body earns no more time
@@ -139,20 +130,55 @@ class Connection(asyncio.Protocol):
     # One request after another.
 
     def _start_next(self) -> None:
-        if self._unanswered and self._writable and self._task is None:
-            self._unanswered[0].scope["arrived"] = perf_counter()
-            self._task = self._loop.create_task(self._answer(self._unanswered[0]))
+        if self._answering or not self._unanswered or not self._writable or self._transport.is_closing():
+            return
+        exchange = self._unanswered[0]
+        exchange.arrived = exchange.arrived or perf_counter()
+        if not self._express.may_take(exchange):
+            self._start_app()
+        elif exchange.complete:
+            self._stop_awaiting_body()
+            self._answering = True
+            self._express.add(exchange, self._after_express)
+        elif not self._awaiting_body:
+            self._awaiting_body = self._loop.call_later(BODY_FOLLOWS_SECONDS, self._start_app)
 
-    async def _answer(self, exchange: Exchange) -> None:
-        transport = self._transport
+    def _stop_awaiting_body(self) -> None:
+        if self._awaiting_body:
+            self._awaiting_body.cancel()
+            self._awaiting_body = None
+
+    def _after_express(self) -> None:
+        if not self._transport.is_closing():
+            exchange = self._unanswered[0]
+            if exchange.answered:
+                self._send(exchange)
+            else:
+                self._start_app()
+
+    def _start_app(self) -> None:
+        self._stop_awaiting_body()
+        self._answering, exchange = True, self._unanswered[0]
         try:
-            await self._app(exchange.scope, exchange.receive, exchange.send)
+            scope = exchange.scope(self._scheme)
+        except httptools.HttpParserError as error:
+            self._arriving = exchange
+            self._refuse(MalformedBody(f"the request is not valid HTTP: {error}"))
+        else:
+            self._task = self._loop.create_task(self._run_app(scope, exchange))
+
+    async def _run_app(self, scope: Scope, exchange: Exchange) -> None:
+        try:
+            await self._app(scope, exchange.receive, exchange.send)
         finally:
             self._task = None
             if not exchange.answered:
-                transport.close()
-        if transport.is_closing():
-            return
+                self._transport.close()
+        if not self._transport.is_closing():
+            self._send(exchange)
+
+    def _send(self, exchange: Exchange) -> None:
+        transport, self._answering = self._transport, False
         keep_alive = exchange.may_keep_alive() and not (self._closing and len(self._unanswered) == 1)
         transport.write(exchange.response(self._state.default_headers, keep_alive))
         self._unanswered.popleft()

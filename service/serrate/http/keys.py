@@ -3,8 +3,6 @@
 import hashlib
 import hmac
 
-from starlette.types import Scope
-
 from serrate.config import Settings
 from serrate.errors import ConfigError
 from serrate.http.status import Unauthorized
@@ -30,8 +28,8 @@ class Keys:
     def __init__(self, keys: tuple[str, ...]) -> None:
         self._digests = [hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in keys]
 
-    def require(self, scope: Scope, headers: dict[bytes, bytes]) -> None:
-        if not self._digests or scope["path"] in OPEN_ROUTES:
+    def require(self, path: str, headers: dict[bytes, bytes]) -> None:
+        if not self._digests or path in OPEN_ROUTES:
             return
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         given = headers.get(b"x-api-key") or (token if scheme.lower() == b"bearer" else b"")

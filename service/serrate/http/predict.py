@@ -58,7 +58,7 @@ class PredictRoutes:
         if route.re is INFER_ROUTE:
             headers.pop(b"accept", None)  # that protocol's errors are always JSON
         if request_id := headers.get(b"x-request-id"):
-            headers[b"x-request-id"] = UNPRINTABLE.sub(b"?", request_id[:REQUEST_ID_BYTES]).strip()
+            headers[b"x-request-id"] = printable_id(request_id)
         if scope["method"] == "POST":
             reply = await self._answer(scope, route, headers, receive)
         else:
@@ -75,7 +75,7 @@ class PredictRoutes:
         start, model, status, code = scope.get("arrived") or perf_counter(), None, 200, None
         charges: list[int] = []
         try:
-            self._keys.require(scope, headers)
+            self._keys.require(scope["path"], headers)
             model = self._catalogue.resolve(*route.groups())
             model.users += 1
             timeout = _timeout(headers[b"x-timeout-ms"]) if b"x-timeout-ms" in headers else math.inf
@@ -115,6 +115,10 @@ class PredictRoutes:
         answer_in = response_encoding(headers.get(b"accept"), encoding)
         answer, stages = await model.predict(body, encoding, answer_in, deadline)
         return Reply(200, [CONTENT_TYPE[answer_in], server_timing(stages)], answer)
+
+
+def printable_id(request_id: bytes) -> bytes:
+    return UNPRINTABLE.sub(b"?", request_id[:REQUEST_ID_BYTES]).strip()
 
 
 def _timeout(text: bytes) -> float:

@@ -12,6 +12,7 @@ from serrate.config import Settings
 from serrate.errors import ConfigError
 from serrate.http.app import Metrics, create_app
 from serrate.http.connection import Connection
+from serrate.http.express import Express
 from serrate.serving.catalogue import Catalogue
 
 BACKLOG = 4096
@@ -47,6 +48,7 @@ class Server(uvicorn.Server):
             server_header=False,
         )
         super().__init__(config)
+        self._express = Express(catalogue, settings)
         self._catalogue, self._patience, self._keep_alive = catalogue, settings.stall_seconds, keep_alive
         self._tls, self._drain_seconds = _tls_context(settings), settings.drain_seconds
 
@@ -78,7 +80,8 @@ class Server(uvicorn.Server):
         yield
 
     async def _take(self, connection: socket.socket) -> None:
-        protocol = Connection(self._app, self.server_state, self._patience, self._keep_alive and not self.should_exit)
+        keep_alive = self._keep_alive and not self.should_exit
+        protocol = Connection(self._app, self._express, self.server_state, self._patience, keep_alive)
         handshake = self._patience if self._tls else None
         with suppress(OSError):  # the caller left, or failed the handshake
             loop = asyncio.get_running_loop()

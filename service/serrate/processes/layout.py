@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from serrate.config import Settings
+from serrate.config import Layout, Settings
 from serrate.processes.messages import Role
 
 MOST_DEFAULT_WORKERS = 8
@@ -32,7 +32,8 @@ def lay_out(settings: Settings, cpus: int, gpus: int) -> list[Seat]:
         own = replace(settings, workers=count, threads=settings.threads or max(1, cpus // count - 1))
         return [Seat(f"worker-{n}", "worker", replace(own, device=devices[n % len(devices)])) for n in range(count)]
     count = max(settings.workers or min(cpus // 2, MOST_DEFAULT_WORKERS), len(devices))
-    own = replace(settings, workers=count, threads=settings.threads or max(1, (cpus - count) // len(devices)))
+    threads = settings.threads or max(1, (cpus - count) // len(devices))
+    own = replace(settings, layout=Layout.SPLIT, workers=count, threads=threads)
     engines = [Seat(f"engine-{n}", "engine", replace(own, device=device)) for n, device in enumerate(devices)]
     return engines + [Seat(f"front-{n}", "front", own, engines[n % len(engines)].name) for n in range(count)]
 

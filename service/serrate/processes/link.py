@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import math
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from serrate.batching.runner import Ran
 from serrate.batching.scheduler import Scored
 from serrate.config import Settings
 from serrate.errors import ModelError, NotReady, RequestError
@@ -134,6 +136,7 @@ class _Remote:
         self._outstanding, self._wait = 0, 0.0
 
     depth = 0  # the engine's process counts it
+    free = False  # every request waits for that process
 
     @property
     def fault(self) -> str | None:
@@ -143,6 +146,9 @@ class _Remote:
     def wait(self) -> float:
         """As of the last answer. With nothing outstanding no news would ever come, so the next request finds out."""
         return self._wait if self._outstanding else 0.0
+
+    def score_now(self, requests: Sequence[Rows]) -> Ran | None:
+        return None
 
     async def score(self, rows: Rows, deadline: float = math.inf) -> Scored:
         link, start = self._link, perf_counter()

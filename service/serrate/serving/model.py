@@ -3,13 +3,14 @@
 import asyncio
 import itertools
 import math
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, Protocol, Self, TypeVar
 
 from serrate.batching.cost import Costs
+from serrate.batching.runner import Ran
 from serrate.batching.scheduler import Scheduler, Scored
 from serrate.config import Settings
 from serrate.engine import Engine
@@ -59,6 +60,9 @@ class Scorer(Protocol):
     def depth(self) -> int: ...
     @property
     def wait(self) -> float: ...
+    @property
+    def free(self) -> bool: ...
+    def score_now(self, requests: Sequence[Rows]) -> Ran | None: ...
     async def score(self, rows: Rows, deadline: float = math.inf) -> Scored: ...
     def close(self) -> None: ...
 
@@ -74,6 +78,8 @@ class Model:
         self.metrics = ModelMetrics(card.name, card.version)
         self.scheduler = scheduler(self.metrics)
         self.recorder: Recorder | None = None
+        self.inline_rows = INLINE_SCORES // max(1, sum(math.prod(output.shape) for output in card.signature.outputs))
+        """The most rows whose scores are quick to encode."""
         self.users = 0
         """Requests that hold this model. It stays loaded until the last has its answer."""
         self._target, self._most_users = settings.target_ms / 1000, settings.max_queue
@@ -122,10 +128,7 @@ class Model:
 
         scores, queue, collate, run = await self.scheduler.score(request.rows, deadline)
         scored = perf_counter()
-        if self.recorder:
-            self.recorder.offer(request.rows)
-        if request.rule_uses:
-            self.metrics.record_rules(request.rule_uses)
+        self.note(request)
 
         if sum([column.values.size for column in scores.values()]) <= INLINE_SCORES:
             answer = encode(self.name, self.version, scores, request)
@@ -134,6 +137,13 @@ class Model:
         stages = Stages(decoded - start, queue, collate, run, perf_counter() - scored)
         self.metrics.record_stages(stages)
         return answer, stages
+
+    def note(self, request: Request) -> None:
+        """Count a request that has been scored."""
+        if self.recorder:
+            self.recorder.offer(request.rows)
+        if request.rule_uses:
+            self.metrics.record_rules(request.rule_uses)
 
     async def off_loop(self, read: Callable[..., T], *arguments: Any) -> T:
         """Read a large body on the model's thread, unless a crowd of them has already kept it waiting too long."""

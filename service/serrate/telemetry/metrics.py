@@ -96,9 +96,9 @@ class Histogram:
         self.counts = [0] * (len(bounds) + 1)  # not cumulative; the last is above every bound
         self.sum = 0.0
 
-    def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.sum += value
+    def observe(self, value: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += times
+        self.sum += value * times
 
     def numbers(self) -> list[float]:
         return [*self.counts, self.sum]
@@ -140,9 +140,9 @@ class ModelMetrics(RequestMetrics):
         self._padding, self._busy = 0, 0.0
         self._rule_uses: Counter[tuple[str, str]] = Counter()
 
-    def record_stages(self, stages: Stages) -> None:
+    def record_stages(self, stages: Stages, requests: int = 1) -> None:
         for histogram, seconds in zip(self._stages, stages, strict=True):
-            histogram.observe(seconds)
+            histogram.observe(seconds, requests)
 
     def record_rules(self, uses: RuleUses) -> None:
         self._rule_uses.update(uses)

@@ -45,8 +45,12 @@ class Decoder:
             if native and self._strict and NativeReader.suits(signature):
                 self._native = NativeReader(signature, self._assembler)
 
+    def decode_quickly(self, body: bytes, encoding: Encoding) -> Request | None:
+        """None where `decode` would need Python for the body, or would explain what is wrong with it."""
+        return self._native.read(body, encoding) if self._native else None
+
     def decode(self, body: bytes, encoding: Encoding) -> Request:
-        if self._native and (request := self._native.read(body, encoding)):
+        if request := self.decode_quickly(body, encoding):
             return request
         if len(body) <= SMALL_BODY or not gc.isenabled():
             return self._decode(body, encoding)

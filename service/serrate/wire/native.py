@@ -1,7 +1,7 @@
 """The fastest reader, in C++. Like the strict one, it takes the common spellings and explains nothing."""
 
 from serrate import extension
-from serrate.errors import IdOutOfRange, InvalidRequest
+from serrate.errors import RequestError
 from serrate.rows import Array, Rows
 from serrate.rules import RuleUses
 from serrate.signature import DenseFeature, Signature
@@ -31,7 +31,7 @@ class NativeReader:
         return not extension.MISSING and all(feature.dtype != "bool" for feature in signature.dense)
 
     def read(self, body: bytes, encoding: Encoding) -> Request | None:
-        """None where the body needs another reader. Raises only `TooLarge`."""
+        """None where the body needs another reader, if only for its error."""
         parsed = self._parse(body, encoding is Encoding.JSON)
         if parsed is None:
             return None
@@ -44,7 +44,7 @@ class NativeReader:
             if not self._all_float32:
                 rows.dense = tuple(map(self._converted, self._dense, dense))
             self._assembler.assemble(rows, NO_PATHS, uses, values < 0 if unsigned else None)
-        except (InvalidRequest, IdOutOfRange):
+        except RequestError:
             return None
         names = self._assembler.pick_outputs([self._outputs[at] for at in outputs]) if outputs else None
         return Request(rows, names, packed, uses)
