@@ -39,8 +39,8 @@ bench-operations: $(TEST)/installed
 	$(TEST)/bin/python -m benchmarks operations $(ARGS)
 
 ## The decoder and engine, with no HTTP.
-bench-engine: $(TEST)/installed
-	$(TEST)/bin/python -m benchmarks engine $(ARGS)
+bench-engine: $(BENCH)/installed
+	$(BENCH)/bin/python -m benchmarks engine $(ARGS)
 
 $(DEMO)/installed: $(BUILD)
 	$(PYTHON) -m venv $(DEMO)

@@ -13,7 +13,7 @@ from benchmarks.entrants import ENTRANTS
 from benchmarks.store import Store
 from benchmarks.workloads import SHAPES, WORKLOADS
 
-QUICK = {"rounds": 1, "seconds": 1, "swaps": 3}
+QUICK = {"rounds": 1, "trials": 1, "seconds": 1, "swaps": 3}
 
 
 def build_parser(quick: bool) -> ArgumentParser:
@@ -41,9 +41,10 @@ def build_parser(quick: bool) -> ArgumentParser:
     own = command("peers", "contest", "serrate beside Mosec, LitServe, Ray Serve and a FastAPI route")
     some_of(own, "workloads", WORKLOADS)
     some_of(own, "servers", ENTRANTS)
-    number(own, "rounds", 2, "how often each figure is taken")
+    number(own, "rounds", 5, "how often each figure is taken")
     number(own, "seconds", 2, "the length of a run under load")
     number(own, "single-seconds", 1, "the length of a run at one connection")
+    number(own, "trials", 3, "how often each number of workers is tried")
     number(own, "trial-seconds", 1, "the length of a trial, which picks the number of workers")
     own.add_argument("--workers", nargs="+", type=int, default=[1, 2], help="the numbers of workers to try")
     own.add_argument("--rates", nargs="*", type=int, default=[100, 300, 1000, 2000, 4000], help="of Poisson arrivals")
@@ -62,7 +63,7 @@ def build_parser(quick: bool) -> ArgumentParser:
     number(own, "seconds", 2, "the length of a run")
 
     own = command("engine", "in_process", "the decoder and engine with no HTTP")
-    some_of(own, "parts", ["exports", "scaling"])
+    some_of(own, "parts", ["engines", "exports", "scaling"])
     number(own, "rounds", 5, "how often each figure is taken")
     number(own, "seconds", 0.5, "the length of a run")
     return parser

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from statistics import median
 
 from benchmarks import curves, standings
 from benchmarks.entrants import ENTRANTS, Figures
@@ -57,13 +58,14 @@ def _best_workers(running: Running, workload: Workload, options: Namespace, fail
     """The trial also checks the scores and warms up."""
     best = {}
     for name, servers in running.items():
-        rates = {}
-        for workers, server in servers.items():
+        rates: dict[int | None, list[float]] = {}
+        for workers, server in list(servers.items()) * (options.trials if len(servers) > 1 else 1):
             with failures.apart(f"{name} (workers: {workers})"):
-                rates[workers] = Figures(server, workers, workload).trial(options.trial_seconds)
-                progress(f"{workload.name}, trial of {name} (workers: {workers}): {rates[workers]:,.0f}/s")
+                rate = Figures(server, workers, workload).trial(options.trial_seconds)
+                rates.setdefault(workers, []).append(rate)
+                progress(f"{workload.name}, trial of {name} (workers: {workers}): {rate:,.0f}/s")
         if rates:
-            workers = max(rates, key=rates.__getitem__)
+            workers = max(rates, key=lambda workers: median(rates[workers]))
             best[name] = Figures(servers[workers], workers, workload)
     return best
 

@@ -1,21 +1,24 @@
-"""serrate's decoder and engine with no HTTP: a plain export against an IR export, and how costs grow."""
+"""serrate's decoder and engine with no HTTP: native against eager, plain against IR exports, and how costs grow."""
 
-import tracemalloc
 from argparse import Namespace
 from collections.abc import Callable
-from itertools import accumulate
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from time import perf_counter
 
+import memray
 import msgspec
 import numpy as np
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import models
+from benchmarks.flattening import is_json
 from benchmarks.report import Failures, say, spread, table, verdict
 from benchmarks.store import Store, Stored
-from benchmarks.workloads import Document, mostly_empty, uniform
+from benchmarks.workloads import WORKLOADS, Document, Workload, mostly_empty, uniform
 from serrate.batching.collate import collate
 from serrate.loading.load import Loaded, load
 from serrate.rows import Scores
@@ -28,10 +31,37 @@ MOST_GROWTH = 12
 
 def run(options: Namespace, store: Store, failures: Failures) -> None:
     torch.set_num_threads(1)
-    say(f"One thread, the eager engine. Medians of {options.rounds} rounds, with the lowest and the highest.")
+    say(f"One thread, nothing compiled. Medians of {options.rounds} rounds, with the lowest and the highest.")
     for name in options.parts:
         with failures.apart(name):
-            {"exports": exports, "scaling": scaling}[name](options, store)
+            {"engines": engines, "exports": exports, "scaling": scaling}[name](options, store)
+
+
+def engines(options: Namespace, store: Store) -> None:
+    say("### With and without the extension")
+    say("From a body's bytes to scores, with every body of the workload in turn.")
+    rows = []
+    for workload in WORKLOADS.values():
+        model = store.model(workload.model)
+        calls = [_through(model, workload, native) for native in (False, True)]
+        without, native = _microseconds(calls, options)
+        rows.append(
+            [workload.name, spread(without, ",.0f"), spread(native, ",.0f"), f"{median(without) / median(native):.1f}"]
+        )
+    table(["workload", "`--no-native`, µs", "default, µs", "times quicker"], rows)
+
+
+def _through(model: Stored, workload: Workload, native: bool) -> Call:
+    """A call that scores the next body. The first is checked against the eager model."""
+    loaded, bodies = load(model.archive, device="cpu", native=native), cycle(model.bodies(workload))
+    decoder = Decoder(loaded.signature, Limits(), native=native)
+
+    def score() -> Scores:
+        rows = decoder.decode(body := next(bodies), Encoding.JSON if is_json(body) else Encoding.MSGPACK).rows
+        return loaded.engine.run(loaded.engine.prepare(rows))
+
+    np.testing.assert_allclose(score()["output"].values, model.facts[workload.name]["expected"][0], 1e-4, 1e-4)
+    return score
 
 
 def exports(options: Namespace, store: Store) -> None:
@@ -48,7 +78,7 @@ def exports(options: Namespace, store: Store) -> None:
 
 def scaling(options: Namespace, store: Store) -> None:
     say("### Ten times the work")
-    say("From JSON bytes to scores. Memory is a request's peak in Python and NumPy plus its peak in torch.")
+    say("From JSON bytes to scores. Memory is the peak of what a request allocates, by memray.")
     draw, rows = np.random.default_rng(4), []
     stored = {name: store.model(name) for name in ("dlrm", "narrow", "wide")}
     loaded = {name: load(model.archive, device="cpu") for name, model in stored.items()}
@@ -98,11 +128,10 @@ def _microseconds(calls: list[Call], options: Namespace) -> list[list[float]]:
 
 
 def _peak_bytes(call: Call) -> int:
-    tracemalloc.start()
-    call()
-    _, in_python = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        call()
-    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return in_python + max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    """On a new thread, which has none of the scratch memory that earlier calls left behind."""
+    with TemporaryDirectory() as folder:
+        record = Path(folder, "allocations")
+        with memray.Tracker(record, trace_python_allocators=True), ThreadPoolExecutor(1) as thread:
+            thread.submit(call).result()
+        with memray.FileReader(record) as found:
+            return found.metadata.peak_memory

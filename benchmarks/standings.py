@@ -23,7 +23,7 @@ def show(workload: Workload, figures: dict[str, Figures], limits: Limits) -> Non
     peers = {name: own for name, own in figures.items() if ENTRANTS[name].eager}
     if ours and peers:
         rows = [[ENTRANTS[name].title, *row] for name, own in ours.items() for row in _ratios(own, peers, limits)]
-        table(["server", "measure", "best peer", "ratio", "must", "aim"], rows)
+        table(["server", "measure", "best peer", "ratio (by round)", "must", "aim"], rows)
     if "serrate" in figures:
         _beside_the_route_and_the_budget(figures["serrate"], figures.get("fastapi"))
 
@@ -54,7 +54,8 @@ def _ratios(own: Figures, peers: dict[str, Figures], limits: Limits) -> list[lis
         aim = f"{MATRIX_AIM:.0%} of the matrix limit: {verdict(_matrix_share(own, limits) >= MATRIX_AIM)}"
     else:
         aim = _target(ratio, workload.aim)
-    rows = [["requests/s under the limit", ENTRANTS[fastest].title, f"{ratio:.2f}", _target(ratio, workload.must), aim]]
+    shown = _by_round(ratio, [[sample.per_second for sample in each.limited] for each in (own, peers[fastest])])
+    rows = [["requests/s under the limit", ENTRANTS[fastest].title, shown, _target(ratio, workload.must), aim]]
     # Stepping down to the limit is coarse, and may cost a peer more than the limit does.
     busiest = max(peers, key=lambda name: peers[name].busy_rate)
     ratio = own.busy_rate / peers[busiest].busy_rate
@@ -63,8 +64,15 @@ def _ratios(own: Figures, peers: dict[str, Figures], limits: Limits) -> list[lis
         quickest = min(peers, key=lambda name: peers[name].median_ms)
         ratio = peers[quickest].median_ms / own.median_ms
         targets = [_target(ratio, LATENCY_MUST), _target(ratio, LATENCY_AIM)]
-        rows.append(["median latency, times lower", ENTRANTS[quickest].title, f"{ratio:.2f}", *targets])
+        shown = _by_round(ratio, [[sample.median_ms for sample in each.single] for each in (peers[quickest], own)])
+        rows.append(["median latency, times lower", ENTRANTS[quickest].title, shown, *targets])
     return rows
+
+
+def _by_round(ratio: float, rounds: list[list[float]]) -> str:
+    """The ratio of the medians, with the lowest and the highest that any one round had."""
+    ratios = [above / below for above, below in zip(*rounds, strict=False)]
+    return f"{ratio:.2f} ({min(ratios):.1f} to {max(ratios):.1f})"
 
 
 def _target(ratio: float, least: float) -> str:
@@ -78,9 +86,10 @@ def _beside_the_route_and_the_budget(own: Figures, route: Figures | None) -> Non
             f"at one connection, and {own.busy_rate / route.busy_rate:.1f} times the requests a second at "
             f"{own.workload.connections}."
         )
+    engine = own.server.engine()
     memory, weights = own.server.memory(), own.server.model.facts["weight_bytes"]
     say(
-        f"Default serrate (compiled engine: {own.server.engine().get('compiled', 'none')}) has a summed PSS of "
+        f"Default serrate (native: {engine['native']}; compiled: {engine['compiled']}) has a summed PSS of "
         f"{memory.alone / MB:,.0f} MB and a summed RSS of {memory.rss / MB:,.0f} MB. Its summed peak RSS is "
         f"{memory.peak_rss / MB:,.0f} MB, against {weights / MB:,.0f} MB of weights + {ALLOWANCE / MB:.0f} MB: "
         f"{verdict(memory.peak_rss <= weights + ALLOWANCE)}."

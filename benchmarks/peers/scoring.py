@@ -1,5 +1,6 @@
 """What every peer's worker does with a batch of bodies."""
 
+import gc
 import os
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -49,6 +50,8 @@ class SerrateEngine:
 class Scorer:
     def __init__(self) -> None:
         self._engine = Eager() if ENGINE == "eager" else SerrateEngine()
+        gc.freeze()  # as serrate does: or else collections walk all of torch's objects, in the middle of a batch
+        gc.set_threshold(20_000)
         Path.home().joinpath(f"{os.getpid()}.loaded").touch()  # the benchmark waits for one from each worker
 
     def answer(self, bodies: list[bytes]) -> list[bytes]:
