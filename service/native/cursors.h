@@ -92,7 +92,8 @@ public:
             const char* point = at_++;
             const Short fraction = short_digits();
             if (fraction.count && point - first < 8 && !at_exponent()) {  // all is exact but the one division
-                const double scale = SCALES[fraction.count], size = std::abs(whole.as_double()) * scale + fraction.value;
+                const double scale = SCALES[fraction.count];
+                const double size = std::abs(whole.as_double()) * scale + fraction.value;
                 return (minus ? -size : size) / scale;
             }
             at_ = point + 1;

@@ -91,7 +91,9 @@ WIDE void multiply_nonzeros(const Linear& layer, const uint64_t* masks, View x, 
                     const float* weights = block + i * STRIP;
                     asm("" : "+r"(weights));  // or the compiler works out each of the eight addresses from scratch
 #pragma GCC unroll 8
-                    for (size_t j = 0; j < SUMS; j++) sums[j] += own[i] * at(weights + j / 2 * strip_size + j % 2 * LANES);
+                    for (size_t j = 0; j < SUMS; j++) {
+                        sums[j] += own[i] * at(weights + j / 2 * strip_size + j % 2 * LANES);
+                    }
                 }
 #pragma GCC unroll 8
                 for (size_t j = 0; j < SUMS; j++) store(y[row] + first + j * LANES, sums[j], relu);
@@ -113,9 +115,11 @@ WIDE void multiply_the_quicker_way(const Linear& layer, View x, View y, size_t r
             count += __builtin_popcountll(mask);
         }
     }
-    const size_t panels = (layer.outputs + Linear::PANEL - 1) / Linear::PANEL, strips = (layer.outputs + STRIP - 1) / STRIP;
+    const size_t panels = (layer.outputs + Linear::PANEL - 1) / Linear::PANEL;
+    const size_t strips = (layer.outputs + STRIP - 1) / STRIP;
     // In cycles, as measured. Fewer than four rows can't keep a tile's multipliers busy.
-    const size_t skipping = panels * (4 * count + 40 * room.size()), plain = strips * layer.inputs * std::max<size_t>(rows, 4);
+    const size_t skipping = panels * (4 * count + 40 * room.size());
+    const size_t plain = strips * layer.inputs * std::max<size_t>(rows, 4);
     if (skipping < plain) {
         multiply_nonzeros(layer, masks, x, y, rows);
     } else {

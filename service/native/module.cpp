@@ -87,8 +87,8 @@ struct PyReader {
             dense[d] = *array;
         }
         return py::make_tuple(array_of(parsed.values), weights, array_of(parsed.lengths), array_of(parsed.features),
-                              array_of(parsed.index, {parsed.rows, reader.sparse}), dense, parsed.shared, parsed.outputs,
-                              parsed.packed, parsed.unsigned_ids);
+                              array_of(parsed.index, {parsed.rows, reader.sparse}), dense, parsed.shared,
+                              parsed.outputs, parsed.packed, parsed.unsigned_ids);
     }
 
     Reader reader;

@@ -209,7 +209,7 @@ private:
         auto& counts = out_.lengths;
         if (offsets) {
             expect(counts.size() > first && counts[first] == 0);
-            for (size_t i = first; i + 1 < counts.size(); i++) counts[i] = uint64_t(counts[i + 1]) - uint64_t(counts[i]);
+            for (size_t i = first; i + 1 < counts.size(); i++) counts[i] = uint64_t(counts[i + 1]) - counts[i];
             counts.pop_back();
         }
         for (size_t i = first; i < counts.size(); i++) expect(size_t(counts[i]) <= ids), ids -= counts[i];

@@ -36,6 +36,8 @@ GRAPHS = {
     "broadcast": lambda m, x, pooled: x[:, :, None] * pooled[0][:, None, ::5] - x[:, 2, None, None],
     "product": lambda m, x, pooled: pooled[0].view(-1, 3, 4) @ pooled[1].view(-1, 4, 3),
     "matrix": lambda m, x, pooled: (x @ m.bottom.weight.T).relu().chunk(2, 1)[1],
+    "addmm": lambda m, x, pooled: torch.addmm(m.scale, x, m.bottom.weight.T).relu(),
+    "normalized": lambda m, x, pooled: m.norm(x[:, :4]) + m.norm(pooled[0].view(-1, 4, 3)).sum(2),
     "unchanged": lambda m, x, pooled: {"x": x, "last": pooled[1][:, -1], "all": x.sum((1,))},
     "a layer read twice": lambda m, x, pooled: (hidden := m.bottom(x)).relu() + hidden + pooled[0],
     "a learned vector": lambda m, x, pooled: torch.cat([m.scale.expand(x.shape[0], -1), pooled[0]], 1),
@@ -53,7 +55,12 @@ def model_of(graph, mode="sum"):
     torch.manual_seed(0)
     tables = {name: nn.EmbeddingBag(IDS, WIDTH, mode=mode) for name in "ab"}
     top = nn.Sequential(nn.Linear(WIDTH + 3, 130), nn.ReLU(), nn.Linear(130, 70), nn.ReLU(), nn.Linear(70, 1))
-    return Model(forward, **tables, bottom=nn.Linear(5, WIDTH), top=top, scale=nn.Parameter(torch.randn(WIDTH)))
+    norm = nn.BatchNorm1d(4)
+    for numbers in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        nn.init.uniform_(numbers, 0.5, 2)
+    return Model(
+        forward, **tables, norm=norm, bottom=nn.Linear(5, WIDTH), top=top, scale=nn.Parameter(torch.randn(WIDTH))
+    )
 
 
 def request(count, seed=0, shared=()):

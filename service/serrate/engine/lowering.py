@@ -28,6 +28,7 @@ _MOVE_NAMES = (
 _MOVES = {getattr(aten, name) for name in _MOVE_NAMES.split()}
 _JOINS = (aten.cat, aten.concat, aten.stack)
 _ON_SIZES = (operator.getitem, operator.add, operator.mul, operator.floordiv)
+_LAYERS = (aten.linear.default, aten.addmm.default)
 _RELUS = (aten.relu.default, aten.relu_.default)
 _UNARY = {aten.sigmoid.default: "sigmoid", aten.tanh.default: "tanh", **dict.fromkeys(_RELUS, "relu")}
 _BINARY = {aten.add.Tensor: "add", aten.sub.Tensor: "sub", aten.mul.Tensor: "mul", aten.div.Tensor: "div"}
@@ -111,24 +112,35 @@ class _Lowering:
                 both = torch.broadcast_tensors(self._codes(a), self._codes(b))
                 return self.writer.apply(_BINARY[target], *(self.of_a_row(_Cells(codes)) for codes in both))
             case aten.linear.default, (x, weight, *bias):
-                return self._linear(
-                    self.of_a_row(x), _numbers(weight), bias[0] if bias else None, _takes_its_relu(node)
-                )
+                return self._linear(node, x, _numbers(weight), *bias)
+            case aten.addmm.default, (bias, x, weight):
+                return self._linear(node, x, _numbers(weight).T, bias)
             case aten.matmul.default | aten.mm.default, (x, Tensor() as weight):
-                return self._linear(self.of_a_row(x), _numbers(weight).T, None, False)
+                return self._linear(node, x, _numbers(weight).T)
             case aten.matmul.default | aten.bmm.default, (a, b):
                 left, right = self.of_a_row(a), self.of_a_row(b)
                 if left.ndim == right.ndim == 2:
                     return self.writer.dots(left, right.T)
+            case aten.batch_norm.default, (x, weight, bias, mean, variance, False, _, epsilon, _):
+                return self._batch_norm(self.of_a_row(x), weight, bias, mean, variance, epsilon)
             case aten.sum.dim_IntList, (x, [*dimensions], *keep) if dimensions:
                 return self._sum(self.of_a_row(x), dimensions, any(keep))
         raise Unsupported
 
-    def _linear(self, x: Places, weight: Array, bias: Any, relu: bool) -> Places:
-        if weight.ndim != 2 or x.shape[-1:] != (x.size,):
+    def _linear(self, node: fx.Node, value: Any, weight: Array, bias: Any = None) -> Places:
+        x, added = self.of_a_row(value), np.zeros(1, np.float32) if bias is None else _numbers(bias)
+        if weight.ndim != 2 or added.ndim > 1 or x.shape[-1:] != (x.size,):
             raise Unsupported
-        added = np.zeros(1, np.float32) if bias is None else _numbers(bias)
-        return self.writer.linear(x, weight, np.broadcast_to(added, len(weight)), relu).reshape(*x.shape[:-1], -1)
+        y = self.writer.linear(x, weight, np.broadcast_to(added, len(weight)), _takes_its_relu(node))
+        return y.reshape(*x.shape[:-1], -1)
+
+    def _batch_norm(self, x: Places, weight: Any, bias: Any, mean: Any, variance: Any, epsilon: float) -> Places:
+        """With its statistics fixed, it folds into one product and one sum."""
+        scale = (1 if weight is None else _numbers(weight)) / np.sqrt(_numbers(variance) + epsilon)
+        shift = (0 if bias is None else _numbers(bias)) - _numbers(mean) * scale
+        for operation, by_channel in (("mul", scale), ("add", shift)):
+            x = self.writer.apply(operation, x, self.writer.constant(np.broadcast_to(by_channel, x.shape[::-1]).T))
+        return x
 
     def _sum(self, x: Places, dimensions: Sequence[int], keep: bool) -> Places:
         axes = [dimension % (x.ndim + 1) - 1 for dimension in dimensions]
@@ -165,7 +177,7 @@ class _Lowering:
 
 def _takes_its_relu(node: fx.Node) -> bool:
     """A linear layer that only a ReLU reads does both in one step."""
-    return node.target is aten.linear.default and [user.target in _RELUS for user in node.users] == [True]
+    return node.target in _LAYERS and [user.target in _RELUS for user in node.users] == [True]
 
 
 def _numbers(constant: Any) -> Array:
