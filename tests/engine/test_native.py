@@ -125,6 +125,8 @@ def test_a_step_that_reads_only_shared_features_runs_once_for_each_request(tmp_p
         (lambda m, x, pooled: torch.add(*pooled, alpha=2), "no kernel for this use of aten.add"),
         (lambda m, x, pooled: pooled[0].double(), "no kernel for this use of aten.to"),
         (lambda m, x, pooled: m.bottom(x[:, None].expand(-1, 2, -1)), "no kernel for this use of aten.linear"),
+        (lambda m, x, pooled: torch.cat([pooled[0][:300], pooled[1][300:]]), "picks some of the rows"),
+        (lambda m, x, pooled: pooled[0] * m.scale.narrow(0, x.shape[0] // 300, 1), "size of the batch as a number"),
         (lambda m, x, pooled: pooled[0] - pooled[0].sum(0), "lets rows see each other"),
     ],
 )
@@ -132,7 +134,7 @@ def test_a_graph_that_it_cant_run_stays_with_torch_and_the_report_says_why(tmp_p
     loaded = exported(tmp_path, model := model_of(graph))
     assert loaded.engine is loaded.eager
     assert reason in loaded.report.native
-    assert_close(score(loaded, request(5)[0])[0]["output"], model(**request(5)[1]))
+    assert_close(score(loaded, request(700)[0])[0]["output"], model(**request(700)[1]), 1e-4)
 
 
 def test_an_infinite_weight_stays_with_torch_where_zero_times_it_is_nan(tmp_path):

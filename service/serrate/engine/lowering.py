@@ -2,6 +2,9 @@
 
 The graph runs once, on tensors that hold not numbers but the places where the numbers will be. So torch itself carries
 out every operator that only moves them, such as `cat` or `transpose`, and the few that compute each write a step.
+
+That one run must hold for a batch of any size. So every tensor has to keep the rows as its first dimension, no operator
+may pick among them, and their number may only be the first size of a shape.
 """
 
 import math
@@ -14,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
+from serrate.engine.private import parameters
 from serrate.engine.program import Program
 from serrate.engine.steps import Places, StepWriter, Unsupported
 from serrate.rows import Array
@@ -21,17 +25,25 @@ from serrate.signature import Signature
 
 aten = torch.ops.aten
 
-_MOVE_NAMES = (
-    "_unsafe_view alias cat chunk clone concat contiguous detach expand flatten index index_select narrow permute "
-    "reshape select slice split split_with_sizes squeeze stack sym_size transpose unbind unflatten unsqueeze view"
-)
-_MOVES = {getattr(aten, name) for name in _MOVE_NAMES.split()}
+_SHAPING = (aten.reshape, aten.view, aten._unsafe_view, aten.expand)
 _JOINS = (aten.cat, aten.concat, aten.stack)
-_ON_SIZES = (operator.getitem, operator.add, operator.mul, operator.floordiv)
+_PICKS = (
+    aten.slice,
+    aten.narrow,
+    aten.select,
+    aten.index_select,
+    aten.split,
+    aten.split_with_sizes,
+    aten.chunk,
+    aten.unbind,
+)
+_OTHERS = "alias clone contiguous detach flatten index permute squeeze transpose unflatten unsqueeze"
+_MOVES = {*_SHAPING, *_JOINS, *_PICKS, *(getattr(aten, name) for name in _OTHERS.split())}
 _LAYERS = (aten.linear.default, aten.addmm.default)
 _RELUS = (aten.relu.default, aten.relu_.default)
 _UNARY = {aten.sigmoid.default: "sigmoid", aten.tanh.default: "tanh", **dict.fromkeys(_RELUS, "relu")}
 _BINARY = {aten.add.Tensor: "add", aten.sub.Tensor: "sub", aten.mul.Tensor: "mul", aten.div.Tensor: "div"}
+_BATCH = object()  # stands for the number of rows
 _ROW_BITS = 16
 _ANY_ROW = (1 << _ROW_BITS) - 1
 
@@ -84,11 +96,18 @@ class _Lowering:
         return [self._for_all_rows(places) for places in pooled + fed]
 
     def call(self, node: fx.Node, args: Any) -> Any:
-        target = node.target
-        if getattr(target, "overloadpacket", None) in _MOVES or target in _ON_SIZES:
+        packet = getattr(node.target, "overloadpacket", None)
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        if node.target is aten.sym_size.int and isinstance(args[0], _Cells):
+            return args[0].codes.shape[args[1]] if args[1] % args[0].codes.ndim else _BATCH
+        if packet in _SHAPING and isinstance(args[1], list) and args[1][:1] == [_BATCH]:
+            args = (args[0], [self._rows, *args[1][1:]], *args[2:])
+        if any(leaf is _BATCH for arg in args for leaf in (arg if isinstance(arg, list) else [arg])):
+            raise Unsupported("it uses the size of the batch as a number")
+        if packet in _MOVES:
             return self._move(node, args)
-        # A size would be taken for a constant, though it changes with the batch.
-        if node.kwargs or any(isinstance(a, fx.Node) and type(b) is int for a, b in zip(node.args, args, strict=True)):
+        if node.kwargs:
             raise Unsupported
         return self._for_all_rows(self._compute(node, args))
 
@@ -155,13 +174,16 @@ class _Lowering:
         target: Any = node.target
         if any(isinstance(arg, torch.dtype | fx.Node) for arg in (*rest, *node.kwargs.values())):
             raise Unsupported
-        if target in _ON_SIZES or (isinstance(first, Tensor) and target is not aten.expand.default):
+        if isinstance(first, Tensor) and target is not aten.expand.default:
             return target(*args, **node.kwargs)
         codes = list(map(self._codes, first)) if target.overloadpacket in _JOINS else self._codes(first)
+        if _picks_rows(target, args, node.kwargs):
+            raise Unsupported("it picks some of the rows")
         moved = target(codes, *rest, **node.kwargs)
-        if isinstance(moved, list | tuple):
-            return list(map(_Cells, moved))
-        return _Cells(moved) if isinstance(moved, Tensor) else moved
+        parts = [_Cells(part) for part in ([moved] if isinstance(moved, Tensor) else moved)]
+        for part in parts:
+            self.of_a_row(part)
+        return parts[0] if isinstance(moved, Tensor) else parts
 
     def _codes(self, value: Any) -> Tensor:
         if isinstance(value, _Cells):
@@ -173,6 +195,13 @@ class _Lowering:
 
     def _for_all_rows(self, places: Places) -> _Cells:
         return _Cells(torch.from_numpy(np.add.outer(np.arange(self._rows), places << _ROW_BITS)))
+
+
+def _picks_rows(target: Any, args: Any, kwargs: Any) -> bool:
+    if target.overloadpacket not in _PICKS:
+        return target.overloadpacket is aten.index and args[1][0] is not None
+    given = dict(zip([each.name for each in parameters(target)], args, strict=False), **kwargs)
+    return not given.get("dim", 0) % args[0].codes.ndim
 
 
 def _takes_its_relu(node: fx.Node) -> bool:
