@@ -66,5 +66,6 @@ def test_it_runs_for_every_row_if_any_request_varies_one_of_its_features(served,
 
 def test_a_tower_that_disagrees_never_gives_a_score():
     tower = Tower(lambda x, firsts, owners: [x + 1], lambda x: [x])
-    assert tower(torch.zeros(2), torch.tensor([0]), torch.tensor([0, 0]))[0].tolist() == [0, 0]
+    for _ in range(5):
+        assert tower(torch.zeros(2), torch.tensor([0]), torch.tensor([0, 0]))[0].tolist() == [0, 0]
     assert not tower.sound

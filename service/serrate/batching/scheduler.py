@@ -118,7 +118,8 @@ class Scheduler:
             self._queue.withdraw(job)
             raise
         scores = concatenate([job.scores[first] for first in sorted(job.scores)])
-        return Scored(scores, perf_counter() - start - job.collate - job.run, job.collate, job.run)
+        waited = max(0.0, perf_counter() - start - job.collate - job.run)  # pieces that overlap may add up to more
+        return Scored(scores, waited, job.collate, job.run)
 
     def close(self) -> None:
         self._runner.close()

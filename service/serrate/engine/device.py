@@ -39,7 +39,8 @@ class Staging:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._api = device, torch.get_device_module(device)
-        self._stream = self._api.Stream(device)
+        # Streams come from a small pool for each priority, and one of the usual kind may be recording a CUDA graph.
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else self._api.Stream()
         self._buffer = torch.empty(0, dtype=torch.uint8)
         self._copied = self._api.Event()
 

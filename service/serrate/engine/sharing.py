@@ -36,6 +36,8 @@ class Tower:
         self.sound = True
 
     def __call__(self, *inputs: Any) -> Sequence[Tensor]:
+        if not self.sound:  # this batch was prepared while the one before it found that out
+            return self._plain(*inputs[:-2])
         alone = len(inputs[-2]) == 1
         if not self._checks_due[alone]:
             return self._function(*inputs)
