@@ -181,11 +181,13 @@ private:
             else packed_field(key, packed);
         });
         if (values || counts || weights) {
+            expect(out_.lengths.size() - first_bag <= model_.most_rows + 1);
             expect(values && counts && !packed.dtype && !packed.data && !packed.shape);
             expect(!weights || (model_.features[f].weighted && out_.weights.size() == out_.values.size()));
             check_lengths(first_bag, out_.values.size() - first_id, offsets);
         } else {
             packed_ids(packed);
+            expect(out_.values.size() - first_id <= model_.most_rows);
             out_.lengths.resize(first_bag + out_.values.size() - first_id, 1);
         }
         end_bags(f);

@@ -123,3 +123,21 @@ def test_a_body_may_follow_its_head_soon_or_late(servers, pause):
             connection.sendall(request[-20:])
             (_, _, body), _ = read(connection)
             assert json.loads(body)["outputs"]["score"] == [5009]
+
+
+def test_a_length_may_have_any_number_of_leading_zeros(servers):
+    request = on_the_wire(*REQUESTS[1]).replace(b"content-length: ", b"content-length: " + b"0" * 5000)
+    for server in servers:
+        with socket.create_connection(("127.0.0.1", server.port), 60) as connection:
+            connection.sendall(request)
+            (_, _, body), _ = read(connection)
+        assert json.loads(body)["outputs"]["score"] == [5009]
+
+
+def test_callers_with_other_headers_dont_get_a_batch_each_once_the_lanes_time_is_up(tmp_path):
+    requests = [("/predict", {"accept": f"*/*; n={n}"}, row(n)) for n in range(200)]
+    with gated(tmp_path, "--inline-ms", 1e5, "--target-ms", 50) as server:
+        found = answers(server, requests)
+        batches = server.metric("serrate_batch_requests_count") - len(requests)  # less each connection's first
+    assert {status for (status, _, _), _ in found} <= {200, 429}
+    assert batches < 100

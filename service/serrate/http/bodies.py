@@ -15,6 +15,11 @@ INLINE_GZIP_BYTES = 2048  # gzip grows a thousandfold at most
 UNCOUNTED_BYTES = 16 * 1024  # the limit on waiting requests bounds these
 
 
+def declared_size(headers: dict[bytes, bytes]) -> int:
+    """The HTTP parser has checked it, but allows more leading zeros than `int` does."""
+    return int(headers.get(b"content-length", b"").strip().lstrip(b"0") or 0)
+
+
 class Bodies:
     """Half of the budget is for whoever comes first. The other is kept in equal parts for each model."""
 
@@ -29,7 +34,7 @@ class Bodies:
         Bytes count as they arrive, so a caller can't reserve memory by announcing a body that it never sends.
         """
         limit, chunks, size, more = self._limit, [], 0, True
-        declared = int(headers.get(b"content-length", 0))  # the HTTP parser has checked it
+        declared = declared_size(headers)
         while more and max(size, declared) <= limit:
             message = await receive()
             if message["type"] == "http.disconnect":

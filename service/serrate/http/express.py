@@ -12,6 +12,7 @@ from time import perf_counter
 
 from serrate.config import Layout, Settings
 from serrate.errors import RequestError
+from serrate.http.bodies import declared_size
 from serrate.http.exchange import Exchange
 from serrate.http.keys import Keys
 from serrate.http.predict import ROUTE, printable_id
@@ -43,9 +44,10 @@ class Express:
     def may_take(self, exchange: Exchange) -> bool:
         """By its head alone."""
         headers = exchange.by_name
-        size = int(headers.get(b"content-length", 0))  # the HTTP parser has checked it
-        fits = 0 < size <= self._most_bytes and self._bytes + size <= MOST_BYTES
-        return self._open and fits and exchange.method == b"POST" and _NOT_EXPRESS.isdisjoint(headers)
+        if not self._open or exchange.method != b"POST" or not _NOT_EXPRESS.isdisjoint(headers):
+            return False
+        size = declared_size(headers)
+        return 0 < size <= self._most_bytes and self._bytes + size <= MOST_BYTES and self._keys.admit(headers)
 
     def add(self, exchange: Exchange, then: Callable[[], None]) -> None:
         """The request is whole."""
@@ -55,28 +57,28 @@ class Express:
         self._bytes += exchange.unread
 
     def _run(self) -> None:
-        until, alike = perf_counter() + self._seconds, defaultdict(list)
-        for waiting in self._waiting:
-            get = waiting[0].by_name.get
-            kind = waiting[0].url, get(b"content-type"), get(b"accept"), get(b"authorization"), get(b"x-api-key")
-            alike[kind].append(waiting)
         everybody, self._waiting, self._bytes = self._waiting, [], 0
+        until, alike = perf_counter() + self._seconds, defaultdict(list)
+        for exchange, then in everybody:
+            headers = exchange.by_name
+            alike[exchange.url, headers.get(b"content-type"), headers.get(b"accept")].append((exchange, then))
         try:
-            for group in alike.values():
+            for (url, *_), group in alike.items():
                 with suppress(RequestError):
-                    if model := self._model_for(group[0][0]):
+                    if model := self._model_for(url):
                         self._answer(model, group, until)
+                if perf_counter() > until:
+                    break
         finally:
             for exchange, then in everybody:
                 if not exchange.answered:
                     then()
 
-    def _model_for(self, exchange: Exchange) -> Model | None:
-        path = exchange.url.decode("latin-1")
+    def _model_for(self, url: bytes) -> Model | None:
+        path = url.decode("latin-1")
         route = ROUTE.fullmatch(path)
         if not route or "%" in path or "?" in path or "#" in path:
             return None
-        self._keys.require(path, exchange.by_name)
         model = self._catalogue.resolve(*route.groups())
         # Each request that is passed over draws its version again, which would favour the one that is seldom busy.
         return model if route[2] or self._catalogue.share_of(model) == 1 else None

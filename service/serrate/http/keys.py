@@ -28,11 +28,14 @@ class Keys:
     def __init__(self, keys: tuple[str, ...]) -> None:
         self._digests = [hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in keys]
 
-    def require(self, path: str, headers: dict[bytes, bytes]) -> None:
-        if not self._digests or path in OPEN_ROUTES:
-            return
+    def admit(self, headers: dict[bytes, bytes]) -> bool:
+        if not self._digests:
+            return True
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         given = headers.get(b"x-api-key") or (token if scheme.lower() == b"bearer" else b"")
         digest = hashlib.sha256(given.strip()).digest()
-        if not sum(hmac.compare_digest(digest, known) for known in self._digests):
+        return bool(sum(hmac.compare_digest(digest, known) for known in self._digests))
+
+    def require(self, path: str, headers: dict[bytes, bytes]) -> None:
+        if path not in OPEN_ROUTES and not self.admit(headers):
             raise Unauthorized("send a valid API key as 'Authorization: Bearer KEY' or as 'X-API-Key: KEY'")
