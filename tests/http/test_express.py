@@ -136,7 +136,7 @@ def test_a_length_may_have_any_number_of_leading_zeros(servers):
 
 def test_callers_with_other_headers_dont_get_a_batch_each_once_the_lanes_time_is_up(tmp_path):
     requests = [("/predict", {"accept": f"*/*; n={n}"}, row(n)) for n in range(200)]
-    with gated(tmp_path, "--inline-ms", 1e5, "--target-ms", 50) as server:
+    with gated(tmp_path, "--inline-ms", 1e5, "--target-ms", 10) as server:
         found = answers(server, requests)
         batches = server.metric("serrate_batch_requests_count") - len(requests)  # less each connection's first
     assert {status for (status, _, _), _ in found} <= {200, 429}

@@ -23,7 +23,9 @@ from serrate.serving.model import INLINE_BODY_BYTES, Model
 from serrate.wire.media import request_encoding, response_encoding
 
 MOST_BYTES = 1 << 20  # in one turn
-SHARE_OF_TARGET = 0.02  # after so much of the latency target, the rest of a turn's requests queue
+SHARE_OF_TARGET = 0.1
+"""After so much of the latency target, the rest of a turn's requests queue. The queue is slower, and keeps the lane
+shut until it is empty, so the lane must be able to work off a short stall by itself."""
 
 _NOT_EXPRESS = frozenset([b"x-timeout-ms", b"content-encoding", b"expect", b"transfer-encoding"])
 
