@@ -1,5 +1,6 @@
 """Recording and replaying, through real servers."""
 
+import gc
 import importlib
 import json
 import shutil
@@ -111,6 +112,14 @@ def test_a_search_fails_where_no_rate_holds_or_the_requests_are_wrong(access, tm
     (file := tmp_path / "rows.jsonl").write_text('{"histroy": [1]}')
     with pytest.raises(ConfigError, match="whatever the rate, with unknown_feature"):
         replay(*search, "--file", file)
+
+
+@pytest.mark.slow
+def test_a_run_that_ends_amid_handshakes_leaves_no_socket_open(access):
+    """An unclosed one warns as it is collected, and warnings are errors."""
+    for _ in range(40):
+        assert results(*access, "--rate", 4000, "--seconds", 0.03)["scored"]
+    gc.collect()
 
 
 @pytest.mark.slow

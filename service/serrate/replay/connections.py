@@ -41,6 +41,8 @@ class Pool:
         self._idle: list[_Connection] = []
         self._opening: set[asyncio.Task[None]] = set()
         self._waiting: deque[tuple[float, bytes]] = deque()
+        self.made: set[_Connection] = set()
+        """Also those whose opening was cancelled at the last moment, which TLS would take its time to close."""
         self.held_back = 0
         """Requests that had to wait because every allowed connection was busy."""
 
@@ -67,7 +69,7 @@ class Pool:
         for task in self._opening:
             task.cancel()
         await asyncio.gather(*self._opening, return_exceptions=True)
-        for connection in list(self._open):
+        for connection in list(self.made):
             self.drop(connection, LOST)
         await asyncio.sleep(0)  # transports close their sockets on the loop's next turn
 
@@ -125,8 +127,10 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self._pool.made.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._pool.made.discard(self)
         self._pool.drop(self, LOST)
 
     def data_received(self, data: bytes) -> None:
