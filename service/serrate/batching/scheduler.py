@@ -36,6 +36,11 @@ class Scored(NamedTuple):
     collate: float
     run: float
 
+    @classmethod
+    def since(cls, start: float, scores: Scores, collate: float, run: float) -> "Scored":
+        """The rest of the time was spent in the queue. Pieces that overlap may add up to more than all of it."""
+        return cls(scores, max(0.0, perf_counter() - start - collate - run), collate, run)
+
 
 @dataclass(slots=True, eq=False)
 class _Job:
@@ -83,12 +88,12 @@ class Scheduler:
 
     @property
     def free(self) -> bool:
-        """Whether a request would run at once."""
-        return not (self._step_due or self._threaded or self.fault)
+        """Whether `score_now` may run anything: the engine is idle, and only rows and ids bound a batch."""
+        return not (self._step_due or self._threaded or self.fault or self._budget.alone or self._budget.ceilings)
 
     def score_now(self, requests: Sequence[Rows]) -> Ran | None:
         """Runs as many of the first `requests` as make one quick batch. None if it can't; `score` then says why."""
-        if not self.free or self._budget.alone or self._budget.ceilings:
+        if not self.free:
             return None
         self._keep_current(perf_counter())
         rows = list(accumulate([len(each.index) for each in requests]))
@@ -118,8 +123,7 @@ class Scheduler:
             self._queue.withdraw(job)
             raise
         scores = concatenate([job.scores[first] for first in sorted(job.scores)])
-        waited = max(0.0, perf_counter() - start - job.collate - job.run)  # pieces that overlap may add up to more
-        return Scored(scores, waited, job.collate, job.run)
+        return Scored.since(start, scores, job.collate, job.run)
 
     def close(self) -> None:
         self._runner.close()

@@ -56,13 +56,11 @@ class Exchange:
         self.unread += len(chunk)
         if self.unread > MOST_UNREAD_BYTES:
             self._transport.pause_reading()
-        if self._waiter:
-            self._wake()
+        self._wake()
 
     def finish(self) -> None:
         self.complete = True
-        if self._waiter:
-            self._wake()
+        self._wake()
 
     @property
     def body(self) -> bytes:

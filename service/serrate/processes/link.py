@@ -171,7 +171,7 @@ class _Remote:
             raise answer
         columns, _, collate, run = answer
         scores = {name: Column(_unpack(values), _unpack(lengths)) for name, values, lengths in columns}
-        return Scored(scores, max(0.0, perf_counter() - start - collate - run), collate, run)
+        return Scored.since(start, scores, collate, run)
 
     def close(self) -> None:
         self._link.channel.send(("release", self._key))
