@@ -73,6 +73,10 @@ class Shapes:
     rows_independent: bool = True
     """False where a row's score depends on the others: requests then run alone, unpadded and unsplit."""
 
+    def nearest(self, rows: int) -> int:
+        """The batch size nearest to `rows` that the model takes."""
+        return max(self.min_rows, min(rows, self.max_rows or rows))
+
 
 @dataclass(frozen=True)
 class Signature:

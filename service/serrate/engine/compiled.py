@@ -29,7 +29,7 @@ def library_path(program: Program, signature: Signature, device: torch.device, c
 def build_library(program: Program, signature: Signature, device: torch.device, path: Path) -> None:
     """Takes about a minute, and a C++ compiler."""
     least, most = signature.shapes.min_rows, signature.shapes.max_rows
-    inputs = (*program.constants_on(device), *program.blank_inputs(signature, max(least, min(32, most or 32)), device))
+    inputs = (*program.constants_on(device), *program.blank_inputs(signature, signature.shapes.nearest(32), device))
     fixed = most is not None and most <= max(least, 2)
     rows = None if fixed else {0: torch.export.Dim("rows", min=max(least, 2), max=most)}
     if fixed and least != most:

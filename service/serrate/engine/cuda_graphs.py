@@ -22,7 +22,7 @@ _BUCKETS = (1, 8, 32, 128, 512, 2048)
 
 
 def buckets_for(shapes: Shapes) -> list[int]:
-    return sorted({max(shapes.min_rows, min(rows, shapes.max_rows or rows)) for rows in _BUCKETS})
+    return sorted({shapes.nearest(rows) for rows in _BUCKETS})
 
 
 class Replay:

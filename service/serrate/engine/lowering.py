@@ -60,8 +60,7 @@ def lower(program: Program, signature: Signature) -> tuple[StepWriter, list[tupl
 
     Raises `Unsupported`.
     """
-    shapes = signature.shapes
-    rows = max(shapes.min_rows, min(3, shapes.max_rows or 3))
+    rows = signature.shapes.nearest(3)
     if rows >= _ANY_ROW:
         raise Unsupported(f"it takes no fewer than {rows} rows")
     lowering = _Lowering(rows)

@@ -22,7 +22,6 @@ from serrate.engine.tables import default_cache_dir
 from serrate.errors import LoadError
 from serrate.loading.load import NOT_BY_ROW, Loaded
 from serrate.loading.racing import race
-from serrate.loading.samples import row_count
 from serrate.resources import usable_memory
 
 log = logging.getLogger(__name__)
@@ -104,7 +103,7 @@ class Compilation:
             return "no: the model has been unloaded"
         function = load_library(self.path, self._device)
         eager, compiled = engine.using(engine.function), engine.using(function)
-        counts = sorted({row_count(self._probe.signature, 3 << power >> 1) for power in range(10)})
+        counts = sorted({self._probe.signature.shapes.nearest(3 << power >> 1) for power in range(10)})
         samples = [self._probe.sample(count, longest=2, positive=True) for count in counts]
         if not self._probe.agree(eager, compiled, samples) or not self._probe.agree(eager, compiled):
             raise LoadError("the compiled graph gave other scores")

@@ -12,7 +12,7 @@ from serrate.engine import Engine
 from serrate.engine.program import Program
 from serrate.errors import IdOutOfRange, LoadError
 from serrate.loading.guards import checked_positions
-from serrate.loading.samples import fitted, row_count, sample_lengths, sample_rows
+from serrate.loading.samples import fitted, sample_lengths, sample_rows
 from serrate.rows import Ints
 from serrate.signature import Signature
 
@@ -84,7 +84,7 @@ class _Trials:
 
     def varied(self, features: Iterable[int], together: bool = False) -> Ints:
         """Random lengths for `features`, and one id for the others."""
-        lengths = np.ones((row_count(self.signature, 7), len(self.signature.sparse)), np.int64)
+        lengths = np.ones((self.signature.shapes.nearest(7), len(self.signature.sparse)), np.int64)
         if chosen := list(features):
             random = sample_lengths(self.signature, self._rng, 7)
             lengths[:, chosen] = random[:, chosen[:1] if together else chosen]

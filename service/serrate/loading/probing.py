@@ -9,7 +9,7 @@ import numpy as np
 from serrate.batching.collate import collate, row_capacity
 from serrate.engine import Engine
 from serrate.errors import LoadError
-from serrate.loading.samples import fitted, row_count, sample_lengths, sample_rows
+from serrate.loading.samples import fitted, sample_lengths, sample_rows
 from serrate.rows import Column, Ints, Rows, Scores, join, offsets_of, ranges
 from serrate.signature import Signature
 
@@ -105,7 +105,7 @@ class Probe:
         return replace(rows, values=np.where(sizes > 10 * _STRETCH, near, rows.values))
 
     def _smallest(self, signature: Signature) -> Iterator[Rows]:
-        shape = (row_count(signature, 1), len(signature.sparse))
+        shape = (signature.shapes.nearest(1), len(signature.sparse))
         layouts = [np.ones(shape, np.int64)]
         if not self._one_id_each:
             layouts += [np.zeros(shape, np.int64), np.eye(*shape, dtype=np.int64), 3 * layouts[0]]

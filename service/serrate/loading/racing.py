@@ -14,7 +14,6 @@ from serrate.engine.native import NativeEngine
 from serrate.engine.program import Program
 from serrate.engine.steps import Unsupported
 from serrate.loading.probing import Probe
-from serrate.loading.samples import row_count
 from serrate.rows import Rows
 
 _SIZES = (1, 8, 64, 256)
@@ -26,9 +25,8 @@ def with_native(eager: EagerEngine, program: Program, probe: Probe) -> tuple[Eng
     signature = probe.signature
     if extension.MISSING:
         return eager, f"no: {extension.MISSING}"
-    samples = [
-        probe.sample(count, longest=2, positive=True) for count in sorted({row_count(signature, n) for n in _SIZES})
-    ]
+    counts = sorted({signature.shapes.nearest(size) for size in _SIZES})
+    samples = [probe.sample(count, longest=2, positive=True) for count in counts]
     try:
         native = NativeEngine(program, signature)
         if not probe.agree(eager, native, [*probe.samples(), *samples]):

@@ -6,15 +6,9 @@ from serrate.rows import Ints, Rows, with_lengths
 from serrate.signature import Signature
 
 
-def row_count(signature: Signature, wanted: int) -> int:
-    """The batch size nearest to `wanted` that the model takes."""
-    shapes = signature.shapes
-    return max(shapes.min_rows, min(wanted, shapes.max_rows or wanted))
-
-
 def sample_lengths(signature: Signature, rng: np.random.Generator, rows: int, longest: int = 4) -> Ints:
     """(rows, features), for a batch near that size."""
-    return fitted(signature, rng, rng.integers(0, longest + 1, (row_count(signature, rows), len(signature.sparse))))
+    return fitted(signature, rng, rng.integers(0, longest + 1, (signature.shapes.nearest(rows), len(signature.sparse))))
 
 
 def fitted(signature: Signature, rng: np.random.Generator, lengths: Ints) -> Ints:

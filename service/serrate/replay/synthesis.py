@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from serrate.loading.samples import fitted, row_count
+from serrate.loading.samples import fitted
 from serrate.profile import Dense, Kind, Profile, Sizes, Sparse
 from serrate.replay.skew import SkewedIds, solve
 from serrate.rows import Array, Ints, Rows, offsets_of
@@ -78,7 +78,7 @@ class Synthesizer:
         least_ids = sum(feature.min_length for feature in signature.sparse)
         most = min(max(HARMLESS_CELLS, limits.max_ids) // max(1, cells), limits.max_ids // max(1, least_ids))
         wanted = min(wanted, limits.max_rows, max(1, most))
-        return wanted if signature.shapes.rows_independent else row_count(signature, wanted)
+        return wanted if signature.shapes.rows_independent else signature.shapes.nearest(wanted)
 
     def _fit(self, lengths: Ints) -> Ints:
         signature, shapes, most = self._bounded, self._signature.shapes, self._limits.max_ids
