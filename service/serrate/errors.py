@@ -71,3 +71,15 @@ class NotReady(RequestError):
 
 class DeadlineExceeded(RequestError):
     code = "deadline_exceeded"
+
+
+def drop_traceback(error: BaseException) -> None:
+    """Cut a handled error loose from its traceback and its causes.
+
+    A frame that can reach its own error, through a variable or a future, is in a cycle. That would keep the request's
+    body and rows in memory until the next full collection, and those are rare.
+    """
+    causes = error.__cause__, error.__context__
+    error.__traceback__ = error.__cause__ = error.__context__ = None
+    for cause in filter(None, causes):
+        drop_traceback(cause)

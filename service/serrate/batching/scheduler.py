@@ -16,7 +16,7 @@ from serrate.batching.policy import Queue, Turn
 from serrate.batching.runner import OnBatch, Ran, Runner
 from serrate.config import Settings
 from serrate.engine import DeviceLost, Engine
-from serrate.errors import DeadlineExceeded, ModelError, NotReady, RequestError, TooLarge
+from serrate.errors import DeadlineExceeded, ModelError, NotReady, RequestError, TooLarge, drop_traceback
 from serrate.rows import Rows, Scores, no_scores
 from serrate.signature import Signature
 
@@ -210,6 +210,7 @@ class Scheduler:
 
     def _blame(self, turn: Turn[_Job], error: Exception) -> None:
         """A lost device fails everybody. Otherwise the requests run again apart, and only the culprit fails."""
+        drop_traceback(error)
         if isinstance(error, DeviceLost):
             self.fault = f"the engine is lost, and needs a restart: {_first_line(error)}"
             log.error("%s", self.fault)

@@ -9,7 +9,7 @@ import msgspec
 from serrate.batching.pieces import Budget
 from serrate.cli.lines import Line, is_row
 from serrate.config import Settings
-from serrate.errors import RequestError, TooLarge
+from serrate.errors import RequestError, TooLarge, drop_traceback
 from serrate.serving.model import Model
 from serrate.wire.encode import encodable, plain_outputs
 from serrate.wire.request import Encoding, Request
@@ -97,6 +97,7 @@ class Answerer:
 
     async def _blame(self, job: Job, error: RequestError) -> bytes:
         """Joined lines are halved until the bad ones stand alone."""
+        drop_traceback(error)
         if half := len(job.lines) // 2:
             return await self.answer([self._joined(job.lines[:half]), self._joined(job.lines[half:])])
         self.failures += 1

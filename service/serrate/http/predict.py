@@ -11,7 +11,7 @@ from time import perf_counter
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serrate.config import Settings
-from serrate.errors import DeadlineExceeded, InvalidRequest, RequestError
+from serrate.errors import DeadlineExceeded, InvalidRequest, RequestError, drop_traceback
 from serrate.http.bodies import Bodies
 from serrate.http.keys import Keys
 from serrate.http.open_inference import INFER_ROUTE, infer
@@ -87,6 +87,7 @@ class PredictRoutes:
             raise
         except Exception as caught:
             error = _as_request_error(caught, headers)
+            drop_traceback(caught)
             status, code = STATUS[error.code], error.code
             return error_reply(error, headers.get(b"accept"))
         finally:

@@ -19,7 +19,7 @@ import numpy as np
 from serrate.batching.runner import Ran
 from serrate.batching.scheduler import Scored
 from serrate.config import Settings
-from serrate.errors import ModelError, NotReady, RequestError
+from serrate.errors import ModelError, NotReady, RequestError, drop_traceback
 from serrate.processes.channel import Channel
 from serrate.rows import Array, Column, Rows
 from serrate.serving.catalogue import Catalogue, Problem
@@ -76,6 +76,7 @@ class EngineEnd:
             scores, *seconds = await model.scheduler.score(rows, deadline)  # `perf_counter` is one clock for the host
             answer = [(name, _pack(values), _pack(lengths)) for name, (values, lengths) in scores.items()], *seconds
         except RequestError as error:
+            drop_traceback(error)
             answer = error
         except Exception as error:  # unanswered, the caller would wait for ever
             answer = ModelError(f"the engine failed on this request: {type(error).__name__}")
