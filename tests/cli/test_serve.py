@@ -11,7 +11,6 @@ from serrate.cli import summary
 from serrate.config import Settings, flag_of, variable_of
 from serrate.serving.model import Card
 from tests.batching.toy import REPORT, toy_signature
-from tests.http.gated import gated
 from tests.server import PYTHON, SERRATE, serving
 
 needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
@@ -37,21 +36,26 @@ def answer_to(printed):
     return json.loads(subprocess.check_output(line, shell=True, env=os.environ | {"no_proxy": "127.0.0.1"}))
 
 
-@needs_curl
-def test_the_demo_prints_a_curl_line_that_works():
+@pytest.fixture(scope="module")
+def demo():
     with serving("--demo") as server:
-        answer = answer_to(server.output)
+        server.summary = server.output
+        yield server
+
+
+@needs_curl
+def test_the_demo_prints_a_curl_line_that_works(demo):
+    answer = answer_to(demo.summary)
     assert answer["model"] == "demo"
     assert all(answer["outputs"].values())
 
 
 @needs_curl
-def test_an_example_too_long_to_print_is_fetched_by_the_curl_line(tmp_path, monkeypatch):
+def test_an_example_too_long_to_print_is_fetched_by_the_curl_line(demo, monkeypatch):
     monkeypatch.setattr(summary, "EXAMPLE_CHARACTERS", 10)
-    with gated(tmp_path) as server:
-        printed = summary.summary([Card("toy", "1", toy_signature(), REPORT)], server.url, 1.0, [], Settings())
-        assert "/example" in printed
-        assert answer_to(printed)["outputs"]["score"]
+    printed = summary.summary([Card("demo", "1", toy_signature(), REPORT)], demo.url, 1.0, [], Settings())
+    assert "/example" in printed
+    assert answer_to(printed)["outputs"]["click"]
 
 
 def test_every_setting_has_a_flag_and_a_variable():

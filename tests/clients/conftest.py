@@ -19,7 +19,7 @@ def _no_proxy():
 
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
-    """A real server around the toy engine, with TLS and a key. `access` is what a client needs to get in."""
+    """A real server around the toy model, with TLS and a key. `access` is what a client needs to get in."""
     folder = tmp_path_factory.mktemp("toy")
     request = "req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=serrate"
     command = [program("openssl"), *request.split(), "-addext", "subjectAltName=IP:127.0.0.1"]

@@ -1,79 +1,75 @@
-"""`serrate` around a toy engine, which a test can hold, fail or lose through a request's `x`.
+"""A real server around a tiny exported model, which a test can hold, fail or lose through a request's `x`."""
 
-An archive is a gate: loading, and a held batch, wait while it reads "shut". One that reads "open" loads; any other
-fails to.
-"""
-
+import atexit
 import os
+import shutil
 import sys
-import time
+import tempfile
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 
-from serrate.batching.cost import Costs
-from serrate.engine import DeviceLost
-from serrate.errors import LoadError
-from serrate.serving import archive, follower
-from serrate.serving.model import Card, Model
-from tests.batching.toy import REPORT, ToyEngine, toy_signature
+import torch
+from torch import nn
+
+import serrate
+from tests.http import gate_operator
+from tests.http.gate_operator import CROWD, FAIL, HOLD, LOSE, ROWS_THAT_FIT
 from tests.server import serving
 
-HOLD, FAIL, LOSE, CROWD = -1, -2, -3, -4
-ROWS_THAT_FIT = 5  # in a batch that has a row of CROWD
+__all__ = ["CROWD", "FAIL", "HOLD", "LOSE", "MIN_ROWS", "ROWS_THAT_FIT", "copy_toy", "gated"]
+
+MIN_ROWS = 3  # so that a lone row is padded; a minimum of 2 is export's custom, and serrate drops it
+
+
+class Toy(nn.Module):
+    """Its scores are whole numbers, so they compare exactly. Of 100 ids, each counts as itself plus one."""
+
+    def __init__(self):
+        super().__init__()
+        self.history, self.items = (
+            nn.EmbeddingBag.from_pretrained(torch.arange(1.0, 101)[:, None], mode="sum", include_last_offset=True)
+            for _ in range(2)
+        )
+
+    def forward(self, x, history, items):
+        torch._check(x.shape[0] >= MIN_ROWS)
+        pooled = self.history(history.values(), history.offsets(), history.weights())
+        pooled = pooled + 1000 * self.items(items.values(), items.offsets())
+        doubled = type(items)(2 * items.values().float(), offsets=items.offsets())
+        return {"score": torch.ops.serrate_tests.gate(x) + pooled.squeeze(1), "doubled": doubled}
+
+
+@cache
+def _archive():
+    from torchrec import JaggedTensor
+
+    folder = tempfile.mkdtemp(prefix="serrate-toy-")
+    atexit.register(shutil.rmtree, folder)
+    ids, offsets = torch.arange(5), torch.tensor([0, 2, 2, 3, 5])
+    history, items = JaggedTensor(ids, torch.ones(5), offsets=offsets), JaggedTensor(ids + 1, offsets=offsets.clone())
+    return serrate.export(Toy(), (torch.ones(4), history, items), Path(folder, "toy.pt2"))
+
+
+def copy_toy(path):
+    """Every copy has one modification time, so that all servers share what the first put in the cache."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return shutil.copy2(_archive(), path)
 
 
 @contextmanager
 def gated(folder, *flags, loaded=True, source=None, env=None):
-    """A server, whose `gate` is a file. It serves that as the model "toy", unless it is given another `source`."""
-    gate = folder / "toy.pt2"
+    """A server of the model "toy", or of `source`. Its `gate` is a file: see `gate_operator`."""
+    gate = folder / "gate"
     gate.write_text("open" if loaded else "shut")
-    (folder / "sitecustomize.py").write_text(f"from {__name__} import install; install()")  # runs in every process
-    path = [str(folder), __file__.rpartition("/tests/")[0], *filter(None, [os.environ.get("PYTHONPATH")])]
+    source = source or copy_toy(folder / "toy.pt2")
+    path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = {"PYTHONPATH": os.pathsep.join(path), "TEST_GATE": str(gate)} | (env or {})
     flags = ("--inline-ms", 0, "--poll-seconds", 3600, "--workers", 1, "--device", "cpu", *flags)
-    env = {"PYTHONPATH": ":".join(path)} | (env or {})
-    with serving(source or gate, *flags, command=(sys.executable, "-m", "serrate"), env=env, ready=loaded) as server:
+    flags += ("--import", gate_operator.__name__)
+    with serving(source, *flags, command=(sys.executable, "-m", "serrate"), env=env, ready=loaded) as server:
         server.gate = gate
         try:
             yield server
         finally:
             gate.write_text("open")
-
-
-def load_toy(gate, settings, progress, name, version):
-    def obey(rows):
-        if HOLD in rows.dense[0]:
-            print("holding", flush=True)
-            while gate.read_text() != "open":
-                time.sleep(0.01)
-        if FAIL in rows.dense[0]:
-            raise RuntimeError("told to fail")
-        if LOSE in rows.dense[0]:
-            raise DeviceLost("told to get lost")
-        if CROWD in rows.dense[0] and len(rows) > ROWS_THAT_FIT:
-            raise MemoryError
-
-    while (text := gate.read_text()) in ("shut", ""):
-        progress(1500, 3_000_000_000)
-        time.sleep(0.01)
-    print(f"loading {name} {version}", flush=True)
-    if text != "open":
-        raise (LoadError if text == "broken" else ZeroDivisionError)(f"{gate} is {text}")
-    signature = toy_signature(min_rows=2)
-    return Model.around(
-        Card(name, version, signature, REPORT),
-        ToyEngine(signature, obey),
-        settings,
-        costs() if name == "slow" else None,
-    )
-
-
-def costs():
-    """As if a warm-up had found that a row takes a millisecond."""
-    found = Costs()
-    for rows in (1, 1000, 1_000_000):
-        found.record(rows, 0, rows / 1000)
-    return found
-
-
-def install():
-    archive.load_model, archive.import_torch = load_toy, lambda _: None
-    follower.PROGRESS_EVERY_SECONDS = 0.05

@@ -7,7 +7,7 @@ from select import select
 
 import pytest
 
-from tests.http.gated import HOLD, gated
+from tests.http.gated import HOLD, copy_toy, gated
 from tests.http.test_predict import answer, refusal, row
 
 BODY = 100_000
@@ -16,12 +16,11 @@ BODY = 100_000
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("overload")
-    (folder / "models").mkdir()
     for name in ("slow", "other"):
-        (folder / f"models/{name}.pt2").write_text("open")
+        copy_toy(folder / f"models/{name}.pt2")
     limits = ("--max-body-bytes", BODY, "--max-bodies-bytes", 5 * BODY, "--stall-seconds", 600)
-    with gated(folder, *limits, "--target-ms", 10_000, source=folder / "models") as server:
-        server.gate = folder / "models/slow.pt2"
+    env = {"TEST_SECONDS_PER_ROW": "0.0001"}  # the warm-up finds this, so about 10,000 queued rows reach the target
+    with gated(folder, *limits, "--target-ms", 1000, source=folder / "models", env=env) as server:
         yield server
 
 
@@ -44,7 +43,7 @@ def test_past_capacity_a_model_refuses_before_decoding_and_the_other_goes_on(ser
         while post("slow").status_code == 400:
             assert len(flood) < 100
             if len(flood) == 1:
-                assert refusal(post("slow", **{"X-Timeout-Ms": "100"})) == (429, "overloaded")
+                assert refusal(post("slow", **{"X-Timeout-Ms": "5"})) == (429, "overloaded")
             flood.append(begin(stack, server, json.dumps({"inputs": {"x": [3] * 400}}).encode()))
             server.wait_for(lambda: server.metric("serrate_queue_depth") == len(flood))
         assert refusal(post("slow")) == (429, "overloaded")

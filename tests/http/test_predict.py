@@ -1,4 +1,4 @@
-"""Limits, faults and the end of life, on a real server around an engine that the test controls."""
+"""Limits, faults and the end of life, on a real server around a model that the test controls."""
 
 import gzip
 import json
@@ -11,7 +11,7 @@ import pytest
 
 from serrate.errors import RequestError
 from serrate.http.status import STATUS
-from tests.http.gated import CROWD, FAIL, HOLD, ROWS_THAT_FIT, gated
+from tests.http.gated import CROWD, FAIL, HOLD, MIN_ROWS, ROWS_THAT_FIT, gated
 
 BODY_LIMIT = 300_000
 
@@ -166,7 +166,7 @@ def test_metrics_count_what_happened_and_hold_no_callers_text(server):
     before = counts()
     server.predict({"instances": [{"x": 1, "history": [1, 2, 3]}]})
     server.client.post("/models/chosen-by-the-caller/predict", json=row(1))
-    assert [now - then for now, then in zip(counts(), before, strict=True)] == [1, 1, 2, 1, 3, 1]
+    assert [now - then for now, then in zip(counts(), before, strict=True)] == [1, 1, 2, 1, 3, MIN_ROWS - 1]
     assert "chosen-by-the-caller" not in server.client.get("/metrics").text
 
 
@@ -178,7 +178,7 @@ def test_a_batch_that_finds_no_memory_is_halved_until_it_fits_and_the_scores_sta
         assert server.metric("serrate_batch_rows_count") == 40 / ROWS_THAT_FIT
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("stop", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
 def test_a_signal_ends_the_server_only_after_every_accepted_request(tmp_path, stop):
     def refuses_connections():
         with closing(HTTPConnection("127.0.0.1", server.port)) as connection:
@@ -197,13 +197,12 @@ def test_a_signal_ends_the_server_only_after_every_accepted_request(tmp_path, st
         assert "Traceback" not in server.output
 
 
-def test_while_it_loads_the_server_is_live_but_not_ready_and_shows_progress(tmp_path):
+def test_while_it_loads_the_server_is_live_but_not_ready(tmp_path):
     with gated(tmp_path, loaded=False) as server:
         assert server.client.get("/health/live").status_code == 200
         assert refusal(server.client.get("/health/ready")) == (503, "not_ready")
         assert refusal(server.client.post("/predict", json=row(1))) == (503, "not_ready")
         assert "/predict" not in server.client.get("/openapi.json").json()["paths"]
-        server.wait_for(lambda: "1.5 kB of 3.0 GB loaded" in server.output)
         server.gate.write_text("open")
         server.wait_for(lambda: server.client.get("/health/ready").status_code == 200)
         assert "/predict" in server.client.get("/openapi.json").json()["paths"]

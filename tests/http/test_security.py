@@ -73,7 +73,7 @@ def test_logs_are_json_with_request_ids_and_hold_no_feature_value_or_key(server)
     ]
     replies = [server.client.post("/predict", json={"instances": [each]}, headers=KEY) for each in rows]
     replies.append(server.client.post("/predict", json=row(1), headers={"X-Request-Id": 'a"b'}))
-    lines = [json.loads(line) for line in server.output.splitlines() if line != "loading toy 1"]
+    lines = [json.loads(line) for line in server.output.splitlines()]
     statuses = {line.get("request_id"): line.get("status") for line in lines}
     assert [statuses[reply.headers["X-Request-Id"]] for reply in replies] == [200, 422, 500, 401]
     assert statuses['a"b'] == 401

@@ -1,4 +1,4 @@
-"""Real servers whose processes are signalled, killed, stopped and lost, around a toy engine."""
+"""Real servers whose processes are signalled, killed, stopped and lost, around a toy model."""
 
 import re
 import signal
@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.http.gated import HOLD, LOSE, gated
+from tests.http.gated import HOLD, LOSE, copy_toy, gated
 from tests.http.test_predict import answer, row, scored, start
 from tests.traffic import traffic, wait_for_more
 
@@ -134,13 +134,11 @@ def test_a_lost_hung_or_frozen_engine_fails_readiness_and_is_restarted(tmp_path,
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["whole", "split"])
 def test_liveness_fails_while_restarting_does_not_help(tmp_path, layout):
-    archive = tmp_path / "models/toy/1/model.pt2"
-    archive.parent.mkdir(parents=True)
-    archive.write_text("open")
+    archive = copy_toy(tmp_path / "models/toy/1/model.pt2")
     with gated(tmp_path, "--layout", layout, source=tmp_path / "models") as server:
         archive.write_text("broken")
         assert ask(server, LOSE)[0] == 503
         wait_for_status(server, "/health/live", 503)
-        archive.write_text("open")
+        copy_toy(archive)
         wait_for_status(server, "/health/ready", 200)
         wait_for_status(server, "/health/live", 200)

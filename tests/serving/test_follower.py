@@ -1,22 +1,50 @@
 """A real server that follows a repository of toy models."""
 
+import asyncio
+import logging
+import re
 import shutil
 
 import pytest
 
-from tests.http.gated import gated
+from serrate.config import Settings
+from serrate.serving import follower
+from serrate.serving.catalogue import Catalogue
+from serrate.serving.model import Model
+from tests.http import gate_operator
+from tests.http.gated import copy_toy, gated
 from tests.http.test_predict import row
 from tests.traffic import traffic, wait_for_more
 
 
-def ship(model, version, text="open"):
-    (model / ".new").mkdir(parents=True)
-    (model / ".new/model.pt2").write_text(text)
+def ship(model, version, files=None):
+    """The toy, with `files` beside it or in its place."""
+    copy_toy(model / ".new/model.pt2")
+    for name, text in (files or {}).items():
+        (model / ".new" / name).write_text(text)
     (model / ".new").rename(model / str(version))
 
 
 def following(tmp_path, *flags, **options):
     return gated(tmp_path, "--poll-seconds", 0.05, *flags, source=tmp_path / "models", **options)
+
+
+def follow_here(source, cache_dir=None):
+    """Follows a repository in this process, until its one model serves or has failed. Returns the problems."""
+
+    async def follow():
+        settings = Settings(device="cpu", compile=False, cache_dir=cache_dir, import_=(gate_operator.__name__,))
+        catalogue = Catalogue()
+        task = asyncio.create_task(follower.Follower(source, settings, catalogue).run(must_serve=False))
+        async with asyncio.timeout(120):
+            while not (catalogue or catalogue.problems or task.done()):
+                await asyncio.sleep(0.01)
+        assert task.cancel(), task.exception()
+        for model in catalogue:
+            model.close()
+        return catalogue.problems
+
+    return asyncio.run(follow())
 
 
 def expect(server, shares, failed=""):
@@ -33,8 +61,9 @@ def expect(server, shares, failed=""):
 def test_pins_canaries_and_mistakes_in_them_lose_no_request(tmp_path, layout):
     model = tmp_path / "models/ads"
     policy = model / "versions.toml"
-    for version in (1, 2, 10):
-        ship(model, version)
+    ship(model, 1)
+    ship(model, 2, {"model.profile.json": "no profile"})  # so that each load of it leaves a warning in the log
+    ship(model, 10)
     with following(tmp_path, "--layout", layout) as server, traffic(server, row) as outcomes:
         expect(server, {"10": 1})
         policy.write_text("pin = 1")
@@ -45,10 +74,11 @@ def test_pins_canaries_and_mistakes_in_them_lose_no_request(tmp_path, layout):
 
         policy.write_text("[weights]\n2 = 75\n3 = 25\n10 = 0")
         assert "not there" in expect(server, {"1": 1}, "3")["3"]
+        warnings = server.output.count("2/model.profile.json")
         wait_for_more(server, outcomes, 200)
         ship(model, 3)
         expect(server, {"2": 0.75, "3": 0.25, "10": 0})
-        assert server.output.count("loading ads 2") == 1
+        assert server.output.count("2/model.profile.json") == warnings > 0  # it was not loaded again
         wait_for_more(server, outcomes)
         start = len(outcomes)
         wait_for_more(server, outcomes, 400)
@@ -66,17 +96,18 @@ def test_pins_canaries_and_mistakes_in_them_lose_no_request(tmp_path, layout):
 
 def test_versions_that_fail_in_any_way_are_reported_until_a_newer_one_serves(tmp_path):
     model = tmp_path / "models/ads"
-    ship(model, 1, "broken")
-    with following(tmp_path, "--max-model-bytes", 5000, loaded=False) as server:
-        assert "is broken" in expect(server, {}, "1")["1"]
+    ship(model, 1, {"model.pt2": "no archive"})
+    with following(tmp_path, "--max-model-bytes", 100_000, loaded=False) as server:
+        server.gate.write_text("open")
+        assert "1/model.pt2" in expect(server, {}, "1")["1"]
         assert (server.status("/health/ready"), server.status("/health/live")) == (503, 200)
         ship(model, 2)
         expect(server, {"2": 1})
-        ship(model, 3, "strange")
-        ship(model, 4, "large" * 800)
+        ship(model, 3, {"model.toml": "[features.y]"})
+        ship(model, 4, {"model.pt2": "0" * 99_900})  # there is room for it only if version 2 does not count
         errors = expect(server, {"2": 1}, "34")
-        assert "ZeroDivisionError" in errors["3"]
-        assert "needs 4 kB beside the 1.23 kB" in errors["4"]
+        assert "features.y" in errors["3"]
+        assert "needs 99.9 kB beside" in errors["4"]
         assert server.metric("serrate_model_load_failed") == 2
         assert server.output.count("can't serve version 3") == 1
         ship(model, 5)
@@ -99,3 +130,18 @@ def test_models_come_and_go_but_a_lost_repository_takes_none_with_it(tmp_path):
         models.rename(tmp_path / "elsewhere")
         server.wait_for(lambda: "goes on serving" in server.output)
         assert status("feed") == 200
+
+
+def test_a_slow_load_logs_its_progress(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(follower, "PROGRESS_EVERY_SECONDS", 0)
+    caplog.set_level(logging.INFO, "serrate")
+    ship(tmp_path / "models/ads", 1)
+    assert follow_here(tmp_path / "models", tmp_path / "empty cache") == []
+    assert re.search(r"'ads', version 1: .*B of .*B loaded", caplog.text)
+
+
+def test_a_fault_of_serrates_own_in_a_load_is_only_that_versions_problem(tmp_path, monkeypatch):
+    ship(tmp_path / "models/ads", 1)
+    monkeypatch.setattr(Model, "__init__", lambda *_, **__: 1 / 0)
+    (problem,) = follow_here(tmp_path / "models")
+    assert "ZeroDivisionError" in problem.error
