@@ -14,7 +14,7 @@ import typer
 from serrate.cli.flags import EVERYTHING, with_settings
 from serrate.config import Settings
 
-PATIENCE_SECONDS = 5
+TIMEOUT_SECONDS = 5
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -23,12 +23,12 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 @with_settings(EVERYTHING)
 def check(settings: Settings) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    connection = HTTPConnection(host, settings.port, PATIENCE_SECONDS)
+    connection = HTTPConnection(host, settings.port, TIMEOUT_SECONDS)
     if settings.tls_cert:
         # The certificate names the host that callers know, not this address, and the check sends no secret.
         trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
-        connection = HTTPSConnection(host, settings.port, timeout=PATIENCE_SECONDS, context=trusting)
+        connection = HTTPSConnection(host, settings.port, timeout=TIMEOUT_SECONDS, context=trusting)
     try:
         connection.request("GET", "/health/ready")
         reply = connection.getresponse()

@@ -59,8 +59,8 @@ class IdCount:
     argument: str
     features: tuple[int, ...]
     """Positions in `Signature.sparse`."""
-    least: int = 0
-    most: int | None = None
+    min: int = 0
+    max: int | None = None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from serrate.batching.cost import Costs, Line
+from serrate.batching.cost import CostModel, Costs
 
 
 def fitted(seconds, sizes=((1, 10), (8, 20_000), (64, 300), (512, 100_000))):
@@ -27,4 +27,4 @@ def test_two_sizes_say_too_little_to_limit_a_batch():
 
 @pytest.mark.parametrize(("fixed", "seconds"), [(1e-5, 0.01), (1e-3, 0.03), (0.1, 0.25)])
 def test_a_batch_hides_its_fixed_cost_but_takes_a_quarter_of_the_target_at_most(fixed, seconds):
-    assert Line(fixed, 1e-5, 1e-7).budget(1.0) == pytest.approx((seconds / 1e-5, seconds / 1e-7))
+    assert CostModel(fixed, 1e-5, 1e-7).budget(1.0) == pytest.approx((seconds / 1e-5, seconds / 1e-7))

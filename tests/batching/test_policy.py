@@ -96,14 +96,14 @@ def test_a_piece_knows_its_size_before_it_is_taken():
 
 
 def test_the_exports_own_maximums_bound_a_batch():
-    line = Line(max_rows=4, id_counts=(IdCount("kjt", (1,), most=10),))
+    line = Line(max_rows=4, id_counts=(IdCount("kjt", (1,), max=10),))
     line.add("a", 6)
     line.add("b", 3, items=4)
     assert line.batches() == ["a4", "b2 a2", "b1"]
 
 
 def test_a_row_that_no_batch_can_hold_is_refused():
-    line = Line(id_counts=(IdCount("kjt", (1,), most=10),))
+    line = Line(id_counts=(IdCount("kjt", (1,), max=10),))
     with pytest.raises(InvalidRequest, match=r"row 0 has 11 ids in 'kjt'.* at most 10"):
         line.add("a", 1, items=11)
 

@@ -19,8 +19,8 @@ SIGNATURES = {
     "one row": toy_signature(max_rows=1),
     "a fixed batch": toy_signature(min_rows=4, max_rows=4),
     "2 to 6 rows": toy_signature(min_rows=2, max_rows=6),
-    "at least two ids": toy_signature(min_rows=2, id_counts=(IdCount("kjt", (0, 1), least=2),)),
-    "at most nine ids": toy_signature(id_counts=(IdCount("kjt", (0, 1), most=9),)),
+    "at least two ids": toy_signature(min_rows=2, id_counts=(IdCount("kjt", (0, 1), min=2),)),
+    "at most nine ids": toy_signature(id_counts=(IdCount("kjt", (0, 1), max=9),)),
     "all fixed": toy_signature(min_rows=5, max_rows=5, id_counts=(IdCount("a", (0,), 7, 7), IdCount("b", (1,), 8, 8))),
     "no empty lists": toy_signature(1, min_rows=5, id_counts=(IdCount("items", (1,), 2, 9),)),
 }

@@ -71,7 +71,7 @@ class ToyEngine:
         shapes = self.signature.shapes
         self.batches.append(len(rows))
         assert shapes.min_rows <= len(rows) <= (shapes.max_rows or np.inf)
-        assert all(bound.least <= ids_in(rows, bound) <= (bound.most or np.inf) for bound in shapes.id_counts)
+        assert all(bound.min <= ids_in(rows, bound) <= (bound.max or np.inf) for bound in shapes.id_counts)
         assert (rows.lengths[rows.index] >= [feature.min_length for feature in self.signature.sparse]).all()
         return rows
 

@@ -8,7 +8,7 @@ import pytest
 from serrate.cli.answers import Answerer
 from serrate.cli.lines import Line
 from serrate.config import Settings
-from serrate.serving.model import Card, Model
+from serrate.serving.model import Model, ModelInfo
 from tests.batching.toy import REPORT, ToyEngine, toy_signature
 
 
@@ -21,7 +21,7 @@ def answered(texts, **shapes):
     """The answers, the number of failures, and the size of each batch that ran."""
     signature, settings = toy_signature(**shapes), Settings(batch_rows=16)
     engine = ToyEngine(signature, fail_on_13)
-    model = Model.around(Card("toy", "1", signature, REPORT), engine, settings)
+    model = Model.around(ModelInfo("toy", "1", signature, REPORT), engine, settings)
     answerer, lines = Answerer(model, settings), [Line(at, text) for at, text in enumerate(texts, 1)]
     with closing(model.scheduler), asyncio.Runner() as runner:
         written = b"".join(runner.run(answerer.answer(jobs)) for jobs in answerer.rounds(lines))

@@ -17,7 +17,7 @@ from serrate.cli.inspection import inspection
 from serrate.cli.main import DEMO
 from serrate.cli.summary import summary
 from serrate.config import Settings
-from serrate.serving.model import Card, Model
+from serrate.serving.model import Model, ModelInfo
 from serrate.signature import DenseFeature
 from tests.batching.toy import REPORT, ToyEngine, toy_signature
 from tests.loading import exports
@@ -58,9 +58,9 @@ def test_names_from_an_archive_reach_the_terminal_as_text():
     name = "\x1b[2J\x9b\n\u202e"
     signature = replace(toy_signature(), dense=(DenseFeature(name),))
     model = Model.around(
-        Card(name, "1", signature, replace(REPORT, warnings=(name,))), ToyEngine(signature), Settings()
+        ModelInfo(name, "1", signature, replace(REPORT, warnings=(name,))), ToyEngine(signature), Settings()
     )
-    for page in (inspection(model), summary([model.card], "http://localhost", 1.0, [], Settings())):
+    for page in (inspection(model), summary([model.info], "http://localhost", 1.0, [], Settings())):
         assert page.count(r"\x1b[2J\x9b\n\u202e") == 3
         assert page.replace("\n", "").isprintable()
 

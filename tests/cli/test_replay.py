@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from serrate.cli.main import DEMO, app
 from serrate.errors import ConfigError
-from serrate.profile import Kind, Profile, Sparse, add_to_file, read_profile
+from serrate.traffic.profile import Kind, Profile, Sparse, add_to_file, read_profile
 from tests.programs import program
 from tests.server import SERRATE, serving
 from tests.shared import shared

@@ -9,7 +9,7 @@ import pytest
 
 from serrate.cli import summary
 from serrate.config import Settings, flag_of, variable_of
-from serrate.serving.model import Card
+from serrate.serving.model import ModelInfo
 from tests.batching.toy import REPORT, toy_signature
 from tests.server import PYTHON, SERRATE, serving
 
@@ -53,7 +53,7 @@ def test_the_demo_prints_a_curl_line_that_works(demo):
 @needs_curl
 def test_an_example_too_long_to_print_is_fetched_by_the_curl_line(demo, monkeypatch):
     monkeypatch.setattr(summary, "EXAMPLE_CHARACTERS", 10)
-    printed = summary.summary([Card("demo", "1", toy_signature(), REPORT)], demo.url, 1.0, [], Settings())
+    printed = summary.summary([ModelInfo("demo", "1", toy_signature(), REPORT)], demo.url, 1.0, [], Settings())
     assert "/example" in printed
     assert answer_to(printed)["outputs"]["click"]
 

@@ -18,7 +18,7 @@ from serrate.http.keys import Keys
 from serrate.http.predict import PredictRoutes
 from serrate.processes.link import EngineEnd, FrontEnd
 from serrate.serving.catalogue import Catalogue
-from serrate.serving.model import INLINE_BODY_BYTES, Card, Model
+from serrate.serving.model import INLINE_BODY_BYTES, Model, ModelInfo
 from tests.batching.toy import REPORT, ToyEngine, toy_rows, toy_signature
 
 GOOD, BAD_ID = ({"instances": [{"x": 1, "items": [item]}]} for item in (1, 100))
@@ -65,7 +65,7 @@ async def serving_toy(layout, before=lambda rows: None, overlaps=False, inline_m
     engine = ToyEngine(signature, before, overlaps)
     if overlaps:
         engine.prepare = before
-    model = Model.around(Card("toy", "1", signature, REPORT), engine, settings)
+    model = Model.around(ModelInfo("toy", "1", signature, REPORT), engine, settings)
     back.update({model: 1.0}, [])
     if layout == "split":
         link, (near, far) = FrontEnd(front, settings), socket.socketpair()

@@ -175,7 +175,7 @@ def test_a_static_export_takes_any_number_of_ids_once_fused(tmp_path):
 def test_a_fixed_number_of_ids_is_made_up_in_a_padding_row(tmp_path):
     model = Model(lambda m, f_values, f_offsets: m.bag(f_values * 3 % 10, f_offsets), bag=nn.EmbeddingBag(10, 3))
     served = loaded(tmp_path, model, bags(EXAMPLE), dynamic=False)
-    assert [(bound.least, bound.most) for bound in served.signature.shapes.id_counts] == [(6, 6)]
+    assert [(bound.min, bound.max) for bound in served.signature.shapes.id_counts] == [(6, 6)]
     assert_scores_lists(served, model, [[1, 9], [], [3]])
 
 

@@ -9,8 +9,8 @@ from serrate.processes.layout import count_gpus, lay_out
     [({}, 1, 1, 1), ({}, 8, 7, 1), ({}, 64, 8, 7), ({"workers": 2}, 16, 2, 7), ({"threads": 3}, 4, 3, 3)],
 )
 def test_whole_workers_share_the_cores(settings, cpus, workers, threads):
-    seats = lay_out(Settings(**settings), cpus, gpus=0)
-    assert [(seat.role, seat.settings.threads) for seat in seats] == [("worker", threads)] * workers
+    specs = lay_out(Settings(**settings), cpus, gpus=0)
+    assert [(spec.role, spec.settings.threads) for spec in specs] == [("worker", threads)] * workers
 
 
 @pytest.mark.parametrize(
@@ -24,14 +24,14 @@ def test_whole_workers_share_the_cores(settings, cpus, workers, threads):
     ],
 )
 def test_each_device_has_one_engine_and_at_least_one_front(settings, gpus, devices, fed):
-    seats = lay_out(Settings(**settings), 8, gpus)
-    assert [seat.settings.device for seat in seats if seat.role == "engine"] == devices
-    assert [seat.engine for seat in seats if seat.role != "engine"] == [f"engine-{n}" for n in fed]
+    specs = lay_out(Settings(**settings), 8, gpus)
+    assert [spec.settings.device for spec in specs if spec.role == "engine"] == devices
+    assert [spec.engine for spec in specs if spec.role != "engine"] == [f"engine-{n}" for n in fed]
 
 
 def test_whole_workers_take_the_gpus_in_turn_unless_told_to_use_the_cpu():
     def devices(**settings):
-        return [seat.settings.device for seat in lay_out(Settings(workers=3, **settings), 8, 2)]
+        return [spec.settings.device for spec in lay_out(Settings(workers=3, **settings), 8, 2)]
 
     assert devices(layout="whole") == ["cuda:0", "cuda:1", "cuda:0"]
     assert devices(device="cpu") == ["cpu"] * 3

@@ -10,9 +10,9 @@ import httpx
 import psutil
 import pytest
 
+from tests.callers import traffic, wait_for_more
 from tests.http.gated import HOLD, LOSE, copy_toy, gated
 from tests.http.test_predict import answer, row, scored, start
-from tests.traffic import traffic, wait_for_more
 
 layouts = pytest.mark.parametrize("layout", ["whole", pytest.param("split", marks=pytest.mark.slow)])
 

@@ -20,8 +20,8 @@ import psutil
 import pytest
 import yaml
 
-from serrate.placement import place
 from serrate.report import TableReport
+from serrate.tables.shards.placement import place
 from tests.server import serving
 from tests.shared import shared_export
 

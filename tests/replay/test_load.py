@@ -9,7 +9,7 @@ import pytest
 
 from serrate.errors import ConfigError
 from serrate.replay.capacity import find_capacity
-from serrate.replay.connections import TIMEOUT, Reply
+from serrate.replay.connections import TIMEOUT, Response
 from serrate.replay.load import Load
 from serrate.replay.outcome import Outcome
 from serrate.replay.target import Target
@@ -88,7 +88,7 @@ def outcome_with(latency=0.01, late=0.0, failures=0, **more):
     outcome = Outcome(100, 2, **more)
     for at in range(200):
         outcome.late.append(late)
-        outcome.add(0, latency, TIMEOUT if at < failures else Reply(200, b"", b""))
+        outcome.add(0, latency, TIMEOUT if at < failures else Response(200, b"", b""))
     return outcome
 
 

@@ -4,7 +4,7 @@ import json
 from functools import cache
 
 from serrate.signature import DenseFeature, Signature, SparseFeature
-from serrate.telemetry.recorder import Recorder
+from serrate.traffic.recorder import Recorder
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits
 

@@ -8,14 +8,14 @@ from serrate.config import Settings
 from serrate.errors import ModelNotFound, NotReady
 from serrate.serving.archive import name_of
 from serrate.serving.catalogue import Catalogue, Problem
-from serrate.serving.model import Card, Model
+from serrate.serving.model import Model, ModelInfo
 from serrate.wire.request import Encoding
 from tests.batching.toy import REPORT, ToyEngine, toy_signature
 
 
 def model(name, version):
     signature = toy_signature()
-    return Model.around(Card(name, version, signature, REPORT), ToyEngine(signature), Settings())
+    return Model.around(ModelInfo(name, version, signature, REPORT), ToyEngine(signature), Settings())
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import torch
 import serrate
 from serrate.config import Settings
 from serrate.errors import IdOutOfRange, ModelError, NotReady, TooLarge
-from serrate.serving.model import Card
+from serrate.serving.model import ModelInfo
 from tests.batching.toy import REPORT, ToyEngine, toy_signature
 from tests.loading import exports
 from tests.server import PYTHON
@@ -23,7 +23,7 @@ from tests.shared import shared_export
 def toy(before=lambda rows: None):
     signature = toy_signature()
     engine = ToyEngine(signature, before)
-    return serrate.Predictor(Card("toy", "1", signature, REPORT), engine, Settings()), weakref.ref(engine)
+    return serrate.Predictor(ModelInfo("toy", "1", signature, REPORT), engine, Settings()), weakref.ref(engine)
 
 
 @pytest.mark.parametrize("name", ["ir_static_offsets", "ir_weighted_mean", "jagged_output", "listwise"])

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from tests.serving.test_follower import expect
 
+from tests.callers import traffic, wait_for_more
 from tests.loading import exports
 from tests.server import serving
-from tests.serving.test_follower import expect
-from tests.traffic import traffic, wait_for_more
 
 pytestmark = pytest.mark.slow
 

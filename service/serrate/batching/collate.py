@@ -43,14 +43,14 @@ def collate(parts: Sequence[Rows], signature: Signature) -> Batch:
     rows, shapes = join(parts), signature.shapes
     counts = [len(part) for part in parts]
     padding = max(0, shapes.min_rows - len(rows))
-    missing = [(bound, bound.least - ids_in(rows, bound)) for bound in shapes.id_counts if bound.least]
+    missing = [(bound, bound.min - ids_in(rows, bound)) for bound in shapes.id_counts if bound.min]
     if any(short > 0 for _, short in missing):
         padding = max(padding, 1)
     if not padding:
         return Batch(rows, counts, 0)
     lengths = np.tile(np.array([feature.min_length for feature in signature.sparse], np.int64), (padding, 1))
     for bound, short in missing:
-        roomiest = max(bound.features, key=lambda f: signature.sparse[f].max_length or bound.least)
+        roomiest = max(bound.features, key=lambda f: signature.sparse[f].max_length or bound.min)
         lengths[-1, roomiest] += max(0, short - lengths[:, bound.features].sum())
     return Batch(join([rows, with_lengths(signature, lengths)]), counts, padding)
 
@@ -76,7 +76,7 @@ def row_capacity(signature: Signature) -> int | None:
     shapes = signature.shapes
     if shapes.max_rows is None:
         return None
-    return shapes.max_rows - any(bound.least for bound in shapes.id_counts)
+    return shapes.max_rows - any(bound.min for bound in shapes.id_counts)
 
 
 def runs_alone(signature: Signature) -> bool:
@@ -88,7 +88,7 @@ def require_exact_fit(rows: Rows, signature: Signature) -> None:
     """Refuse a request that must run as it is, but does not have a shape that the model takes."""
     shapes = signature.shapes
     sizes = [("rows", len(rows), shapes.min_rows, shapes.max_rows)]
-    sizes += [(f"ids in {b.argument!r}", ids_in(rows, b), b.least, b.most) for b in shapes.id_counts]
+    sizes += [(f"ids in {b.argument!r}", ids_in(rows, b), b.min, b.max) for b in shapes.id_counts]
     for what, found, least, most in sizes:
         if found < least or (most is not None and found > most):
             takes = (

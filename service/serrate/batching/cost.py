@@ -10,7 +10,7 @@ NEWEST_SHARE = 0.25
 REFIT_EVERY = 512
 
 
-class Line(NamedTuple):
+class CostModel(NamedTuple):
     """Seconds for a batch: `fixed + per_row * rows + per_id * ids`."""
 
     fixed: float = 0.0
@@ -37,10 +37,10 @@ class Costs:
 
     def __init__(self) -> None:
         self._means: dict[tuple[int, int], tuple[float, float, float]] = {}  # rows, ids, seconds
-        self._line, self._due = Line(), 0
+        self._line, self._due = CostModel(), 0
 
     @property
-    def line(self) -> Line:
+    def line(self) -> CostModel:
         """All zeros until three sizes have run."""
         if self._due <= 0 and len(self._means) >= 3:
             self._line, self._due = _fit(np.array(list(self._means.values()))), REFIT_EVERY
@@ -66,7 +66,7 @@ def _size(rows: int, ids: int) -> tuple[int, int]:
     return rows.bit_length(), (ids >> 10).bit_length()  # under a thousand ids, their number hardly shows
 
 
-def _fit(points: np.ndarray) -> Line:
+def _fit(points: np.ndarray) -> CostModel:
     """Least squares on relative errors, with no term below zero. `points` is (sizes, 3)."""
     terms = np.column_stack([np.ones(len(points)), points[:, :2]]) / np.maximum(points[:, 2:], 1e-9)
     best, least = np.zeros(3), math.inf
@@ -76,4 +76,4 @@ def _fit(points: np.ndarray) -> Line:
         error = float(np.square(terms @ line - 1).sum())
         if line.min() >= 0 and error < least:
             best, least = line, error
-    return Line(*best.tolist())
+    return CostModel(*best.tolist())

@@ -151,15 +151,15 @@ class _Ceiling(NamedTuple):
 
 
 def _ceilings(signature: Signature) -> list[_Ceiling]:
-    """Each `IdCount.most`, less what padding may add where padding rows can't be empty."""
+    """Each `IdCount.max`, less what padding may add where padding rows can't be empty."""
     shapes, ceilings = signature.shapes, []
-    spare_rows = any(bound.least for bound in shapes.id_counts)
+    spare_rows = any(bound.min for bound in shapes.id_counts)
     for bound in shapes.id_counts:
-        if bound.most is not None:
+        if bound.max is not None:
             per_row = sum(signature.sparse[feature].min_length for feature in bound.features)
-            ceilings.append(_Ceiling(bound, 0, bound.most - spare_rows * per_row))
+            ceilings.append(_Ceiling(bound, 0, bound.max - spare_rows * per_row))
             if per_row:
-                ceilings.append(_Ceiling(bound, per_row, bound.most - shapes.min_rows * per_row))
+                ceilings.append(_Ceiling(bound, per_row, bound.max - shapes.min_rows * per_row))
     return ceilings
 
 

@@ -37,7 +37,7 @@ class Runner:
         self._count(batch, ran, ran.collate + ran.run)
         return ran
 
-    async def run_on_thread(self, parts: Iterable[Rows], patience: float) -> Ran:
+    async def run_on_thread(self, parts: Iterable[Rows], timeout: float) -> Ran:
         """Batches run in the order of the calls. Where the engine overlaps, one is prepared while another runs."""
         prepare: Callable[[], tuple[Batch, Any, float]] = partial(self._prepare, parts)
         if self._ahead:
@@ -49,11 +49,11 @@ class Runner:
 
         loop_start = thread_time()
         try:
-            async with asyncio.timeout(patience) as waiting:
+            async with asyncio.timeout(timeout) as waiting:
                 batch, ran, computing = await asyncio.get_running_loop().run_in_executor(self._thread, run)
         except TimeoutError:
             if waiting.expired():
-                raise DeviceLost(f"a batch has run for {patience:g} seconds") from None
+                raise DeviceLost(f"a batch has run for {timeout:g} seconds") from None
             raise
         # Waiting for a busy loop's GIL is not the batch's cost: counted, it would keep small batches here for good.
         uncontended = ran.collate + ran.run - (thread_time() - loop_start)

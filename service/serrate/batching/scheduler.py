@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from serrate.batching.collate import concatenate
-from serrate.batching.cost import Costs, Line
+from serrate.batching.cost import CostModel, Costs
 from serrate.batching.pieces import Budget, Piece
 from serrate.batching.policy import Queue, Turn
 from serrate.batching.runner import OnBatch, Ran, Runner
@@ -65,7 +65,7 @@ class Scheduler:
         self._signature, self._overlaps = signature, engine.overlaps
         self._budget = Budget(signature, settings)
         self._queue: Queue[_Job] = Queue(self._budget, settings.max_queue)
-        self._costs, self._line = costs or Costs(), Line()
+        self._costs, self._line = costs or Costs(), CostModel()
         self._target, self._hang_seconds = settings.target_ms / 1000, settings.hang_seconds
         self._slowdown = 1.0  # how much longer than its cost a batch holds the queue up, with the loop busy too
         self._last: tuple[float, float] | None = None  # when the batch before started, and its cost
@@ -189,9 +189,9 @@ class Scheduler:
             self._deliver(turn, ran)
 
     async def _run_on_thread(self, turn: Turn[_Job]) -> None:
-        patience = self._hang_seconds * len(self._threaded)  # it may wait for the batch before it
+        timeout = self._hang_seconds * len(self._threaded)  # it may wait for the batch before it
         try:
-            ran = await self._runner.run_on_thread(map(Piece.take, turn.pieces), patience)
+            ran = await self._runner.run_on_thread(map(Piece.take, turn.pieces), timeout)
         except Exception as error:
             self._blame(turn, error)
         else:

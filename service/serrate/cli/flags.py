@@ -12,7 +12,7 @@ import msgspec
 import typer
 
 from serrate.config import Settings, flag_of, key_of, out_of_bounds, variable_of
-from serrate.tomlfile import mistake, read_toml
+from serrate.config_files.toml import mistake, read_toml
 
 Command: TypeAlias = Callable[..., None]
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from serrate.cli.summary import batches, span
-from serrate.placement import NODE_SHARE, bytes_of, place, place_on_nodes
+from serrate.host import size
 from serrate.report import Report, TableReport
-from serrate.resources import size
 from serrate.serving.description import describe
 from serrate.serving.model import Model
 from serrate.signature import DenseFeature, Output, SparseFeature
+from serrate.tables.shards.placement import NODE_SHARE, bytes_of, place, place_on_nodes
 from serrate.telemetry.logs import printable
 
 
@@ -20,7 +20,7 @@ def inspection(model: Model) -> str:
         ("native", report.native),
         ("weights", f"{size(report.weight_bytes)} on {report.device}"),
         ("batches", batches(signature)),
-        *[("", f"{span(b.least, b.most)} ids in {b.argument}") for b in signature.shapes.id_counts],
+        *[("", f"{span(b.min, b.max)} ids in {b.argument}") for b in signature.shapes.id_counts],
         *[("warning", warning) for warning in report.warnings],
     ]
     tables: list[tuple[tuple[str, ...], Sequence[tuple[str, ...]]]] = [

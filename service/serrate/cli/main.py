@@ -72,7 +72,7 @@ def inspect(
     require_file(model)
 
     from serrate.cli.inspection import inspection, plan
-    from serrate.resources import bytes_in, usable_memory
+    from serrate.host import bytes_in, usable_memory
     from serrate.serving.archive import load_model
     from serrate.serving.description import describe
 
@@ -114,13 +114,13 @@ def compile_ahead(settings: Settings, model: Archive) -> None:
     """Compile a model into the cache now, for a server with the same settings on the same hardware."""
     require_file(model)
 
+    from serrate.host import usable_cpus
     from serrate.processes.layout import count_gpus, lay_out
-    from serrate.resources import usable_cpus
     from serrate.serving.archive import compile_archive
 
-    seat = lay_out(settings, usable_cpus(), count_gpus(settings.device))[0]
+    spec = lay_out(settings, usable_cpus(), count_gpus(settings.device))[0]
     print(f"Compiling {printable(str(model))}, which takes about a minute unless it is in the cache", flush=True)
-    print(f"Compiled: {compile_archive(model, seat.settings)}")
+    print(f"Compiled: {compile_archive(model, spec.settings)}")
 
 
 def require_file(path: Path) -> None:

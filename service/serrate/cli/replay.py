@@ -50,13 +50,13 @@ def replay(
     if file and (profile or rows or packed):
         raise ConfigError("--file is sent as it is, so it can't go with --profile, --rows or --packed")
 
-    from serrate.profile import misfits, read_profile
+    from serrate.host import raise_open_file_limit
     from serrate.replay.bodies import MOST_BODIES, write_bodies
     from serrate.replay.load import Load
     from serrate.replay.plot import Plot
-    from serrate.replay.synthesis import Synthesizer
     from serrate.replay.target import Target
-    from serrate.resources import raise_open_file_limit
+    from serrate.traffic.profile import misfits, read_profile
+    from serrate.traffic.synthesis import Synthesizer
 
     picture, recorded = Plot(plot) if plot else None, read_profile(profile) if profile else None
     target = Target(url, model, api_key and api_key.split(",")[0], ca_file)  # a server's variable may hold several

@@ -12,13 +12,13 @@ import uvloop
 from serrate.cli.summary import summary
 from serrate.config import LogFormat, Settings
 from serrate.errors import ConfigError, LoadError
+from serrate.host import raise_open_file_limit, usable_cpus
 from serrate.http.keys import read_keys
 from serrate.http.server import listen, url_of
 from serrate.processes.layout import count_gpus, lay_out
 from serrate.processes.supervisor import Supervisor
 from serrate.ray.cluster import LOCAL, connect, require_ray
-from serrate.resources import raise_open_file_limit, usable_cpus
-from serrate.serving.model import Card
+from serrate.serving.model import ModelInfo
 from serrate.serving.repository import scan
 from serrate.telemetry.logs import configure_logs, printable
 
@@ -38,14 +38,14 @@ def serve_until_stopped(source: Path, settings: Settings) -> None:
 
 
 def _serve_here(source: Path, settings: Settings) -> None:
-    def announce(cards: list[Card]) -> None:
-        _say(summary(cards, url, monotonic() - start, [seat.role for seat in seats], settings), settings)
+    def announce(infos: list[ModelInfo]) -> None:
+        _say(summary(infos, url, monotonic() - start, [spec.role for spec in specs], settings), settings)
 
     if settings.min_replicas > 1 or settings.max_replicas:
         raise ConfigError("--min-replicas and --max-replicas need --ray; without it, use --workers")
     start = monotonic()
-    seats = lay_out(settings, usable_cpus(), count_gpus(settings.device))
-    supervisor = Supervisor(source, settings, seats, announce)
+    specs = lay_out(settings, usable_cpus(), count_gpus(settings.device))
+    supervisor = Supervisor(source, settings, specs, announce)
     with listen(settings.host, settings.port) as listener:
         url = url_of(listener, tls=settings.tls_cert is not None)
         uvloop.run(supervisor.run(listener, lambda: _say_listening(url, source, settings)))
@@ -62,8 +62,8 @@ def _serve_on_ray(source: Path, settings: Settings, address: str) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray's own handler would not drain
         with listening(settings) as url:
             _say_listening(url, source, settings)
-            cards = deploy(source, settings)
-            _say(summary(cards, url, monotonic() - start, ["replica"] * settings.min_replicas, settings), settings)
+            infos = deploy(source, settings)
+            _say(summary(infos, url, monotonic() - start, ["replica"] * settings.min_replicas, settings), settings)
             while True:
                 sleep(1)
 

@@ -8,8 +8,8 @@ from urllib.parse import quote
 
 from serrate.batching.collate import runs_alone
 from serrate.config import Settings
-from serrate.resources import size
-from serrate.serving.model import Card
+from serrate.host import size
+from serrate.serving.model import ModelInfo
 from serrate.signature import DenseFeature, Output, Signature, SparseFeature
 from serrate.telemetry.logs import printable
 from serrate.wire.schema import example_request
@@ -18,20 +18,20 @@ NAMES_SHOWN = 8
 EXAMPLE_CHARACTERS = 1000
 
 
-def summary(cards: Sequence[Card], url: str, seconds: float, roles: Sequence[str], settings: Settings) -> str:
+def summary(infos: Sequence[ModelInfo], url: str, seconds: float, roles: Sequence[str], settings: Settings) -> str:
     processes = " and ".join(f"{count} {role}{'s' * (count > 1)}" for role, count in Counter(roles).items())
     lines = [f"Ready in {seconds:.1f} s at {url}, with {processes}"]
-    for card in cards:
+    for info in infos:
         lines += [
-            f"Serving {card.name}, version {card.version}",
-            *(f"  {label:8} {text}" for label, text in _facts(card)),
+            f"Serving {info.name}, version {info.version}",
+            *(f"  {label:8} {text}" for label, text in _facts(info)),
         ]
     lines.append(f"More at {url}/docs  {url}/models  {url}/metrics")
-    return "\n".join([*map(printable, lines), "Try it:", f"  {_curl(cards[0], url, bool(settings.api_key))}"])
+    return "\n".join([*map(printable, lines), "Try it:", f"  {_curl(infos[0], url, bool(settings.api_key))}"])
 
 
-def _facts(card: Card) -> list[tuple[str, str]]:
-    signature, report = card.signature, card.report
+def _facts(info: ModelInfo) -> list[tuple[str, str]]:
+    signature, report = info.signature, info.report
     return [
         ("sparse", _names(signature.sparse)),
         ("dense", _names(signature.dense)),
@@ -59,11 +59,11 @@ def batches(signature: Signature) -> str:
     return f"{rows} rows; each request runs alone, as it is"
 
 
-def _curl(card: Card, url: str, keyed: bool) -> str:
-    route = f"/models/{quote(card.name)}"
+def _curl(info: ModelInfo, url: str, keyed: bool) -> str:
+    route = f"/models/{quote(info.name)}"
     curl = 'curl -s -H "X-API-Key: $KEY"' if keyed else "curl -s"
     post = f"{curl} {shlex.quote(f'{url}{route}/predict')} -H 'Content-Type: application/json' -d"
-    body = json.dumps(example_request(card.signature, card.rules))
+    body = json.dumps(example_request(info.signature, info.rules))
     if len(body) <= EXAMPLE_CHARACTERS:
         return f"{post} {shlex.quote(body)}"
     return f"{curl} {shlex.quote(f'{url}{route}/example')} | {post} @-"

@@ -20,17 +20,19 @@ from serrate.http.express import Express
 from serrate.http.status import UploadTimeout, error_reply
 
 KEEP_ALIVE_SECONDS = 75  # above the usual load balancer's 60, so that it is the one to close an idle connection
-SLOWEST_UPLOAD = 1e6  # bytes a second, after the first `patience` seconds
+SLOWEST_UPLOAD = 1e6  # bytes a second, after the first `stall_seconds` seconds
 GRACE_SECONDS = 0.5
 MOST_HEAD_BYTES = 64 * 1024
 BODY_FOLLOWS_SECONDS = 0.005  # many clients write the head by itself; the express lane waits so long for the rest
 
 
 class Connection(asyncio.Protocol):
-    """`patience` is how many seconds a caller may stall, in sending a request or in reading an answer."""
+    """`stall_seconds` is how many seconds a caller may stall, in sending a request or in reading an answer."""
 
-    def __init__(self, app: ASGIApp, express: Express, state: ServerState, patience: float, keep_alive: bool) -> None:
-        self._app, self._express, self._state, self._patience = app, express, state, patience
+    def __init__(
+        self, app: ASGIApp, express: Express, state: ServerState, stall_seconds: float, keep_alive: bool
+    ) -> None:
+        self._app, self._express, self._state, self._stall_seconds = app, express, state, stall_seconds
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
@@ -53,7 +55,7 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self._scheme = "https" if transport.get_extra_info("sslcontext") else "http"
         self._state.connections.add(cast(Any, self))
-        self._timer = self._loop.call_later(self._patience / 4, self._check_time)
+        self._timer = self._loop.call_later(self._stall_seconds / 4, self._check_time)
 
     def connection_lost(self, _: Exception | None) -> None:
         self._state.connections.discard(cast(Any, self))
@@ -210,17 +212,17 @@ class Connection(asyncio.Protocol):
 
     def _check_time(self) -> None:
         now, transport = monotonic(), self._transport
-        self._timer = self._loop.call_later(self._patience / 4, self._check_time)
+        self._timer = self._loop.call_later(self._stall_seconds / 4, self._check_time)
         unsent, before = transport.get_write_buffer_size(), self._unsent
         self._unsent = unsent
         if unsent != before or (self._task and not (self._arriving and transport.is_reading())):
             self._heard = now  # the answer is getting through, or it is the caller who waits
-            self._began = self._began and max(self._began, now - self._patience / 2)
+            self._began = self._began and max(self._began, now - self._stall_seconds / 2)
         quiet = now - self._heard
         late = now - (self._began or math.inf) - self._body_bytes / SLOWEST_UPLOAD
-        if unsent and quiet > self._patience:
+        if unsent and quiet > self._stall_seconds:
             transport.abort()
-        elif self._began is not None and max(quiet, late) > self._patience:
-            self._refuse(UploadTimeout(f"the request stalled or came too slowly for {self._patience:g} seconds"))
+        elif self._began is not None and max(quiet, late) > self._stall_seconds:
+            self._refuse(UploadTimeout(f"the request stalled or came too slowly for {self._stall_seconds:g} seconds"))
         elif quiet > KEEP_ALIVE_SECONDS:
             transport.close()

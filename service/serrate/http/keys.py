@@ -4,9 +4,9 @@ import hashlib
 import hmac
 
 from serrate.config import Settings
+from serrate.config_files.toml import read_text
 from serrate.errors import ConfigError
 from serrate.http.status import Unauthorized
-from serrate.tomlfile import read_text
 
 OPEN_ROUTES = frozenset({"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready", "/metrics"})
 

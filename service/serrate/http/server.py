@@ -49,7 +49,7 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._express = Express(catalogue, settings)
-        self._catalogue, self._patience, self._keep_alive = catalogue, settings.stall_seconds, keep_alive
+        self._catalogue, self._stall_seconds, self._keep_alive = catalogue, settings.stall_seconds, keep_alive
         self._tls, self._drain_seconds = _tls_context(settings), settings.drain_seconds
 
     def take(self, connection: socket.socket) -> None:
@@ -81,8 +81,8 @@ class Server(uvicorn.Server):
 
     async def _take(self, connection: socket.socket) -> None:
         keep_alive = self._keep_alive and not self.should_exit
-        protocol = Connection(self._app, self._express, self.server_state, self._patience, keep_alive)
-        handshake = self._patience if self._tls else None
+        protocol = Connection(self._app, self._express, self.server_state, self._stall_seconds, keep_alive)
+        handshake = self._stall_seconds if self._tls else None
         with suppress(OSError):  # the caller left, or failed the handshake
             loop = asyncio.get_running_loop()
             await loop.connect_accepted_socket(

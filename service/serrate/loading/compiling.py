@@ -20,9 +20,9 @@ from serrate.engine.compiled import library_path, load_library
 from serrate.engine.program import Function
 from serrate.engine.tables import default_cache_dir
 from serrate.errors import LoadError
+from serrate.host import usable_memory
 from serrate.loading.load import NOT_BY_ROW, Loaded
 from serrate.loading.racing import race
-from serrate.resources import usable_memory
 
 log = logging.getLogger(__name__)
 

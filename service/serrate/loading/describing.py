@@ -7,11 +7,11 @@ from dataclasses import replace
 from torch import Tensor, fx
 
 from serrate.engine.program import Program
+from serrate.host import size
 from serrate.loading.nodes import BAGS, STORED, aten
 from serrate.loading.reading import Draft
 from serrate.loading.tracing import Trace
 from serrate.report import Report, TableReport
-from serrate.resources import size
 from serrate.signature import Signature
 
 
@@ -72,8 +72,8 @@ def _limits(signature: Signature) -> Iterator[str]:
     if shapes.min_rows == shapes.max_rows:
         yield f"the batch is fixed at {_count(shapes.min_rows, 'row')}: {advice}"
     for bound in shapes.id_counts:
-        if bound.least == bound.most:
-            yield f"the number of ids in {bound.argument!r} is fixed at {bound.most}: {advice}"
+        if bound.min == bound.max:
+            yield f"the number of ids in {bound.argument!r} is fixed at {bound.max}: {advice}"
 
 
 def _count(number: int, noun: str) -> str:

@@ -12,9 +12,9 @@ from serrate.engine import Engine
 from serrate.engine.program import Program
 from serrate.errors import IdOutOfRange, LoadError
 from serrate.loading.guards import checked_positions
-from serrate.loading.samples import fitted, sample_lengths, sample_rows
 from serrate.rows import Ints
 from serrate.signature import Signature
+from serrate.traffic.samples import fitted, sample_lengths, sample_rows
 
 _LONGEST_TRIED = 1 << 16
 _MOST_COMBINED = 6

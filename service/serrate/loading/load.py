@@ -19,6 +19,7 @@ from serrate.engine.program import NotByRow, Program, Tap
 from serrate.engine.sharing import Towers
 from serrate.engine.tables import default_cache_dir
 from serrate.errors import ConfigError, LoadError, SerrateError
+from serrate.host import usable_memory
 from serrate.loading.archive import Progress
 from serrate.loading.describing import describe, table_readers, with_smaller_tables
 from serrate.loading.fusion import fuse
@@ -36,7 +37,6 @@ from serrate.loading.shrinking import shrink
 from serrate.loading.simplify import assemble, simplify
 from serrate.loading.tracing import Bags, trace
 from serrate.report import Report
-from serrate.resources import usable_memory
 from serrate.signature import Output, Signature
 
 NOT_BY_ROW = "its graph reads lists, checks ids, or lets rows see each other"

@@ -9,9 +9,9 @@ import numpy as np
 from serrate.batching.collate import collate, row_capacity
 from serrate.engine import Engine
 from serrate.errors import LoadError
-from serrate.loading.samples import fitted, sample_lengths, sample_rows
 from serrate.rows import Column, Ints, Rows, Scores, join, offsets_of, ranges
 from serrate.signature import Signature
+from serrate.traffic.samples import fitted, sample_lengths, sample_rows
 
 _CUSTOMARY_MINIMUM = 2  # export treats sizes 0 and 1 as special, and so states this for most dynamic sizes
 _SAME_KERNELS = 1e-6
@@ -83,10 +83,8 @@ class Probe:
     def without_false_minimums(self, engine: Engine) -> Signature:
         """Drop each minimum of 2 below which the graph runs all the same, and gives what it gives with padding."""
         shapes = self.signature.shapes
-        counts = [
-            replace(c, least=0) if c.least <= _CUSTOMARY_MINIMUM and c.least != c.most else c for c in shapes.id_counts
-        ]
-        relaxations: list[dict[str, Any]] = [{"id_counts": tuple(c for c in counts if c.least or c.most is not None)}]
+        counts = [replace(c, min=0) if c.min <= _CUSTOMARY_MINIMUM and c.min != c.max else c for c in shapes.id_counts]
+        relaxations: list[dict[str, Any]] = [{"id_counts": tuple(c for c in counts if c.min or c.max is not None)}]
         if shapes.min_rows <= _CUSTOMARY_MINIMUM and shapes.min_rows != shapes.max_rows:
             relaxations.append({"min_rows": 1})
         for change in relaxations:

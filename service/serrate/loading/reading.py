@@ -56,6 +56,6 @@ def read_model(path: Path, cache_dir: Path | None, progress: Progress | None) ->
     draft = Draft(graph, inputs.signature, taps, tables, archive.identity, export.torch_version, inputs.warnings)
     draft.drop_needless_id_counts()
     for bound in draft.signature.shapes.id_counts:
-        if bound.most == 0:
+        if bound.max == 0:
             raise LoadError(f"its example had no ids in {bound.argument!r}, so it takes none: use serrate.export")
     return draft

@@ -106,13 +106,13 @@ class Range(Struct):
     max_val: int | None = None
 
 
-class Version(Struct):
+class SchemaVersion(Struct):
     major: int
     minor: int
 
 
 class Versioned(Struct):
-    schema_version: Version
+    schema_version: SchemaVersion
     torch_version: str = "unknown"
 
 

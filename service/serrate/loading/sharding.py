@@ -15,13 +15,13 @@ from serrate.engine.program import Program
 from serrate.engine.sharded import Directory, ShardedLookups, Shards
 from serrate.engine.tables import Place
 from serrate.errors import LoadError
+from serrate.host import size
 from serrate.loading.archive import Archive, open_archive
 from serrate.loading.checksums import Span, is_damaged
 from serrate.loading.reading import Draft
 from serrate.loading.shard import Extent, ShardPlan
-from serrate.placement import Part, place
 from serrate.report import Report
-from serrate.resources import size
+from serrate.tables.shards.placement import Part, place
 
 
 class Started(Shards, Protocol):

@@ -9,9 +9,9 @@ import numpy as np
 from serrate.batching.cost import Costs
 from serrate.engine import Engine
 from serrate.loading.guards import forgiving
-from serrate.loading.samples import sample_lengths, sample_rows
 from serrate.rows import Rows
 from serrate.signature import Signature
+from serrate.traffic.samples import sample_lengths, sample_rows
 
 _SIZES = ((1, 2), (8, 2), (8, 100), (64, 2), (256, 2))  # rows, and the longest list
 _ENOUGH_SECONDS = 0.05

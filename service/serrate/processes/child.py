@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any
 
 from serrate.processes.channel import Channel
-from serrate.processes.layout import Seat
+from serrate.processes.layout import ProcessSpec
 from serrate.processes.messages import Poll, Start, Status, Stop
 from serrate.processes.restarts import Restarts
 from serrate.telemetry.metrics import Snapshot, add_up, counters_of
@@ -22,15 +22,15 @@ SUSPECT_AFTER_SECONDS = 5.0
 
 
 class Child:
-    def __init__(self, seat: Seat, source: Path, on_message: Callable[["Child", Any], None]) -> None:
-        self.seat, self._source, self._on_message = seat, source, on_message
+    def __init__(self, spec: ProcessSpec, source: Path, on_message: Callable[["Child", Any], None]) -> None:
+        self.spec, self._source, self._on_message = spec, source, on_message
         self.restarts = Restarts()
         self.process: asyncio.subprocess.Process | None = None
         self.status = Status(0, "the model is still loading", {})
         self.answered = 0
         """The number of the last poll that it answered."""
         self.legacy: Snapshot = {}
-        """What earlier processes in this seat had counted when last heard from."""
+        """What earlier processes of this name had counted when last heard from."""
         self._channel = Channel(self._hear)
         self._sockets: socket.socket | None = None
         self._has_served = False
@@ -47,8 +47,8 @@ class Child:
 
     @property
     def not_ready(self) -> str | None:
-        if (self._silence or 0) > min(SUSPECT_AFTER_SECONDS, self.seat.settings.hang_seconds / 2):
-            return f"{self.seat.name} has stopped answering"
+        if (self._silence or 0) > min(SUSPECT_AFTER_SECONDS, self.spec.settings.hang_seconds / 2):
+            return f"{self.spec.name} has stopped answering"
         return self.status.not_ready
 
     def send(self, message: object) -> None:
@@ -68,9 +68,9 @@ class Child:
             except OSError as error:
                 fate = f"could not start ({error.strerror})"
             self.legacy = add_up([self.legacy, counters_of(self.status.snapshot)])
-            self.status = Status(0, f"{self.seat.name} stopped, and is being restarted", {})
+            self.status = Status(0, f"{self.spec.name} stopped, and is being restarted", {})
             if not self._stopping.is_set():
-                log.error("%s %s, and is being restarted", self.seat.name, fate)
+                log.error("%s %s, and is being restarted", self.spec.name, fate)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._stopping.wait(), self.restarts.note_exit())
 
@@ -89,10 +89,10 @@ class Child:
         if self._silence is None:
             return
         self._silence += seconds_since_last
-        if self._silence > self.seat.settings.hang_seconds:
-            log.error("%s has not answered for %g seconds", self.seat.name, self.seat.settings.hang_seconds)
+        if self._silence > self.spec.settings.hang_seconds:
+            log.error("%s has not answered for %g seconds", self.spec.name, self.spec.settings.hang_seconds)
             self._silence = None
-            self.status = Status(0, f"{self.seat.name} hung, and is being restarted", self.status.snapshot)
+            self.status = Status(0, f"{self.spec.name} hung, and is being restarted", self.status.snapshot)
             self.kill()
 
     async def _run(self, on_start: Callable[["Child"], None]) -> int:
@@ -102,7 +102,7 @@ class Child:
                 ends = (their_messages.fileno(), their_sockets.fileno())
                 # In a session of its own, a terminal's Ctrl-C reaches only the supervisor, which then drains.
                 self.process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-P", "-m", "serrate.processes.main", self.seat.name, *map(str, ends)),
+                    *(sys.executable, "-P", "-m", "serrate.processes.main", self.spec.name, *map(str, ends)),
                     pass_fds=ends,
                     start_new_session=True,
                 )
@@ -111,7 +111,7 @@ class Child:
             await channel.open(messages)
             # Nothing is awaited from here to `on_start`, so `Start` comes first, and no pair is linked twice.
             self._sockets, self._channel = sockets, channel
-            self.send(Start(self.seat.name, self.seat.role, self._source, self.seat.settings, self._has_served))
+            self.send(Start(self.spec.name, self.spec.role, self._source, self.spec.settings, self._has_served))
             if self._stopping.is_set():
                 self.stop()
             on_start(self)

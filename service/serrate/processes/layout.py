@@ -12,8 +12,8 @@ MOST_DEFAULT_WORKERS = 8
 
 
 @dataclass(frozen=True)
-class Seat:
-    """A place for one process, which outlives any process in it."""
+class ProcessSpec:
+    """What one child process is to be. A replacement for it is started from the same spec."""
 
     name: str
     role: Role
@@ -22,7 +22,7 @@ class Seat:
     """The engine that a front feeds."""
 
 
-def lay_out(settings: Settings, cpus: int, gpus: int) -> list[Seat]:
+def lay_out(settings: Settings, cpus: int, gpus: int) -> list[ProcessSpec]:
     """By default, whole workers leave one core for loading and compiling, and fronts leave half to the engines."""
     every_gpu = gpus and settings.device in ("auto", "cuda")
     devices = [f"cuda:{index}" for index in range(gpus)] if every_gpu else [settings.device]
@@ -30,12 +30,14 @@ def lay_out(settings: Settings, cpus: int, gpus: int) -> list[Seat]:
     if settings.layout == "whole" or (settings.layout == "auto" and not on_gpu):
         count = settings.workers or max(1, min(cpus - 1, MOST_DEFAULT_WORKERS))
         own = replace(settings, workers=count, threads=settings.threads or max(1, cpus // count - 1))
-        return [Seat(f"worker-{n}", "worker", replace(own, device=devices[n % len(devices)])) for n in range(count)]
+        return [
+            ProcessSpec(f"worker-{n}", "worker", replace(own, device=devices[n % len(devices)])) for n in range(count)
+        ]
     count = max(settings.workers or min(cpus // 2, MOST_DEFAULT_WORKERS), len(devices))
     threads = settings.threads or max(1, (cpus - count) // len(devices))
     own = replace(settings, layout=Layout.SPLIT, workers=count, threads=threads)
-    engines = [Seat(f"engine-{n}", "engine", replace(own, device=device)) for n, device in enumerate(devices)]
-    return engines + [Seat(f"front-{n}", "front", own, engines[n % len(engines)].name) for n in range(count)]
+    engines = [ProcessSpec(f"engine-{n}", "engine", replace(own, device=device)) for n, device in enumerate(devices)]
+    return engines + [ProcessSpec(f"front-{n}", "front", own, engines[n % len(engines)].name) for n in range(count)]
 
 
 def count_gpus(device: str) -> int:

@@ -23,8 +23,8 @@ from serrate.errors import ModelError, NotReady, RequestError, drop_traceback
 from serrate.processes.channel import Channel
 from serrate.rows import Array, Column, Rows
 from serrate.serving.catalogue import Catalogue, Problem
-from serrate.serving.model import Card, Model
-from serrate.tasks import Tasks
+from serrate.serving.model import Model, ModelInfo
+from serrate.serving.tasks import Tasks
 from serrate.telemetry.metrics import ModelMetrics
 
 LOST = "the engine stopped, and is being restarted"
@@ -33,7 +33,7 @@ Packed = tuple[tuple[int, ...], str, bytes] | None
 
 @dataclass(frozen=True)
 class Offer:
-    models: list[tuple[int, Card, float]]
+    models: list[tuple[int, ModelInfo, float]]
     """Each with a key, and its share of the traffic to its name."""
     problems: list[Problem]
     unavailable: str | None
@@ -56,7 +56,7 @@ class EngineEnd:
             if model.key not in self._offered:
                 self._offered[model.key] = model
                 model.users += 1
-        models = [(model.key, model.card, catalogue.share_of(model)) for model in catalogue]
+        models = [(model.key, model.info, catalogue.share_of(model)) for model in catalogue]
         self._channel.send(Offer(models, catalogue.problems, catalogue.unavailable))
 
     def _hear(self, message: Any) -> None:
@@ -112,11 +112,11 @@ class FrontEnd:
     def _mirror(self, offer: Offer) -> None:
         known = self._models
         self._models = {
-            key: known.get(key) or Model(card, partial(_Remote, self, key), self._settings)
-            for key, card, _ in offer.models
+            key: known.get(key) or Model(info, partial(_Remote, self, key), self._settings)
+            for key, info, _ in offer.models
         }
-        for key, card, _ in offer.models:
-            self._models[key].card = card
+        for key, info, _ in offer.models:
+            self._models[key].info = info
         shares = {self._models[key]: share for key, _, share in offer.models}
         self._catalogue.update(shares, offer.problems, offer.unavailable)
 

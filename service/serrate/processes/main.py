@@ -20,9 +20,9 @@ from serrate.processes.link import EngineEnd, FrontEnd
 from serrate.processes.messages import CALLER, CannotStart, Health, Poll, Scrape, Serving, Start, Status, Stop
 from serrate.serving.archive import gpu_snapshot
 from serrate.serving.catalogue import Catalogue
-from serrate.serving.follower import Follower
 from serrate.serving.recording import Recording
-from serrate.tasks import Tasks
+from serrate.serving.tasks import Tasks
+from serrate.serving.watcher import Watcher
 from serrate.telemetry.logs import configure_logs
 
 log = logging.getLogger("serrate.processes.main")
@@ -76,8 +76,8 @@ class Process:
 
     async def _follow(self, start: Start) -> None:
         try:
-            follower = Follower(start.source, start.settings, self._catalogue)
-            await follower.run(must_serve=start.has_served or start.source.is_file())
+            watcher = Watcher(start.source, start.settings, self._catalogue)
+            await watcher.run(must_serve=start.has_served or start.source.is_file())
         except SerrateError as error:
             self._channel.send(CannotStart(str(error)))
         except Exception as error:
@@ -100,7 +100,7 @@ class Process:
                 self._stop.set()
 
     def _on_change(self) -> None:
-        self._channel.send(Serving([model.card for model in self._catalogue], self._catalogue.problems))
+        self._channel.send(Serving([model.info for model in self._catalogue], self._catalogue.problems))
         self._report(0)
 
     def _report(self, number: int) -> None:

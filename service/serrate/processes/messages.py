@@ -6,7 +6,7 @@ from typing import Literal
 
 from serrate.config import Settings
 from serrate.serving.catalogue import Problem
-from serrate.serving.model import Card
+from serrate.serving.model import ModelInfo
 from serrate.telemetry.metrics import Snapshot
 
 Role = Literal["worker", "front", "engine"]
@@ -23,7 +23,7 @@ class Start:
     source: Path
     settings: Settings
     has_served: bool
-    """An earlier process in this seat was ready, so one that can load nothing has failed."""
+    """An earlier process of this name was ready, so one that can load nothing has failed."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Status:
 class Serving:
     """A child's models, whenever they change."""
 
-    cards: list[Card]
+    infos: list[ModelInfo]
     problems: list[Problem]
 
 

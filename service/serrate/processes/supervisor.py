@@ -18,13 +18,13 @@ from serrate.config import Settings
 from serrate.errors import LoadError
 from serrate.http.server import Server
 from serrate.processes.child import Child
-from serrate.processes.door import Door
-from serrate.processes.layout import Seat
+from serrate.processes.layout import ProcessSpec
+from serrate.processes.listener import Listener
 from serrate.processes.messages import CALLER, LINK, CannotStart, Health, Poll, Scrape, Serving, Status
 from serrate.serving.catalogue import Catalogue
-from serrate.serving.model import Card
+from serrate.serving.model import ModelInfo
 from serrate.serving.recording import require_writable
-from serrate.tasks import Tasks
+from serrate.serving.tasks import Tasks
 from serrate.telemetry.metrics import Snapshot, add_up
 from serrate.telemetry.prometheus import exposition
 from serrate.telemetry.usage import usage_of
@@ -37,31 +37,31 @@ SCRAPE_PATIENCE_SECONDS = 2.0
 
 class Supervisor:
     def __init__(
-        self, source: Path, settings: Settings, seats: list[Seat], on_ready: Callable[[list[Card]], None]
+        self, source: Path, settings: Settings, specs: list[ProcessSpec], on_ready: Callable[[list[ModelInfo]], None]
     ) -> None:
         if settings.profile_dir:
             require_writable(settings.profile_dir)
         self._settings, self._on_ready = settings, on_ready
-        self._children = [Child(seat, source, self._hear) for seat in seats]
-        self._fronts = [child for child in self._children if child.seat.role != "engine"]
-        self._engines = [child for child in self._children if child.seat.role == "engine"]
+        self._children = [Child(spec, source, self._hear) for spec in specs]
+        self._fronts = [child for child in self._children if child.spec.role != "engine"]
+        self._engines = [child for child in self._children if child.spec.role == "engine"]
         self._catalogue = Catalogue()  # stays empty
         self._server = Server(self._catalogue, settings, self._metrics, keep_alive=False)
         self._tasks, self._polls, self._turns = Tasks(), itertools.count(1), itertools.count()
         self._stopping, self._hurry, self._news = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._health = Health()
-        self._cards: list[Card] = []
+        self._cards: list[ModelInfo] = []
         self._announced = self._ever_ready = False
         self._failure: str | None = None
 
-    async def run(self, listener: socket.socket, on_listening: Callable[[], None]) -> None:
+    async def run(self, port: socket.socket, on_listening: Callable[[], None]) -> None:
         """Returns after a signal and the drain. Raises `LoadError` if the server never got going."""
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         on_listening()
         running = {child: asyncio.create_task(child.keep_running(self._link)) for child in self._children}
-        serving, door = asyncio.create_task(self._server.run_until_drained()), Door(listener)
-        dealing = asyncio.create_task(self._deal(door))
+        serving, listener = asyncio.create_task(self._server.run_until_drained()), Listener(port)
+        dealing = asyncio.create_task(self._deal(listener))
         self._tasks.start(self._watch())
         await self._stopping.wait()
 
@@ -69,7 +69,7 @@ class Supervisor:
         if self._ever_ready:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._hurry.wait(), self._settings.lame_duck_seconds)
-        door.close()
+        listener.close()
         await dealing
         self._server.drain()
         for group in filter(None, (self._fronts, self._engines)):  # engines outlive the fronts that feed them
@@ -90,9 +90,9 @@ class Supervisor:
                 child.kill()
         self._stopping.set()
 
-    async def _deal(self, door: Door) -> None:
+    async def _deal(self, listener: Listener) -> None:
         """In turn, since connections that are kept alive would otherwise crowd on the quickest child."""
-        async for connection in door.arrivals():
+        async for connection in listener.arrivals():
             while ready := self._ready_fronts():
                 if ready[next(self._turns) % len(ready)].hand(CALLER, connection):
                     connection.close()
@@ -105,13 +105,13 @@ class Supervisor:
         """The first connections wait for every child, or they would all stay with the first for good."""
         if not self._announced and not any(child.restarts.total for child in self._children):
             return []
-        down = {engine.seat.name for engine in self._engines if engine.not_ready}
-        return [front for front in self._fronts if not front.not_ready and front.seat.engine not in down]
+        down = {engine.spec.name for engine in self._engines if engine.not_ready}
+        return [front for front in self._fronts if not front.not_ready and front.spec.engine not in down]
 
     def _link(self, started: Child) -> None:
         """Join a child that has just started to its engine, or to its fronts."""
         for front, engine in itertools.product(self._fronts, self._engines):
-            paired = front.seat.engine == engine.seat.name
+            paired = front.spec.engine == engine.spec.name
             if paired and started in (front, engine) and front.reachable and engine.reachable:
                 for child, end in zip((front, engine), socket.socketpair(), strict=True):
                     with end:
@@ -124,8 +124,8 @@ class Supervisor:
                 self._ever_ready |= not message.not_ready
                 self._news.set()
                 self._tell_health()
-            case Serving(cards, problems):
-                self._cards, self._catalogue.problems = cards or self._cards, problems
+            case Serving(infos, problems):
+                self._cards, self._catalogue.problems = infos or self._cards, problems
             case Scrape(number):
                 self._tasks.start(self._answer_scrape(child, number))
             case CannotStart(reason) if self._ever_ready:
@@ -183,5 +183,5 @@ class Supervisor:
 
     def _usage(self) -> list[Snapshot]:
         """Slow for large models, since the kernel walks every mapped page."""
-        usage = [usage_of(child.seat.name, child.pid, child.restarts.total) for child in self._children]
+        usage = [usage_of(child.spec.name, child.pid, child.restarts.total) for child in self._children]
         return [usage_of("supervisor", os.getpid(), 0), *usage]

@@ -15,7 +15,7 @@ from serrate.rows import Array
 _RETRY_SECONDS = 1.0
 
 
-class Status(NamedTuple):
+class ShardStatus(NamedTuple):
     checksums: tuple[int, ...] | None  # None until it has read its part
     refusal: str | None = None
 
@@ -30,10 +30,10 @@ class ShardActor:
         self._handle = ray.get_runtime_context().current_actor
         threading.Thread(target=self._live, args=(plan, lease_seconds), daemon=True).start()
 
-    def status(self) -> Status:
+    def status(self) -> ShardStatus:
         """Renews the lease."""
         self._asked_at = time.monotonic()
-        return Status(self._shard.checksums) if self._shard else Status(None, self._refusal)
+        return ShardStatus(self._shard.checksums) if self._shard else ShardStatus(None, self._refusal)
 
     def pool(self, orders: Sequence[Order], checksums: tuple[int, ...]) -> list[Array] | None:
         """None unless it holds the very bytes that the caller has checked, which after a restart it may not."""

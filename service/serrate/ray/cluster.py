@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from serrate.errors import ConfigError
-from serrate.resources import usable_cpus
+from serrate.host import usable_cpus
 
 LOCAL = "local"
 OBJECT_STORE_BYTES = 512 * 2**20  # it holds only large bodies and batches in transit; Ray would take 30% of the memory

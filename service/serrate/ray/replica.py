@@ -1,4 +1,4 @@
-"""A Serve replica is what a worker is on one machine: the same app, catalogue, follower and scheduler."""
+"""A Serve replica is what a worker is on one machine: the same app, catalogue, watcher and scheduler."""
 
 import asyncio
 import os
@@ -20,8 +20,8 @@ from serrate.http.app import create_app
 from serrate.ray.cluster import keep_replica_on_loopback
 from serrate.serving.archive import gpu_snapshot
 from serrate.serving.catalogue import Catalogue
-from serrate.serving.follower import Follower
-from serrate.serving.model import Card
+from serrate.serving.model import ModelInfo
+from serrate.serving.watcher import Watcher
 from serrate.telemetry.logs import configure_logs
 from serrate.telemetry.prometheus import exposition
 from serrate.telemetry.usage import usage_of
@@ -38,7 +38,7 @@ class Replica:
         elif settings.device == "auto":
             settings = replace(settings, device="cpu")
         self._settings, self._catalogue = settings, Catalogue(settings.default_model)
-        self._following = asyncio.create_task(Follower(source, settings, self._catalogue).run(must_serve=True))
+        self._following = asyncio.create_task(Watcher(source, settings, self._catalogue).run(must_serve=True))
         while self._catalogue.unavailable:
             self.check_health()
             await asyncio.sleep(0.05)
@@ -53,8 +53,8 @@ class Replica:
         if fault := self._catalogue.fault:
             raise NotReady(fault)
 
-    async def cards(self) -> list[Card]:
-        return [model.card for model in self._catalogue]
+    async def infos(self) -> list[ModelInfo]:
+        return [model.info for model in self._catalogue]
 
     async def _metrics(self) -> bytes:
         snapshot = self._catalogue.snapshot()

@@ -14,7 +14,7 @@ from serrate.errors import ConfigError, LoadError
 from serrate.http.server import listen, url_of
 from serrate.ray.app import QUIET, application, room_for_replicas
 from serrate.ray.cluster import LOCAL
-from serrate.serving.model import Card
+from serrate.serving.model import ModelInfo
 
 NAME = "serrate"
 
@@ -43,7 +43,7 @@ def listening(settings: Settings) -> Iterator[str]:
         yield url
 
 
-def deploy(source: Path, settings: Settings) -> list[Card]:
+def deploy(source: Path, settings: Settings) -> list[ModelInfo]:
     """Returns once the least number of replicas is ready."""
     try:
         handle = serve.run(application(source, settings), name=NAME)
@@ -51,5 +51,5 @@ def deploy(source: Path, settings: Settings) -> list[Card]:
         deployments = [each for app in serve.status().applications.values() for each in app.deployments.values()]
         causes = re.findall(r"serrate\.errors\.\w+: (.*)", "\n".join(each.message for each in deployments))
         raise LoadError(causes[-1] if causes else str(error)) from None
-    cards: list[Card] = handle.cards.remote().result()
-    return cards
+    infos: list[ModelInfo] = handle.infos.remote().result()
+    return infos

@@ -13,9 +13,9 @@ from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from serrate.engine.sharded import Order
 from serrate.errors import ConfigError, LoadError, NotReady
+from serrate.host import size
 from serrate.loading.shard import ShardPlan
-from serrate.ray.actor import ShardActor, Status
-from serrate.resources import size
+from serrate.ray.actor import ShardActor, ShardStatus
 from serrate.rows import Array
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 NAMESPACE = "serrate"
 LEASE_SECONDS = 120.0
 """How long shards outlive their last user: long enough for a replica to be replaced."""
-_PATIENCE_SECONDS = 5.0
+_TIMEOUT_SECONDS = 5.0
 _WATCH_SECONDS = 0.5
 _START_SECONDS, _SLOWEST_BYTES_A_SECOND = 300.0, 20e6
 _AWAY = "a shard of the model's tables is restarting; try again shortly"
@@ -47,7 +47,7 @@ class RayShards:
         asked = [at for at, own in enumerate(orders) if own]
         try:
             calls = [self._actors[at].pool.remote(orders[at], self.checksums[at]) for at in asked]
-            answers = dict(zip(asked, ray.get(calls, timeout=_PATIENCE_SECONDS), strict=True))
+            answers = dict(zip(asked, ray.get(calls, timeout=_TIMEOUT_SECONDS), strict=True))
             if all(answer is not None for answer in answers.values()):
                 return [answers.get(at, []) for at in range(len(orders))]
         except RayTaskError as error:  # the batch is at fault, and the shard is well
@@ -92,18 +92,18 @@ class RayShards:
             .remote(plan, LEASE_SECONDS)
         )
 
-    def _statuses(self) -> list[Status]:
-        actors, deadline, statuses = self._actors, time.monotonic() + _PATIENCE_SECONDS, []
+    def _statuses(self) -> list[ShardStatus]:
+        actors, deadline, statuses = self._actors, time.monotonic() + _TIMEOUT_SECONDS, []
         for at, call in enumerate([actor.status.remote() for actor in actors]):
             try:
                 statuses.append(ray.get(call, timeout=max(0.0, deadline - time.monotonic())))
             except ActorDiedError as error:  # for good, perhaps: its lease ran out, or somebody ended it
                 cause = str(error).strip().rpartition("\n")[2] if error.actor_init_failed else None
-                statuses.append(Status(None, cause))
+                statuses.append(ShardStatus(None, cause))
                 if actors is self._actors:
                     actors[at] = self._find_or_start(at)
             except RayError:
-                statuses.append(Status(None))
+                statuses.append(ShardStatus(None))
         return statuses
 
     def _wait_until_read(self) -> list[tuple[int, ...]]:

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from serrate.replay.synthesis import Synthesizer
 from serrate.replay.target import Described
 from serrate.rows import Array, Rows, offsets_of
+from serrate.traffic.synthesis import Synthesizer
 
 MOST_BODIES = 10_000
 MOST_BYTES = 64 * 2**20

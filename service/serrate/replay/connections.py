@@ -13,7 +13,7 @@ import httptools
 from serrate.replay.target import Target
 
 
-class Reply(NamedTuple):
+class Response(NamedTuple):
     status: int
     body: bytes
     """Kept only for an error."""
@@ -32,10 +32,10 @@ LOST = Failure("connection_lost", "the connection ended without an answer")
 MOST_ERROR_BYTES = 4096
 
 
-class Pool:
+class ConnectionPool:
     """Every request that it is sent ends in exactly one call of `on_end`, with the time when it was due."""
 
-    def __init__(self, target: Target, most: int, on_end: Callable[[float, Reply | Failure], None]) -> None:
+    def __init__(self, target: Target, most: int, on_end: Callable[[float, Response | Failure], None]) -> None:
         self._target, self._most, self._on_end = target, most, on_end
         self._open: dict[_Connection, float | None] = {}  # when each one's request was due
         self._idle: list[_Connection] = []
@@ -81,14 +81,14 @@ class Pool:
             self._open[connection] = None
             self._idle.append(connection)
 
-    def answered(self, connection: "_Connection", reply: Reply, keep_alive: bool) -> None:
+    def answered(self, connection: "_Connection", reply: Response, keep_alive: bool) -> None:
         if keep_alive and (due := self._open.get(connection)) is not None:
             self._on_end(due, reply)
             self.release(connection)
         else:
             self.drop(connection, reply)
 
-    def drop(self, connection: "_Connection", outcome: Reply | Failure) -> None:
+    def drop(self, connection: "_Connection", outcome: Response | Failure) -> None:
         connection.transport.abort()
         if connection not in self._open:
             return
@@ -121,7 +121,7 @@ class Pool:
 
 
 class _Connection(asyncio.Protocol):
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: ConnectionPool) -> None:
         self._pool, self._parser = pool, httptools.HttpResponseParser(self)
         self._body = self._timing = b""
 
@@ -148,6 +148,6 @@ class _Connection(asyncio.Protocol):
             self._body = (self._body + body)[:MOST_ERROR_BYTES]
 
     def on_message_complete(self) -> None:
-        reply = Reply(self._parser.get_status_code(), self._body, self._timing)
+        reply = Response(self._parser.get_status_code(), self._body, self._timing)
         self._body = self._timing = b""
         self._pool.answered(self, reply, self._parser.should_keep_alive())

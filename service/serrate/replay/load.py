@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter, process_time
 
-from serrate.replay.connections import Failure, Pool, Reply
+from serrate.replay.connections import ConnectionPool, Failure, Response
 from serrate.replay.outcome import Outcome
 from serrate.replay.target import Target
 
@@ -39,10 +39,10 @@ class Load:
             return runner.run(self._offer(rate, watch))
 
     async def _offer(self, rate: float, watch: Watcher) -> Outcome:
-        def on_end(due: float, end: Reply | Failure) -> None:
+        def on_end(due: float, end: Response | Failure) -> None:
             outcome.add(due, perf_counter() - start, end)
 
-        outcome, pool = Outcome(rate, self.seconds), Pool(self.target, self.connections, on_end)
+        outcome, pool = Outcome(rate, self.seconds), ConnectionPool(self.target, self.connections, on_end)
         draw = random.Random(self.seed)
         try:
             with suppress(TimeoutError):

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from serrate.replay.connections import Failure, Reply
+from serrate.replay.connections import Failure, Response
 from serrate.telemetry.metrics import Stages
 
 STAGE = re.compile(rb"(%s);dur=(\d+(?:\.\d+)?)" % "|".join(Stages._fields).encode())
@@ -49,16 +49,16 @@ class Outcome:
     held_back: int = 0
     unsent: int = 0
 
-    def add(self, due: float, now: float, end: Reply | Failure) -> None:
+    def add(self, due: float, now: float, end: Response | Failure) -> None:
         self.ended = now
-        if isinstance(end, Reply) and end.status == 200:
+        if isinstance(end, Response) and end.status == 200:
             self.due.append(due)
             self.latencies.append(now - due)
             for stage, milliseconds in STAGE.findall(end.timing):
                 self.stage_ms[stage].append(float(milliseconds))
             return
-        self.invalid += isinstance(end, Reply) and end.status <= 500 and end.status not in (408, 429)
-        code, message = _explain(end) if isinstance(end, Reply) else end
+        self.invalid += isinstance(end, Response) and end.status <= 500 and end.status not in (408, 429)
+        code, message = _explain(end) if isinstance(end, Response) else end
         self.failed_due.append(due)
         self.errors[code] += 1
         self.first_messages.setdefault(code, message)
@@ -110,7 +110,7 @@ def _percentiles(samples: "array[float]", scale: float) -> dict[str, float] | No
     return {name: round(float(value) * scale, 3) for name, value in zip(("mean", *RANKS), found, strict=True)}
 
 
-def _explain(reply: Reply) -> Failure:
+def _explain(reply: Response) -> Failure:
     try:
         error = msgspec.json.decode(reply.body, type=_Error)
     except (msgspec.DecodeError, UnicodeError):  # a proxy's, perhaps

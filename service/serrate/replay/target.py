@@ -16,7 +16,7 @@ from serrate.signature import DenseFeature, IdCount, Shapes, Signature, SparseFe
 from serrate.wire.request import Limits
 
 ROUTE = re.compile(r"(.*?)(?:/models/([^/]+)(?:/versions/([^/]+))?)?(?:/predict)?/*", re.DOTALL)
-PATIENCE_SECONDS = 10
+TIMEOUT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,9 @@ class Target:
         try:
             if self.tls:
                 connection: HTTPConnection
-                connection = HTTPSConnection(self.host, self.port, timeout=PATIENCE_SECONDS, context=self.tls)
+                connection = HTTPSConnection(self.host, self.port, timeout=TIMEOUT_SECONDS, context=self.tls)
             else:
-                connection = HTTPConnection(self.host, self.port, timeout=PATIENCE_SECONDS)
+                connection = HTTPConnection(self.host, self.port, timeout=TIMEOUT_SECONDS)
             with closing(connection):
                 connection.request("GET", self._prefix + path, headers=self._headers)
                 reply = connection.getresponse()

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from serrate.config import Settings
-from serrate.feature_config import read_feature_config
-from serrate.resources import usable_cpus
-from serrate.serving.model import Card, Model
-from serrate.serving.rehearsal import rehearse
+from serrate.config_files.model import read_feature_config
+from serrate.host import usable_cpus
+from serrate.serving.model import Model, ModelInfo
+from serrate.serving.warmup import profile_batches
 from serrate.telemetry.metrics import Snapshot
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def import_torch(settings: Settings) -> None:
 
 def load_engine(
     path: Path, settings: Settings, progress: Progress | None = None, name: str | None = None, version: str = "1"
-) -> tuple[Card, "Loaded"]:
+) -> tuple[ModelInfo, "Loaded"]:
     feature_config = read_feature_config(path)
     from serrate.loading.load import load
 
@@ -56,7 +56,7 @@ def load_engine(
         sharding=_on_ray(settings.shards) if settings.shards else None,
     )
     rules = feature_config.rules_for(loaded.signature, settings.out_of_range)
-    return Card(name or name_of(path), version, loaded.signature, loaded.report, rules), loaded
+    return ModelInfo(name or name_of(path), version, loaded.signature, loaded.report, rules), loaded
 
 
 def _on_ray(shards: int) -> "Sharding":
@@ -69,21 +69,21 @@ def _on_ray(shards: int) -> "Sharding":
 def load_model(
     path: Path, settings: Settings, progress: Progress | None = None, name: str | None = None, version: str = "1"
 ) -> Model:
-    """Blocks until the model is loaded, probed and warm. Compiling may go on, and then updates the model's card."""
+    """Blocks until the model is loaded, probed and warm. Compiling may go on, and then updates the model's info."""
     if settings.shards:
         settings = replace(settings, inline_ms=0)  # however quick a call to the shards usually is, it may hang
-    card, loaded = load_engine(path, settings, progress, name, version)
+    info, loaded = load_engine(path, settings, progress, name, version)
     from serrate.loading.compiling import Compilation
     from serrate.loading.warming import warm_up
 
-    typical, warnings = rehearse(path, card, settings)
-    card = replace(card, report=replace(card.report, warnings=(*card.report.warnings, *warnings)))
-    model = Model.around(card, loaded.engine, settings, warm_up(card.signature, loaded.engine, typical))
+    typical, warnings = profile_batches(path, info, settings)
+    info = replace(info, report=replace(info.report, warnings=(*info.report.warnings, *warnings)))
+    model = Model.around(info, loaded.engine, settings, warm_up(info.signature, loaded.engine, typical))
     held = weakref.ref(model)  # a version that is replaced meanwhile must not stay in memory for this
 
     def note(compiled: str) -> None:
         if model := held():
-            model.card = replace(card, report=replace(card.report, compiled=compiled))
+            model.info = replace(info, report=replace(info.report, compiled=compiled))
 
     if settings.compile:
         note(Compilation(path, loaded, settings).start(note))

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from time import monotonic
 
 from serrate.errors import ModelNotFound, NotReady
-from serrate.resources import release_memory
+from serrate.host import release_memory
 from serrate.serving.model import Model
-from serrate.tasks import Tasks
+from serrate.serving.tasks import Tasks
 from serrate.telemetry.metrics import RequestMetrics, Snapshot, add_up
 
 KEEP_COUNTS_SECONDS = 900.0

@@ -26,7 +26,7 @@ def describe(model: Model) -> dict[str, Any]:
             "min_rows": shapes.min_rows,
             "max_rows": shapes.max_rows,
             "rows_independent": shapes.rows_independent,
-            "ids": {bound.argument: {"least": bound.least, "most": bound.most} for bound in shapes.id_counts},
+            "ids": {bound.argument: {"least": bound.min, "most": bound.max} for bound in shapes.id_counts},
         },
         "limits": {name: getattr(model.limits, name) for name in ("max_rows", "max_ids", "max_depth")},
         "engine": asdict(model.report),

@@ -16,15 +16,15 @@ from serrate.errors import ModelError, NotReady, RequestError
 from serrate.rows import Array, Column, Rows, Scores, no_scores, offsets_of
 from serrate.rules import OutOfRange
 from serrate.serving.archive import load_engine
-from serrate.serving.model import Card
+from serrate.serving.model import ModelInfo
 
 
 class Predictor:
     """A loaded model, from `serrate.load`. Threads may share it. It starts none itself, and needs no event loop."""
 
-    def __init__(self, card: Card, engine: Engine, settings: Settings) -> None:
-        self._signature, self._decoder = card.signature, card.decoder(settings)
-        self._budget = Budget(card.signature, settings)
+    def __init__(self, info: ModelInfo, engine: Engine, settings: Settings) -> None:
+        self._signature, self._decoder = info.signature, info.decoder(settings)
+        self._budget = Budget(info.signature, settings)
         self._engine: Engine | None = engine
         self._lock = threading.Lock()  # an engine runs one batch at a time
 
@@ -115,8 +115,8 @@ def load(
         batch_rows=batch_rows,
         batch_ids=batch_ids,
     )
-    card, loaded = load_engine(Path(path), settings)
-    return Predictor(card, loaded.engine, settings)
+    info, loaded = load_engine(Path(path), settings)
+    return Predictor(info, loaded.engine, settings)
 
 
 def _plain(value: Any) -> Any:

@@ -20,7 +20,7 @@ from serrate.rows import Rows, Scores
 from serrate.rules import Rules
 from serrate.signature import Signature
 from serrate.telemetry.metrics import ModelMetrics, Stages
-from serrate.telemetry.recorder import Recorder
+from serrate.traffic.recorder import Recorder
 from serrate.wire.decode import Decoder
 from serrate.wire.encode import encode_scores
 from serrate.wire.oip.tensors import Tensors
@@ -37,7 +37,7 @@ _keys = itertools.count()
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelInfo:
     """All that there is to know about a version without running it. Plain data, so it can go to another process."""
 
     name: str
@@ -68,17 +68,17 @@ class Scorer(Protocol):
 
 
 class Model:
-    def __init__(self, card: Card, scheduler: Callable[[ModelMetrics], Scorer], settings: Settings) -> None:
-        self.card, self.key = card, next(_keys)
-        self.name, self.version, self.signature = card.name, card.version, card.signature
-        self.rules = card.rules
-        self.decoder = card.decoder(settings)
+    def __init__(self, info: ModelInfo, scheduler: Callable[[ModelMetrics], Scorer], settings: Settings) -> None:
+        self.info, self.key = info, next(_keys)
+        self.name, self.version, self.signature = info.name, info.version, info.signature
+        self.rules = info.rules
+        self.decoder = info.decoder(settings)
         self.limits = self.decoder.limits
-        self.tensors = Tensors(card.signature, card.rules)
-        self.metrics = ModelMetrics(card.name, card.version)
+        self.tensors = Tensors(info.signature, info.rules)
+        self.metrics = ModelMetrics(info.name, info.version)
         self.scheduler = scheduler(self.metrics)
         self.recorder: Recorder | None = None
-        self.inline_rows = INLINE_SCORES // max(1, sum(math.prod(output.shape) for output in card.signature.outputs))
+        self.inline_rows = INLINE_SCORES // max(1, sum(math.prod(output.shape) for output in info.signature.outputs))
         """The most rows whose scores are quick to encode."""
         self.users = 0
         """Requests that hold this model. It stays loaded until the last has its answer."""
@@ -88,13 +88,13 @@ class Model:
 
     @property
     def report(self) -> Report:
-        """It changes, with the card, once the graph has been compiled."""
-        return self.card.report
+        """It changes, with the info, once the graph has been compiled."""
+        return self.info.report
 
     @classmethod
-    def around(cls, card: Card, engine: Engine, settings: Settings, costs: Costs | None = None) -> Self:
+    def around(cls, info: ModelInfo, engine: Engine, settings: Settings, costs: Costs | None = None) -> Self:
         """A model whose engine is in this process."""
-        return cls(card, lambda m: Scheduler(card.signature, engine, settings, m.record_batch, costs), settings)
+        return cls(info, lambda m: Scheduler(info.signature, engine, settings, m.record_batch, costs), settings)
 
     def admit(self, waited: float, timeout: float) -> None:
         """Refuse, before any work is spent on it, a request that would wait for longer than is of use."""

@@ -13,12 +13,12 @@ from time import perf_counter, thread_time
 
 from serrate.config import Settings
 from serrate.errors import ConfigError
-from serrate.profile import SUFFIX, Profile, add_to_file, merge
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
 from serrate.telemetry.metrics import Snapshot
-from serrate.telemetry.recorder import Recorder
-from serrate.telemetry.sampling import Pace
+from serrate.traffic.profile import SUFFIX, Profile, add_to_file, merge
+from serrate.traffic.recorder import Recorder
+from serrate.traffic.sampling import Pace
 
 log = logging.getLogger(__name__)
 

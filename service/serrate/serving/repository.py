@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from serrate.profile import SUFFIX
 from serrate.serving.archive import name_of
+from serrate.traffic.profile import SUFFIX
 
 ARCHIVE, POLICY = "model.pt2", "versions.toml"
 _VERSION = re.compile(r"v?[0-9]+([._T-][0-9]+)*")  # so that `7.tmp` is none
@@ -28,7 +28,7 @@ class Version:
 
 @dataclass(frozen=True)
 class Folder:
-    """One model's."""
+    """A model's directory: its versions and its version policy."""
 
     versions: dict[str, Version] = field(default_factory=dict)
     policy: Path | None = None

@@ -1,63 +1,81 @@
-"""Which versions of a model should serve."""
+"""The versions of one model: which are loaded, which serve, and why the others do not."""
 
-import math
-import re
-from collections.abc import Collection
-from pathlib import Path
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from typing import NamedTuple
 
-import msgspec
+from serrate.errors import ConfigError, SerrateError
+from serrate.serving.catalogue import Problem
+from serrate.serving.model import Model
+from serrate.serving.repository import POLICY, Folder, Stamp, Version
+from serrate.serving.version_policy import plans, read_policy, settled
 
-from serrate.errors import ConfigError
-from serrate.tomlfile import read_text, read_toml
+RETRY_SECONDS = 120.0  # a version that lacked memory or disk may fit later
+
+Load = Callable[[str, str, Version], Awaitable[Model]]
+"""Gets a model's name, a version's name and its files. Raises a `SerrateError`."""
 
 
-class Policy(msgspec.Struct, frozen=True):
-    """A `versions.toml`. Without `pin` or `weights`, the newest version that loads takes all the traffic."""
+class _Loaded(NamedTuple):
+    model: Model
+    stamp: Stamp
 
-    pin: str | int | None = None
-    weights: dict[str, float] | None = None
 
-    def __post_init__(self) -> None:
-        if self.pin is not None and self.weights is not None:
-            raise ValueError("give either pin or weights")
-        weights = (self.weights if self.weights is not None else {"": 1.0}).values()
-        if not 0 < sum(weights) < math.inf or min(weights) < 0:
-            raise ValueError("weights must be 0 or more, and not all 0")
+class _Failure(NamedTuple):
+    stamp: Stamp
+    retry_at: float
+    error: str
+
+
+class Versions:
+    def __init__(self, name: str, load: Load) -> None:
+        self._name, self._load = name, load
+        self.loaded: dict[str, _Loaded] = {}
+        """Those that serve, and those that wait for the rest of their plan."""
+        self.problems: list[Problem] = []
+        self._shares: dict[str, float] = {}
+        self._failures: dict[str, _Failure] = {}
 
     @property
-    def names_versions(self) -> bool:
-        return self.pin is not None or self.weights is not None
+    def serving(self) -> dict[Model, float]:
+        return {self.loaded[version].model: share for version, share in self._shares.items()}
 
+    async def follow(self, folder: Folder, before: Folder) -> None:
+        """Only what has stayed the same since the scan `before` is acted on: the rest may be half written."""
+        if folder.policy_stamp != before.policy_stamp:
+            return
+        try:
+            if folder.error:
+                raise ConfigError(folder.error)
+            policy = read_policy(folder.policy)
+        except ConfigError as error:
+            self.problems = [Problem(self._name, "", str(error))]
+            return
+        still = {version: found for version, found in folder.versions.items() if before.versions.get(version) == found}
+        self._failures = {version: failure for version, failure in self._failures.items() if version in still}
+        present = still.keys() | (self._shares.keys() & {*folder.versions, *before.versions})
+        plan, problems = dict[str, float](), []
+        for plan in plans(policy, present):
+            for version in plan:
+                if version in still and (failure := await self._refresh(version, still[version])):
+                    problems.append(Problem(self._name, version, failure.error))
+                elif policy.names_versions and version not in folder.versions:
+                    problems.append(Problem(self._name, version, f"{POLICY} names it, but it is not there"))
+            if plan.keys() <= self.loaded.keys():
+                break
+        self.problems, self._shares = problems, settled(plan, self.loaded, self._shares)
+        self.loaded = {version: self.loaded[version] for version in self.loaded.keys() & {*plan, *self._shares}}
 
-def read_policy(path: Path | None) -> Policy:
-    if path is None:
-        return Policy()
-    if not read_text(path).strip():  # a write that failed must not undo a rollback
-        raise ConfigError(f"{path} is empty; give pin or weights, or delete it to serve the newest version")
-    try:
-        return read_toml(path, Policy)
-    except ValueError as error:
-        raise ConfigError(f"{path}: {error}") from None
-
-
-def plans(policy: Policy, present: Collection[str]) -> list[dict[str, float]]:
-    """What to try, best first. A plan gives each of its versions a share of the traffic."""
-    if policy.pin is not None:
-        return [{str(policy.pin): 1.0}]
-    if policy.weights is not None:
-        return [{version: weight / sum(policy.weights.values()) for version, weight in policy.weights.items()}]
-    return [{version: 1.0} for version in sorted(present, key=_age, reverse=True)]
-
-
-def settled(wanted: dict[str, float], loaded: Collection[str], serving: dict[str, float]) -> dict[str, float]:
-    """What serves next. Nothing changes until all that is wanted has loaded, unless nothing serves at all."""
-    ready = {version: share for version, share in wanted.items() if version in loaded}
-    total = sum(ready.values())
-    if not total or (serving and len(ready) < len(wanted)):
-        return serving
-    return {version: share / total for version, share in ready.items()}
-
-
-def _age(version: str) -> tuple[list[int], str]:
-    """By number, so that 10 is newer than 9."""
-    return [int(number) for number in re.findall("[0-9]+", version)], version
+    async def _refresh(self, version: str, found: Version) -> _Failure | None:
+        """Load these files, unless they are loaded already or have lately failed to."""
+        if version in self.loaded and self.loaded[version].stamp == found.stamp:
+            return None
+        failure = self._failures.get(version)
+        if failure and failure.stamp == found.stamp and monotonic() < failure.retry_at:
+            return failure
+        try:
+            self.loaded[version] = _Loaded(await self._load(self._name, version, found), found.stamp)
+        except SerrateError as error:
+            self._failures[version] = _Failure(found.stamp, monotonic() + RETRY_SECONDS, str(error))
+            return self._failures[version]
+        return None

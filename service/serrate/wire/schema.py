@@ -73,8 +73,8 @@ def example_request(signature: Signature, rules: Rules | None = None) -> dict[st
     lengths = [[min(max(1, f.min_length), most) for f, most in zip(sparse, longest, strict=True)] for _ in range(rows)]
     for bound in shapes.id_counts:
         total = sum(row[f] for row in lengths for f in bound.features)
-        wanted = total if shapes.rows_independent else max(total, bound.least)  # padding supplies the rest
-        change = (wanted if bound.most is None else min(wanted, bound.most)) - total
+        wanted = total if shapes.rows_independent else max(total, bound.min)  # padding supplies the rest
+        change = (wanted if bound.max is None else min(wanted, bound.max)) - total
         for row in lengths:
             for f in bound.features:
                 length = min(max(row[f] + change, sparse[f].min_length), longest[f])

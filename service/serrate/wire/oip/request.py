@@ -44,14 +44,14 @@ class Input(Struct):
     parameters: Parameters | None = None
 
 
-class Output(Struct):
+class RequestedOutput(Struct):
     name: str
     parameters: Parameters | None = None
 
 
 class Head(Struct):
     inputs: list[Input]
-    outputs: list[Output] | None = None
+    outputs: list[RequestedOutput] | None = None
     id: str | None = None
     parameters: Parameters | None = None
 

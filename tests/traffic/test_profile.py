@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from serrate.errors import ConfigError
-from serrate.profile import add_to_file, merge, misfits, read_profile
 from serrate.signature import DenseFeature, Signature, SparseFeature
+from serrate.traffic.profile import add_to_file, merge, misfits, read_profile
 from tests.replay.toy import recorded, row
 
 ONE = {"instances": [row([5, 70_000], [3], [-1, 2]), row([], [4])]}

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from serrate.profile import EDGES, Dense, Sparse, binned
 from serrate.rows import Array, Ints, Rows, offsets_of
 from serrate.signature import Signature
+from serrate.traffic.profile import EDGES, Dense, Sparse, binned
 
 MOST_LISTS = 8192  # looked at in one request
 REMEMBERED = 256  # ids of each feature

@@ -5,12 +5,12 @@ from time import perf_counter, thread_time, time
 
 import numpy as np
 
-from serrate.profile import FORMAT, Kind, Profile, commonest
 from serrate.rows import Rows
 from serrate.signature import Signature
 from serrate.telemetry.metrics import Snapshot
-from serrate.telemetry.sampling import Pace
-from serrate.telemetry.tally import Surveyor, Tally
+from serrate.traffic.profile import FORMAT, Kind, Profile, commonest
+from serrate.traffic.sampling import Pace
+from serrate.traffic.tally import Surveyor, Tally
 
 WINDOW_SECONDS = 30.0
 """A live range covers this window and the one before it."""

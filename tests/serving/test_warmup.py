@@ -1,12 +1,12 @@
 from serrate.config import Settings
 from serrate.loading.warming import warm_up
-from serrate.profile import add_to_file
-from serrate.serving.model import Card
-from serrate.serving.rehearsal import rehearse
+from serrate.serving.model import ModelInfo
 from serrate.serving.repository import scan
+from serrate.serving.warmup import profile_batches
+from serrate.traffic.profile import add_to_file
 from tests.replay.toy import SIGNATURE, recorded
 
-CARD = Card("ads", "2", SIGNATURE, None)
+INFO = ModelInfo("ads", "2", SIGNATURE, None)
 
 
 def profile_of(rows):
@@ -28,7 +28,7 @@ class Engine:
 def test_the_warm_up_runs_batches_like_the_recorded_ones_up_to_a_full_one(tmp_path):
     add_to_file(tmp_path / "model.profile.json", profile_of(37))
     engine = Engine()
-    typical, warnings = rehearse(tmp_path / "model.pt2", CARD, Settings(batch_rows=200))
+    typical, warnings = profile_batches(tmp_path / "model.pt2", INFO, Settings(batch_rows=200))
     typical = list(typical)
     costs = warm_up(SIGNATURE, engine, typical)
     assert sorted({len(rows) for rows in typical}) == [37, 74, 148, 200]
@@ -40,7 +40,9 @@ def test_the_warm_up_runs_batches_like_the_recorded_ones_up_to_a_full_one(tmp_pa
 
 def test_the_recorded_profile_serves_unless_one_lies_beside_the_model(tmp_path):
     def first_batch():
-        return len(next(iter(rehearse(tmp_path / "model.pt2", CARD, Settings(profile_dir=tmp_path / "live"))[0])))
+        return len(
+            next(iter(profile_batches(tmp_path / "model.pt2", INFO, Settings(profile_dir=tmp_path / "live"))[0]))
+        )
 
     add_to_file(tmp_path / "live/ads.profile.json", profile_of(5))
     assert first_batch() == 5

@@ -8,13 +8,13 @@ import shutil
 import pytest
 
 from serrate.config import Settings
-from serrate.serving import follower
+from serrate.serving import watcher
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
+from tests.callers import traffic, wait_for_more
 from tests.http import gate_operator
 from tests.http.gated import copy_toy, gated
 from tests.http.test_predict import row
-from tests.traffic import traffic, wait_for_more
 
 
 def ship(model, version, files=None):
@@ -35,7 +35,7 @@ def follow_here(source, cache_dir=None):
     async def follow():
         settings = Settings(device="cpu", compile=False, cache_dir=cache_dir, import_=(gate_operator.__name__,))
         catalogue = Catalogue()
-        task = asyncio.create_task(follower.Follower(source, settings, catalogue).run(must_serve=False))
+        task = asyncio.create_task(watcher.Watcher(source, settings, catalogue).run(must_serve=False))
         async with asyncio.timeout(120):
             while not (catalogue or catalogue.problems or task.done()):
                 await asyncio.sleep(0.01)
@@ -133,7 +133,7 @@ def test_models_come_and_go_but_a_lost_repository_takes_none_with_it(tmp_path):
 
 
 def test_a_slow_load_logs_its_progress(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(follower, "PROGRESS_EVERY_SECONDS", 0)
+    monkeypatch.setattr(watcher, "PROGRESS_EVERY_SECONDS", 0)
     caplog.set_level(logging.INFO, "serrate")
     ship(tmp_path / "models/ads", 1)
     assert follow_here(tmp_path / "models", tmp_path / "empty cache") == []

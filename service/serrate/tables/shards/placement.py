@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from serrate.errors import ConfigError
+from serrate.host import size
 from serrate.report import TableReport
-from serrate.resources import size
 
 MOST_SHARDS = 1024
 SLACK = 1.1

@@ -4,11 +4,11 @@ import msgspec
 import numpy as np
 import pytest
 
-from serrate.profile import Dense, Kind
 from serrate.signature import Signature, SparseFeature
 from serrate.telemetry.metrics import add_up
-from serrate.telemetry.recorder import Recorder
-from serrate.telemetry.sampling import Pace
+from serrate.traffic.profile import Dense, Kind
+from serrate.traffic.recorder import Recorder
+from serrate.traffic.sampling import Pace
 from tests.replay.toy import SIGNATURE, Always, recorded, row, rows_of
 
 

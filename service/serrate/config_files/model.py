@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
+from serrate.config_files.toml import did_you_mean, mistake, read_text, read_toml
 from serrate.errors import ConfigError
 from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules
 from serrate.signature import DenseFeature, Signature, SparseFeature
-from serrate.tomlfile import did_you_mean, mistake, read_text, read_toml
 
 Feature = SparseFeature | DenseFeature
 

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from serrate.batching.collate import collate
 from serrate.batching.pieces import Budget
 from serrate.config import Settings
-from serrate.profile import Dense, Kind, Profile, Sparse
 from serrate.replay.bodies import write_bodies
-from serrate.replay.synthesis import Synthesizer
 from serrate.replay.target import described
 from serrate.report import Report
 from serrate.rules import FeatureRules
 from serrate.serving.description import describe
 from serrate.signature import DenseFeature, IdCount, Shapes, Signature, SparseFeature
+from serrate.traffic.profile import Dense, Kind, Profile, Sparse
+from serrate.traffic.synthesis import Synthesizer
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits
 from tests.replay.toy import SIGNATURE, recorded, row

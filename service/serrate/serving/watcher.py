@@ -8,13 +8,13 @@ from time import monotonic
 
 from serrate.config import Settings
 from serrate.errors import LoadError, SerrateError
+from serrate.host import release_memory, size, usable_memory
 from serrate.report import Report
-from serrate.resources import release_memory, size, usable_memory
 from serrate.serving import archive
 from serrate.serving.catalogue import Catalogue, Problem
-from serrate.serving.lineup import Lineup
 from serrate.serving.model import Model
 from serrate.serving.repository import Folder, Version, scan
+from serrate.serving.versions import Versions
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +22,10 @@ PROGRESS_EVERY_SECONDS = 2.0
 PROCESS_BYTES = 450e6  # what a worker takes beside its models
 
 
-class Follower:
+class Watcher:
     def __init__(self, source: Path, settings: Settings, catalogue: Catalogue) -> None:
         self._source, self._settings, self._catalogue = source, settings, catalogue
-        self._lineups: dict[str, Lineup] = {}
+        self._models: dict[str, Versions] = {}
         self._reports: list[Report] = []  # as last published
         self._started = False
 
@@ -52,17 +52,17 @@ class Follower:
 
     async def _follow(self, found: dict[str, Folder], before: dict[str, Folder]) -> None:
         for name, folder in found.items():
-            lineup = self._lineups.setdefault(name, Lineup(name, self._load))
-            serving = lineup.serving
-            await lineup.follow(folder, before.get(name, Folder()))
-            if self._started and lineup.serving != serving:
-                shares = (f"version {model.version} ({share:.0%})" for model, share in lineup.serving.items())
+            versions = self._models.setdefault(name, Versions(name, self._load))
+            serving = versions.serving
+            await versions.follow(folder, before.get(name, Folder()))
+            if self._started and versions.serving != serving:
+                shares = (f"version {model.version} ({share:.0%})" for model, share in versions.serving.items())
                 log.info("%r now serves %s", name, ", ".join(shares))
             self._publish()
         if found and before:  # an empty repository is likelier a lost mount than a wish
-            for name in self._lineups.keys() - found.keys() - before.keys():
+            for name in self._models.keys() - found.keys() - before.keys():
                 log.info("%r is gone from the repository", name)
-                del self._lineups[name]
+                del self._models[name]
                 self._publish()
 
     async def _load(self, name: str, version: str, found: Version) -> Model:
@@ -78,7 +78,7 @@ class Follower:
     def _require_room(self, found: Version) -> None:
         """By default the first model may outweigh the memory, as tables are mapped; no later one may crowd it out."""
         settings = self._settings
-        held = sum(each.model.report.weight_bytes for line in self._lineups.values() for each in line.loaded.values())
+        held = sum(each.model.report.weight_bytes for line in self._models.values() for each in line.loaded.values())
         room = settings.max_model_bytes or usable_memory() - PROCESS_BYTES * (settings.workers or 1)
         if (held or settings.max_model_bytes) and held + found.bytes > room:
             raise LoadError(
@@ -88,8 +88,8 @@ class Follower:
 
     def _publish(self) -> None:
         catalogue, known = self._catalogue, self._catalogue.problems
-        shares = {model: share for lineup in self._lineups.values() for model, share in lineup.serving.items()}
-        problems = [problem for lineup in self._lineups.values() for problem in lineup.problems]
+        shares = {model: share for versions in self._models.values() for model, share in versions.serving.items()}
+        problems = [problem for versions in self._models.values() for problem in versions.problems]
         unavailable = None if shares else "no model has loaded; the log and /models say why"
         state = shares, problems, unavailable if self._started else catalogue.unavailable
         before = {model: catalogue.share_of(model) for model in catalogue}, known, catalogue.unavailable

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from serrate.resources import usable_cpus
+from serrate.host import usable_cpus
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serrate.errors import ConfigError
-from serrate.placement import NODE_SHARE, SLACK, Part, bytes_of, place, place_on_nodes
 from serrate.report import TableReport
+from serrate.tables.shards.placement import NODE_SHARE, SLACK, Part, bytes_of, place, place_on_nodes
 
 
 def tables(*shapes):

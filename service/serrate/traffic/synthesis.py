@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from serrate.loading.samples import fitted
-from serrate.profile import Dense, Kind, Profile, Sizes, Sparse
-from serrate.replay.skew import SkewedIds, solve
 from serrate.rows import Array, Ints, Rows, offsets_of
 from serrate.signature import DenseFeature, IdCount, Shapes, Signature, SparseFeature
+from serrate.traffic.profile import Dense, Kind, Profile, Sizes, Sparse
+from serrate.traffic.samples import fitted
+from serrate.traffic.skew import SkewedIds, solve
 from serrate.wire.assemble import HARMLESS_CELLS, id_range
 from serrate.wire.request import Limits
 
@@ -90,11 +90,11 @@ class Synthesizer:
         if not shapes.rows_independent:
             return fitted(signature, self._rng, lengths)
         # The server splits and pads, so each row need only fit into a batch with its padding.
-        padding = shapes.min_rows - 1 + any(bound.least for bound in shapes.id_counts)
+        padding = shapes.min_rows - 1 + any(bound.min for bound in shapes.id_counts)
         for bound in shapes.id_counts:
-            if bound.most is not None:
+            if bound.max is not None:
                 inside = list(bound.features)
-                room = bound.most - padding * int(shortest[inside].sum())
+                room = bound.max - padding * int(shortest[inside].sum())
                 alone = replace(signature, shapes=Shapes(id_counts=(IdCount(bound.argument, bound.features, 0, room),)))
                 for row in np.flatnonzero(lengths[:, inside].sum(1) > room):
                     lengths[row] = fitted(alone, self._rng, lengths[row : row + 1])[0]

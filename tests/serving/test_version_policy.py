@@ -1,7 +1,7 @@
 import pytest
 
 from serrate.errors import ConfigError
-from serrate.serving.versions import Policy, plans, read_policy, settled
+from serrate.serving.version_policy import Policy, plans, read_policy, settled
 
 
 def test_versions_are_tried_newest_first_by_number():

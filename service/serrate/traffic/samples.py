@@ -20,7 +20,7 @@ def fitted(signature: Signature, rng: np.random.Generator, lengths: Ints) -> Int
         inside = np.isin(np.arange(len(shortest)), bound.features)
         while True:
             total = int(lengths[:, inside].sum())
-            change = max(bound.least, total if bound.most is None else min(total, bound.most)) - total
+            change = max(bound.min, total if bound.max is None else min(total, bound.max)) - total
             free = np.flatnonzero(inside & (lengths < longest if change > 0 else lengths > shortest))
             if not change or not len(free):
                 break

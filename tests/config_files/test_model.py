@@ -6,8 +6,8 @@ import pytest
 
 import serrate
 from serrate.config import Settings
+from serrate.config_files.model import read_feature_config
 from serrate.errors import ConfigError
-from serrate.feature_config import read_feature_config
 from serrate.rules import FeatureRules, OutOfRange
 from serrate.signature import DenseFeature, Signature, SparseFeature
 from tests.server import serving

@@ -9,11 +9,11 @@ from serrate.batching.collate import collate
 from serrate.batching.pieces import Budget
 from serrate.config import Settings
 from serrate.errors import ConfigError
-from serrate.profile import SUFFIX, Profile, misfits, read_profile
-from serrate.replay.synthesis import Synthesizer
 from serrate.rows import Rows, join
-from serrate.serving.model import Card
+from serrate.serving.model import ModelInfo
 from serrate.signature import Signature
+from serrate.traffic.profile import SUFFIX, Profile, misfits, read_profile
+from serrate.traffic.synthesis import Synthesizer
 from serrate.wire.request import Limits
 
 log = logging.getLogger(__name__)
@@ -21,10 +21,10 @@ log = logging.getLogger(__name__)
 REQUESTS_IN_A_BATCH = (1, 1, 1, 1, 2, 4, 8, 16, 32, 64)
 
 
-def rehearse(archive: Path, card: Card, settings: Settings) -> tuple[Iterable[Rows], list[str]]:
+def profile_batches(archive: Path, info: ModelInfo, settings: Settings) -> tuple[Iterable[Rows], list[str]]:
     """From the profile beside the archive, or else the one that is being recorded. No profile can stop a load."""
     places = [archive.with_name(archive.stem + SUFFIX)]
-    places += [settings.profile_dir / (card.name + SUFFIX)] if settings.profile_dir else []
+    places += [settings.profile_dir / (info.name + SUFFIX)] if settings.profile_dir else []
     path = next(filter(os.path.isfile, places), None)  # unlike `Path.is_file`, it never raises
     if path is None:
         return (), []
@@ -34,9 +34,9 @@ def rehearse(archive: Path, card: Card, settings: Settings) -> tuple[Iterable[Ro
     except ConfigError as error:
         warnings = [f"{error}; the warm-up goes without it"]
     else:
-        batches, warnings = _batches(card.signature, profile, settings), misfits(profile, card.signature)
+        batches, warnings = _batches(info.signature, profile, settings), misfits(profile, info.signature)
     for warning in warnings:
-        log.warning("%r, version %s: %s", card.name, card.version, warning)
+        log.warning("%r, version %s: %s", info.name, info.version, warning)
     return batches, warnings
 
 

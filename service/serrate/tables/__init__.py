@@ -1,0 +1,1 @@
+"""The table store: how tables are held and pooled, in one process or on shards."""

@@ -1,0 +1,1 @@
+"""Tables spread over several processes, for `--shards`."""

@@ -1,0 +1,1 @@
+"""Traffic profiles: their format, recording them, and making up requests with or without one."""
