@@ -21,6 +21,14 @@ class TableDtype(StrEnum):
     INT8 = "int8"
 
 
+class Batching(StrEnum):
+    """When a model's requests may be joined, padded and split. `auto` is where its rows are proved independent."""
+
+    AUTO = "auto"
+    NEVER = "never"
+    ALWAYS = "always"
+
+
 class LogFormat(StrEnum):
     TEXT = "text"
     JSON = "json"

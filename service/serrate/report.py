@@ -1,6 +1,6 @@
 """What loading found out about a model, for people to read. Plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -32,3 +32,5 @@ class Report:
     """For which batches compiled code runs, or why none does, or `compiling`."""
     native: str = "no"
     """For which batches the native engine runs, or why for none."""
+    suggested_ids: dict[str, tuple[int | None, ...]] = field(default_factory=dict)
+    """For features whose ids can reach another field's rows of a shared table: each column's own number of ids."""

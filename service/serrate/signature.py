@@ -1,10 +1,20 @@
 """What a model takes and gives. Plain data: no torch, no HTTP."""
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+
+class IdRange(NamedTuple):
+    """Both ends are included."""
+
+    min: int
+    max: int
 
 
 @dataclass(frozen=True)
@@ -13,7 +23,7 @@ class SparseFeature:
 
     name: str
     ids: int | None = None
-    """Ids run from 0 to `ids - 1`. None where any value of `dtype` goes."""
+    """Ids run from `min_id` to `ids - 1`. None where any value of `dtype` goes."""
     weighted: bool = False
     dtype: str = "int64"
     min_length: int = 0
@@ -24,6 +34,8 @@ class SparseFeature:
     """Its key there, which is `name` unless two arguments use the same one."""
     pooled_once: bool = False
     """Whether a bag costs one lookup however many rows point to it."""
+    min_id: int = 0
+    """Other than 0 where the model adds a constant to its ids, or indexes from the end."""
 
 
 @dataclass(frozen=True)
@@ -35,12 +47,33 @@ class DenseFeature:
     dtype: str = "float32"
     """A NumPy name, or `bfloat16`."""
     ids: int | None = None
-    """Set where the values index a table: they then run from 0 to `ids - 1`."""
+    """Set where all the values are integer ids: they then run from `min_id` to `ids - 1`, within their `columns`."""
+    min_id: int = 0
+    columns: tuple[IdRange | None, ...] = ()
+    """The range of each value in a flattened row, where `ids` does not say it all. None is a column of plain numbers.
+
+    In a float feature the range holds for a value with its fraction cut off, as the model's cast does.
+    """
 
     @cached_property
     def array_dtype(self) -> np.dtype[np.generic]:
         """NumPy has no bfloat16, so that travels as float32."""
         return np.dtype("float32" if self.dtype == "bfloat16" else self.dtype)
+
+    @cached_property
+    def ranges(self) -> tuple[IdRange | None, ...]:
+        """The range of each value in a flattened row. Empty where none of them is an id."""
+        if self.columns or self.ids is None:
+            return self.columns
+        return (IdRange(self.min_id, self.ids - 1),) * math.prod(self.shape)
+
+    def with_ranges(self, ranges: Sequence[IdRange | None]) -> Self:
+        """The same feature with these `ranges`, stated in the shortest way."""
+        known = [each for each in ranges if each]
+        if not known or len(known) < len(ranges) or self.array_dtype.kind == "f":
+            return replace(self, ids=None, min_id=0, columns=tuple(ranges) if known else ())
+        lows, highs = zip(*known, strict=True)
+        return replace(self, ids=max(highs) + 1, min_id=min(lows), columns=tuple(known) if len(set(known)) > 1 else ())
 
 
 @dataclass(frozen=True)
@@ -71,7 +104,7 @@ class Shapes:
     max_rows: int | None = None
     id_counts: tuple[IdCount, ...] = ()
     rows_independent: bool = True
-    """False where a row's score depends on the others: requests then run alone, unpadded and unsplit."""
+    """False unless each row's score is proved to be its own: requests then run alone, unpadded and unsplit."""
 
     def nearest(self, rows: int) -> int:
         """The batch size nearest to `rows` that the model takes."""
