@@ -17,13 +17,16 @@ class OutOfRange(enum.StrEnum):
 class FeatureRules:
     out_of_range: OutOfRange = OutOfRange.REJECT
     """It also decides what becomes of a word that the vocabulary lacks."""
-    fallback_id: int = 0
+    fallback_id: int | None = None
+    """None for the lowest id from 0 up that each column takes."""
     vocabulary: Mapping[str, int] | None = None
     hash: Literal["sha256"] | None = None
     max_length: int | None = None
     keep: Literal["first", "last"] | None = None
     default: tuple[float, ...] | None = None
     """One row of a dense feature, flat."""
+    ids: int | tuple[int | None, ...] | None = None
+    """What narrowed the feature's range, or each column's. It is only shown: the `Signature` holds the result."""
 
     @property
     def takes_words(self) -> bool:

@@ -5,25 +5,45 @@ from pathlib import Path
 import pytest
 
 import serrate
-from serrate.config import Settings
-from serrate.config_files.model import read_feature_config
+from serrate.config import Batching, Settings
+from serrate.config_files.model import read_model_config
 from serrate.errors import ConfigError
 from serrate.rules import FeatureRules, OutOfRange
-from serrate.signature import DenseFeature, Signature, SparseFeature
+from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature
+from serrate.wire.bounds import ranges_of
 from tests.server import serving
 
 MODEL = Signature(
     (SparseFeature("item", 3, max_length=5), SparseFeature("free")),
     (DenseFeature("price", (2,), "float16"), DenseFeature("user.hour", (), "int64", 24)),
 )
+
+
+def dense(name, dtype, *ranges, shape=None):
+    return DenseFeature(name, shape or (len(ranges),), dtype).with_ranges([ids and IdRange(*ids) for ids in ranges])
+
+
+RANGED = Signature(
+    (SparseFeature("padded", 9, min_id=-1), SparseFeature("from_one", 11, min_id=1), SparseFeature("free")),
+    (
+        dense("fields", "int64", (0, 29), (-5, 24), (-15, 14)),
+        dense("tables", "int64", (0, 4), (0, 49)),
+        dense("mixed", "float32", (0, 4), None, (0, 49), None, shape=(2, 2)),
+        DenseFeature("plain", (2,)),
+    ),
+)
 VOCABULARIES = {"good": "\ufeffa\r\né\r\n \r\n", "twice": "a\nb\na", "gap": "a\n\nb", "big": "a\nb\nc\nd", "empty": ""}
 
 
-def rules(folder, text, encoding="utf-8", policy=OutOfRange.REJECT):
+def applied(folder, text, model=RANGED, encoding="utf-8", policy=OutOfRange.REJECT):
     for name, words in VOCABULARIES.items():
         (folder / name).write_bytes(words.encode())
     (folder / "m.toml").write_bytes(text.encode(encoding))
-    return read_feature_config(folder / "m.pt2").rules_for(MODEL, policy)
+    return read_model_config(folder / "m.pt2").apply(model, policy)
+
+
+def rules(folder, text, encoding="utf-8", policy=OutOfRange.REJECT):
+    return applied(folder, text, MODEL, encoding, policy)[1]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -48,7 +68,7 @@ def test_the_setting_may_be_given_as_a_string():
 
 
 def test_the_file_is_optional(tmp_path):
-    assert read_feature_config(tmp_path / "m.pt2").rules_for(MODEL) == {}
+    assert read_model_config(tmp_path / "m.pt2").apply(MODEL) == (MODEL, {})
 
 
 @pytest.mark.parametrize(
@@ -58,6 +78,7 @@ def test_the_file_is_optional(tmp_path):
         ("\nx = = 1\n", "line 2"),
         ("format = 2\nnew = 1", "format: is 2, and this serrate reads up to 1"),
         ("feature.item = {}", "feature: unknown key; did you mean 'features'"),
+        ('batching = "no"', 'batching: expected one of "auto", "never", "always"'),
         ("features.item = 3", "features.item: expected a table"),
         ("features.iten = {}", "features.iten: no such feature; did you mean 'item'"),
         ("features.item.max_len = 1", "features.item.max_len: unknown key; did you mean 'max_length'"),
@@ -91,6 +112,82 @@ def test_a_mistake_names_the_file_and_the_key_or_line(tmp_path, text, says):
     assert "\n" not in str(caught.value)
 
 
+def test_batching_is_auto_unless_the_file_says_otherwise(tmp_path):
+    assert read_model_config(tmp_path / "m.pt2").batching is Batching.AUTO
+    (tmp_path / "m.toml").write_text('batching = "never"')
+    assert read_model_config(tmp_path / "m.pt2").batching is Batching.NEVER
+
+
+@pytest.mark.parametrize(
+    ("name", "ids", "expected"),
+    [
+        ("padded", "9", [(0, 8)]),
+        ("from_one", "5", [(1, 4)]),
+        ("free", "100", [(0, 99)]),
+        ("fields", "[5, 10, 15]", [(0, 4), (0, 9), (0, 14)]),
+        ("fields", "[5, false, 15]", [(0, 4), (-5, 24), (0, 14)]),
+        ("tables", "10", [(0, 4), (0, 9)]),
+        ("mixed", "3", [(0, 2), None, (0, 2), None]),
+        ("mixed", "[[false, 7], [10, false]]", [(0, 4), (0, 6), (0, 9), None]),
+        ("plain", "4", [(0, 3), (0, 3)]),
+    ],
+)
+def test_ids_narrows_one_feature_and_leaves_the_others(tmp_path, name, ids, expected):
+    signature, found = applied(tmp_path, f"features.{name}.ids = {ids}")
+    (changed,) = {*signature.sparse, *signature.dense} - {*RANGED.sparse, *RANGED.dense}
+    assert (changed.name, list(ranges_of(changed)), list(found)) == (name, expected, [name])
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("padded.ids = 10", "padded.ids: 10 would widen"),
+        ("tables.ids = 51", "tables.ids: 51 would widen"),
+        ("tables.ids = [6, 50]", "6 would widen the range of column 0, 0 to 4"),
+        ("from_one.ids = 1", "leaves nothing"),
+        ("free.ids = 0", "from 1 up"),
+        ("free.ids = [3]", "expected one number"),
+        ("tables.ids = [3]", "shape [2]"),
+        ("tables.ids = [3, [3]]", "found [3]"),
+        ("tables.ids = [3, true]", "or false"),
+        ("tables.ids = [3, 2.5]", "found 2.5"),
+        ("from_one.fallback_id = 0", "0 is outside the feature's ids, 1 to 10"),
+        ("tables.fallback_id = 50", "50 is outside"),
+        ("mixed.fallback_id = 5", "5 is outside the ids of column 0, 0 to 4"),
+        ("fields = {ids = [5, 10, 15], fallback_id = 5}", "column 0, 0 to 4"),
+        ("fields = {ids = [5, 10, 15], default = -1}", "from 0 to 4 in column 0"),
+        ("tables.default = 50", "from 0 to 4 in column 0"),
+        ('free = {ids = 3, vocabulary = "big"}', "4 words, for 3 ids"),
+        ('mixed.hash = "sha256"', "float32"),
+    ],
+)
+def test_a_rule_must_fit_the_ranges(tmp_path, text, says):
+    with pytest.raises(ConfigError) as caught:
+        applied(tmp_path, f"features.{text}")
+    assert says in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "padded.fallback_id = -1",
+        "fields.default = -1",
+        "mixed.default = -1.0",
+        "mixed.default = [[4.5, 1e9], [-0.5, 0]]",
+        "tables.default = 7",
+        "tables.fallback_id = 7",
+        'free = {ids = 3, out_of_range = "modulo"}',
+    ],
+)
+def test_a_rule_that_some_request_can_use_loads(tmp_path, text):
+    assert len(applied(tmp_path, f"features.{text}")[1]) == 1
+
+
+def test_the_setting_reaches_the_id_columns_of_floats(tmp_path):
+    found = applied(tmp_path, "", policy=OutOfRange.FALLBACK)[1]
+    assert set(found) == {"padded", "from_one", "fields", "tables", "mixed"}
+
+
 def test_a_server_applies_counts_and_describes_the_rules_beside_its_model(tmp_path):
     shutil.copy(Path(serrate.__file__).parent / "demo/model.pt2", tmp_path / "m.pt2")
     (tmp_path / "items").write_text("hat\nsock\n")
@@ -107,3 +204,11 @@ def test_a_server_applies_counts_and_describes_the_rules_beside_its_model(tmp_pa
         described = server.client.get("/models/m").json()
         assert described["features"]["item"]["rules"] == {"vocabulary_size": 2}
         server.predict(described["example"])
+
+
+def test_a_loaded_model_goes_by_the_narrowed_range(tmp_path):
+    shutil.copy(Path(serrate.__file__).parent / "demo/model.pt2", tmp_path / "m.pt2")
+    (tmp_path / "m.toml").write_text("features.item.ids = 10")
+    with serrate.load(tmp_path / "m.pt2", out_of_range="modulo", cache_dir=tmp_path) as model:
+        (scores,) = model.predict(inputs={"item": [13, 3, 4]}, shared={"price": 30, "history": [1, 2]}).values()
+    assert scores[0] == pytest.approx(scores[1], rel=1e-6) != scores[2]

@@ -2,27 +2,30 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
 
+from serrate.config import Batching
 from serrate.config_files.toml import did_you_mean, mistake, read_text, read_toml
 from serrate.errors import ConfigError
 from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules
-from serrate.signature import DenseFeature, Signature, SparseFeature
+from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature
+from serrate.wire.bounds import Bounds, Feature, dtype_range, overlap, ranges_of
 
-Feature = SparseFeature | DenseFeature
+F = TypeVar("F", SparseFeature, DenseFeature)
 
 
 class Entry(msgspec.Struct):
     """One `[features.NAME]` table."""
 
+    ids: int | list[Any] | None = None
     out_of_range: OutOfRange | None = None
-    fallback_id: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    fallback_id: int | None = None
     vocabulary: str | None = None
     hash: Literal["sha256"] | None = None
     max_length: Annotated[int, msgspec.Meta(ge=1, le=2**31)] | None = None
@@ -31,6 +34,7 @@ class Entry(msgspec.Struct):
 
 
 class File(msgspec.Struct):
+    batching: Batching = Batching.AUTO
     features: dict[str, Entry] = {}
 
 
@@ -39,33 +43,44 @@ class Misfit(Exception):
 
 
 @dataclass(frozen=True)
-class FeatureConfig:
+class ModelConfig:
     path: Path
-    entries: dict[str, Entry]
-    vocabularies: dict[str, dict[str, int]]  # by feature
+    batching: Batching = Batching.AUTO
+    entries: dict[str, Entry] = field(default_factory=dict)
+    vocabularies: dict[str, dict[str, int]] = field(default_factory=dict)  # by feature
 
-    def rules_for(self, signature: Signature, out_of_range: OutOfRange = OutOfRange.REJECT) -> Rules:
-        """`out_of_range` goes to each feature that can follow it and has no policy of its own."""
-        features: dict[str, Feature] = {f.name: f for f in signature.sparse} | {f.name: f for f in signature.dense}
+    def apply(self, signature: Signature, out_of_range: OutOfRange = OutOfRange.REJECT) -> tuple[Signature, Rules]:
+        """The signature as `ids` rules narrow it, and the rules, which fit that one.
+
+        `out_of_range` goes to each feature that can follow it and has no policy of its own.
+        """
+        names = [feature.name for feature in signature.sparse] + [feature.name for feature in signature.dense]
         for name in self.entries:
-            if name not in features:
-                raise mistake(self.path, ("features", name), f"no such feature{did_you_mean(name, features)}")
-        rules = {}
-        for name, feature in features.items():
+            if name not in names:
+                raise mistake(self.path, ("features", name), f"no such feature{did_you_mean(name, names)}")
+        rules: dict[str, FeatureRules] = {}
+
+        def fitted(feature: F) -> F:
+            name, entry = feature.name, self.entries.get(feature.name, Entry())
             try:
-                rules[name] = fit(self.entries.get(name, Entry()), self.vocabularies.get(name), feature, out_of_range)
+                counts = None if entry.ids is None else id_counts(entry.ids, feature)
+                feature = feature if counts is None else narrowed(feature, counts)
+                rules[name] = replace(fit(entry, self.vocabularies.get(name), feature, out_of_range), ids=counts)
             except Misfit as error:
                 raise mistake(self.path, ("features", name, error.args[0]), error.args[1]) from None
-        return {name: found for name, found in rules.items() if found != NO_RULES}
+            return feature
+
+        sparse, dense = tuple(fitted(f) for f in signature.sparse), tuple(fitted(f) for f in signature.dense)
+        return replace(signature, sparse=sparse, dense=dense), {n: own for n, own in rules.items() if own != NO_RULES}
 
 
-def read_feature_config(archive: Path) -> FeatureConfig:
+def read_model_config(archive: Path) -> ModelConfig:
     """The file with the archive's stem, which need not exist."""
     path = archive.parent / f"{archive.stem}.toml"
     if path == archive or not (path.exists() or path.is_symlink()):
-        return FeatureConfig(path, {}, {})
-    entries, vocabularies, read_once = read_toml(path, File).features, {}, cache(read_vocabulary)
-    for name, entry in entries.items():
+        return ModelConfig(path)
+    file, vocabularies, read_once = read_toml(path, File), {}, cache(read_vocabulary)
+    for name, entry in file.features.items():
         try:
             check_together(entry)
             if entry.vocabulary is not None:
@@ -74,7 +89,7 @@ def read_feature_config(archive: Path) -> FeatureConfig:
             raise mistake(path, ("features", name, error.args[0]), error.args[1]) from None
         except ConfigError as error:
             raise mistake(path, ("features", name, "vocabulary"), str(error)) from None
-    return FeatureConfig(path, entries, vocabularies)
+    return ModelConfig(path, file.batching, file.features, vocabularies)
 
 
 def read_vocabulary(path: Path) -> dict[str, int]:
@@ -100,50 +115,105 @@ def check_together(entry: Entry) -> None:
         raise Misfit("keep", "has no effect without max_length")
 
 
+def id_counts(ids: int | list[Any], feature: Feature) -> int | tuple[int | None, ...]:
+    """An `ids` rule as one count, or as one for each column, with None for a column that it leaves alone."""
+    if feature.dtype == "bool":
+        raise Misfit("ids", "the feature holds bool values, not ids")
+    given, shape = np.array(ids, object), feature.shape if isinstance(feature, DenseFeature) else ()
+    if given.shape not in ((), shape):
+        raise Misfit("ids", "expected one number" + f", or lists of shape {list(shape)}" * bool(shape))
+    counts = given.ravel().tolist()
+    for count in counts:
+        if count is not False and (type(count) is not int or count < 1):
+            hint = ", or false to leave a column as it is" * bool(given.shape)
+            raise Misfit("ids", f"expected a whole number from 1 up{hint}; found {count!r:.80}")
+    return ids if isinstance(ids, int) else tuple(count or None for count in counts)
+
+
+def narrowed(feature: F, counts: int | tuple[int | None, ...]) -> F:
+    """One count goes to every id column, or to every column where the feature has no range."""
+    before, held = ranges_of(feature), dtype_range(feature.dtype)
+    if isinstance(counts, int):
+        if counts > (most := id_count(feature)):
+            raise Misfit(
+                "ids", f"{counts} would widen the feature's range, which ends at {most - 1}; it can only narrow"
+            )
+        unbounded = not any(before)
+        counts = tuple(min(counts, max(1, (ids or held).max + 1)) if ids or unbounded else None for ids in before)
+    after = list(before)
+    for column, (count, ids) in enumerate(zip(counts, before, strict=True)):
+        if count is None:
+            continue
+        own = ids or held
+        place = f"the range of {f'column {column}' if len(before) > 1 else 'the feature'}, {own.min} to {own.max}"
+        if count <= own.min or own.max < 0:
+            raise Misfit("ids", f"0 to {count - 1} leaves nothing of {place}")
+        if count > own.max + 1:
+            raise Misfit("ids", f"{count} would widen {place}; it can only narrow")
+        after[column] = overlap(own, IdRange(0, count - 1))
+    if isinstance(feature, DenseFeature):
+        return feature.with_ranges(after)
+    least, most = after[0] or held
+    return replace(feature, min_id=least, ids=most + 1)
+
+
 def fit(entry: Entry, vocabulary: dict[str, int] | None, feature: Feature, for_all: OutOfRange) -> FeatureRules:
-    if (entry.hash or vocabulary) and not holds_ids(feature):
-        raise Misfit("hash" if entry.hash else "vocabulary", f"the feature holds {feature.dtype} values, not ids")
-    if entry.hash and not feature.ids and feature.dtype != "int64":
+    ranges = ranges_of(feature)
+    if (entry.hash or vocabulary) and "int" not in feature.dtype:
+        why = "not ids" if not any(ranges) else "and only one of integers can take strings"
+        raise Misfit("hash" if entry.hash else "vocabulary", f"the feature holds {feature.dtype} values, {why}")
+    if entry.hash and not any(ranges) and feature.dtype != "int64":
         raise Misfit("hash", f"a hash does not fit in {feature.dtype}, and no table bounds the feature")
-    if vocabulary and len(vocabulary) > id_count(feature):
-        raise Misfit("vocabulary", f"{entry.vocabulary} has {len(vocabulary)} words, for {id_count(feature)} ids")
+    # Where the model shifts its ids, a vocabulary may well have a line for each row of the table.
+    if vocabulary and not any(ids and ids.min for ids in ranges):
+        most = max((overlap(ids, dtype_range(feature.dtype)).max + 1 for ids in ranges), default=len(vocabulary))
+        if len(vocabulary) > most:
+            raise Misfit("vocabulary", f"{entry.vocabulary} has {len(vocabulary)} words, for {most} ids")
     policy = entry.out_of_range or (None if entry.fallback_id is None else OutOfRange.FALLBACK)
     if policy is None:
         policy = OutOfRange.REJECT if objection(for_all, entry, feature) else for_all
     elif reason := objection(policy, entry, feature):
         raise Misfit("out_of_range" if entry.out_of_range else "fallback_id", reason)
-    if entry.fallback_id is not None and entry.fallback_id >= id_count(feature):
-        raise Misfit("fallback_id", f"{entry.fallback_id} is outside the feature's ids, 0 to {id_count(feature) - 1}")
+    if entry.fallback_id is not None:
+        check_fallback(entry.fallback_id, entry, feature)
     if entry.max_length is not None:
         check_cap(entry.max_length, feature)
-    default = None if entry.default is None else default_row(entry.default, feature)
-    return FeatureRules(policy, entry.fallback_id or 0, vocabulary, entry.hash, entry.max_length, entry.keep, default)
-
-
-def holds_ids(feature: Feature) -> bool:
-    return "int" in feature.dtype
+    default = None if entry.default is None else default_row(entry, feature)
+    return FeatureRules(policy, entry.fallback_id, vocabulary, entry.hash, entry.max_length, entry.keep, default)
 
 
 def id_count(feature: Feature) -> int:
-    held = np.iinfo(feature.dtype).max + 1
-    return held if feature.ids is None else min(held, feature.ids)
+    """One more than the greatest id of any column."""
+    return max((ids.max for ids in ranges_of(feature) if ids), default=dtype_range(feature.dtype).max) + 1
 
 
 def objection(policy: OutOfRange, entry: Entry, feature: Feature) -> str | None:
     """Why the feature can't follow the policy, if it can't."""
-    if not holds_ids(feature):
+    ranges = [ids for ids in ranges_of(feature) if ids]
+    if "int" not in feature.dtype and not (ranges and "float" in feature.dtype):
         return f"the feature holds {feature.dtype} values, not ids"
     if policy is OutOfRange.REJECT:
         return None
     if entry.hash:
         return "a hashed string is never out of range"
-    if entry.vocabulary is None and not feature.ids:
-        return "no table bounds this feature's ids"
+    if entry.vocabulary is None and not any(ids.min <= ids.max for ids in ranges):
+        return "no table bounds this feature's ids; give it a range with `ids`"
     if entry.vocabulary is not None and policy is OutOfRange.MODULO:
         return "an unknown word has no number to take the modulo of; use reject, drop or fallback"
     if isinstance(feature, DenseFeature) and policy is OutOfRange.DROP:
         return "a dense feature has a fixed shape, so nothing can be dropped; use reject, modulo or fallback"
     return None
+
+
+def check_fallback(fallback: int, entry: Entry, feature: Feature) -> None:
+    ranges, held = ranges_of(feature), dtype_range(feature.dtype)
+    columns = {at: overlap(ids, held) for at, ids in enumerate(ranges) if ids or entry.vocabulary is not None}
+    misses = {at: ids for at, ids in columns.items() if not ids.min <= fallback <= ids.max}
+    # A file may give an integer matrix an id of its larger tables only. The other columns then reject.
+    if misses and (len(misses) == len(columns) or entry.ids is not None or "int" not in feature.dtype):
+        column, ids = next(iter(misses.items()))
+        place = f"the ids of column {column}" if len(set(ranges)) > 1 else "the feature's ids"
+        raise Misfit("fallback_id", f"{fallback} is outside {place}, {ids.min} to {ids.max}")
 
 
 def check_cap(cap: int, feature: Feature) -> None:
@@ -155,23 +225,38 @@ def check_cap(cap: int, feature: Feature) -> None:
         raise Misfit("max_length", f"the model takes at most {feature.max_length} ids in a row")
 
 
-def default_row(default: Any, feature: Feature) -> tuple[float, ...]:
+def default_row(entry: Entry, feature: Feature) -> tuple[float, ...]:
     if isinstance(feature, SparseFeature):
         raise Misfit("default", "only a dense feature has a default; a missing sparse one is an empty list")
-    given = np.array(default, object)
+    given = np.array(entry.default, object)
     if given.shape not in ((), feature.shape):
         raise Misfit("default", f"expected one value, or lists of shape {list(feature.shape)}")
     kinds: tuple[type, ...] = (bool, int)
     least, most = 0.0, 1.0
-    if holds_ids(feature):
+    if "int" in feature.dtype:
         kinds, least, most = (int,), np.iinfo(feature.dtype).min, np.iinfo(feature.dtype).max
     elif feature.dtype != "bool":
         most = 2.0**128 - 2.0**120 if feature.dtype == "bfloat16" else float(np.finfo(feature.dtype).max)
         kinds, least = (int, float), -most
-    if feature.ids is not None:
-        least, most = 0, min(most, feature.ids - 1)
     values = given.ravel().tolist()
     for value in values:
         if type(value) not in kinds or not least <= value <= most:
             raise Misfit("default", f"expected {feature.dtype} from {least:g} to {most:g}, found {value!r:.80}")
-    return tuple(values if given.shape else values * math.prod(feature.shape))
+    row = tuple(values if given.shape else values * math.prod(feature.shape))
+    if feature.ranges:
+        check_default(row, entry, feature)
+    return row
+
+
+def check_default(row: tuple[float, ...], entry: Entry, feature: DenseFeature) -> None:
+    bounds = Bounds(feature)
+    values = np.array(row, feature.array_dtype)
+    misses = bounds.outside(bounds.ids_in(values if bounds.is_float else values.astype(np.int64))).ravel()
+    # Where columns differ or ids are shifted, a default may be meant for the columns that it fits. A gap in
+    # another is an id out of range, in the request that has it.
+    partial = entry.ids is None and (feature.columns or feature.min_id) and not misses.all()
+    if misses.any() and not partial:
+        column = int(misses.argmax())
+        least, most = overlap(feature.ranges[column], dtype_range(feature.dtype))
+        place = f" in column {column}" * bool(feature.columns)
+        raise Misfit("default", f"expected an id from {least} to {most}{place}, found {row[column]!r}")

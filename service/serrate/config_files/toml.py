@@ -47,8 +47,16 @@ def read_text(path: Path) -> str:
 
 
 def mistake(path: Path, key: Key, message: str) -> ConfigError:
-    parts = [part if re.fullmatch(r"[\w-]+", part, re.ASCII) else json.dumps(part) for part in key]
-    return ConfigError(f"{path}: {'.'.join(parts)}: {message}")
+    return ConfigError(f"{path}: {dotted_key(key)}: {message}")
+
+
+def dotted_key(key: Key) -> str:
+    """As TOML writes it, with whatever can't be printed escaped."""
+    return ".".join(part if re.fullmatch(r"[\w-]+", part, re.ASCII) else _quoted(part) for part in key)
+
+
+def _quoted(text: str) -> str:
+    return '"' + "".join(c if c.isprintable() else f"\\U{ord(c):08X}" for c in re.sub(r'["\\]', r"\\\g<0>", text)) + '"'
 
 
 def did_you_mean(name: str, known: Collection[str]) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from serrate.config import Settings
-from serrate.config_files.model import read_feature_config
+from serrate.config_files.model import read_model_config
 from serrate.host import usable_cpus
 from serrate.serving.model import Model, ModelInfo
 from serrate.serving.warmup import profile_batches
@@ -39,7 +39,7 @@ def import_torch(settings: Settings) -> None:
 def load_engine(
     path: Path, settings: Settings, progress: Progress | None = None, name: str | None = None, version: str = "1"
 ) -> tuple[ModelInfo, "Loaded"]:
-    feature_config = read_feature_config(path)
+    config = read_model_config(path)
     from serrate.loading.load import load
 
     loaded = load(
@@ -55,8 +55,8 @@ def load_engine(
         native=settings.native,
         sharding=_on_ray(settings.shards) if settings.shards else None,
     )
-    rules = feature_config.rules_for(loaded.signature, settings.out_of_range)
-    return ModelInfo(name or name_of(path), version, loaded.signature, loaded.report, rules), loaded
+    signature, rules = config.apply(loaded.signature, settings.out_of_range)
+    return ModelInfo(name or name_of(path), version, signature, loaded.report, rules), loaded
 
 
 def _on_ray(shards: int) -> "Sharding":

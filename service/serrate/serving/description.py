@@ -5,6 +5,8 @@ from typing import Any
 
 from serrate.rules import NO_RULES, FeatureRules, OutOfRange
 from serrate.serving.model import Model
+from serrate.wire.bounds import Bounds, Feature
+from serrate.wire.repair import fallbacks
 from serrate.wire.schema import example_request
 
 
@@ -13,7 +15,7 @@ def describe(model: Model) -> dict[str, Any]:
     features = {
         feature.name: {"kind": kind}
         | _without_name(feature)
-        | {"rules": _rules(model.rules.get(feature.name, NO_RULES))}
+        | {"rules": _rules(feature, model.rules.get(feature.name, NO_RULES))}
         for kind, group in (("sparse", signature.sparse), ("dense", signature.dense))
         for feature in group
     }
@@ -34,11 +36,12 @@ def describe(model: Model) -> dict[str, Any]:
     }
 
 
-def _rules(rules: FeatureRules) -> dict[str, Any]:
+def _rules(feature: Feature, rules: FeatureRules) -> dict[str, Any]:
     """Only those that are set. A vocabulary shows only its size."""
     shown = {
+        "ids": rules.ids,
         "out_of_range": None if rules.out_of_range is OutOfRange.REJECT else rules.out_of_range.value,
-        "fallback_id": rules.fallback_id if rules.out_of_range is OutOfRange.FALLBACK else None,
+        "fallback_id": _fallback(feature, rules) if rules.out_of_range is OutOfRange.FALLBACK else None,
         "vocabulary_size": None if rules.vocabulary is None else len(rules.vocabulary),
         "hash": rules.hash,
         "max_length": rules.max_length,
@@ -46,6 +49,12 @@ def _rules(rules: FeatureRules) -> dict[str, Any]:
         "default": rules.default,
     }
     return {key: value for key, value in shown.items() if value is not None}
+
+
+def _fallback(feature: Feature, rules: FeatureRules) -> int | list[int]:
+    """One id, or one for each column where they differ."""
+    ids: list[int] = fallbacks(Bounds(feature), rules).ravel().tolist()
+    return ids[0] if len(set(ids)) == 1 else ids
 
 
 def _without_name(entry: Any) -> dict[str, Any]:

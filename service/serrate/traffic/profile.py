@@ -12,7 +12,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from serrate.errors import ConfigError
-from serrate.signature import DenseFeature, Signature, SparseFeature
+from serrate.signature import Signature
+from serrate.wire.bounds import Feature, ranges_of
 
 T = TypeVar("T")
 
@@ -140,16 +141,22 @@ def _merge_sparse(a: Sparse, b: Sparse) -> Sparse:
 
 def misfits(profile: Profile, signature: Signature) -> list[str]:
     """A sentence for each feature whose recorded ids the model's tables lack."""
-    features: list[tuple[SparseFeature | DenseFeature, Sparse | Dense | None]] = []
+    features: list[tuple[Feature, Sparse | Dense | None]] = []
     features += [(feature, profile.sparse.get(feature.name)) for feature in signature.sparse]
     features += [(feature, profile.dense.get(feature.name)) for feature in signature.dense]
-    return [
-        f"recorded traffic has ids {seen.smallest} to {seen.largest} for feature {feature.name!r}, "
-        f"and this version has only 0 to {feature.ids - 1}"
-        for feature, seen in features
-        if feature.ids is not None and seen and seen.smallest is not None and seen.largest is not None
-        if seen.smallest < 0 or seen.largest >= feature.ids
-    ]
+    found = []
+    for feature, seen in features:
+        ranges = ranges_of(feature)
+        # A profile has one range for all of a feature's columns, which says nothing if some are plain numbers.
+        if not (ranges and all(ranges)) or not seen or seen.smallest is None or seen.largest is None:
+            continue
+        least, most = min(ids.min for ids in ranges if ids), max(ids.max for ids in ranges if ids)
+        if int(seen.smallest) < least or int(seen.largest) > most:
+            found.append(
+                f"recorded traffic has ids {int(seen.smallest)} to {int(seen.largest)} for feature {feature.name!r}, "
+                f"and this version has only {least} to {most}"
+            )
+    return found
 
 
 class _Head(Struct):

@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from serrate.rows import Array, Ints, Rows, offsets_of
-from serrate.signature import DenseFeature, IdCount, Shapes, Signature, SparseFeature
+from serrate.signature import DenseFeature, IdCount, IdRange, Shapes, Signature
 from serrate.traffic.profile import Dense, Kind, Profile, Sizes, Sparse
 from serrate.traffic.samples import fitted
 from serrate.traffic.skew import SkewedIds, solve
-from serrate.wire.assemble import HARMLESS_CELLS, id_range
+from serrate.wire.assemble import HARMLESS_CELLS
+from serrate.wire.bounds import ANY_ID, Feature, exact_range, from_zero, max_length, overlap, ranges_of
 from serrate.wire.request import Limits
 
 PLAIN = Sparse(empty=1.0, lengths=dict.fromkeys(range(1, 10), 1.0))
@@ -36,13 +37,13 @@ class Synthesizer:
         sparse = [recorded.get(feature.name, PLAIN) for feature in signature.sparse]
         self._lengths = _Draws([seen.lengths | {0: seen.empty + seen.lengths.get(0, 0)} for seen in sparse])
         self._ids = SkewedIds(
-            [(*_id_range(f, s), s.matches / (s.pairs or 1)) for f, s in zip(signature.sparse, sparse, strict=True)]
+            [
+                (*_id_ranges(feature, seen, PLAIN_IDS)[0], seen.matches / (seen.pairs or 1))
+                for feature, seen in zip(signature.sparse, sparse, strict=True)
+            ]
         )
-        self._dense = [_dense_range(f, profile.dense.get(f.name) if profile else None) for f in signature.dense]
-        # With no ids, a feature can only be empty.
-        self._bounded = replace(
-            signature, sparse=tuple(replace(f, max_length=0) if f.ids == 0 else f for f in signature.sparse)
-        )
+        self._dense = [_DenseValues(f, profile.dense.get(f.name) if profile else None) for f in signature.dense]
+        self._bounded = replace(signature, sparse=tuple(replace(f, max_length=max_length(f)) for f in signature.sparse))
 
     def request(self) -> Rows:
         """Its bags lie feature after feature."""
@@ -67,8 +68,8 @@ class Synthesizer:
             weighted = np.array([feature.weighted for feature in signature.sparse])[owners]
             weights = np.where(weighted, rng.uniform(0.5, 1.5, len(owners)), 1).astype(np.float32)
         dense = [
-            np.broadcast_to(self._values(f, *ends, 1 if f.name in shared else count), (count, *f.shape))
-            for f, ends in zip(signature.dense, self._dense, strict=True)
+            np.broadcast_to(values.draw(rng, 1 if f.name in shared else count), (count, *f.shape))
+            for f, values in zip(signature.dense, self._dense, strict=True)
         ]
         return Rows(self._ids.draw(rng, owners), weights, flat, features, index, tuple(dense), shared)
 
@@ -100,13 +101,31 @@ class Synthesizer:
                     lengths[row] = fitted(alone, self._rng, lengths[row : row + 1])[0]
         return lengths
 
-    def _values(self, feature: DenseFeature, least: float, most: float, count: int) -> Array:
-        shape, dtype = (count, *feature.shape), feature.array_dtype
-        if dtype.kind != "f":
-            return self._rng.integers(int(least), int(most), shape, endpoint=True).astype(dtype)
-        shares = self._rng.random(shape)
+
+class _DenseValues:
+    """Unrecorded values are small and positive: a model may take their logarithm, or work out an index from them."""
+
+    def __init__(self, feature: DenseFeature, seen: Dense | None) -> None:
+        self._feature = feature
+        ranges = np.array(_id_ranges(feature, seen, plain=2), np.int64).reshape(-1, 2)
+        self._mins, self._maxs = (ends.reshape(feature.shape) for ends in ranges.T)
+        self._is_id = np.array([ids is not None for ids in ranges_of(feature)], np.bool_).reshape(feature.shape)
+        self._floats = (seen.smallest, seen.largest) if seen else (0.05, 1.0)
+
+    def draw(self, rng: np.random.Generator, count: int) -> Array:
+        feature, shape = self._feature, (count, *self._feature.shape)
+        if feature.array_dtype.kind != "f":
+            return self._ids(rng, shape).astype(feature.array_dtype)
+        limit = BFLOAT16_MOST if feature.dtype == "bfloat16" else float(np.finfo(feature.dtype).max)
+        least, most = (min(max(end, -limit), limit) for end in self._floats)
+        shares = rng.random(shape)
         values: Array = (least * (1 - shares) + most * shares).clip(least, most)
-        return np.asarray(values, dtype)
+        if feature.ranges:
+            values = np.where(self._is_id, self._ids(rng, shape), values)
+        return np.asarray(values, feature.array_dtype)
+
+    def _ids(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Ints:
+        return rng.integers(self._mins, self._maxs, shape, endpoint=True)
 
 
 class _Draws:
@@ -157,24 +176,19 @@ def _calibrated(profile: Profile) -> dict[str, Sparse]:
     return sparse
 
 
-def _id_range(feature: SparseFeature, seen: Sparse | Dense | None, plain: int = PLAIN_IDS) -> tuple[int, int]:
-    """The recorded ids that the model has or, where there are none such, those of its table."""
-    least, most = id_range(feature)
+def _id_ranges(feature: Feature, seen: Sparse | Dense | None, plain: int) -> list[IdRange]:
+    """For each column, the recorded ids that it takes or, where there are none such, those of its table.
+
+    A column with no range then gets the first `plain` ids.
+    """
+    recorded = IdRange(0, -1)
     if seen and seen.smallest is not None and seen.largest is not None:
-        low, high = max(least, int(seen.smallest)), min(most, int(seen.largest))
-        if low <= high:
-            return low, high
-    return 0, max(0, most if feature.ids is not None else min(most, plain - 1))
-
-
-def _dense_range(feature: DenseFeature, seen: Dense | None) -> tuple[float, float]:
-    """Unrecorded values are small and positive: a model may take their logarithm, or work out an index from them."""
-    if feature.array_dtype.kind == "b":
-        return _id_range(SparseFeature(feature.name, 2), seen)
-    if feature.array_dtype.kind != "f":
-        least, most = _id_range(SparseFeature(feature.name, feature.ids, dtype=feature.dtype), seen, plain=2)
-        return least, min(most, 2**63 - 1)
-    limit = BFLOAT16_MOST if feature.dtype == "bfloat16" else float(np.finfo(feature.dtype).max)
-    low, high = (0.0, feature.ids - 1.0) if feature.ids else (-limit, limit)
-    ends = (seen.smallest, seen.largest) if seen else (0.05, 1.0)
-    return min(max(ends[0], low), high), min(max(ends[1], low), high)
+        recorded = IdRange(int(seen.smallest), int(seen.largest))
+    ranges = []
+    for ids in ranges_of(feature):
+        valid = overlap(exact_range(ids, feature.dtype), ANY_ID)
+        least, most = overlap(recorded, valid)
+        if least > most:
+            least, most = from_zero(valid) if ids else overlap(valid, IdRange(0, plain - 1))
+        ranges.append(IdRange(least, max(least, most)))
+    return ranges

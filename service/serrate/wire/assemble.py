@@ -8,13 +8,13 @@ import numpy as np
 
 from serrate.errors import IdOutOfRange, InvalidRequest, TooLarge
 from serrate.rows import Array, Rows, offsets_of
-from serrate.rules import Rules, RuleUses
-from serrate.signature import DenseFeature, Signature, SparseFeature
+from serrate.rules import NO_RULES, Rules, RuleUses
+from serrate.signature import IdRange, Signature
+from serrate.wire.bounds import UINT64, Bounds, dtype_range, id_range, max_length, overlap
 from serrate.wire.repair import Repairer
 from serrate.wire.request import Limits
 from serrate.wire.wording import nearest, shown
 
-UINT64 = np.dtype(np.uint64)
 HARMLESS_CELLS = 2**20  # always admitted, so that a tight limit on ids does not also shut out wide models
 
 
@@ -31,16 +31,10 @@ class Paths:
 NO_PATHS = Paths()
 
 
-def id_range(feature: SparseFeature) -> tuple[int, int]:
-    """The least and the greatest id."""
-    held = np.iinfo(feature.dtype)
-    return (held.min, held.max) if feature.ids is None else (0, min(feature.ids - 1, held.max))
-
-
 class Assembler:
     def __init__(self, signature: Signature, limits: Limits, rules: Rules | None = None) -> None:
         self.signature, self.limits, self.rules = signature, limits, rules or {}
-        self._repairer = Repairer(signature, rules) if rules else None
+        self._repairer = Repairer(signature, self.rules) if Repairer.is_needed(self.rules) else None
         ranges = [id_range(feature) for feature in signature.sparse]
         # An id is in range if, less its floor and read as unsigned, it is at most its span: one comparison.
         floors = [0 if most - least == 2**64 - 1 else least for least, most in ranges]
@@ -49,9 +43,13 @@ class Assembler:
         self._narrowest = np.array(self._spans.min(initial=2**64 - 1))  # NumPy compares with an array soonest
         self._same_spans = len(set(self._spans.tolist())) <= 1
         self._shortest = np.array([feature.min_length for feature in signature.sparse], np.int64)  # (features,)
-        longest = [0 if f.ids == 0 else 2**62 if f.max_length is None else f.max_length for f in signature.sparse]
+        longest = [2**62 if most is None else most for most in map(max_length, signature.sparse)]
         self._longest = np.array(longest, np.int64)  # (features,)
         self._bounds_lengths = bool(self._shortest.any() or (self._longest < 2**62).any())
+        self._dense_bounds = [
+            Bounds(f) if f.ranges or self.rules.get(f.name, NO_RULES).vocabulary is not None else None
+            for f in signature.dense
+        ]
         self._dense_sizes = {feature.name: math.prod(feature.shape) for feature in signature.dense}
         self._most_cells = max(HARMLESS_CELLS, limits.max_ids)
         self.most_rows = min(limits.max_rows, self._most_cells // max(1, len(signature.sparse)))
@@ -93,11 +91,11 @@ class Assembler:
         if rows.shared:
             self.admit_rows(count, sum(self._dense_sizes.get(name, 0) for name in rows.shared))
         dense = []
-        for feature, array in zip(self.signature.dense, rows.dense, strict=True):
+        for feature, bounds, array in zip(self.signature.dense, self._dense_bounds, rows.dense, strict=True):
             if repairer:
-                array = repairer.replace_dense_ids(feature, array, uses)
-            if feature.ids is not None:
-                array = checked_dense_ids(feature, feature.ids, array, paths)
+                array = repairer.replace_dense_ids(feature.name, array, uses)
+            if bounds:
+                array = checked_dense_ids(bounds, array, paths).astype(feature.array_dtype, copy=False)
             shape = (count, *feature.shape)
             if count != 1 and feature.name in rows.shared:
                 dense.append(np.broadcast_to(array.reshape(feature.shape), shape))
@@ -136,20 +134,23 @@ class Assembler:
             bag = int(offsets.searchsorted(first, "right")) - 1
             feature = self.signature.sparse[rows.features[bag]]
             path = paths.of_bag(bag, first - int(offsets[bag]))
-            raise out_of_range(int(rows.values[first]), feature.name, *id_range(feature), path)
+            raise out_of_range(int(rows.values[first]), f"feature {feature.name!r}", id_range(feature), path)
 
 
-def checked_dense_ids(feature: DenseFeature, ids: int, array: Array, paths: Paths) -> Array:
-    dtype = feature.array_dtype
-    most = min(ids - 1, np.iinfo(dtype.name).max) if dtype.kind in "iu" else ids - 1
-    outside = (array < 0) | (array > most)
-    if np.count_nonzero(outside):
-        first = int(outside.argmax())
-        raise out_of_range(int(array[first]), feature.name, 0, most, paths.of_dense(feature.name, first))
-    return array.astype(dtype, copy=False)
+def checked_dense_ids(bounds: Bounds, values: Array, paths: Paths) -> Array:
+    outside = bounds.outside(bounds.ids_in(values))
+    if not np.count_nonzero(outside):
+        return bounds.rounded(values)
+    feature, first = bounds.feature, int(outside.argmax())
+    column, path = first % len(bounds.ranges), paths.of_dense(feature.name, first)
+    value = float(bounds.rounded(values)[first]) if bounds.is_float else int(values[first])
+    if (ids := bounds.ranges[column]) is None:
+        raise InvalidRequest(f"{value} does not fit in {feature.dtype}", path)
+    place = f"column {column} of " * (len(set(bounds.ranges)) > 1) + f"feature {feature.name!r}"
+    raise out_of_range(value, place, overlap(ids, dtype_range(feature.dtype)), path)
 
 
-def out_of_range(value: int, name: str, least: int, most: int, path: str | None) -> IdOutOfRange:
+def out_of_range(value: float, place: str, ids: IdRange, path: str | None) -> IdOutOfRange:
     # A hash from 2^63 up has turned negative by now, and its sender would not know it.
-    unsigned = f" ({value % 2**64} unsigned)" if value < -(2**32) else ""
-    return IdOutOfRange(f"id {value}{unsigned} is outside feature {name!r}, which has ids {least} to {most}", path)
+    unsigned = f" ({value % 2**64} unsigned)" if type(value) is int and value < -(2**32) else ""
+    return IdOutOfRange(f"id {value}{unsigned} is outside {place}, which has ids {ids.min} to {ids.max}", path)

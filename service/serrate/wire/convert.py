@@ -5,18 +5,18 @@ import math
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from serrate.errors import IdOutOfRange, InvalidRequest
 from serrate.rows import Array, Ints
-from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules
-from serrate.signature import DenseFeature, SparseFeature
+from serrate.rules import NO_RULES, OutOfRange, Rules
+from serrate.signature import DenseFeature, IdRange
+from serrate.wire.bounds import UINT64, Bounds, Feature, bounds_of, dtype_range, from_zero, wrap, wrap_all
 from serrate.wire.numbers import INT64, Locate, Numbers, pack_ids, to_dense, to_ids
 from serrate.wire.wording import shown
 
-UNKNOWN_WORD = -1  # outside every table, so the feature's policy deals with it
+UNKNOWN_WORD = -(2**63)  # a policy takes it for out of range, whatever the range
 
 
 class Converter:
@@ -27,27 +27,37 @@ class Converter:
         self.uses: Counter[tuple[str, str]] = Counter()
         self._defaults = 0
 
-    def ids(self, sent: Numbers, feature: SparseFeature | DenseFeature, locate: Locate) -> Ints:
+    def ids(self, sent: Numbers, feature: Feature, locate: Locate, positions: Ints | None = None) -> Ints:
+        """`positions` are those of a dense feature's values in its flattened rows, where some are left out."""
         rules = self.rules.get(feature.name, NO_RULES)
         if rules.takes_words:
             self.uses[feature.name, "hash" if rules.hash else "vocabulary"] += len(sent)
-            return word_ids(sent.tolist() if isinstance(sent, np.ndarray) else sent, feature, rules, locate)
+            words = checked_words(sent, feature, locate)
+            if rules.vocabulary is None:
+                return hashed(words, feature, range(len(words)) if positions is None else positions.tolist())
+            return word_ids(words, feature, rules.vocabulary, rules.out_of_range, locate)
         ids = to_ids(sent, locate)
-        if rules.out_of_range is OutOfRange.MODULO and feature.ids and (ids < 0).any():
-            unsigned = sent > 0 if isinstance(sent, np.ndarray) else np.array([int(number) > 0 for number in sent])
-            return congruent(ids, unsigned, feature.ids)
+        if rules.out_of_range is OutOfRange.MODULO and np.count_nonzero(negative := ids < 0):
+            positive = sent > 0 if isinstance(sent, np.ndarray) else np.array([int(number) > 0 for number in sent])
+            if np.count_nonzero(unsigned := positive & negative):
+                return congruent(ids, unsigned, bounds_of(feature), positions)
         return ids
 
-    def dense(self, sent: Numbers, feature: DenseFeature, locate: Locate) -> Array:
-        """Whole rows, flat, as `to_dense` gives them."""
+    def dense(self, sent: Numbers, feature: DenseFeature, locate: Locate, positions: Ints | None = None) -> Array:
+        """Whole rows, flat, as `to_dense` gives them, or else the values at `positions` in such rows."""
         if feature.name not in self.rules:
             return to_dense(sent, feature, locate)
         if self.has_default(feature) and not isinstance(sent, np.ndarray):
             given = [position for position, number in enumerate(sent) if number is not None]
             if len(given) < len(sent):
-                part = self.dense([sent[position] for position in given], feature, lambda i: locate(given[i]))
-                return self.fill(feature, len(sent) // math.prod(feature.shape), np.array(given, INT64), part)
-        return to_dense(self.ids(sent, feature, locate) if "int" in feature.dtype else sent, feature, locate)
+                positions = np.array(given, INT64)
+                part = self.dense([sent[at] for at in given], feature, lambda i: locate(given[i]), positions)
+                return self.fill(feature, len(sent) // math.prod(feature.shape), positions, part)
+        if "int" not in feature.dtype:
+            return to_dense(sent, feature, locate)
+        ids = self.ids(sent, feature, locate, positions)
+        # An unknown word fits no dtype, so it stays int64 until the policy has replaced it.
+        return ids if self.rules[feature.name].vocabulary is not None else to_dense(ids, feature, locate)
 
     def has_default(self, feature: DenseFeature) -> bool:
         return self.rules.get(feature.name, NO_RULES).default is not None
@@ -64,24 +74,43 @@ class Converter:
         return values
 
 
-def congruent(ids: Ints, unsigned: Array, size: int) -> Ints:
-    """An id from 2^63 up reads as a negative int64, whose remainder is another one.
+def congruent(ids: Ints, unsigned: Array, bounds: Bounds, positions: Ints | None) -> Ints:
+    """An id from 2^63 up reads as a negative int64, whose remainder is another one, and which may be in range.
 
-    Where `unsigned` marks such an id, this gives a negative number with the remainder that was sent.
+    Where `unsigned` marks such an id, this gives a number just outside its range, with the remainder that was sent.
     """
-    remainders = (ids.view(np.uint64) % np.uint64(size)).view(INT64)
-    return np.where(unsigned & (ids < 0), remainders - size, ids)
+    floors, sizes, steps = bounds.floors_if_any, bounds.sizes, bounds.steps_out
+    if sizes.ndim:
+        columns = (np.arange(len(ids)) if positions is None else positions) % len(sizes)
+        floors, sizes, steps = bounds.floors[columns], sizes[columns], steps[columns]
+        unsigned = unsigned & bounds.is_id[columns]
+    inside = (ids.view(UINT64) % sizes.view(UINT64)).view(INT64)
+    if floors is not None:
+        inside = wrap_all(inside, floors, sizes)
+    return np.where(unsigned, inside + steps, ids)
 
 
-def word_ids(words: Sequence[Any], feature: SparseFeature | DenseFeature, rules: FeatureRules, locate: Locate) -> Ints:
+def checked_words(sent: Numbers, feature: Feature, locate: Locate) -> Sequence[str]:
+    words = sent.tolist() if isinstance(sent, np.ndarray) else sent
     for position, word in enumerate(words):
         # A number could mean an id or its digits as a word, and those are different rows of the table.
         if not isinstance(word, str):
             raise InvalidRequest(f"feature {feature.name!r} takes strings; found {shown(word)}", locate(position))
-    if rules.vocabulary is None:
-        return np.frombuffer(pack_ids([hash_of(word) % (feature.ids or 2**64) for word in words]), INT64)
-    ids = [look_up(word, rules.vocabulary) for word in words]
-    if rules.out_of_range is OutOfRange.REJECT and UNKNOWN_WORD in ids:
+    return words
+
+
+def hashed(words: Sequence[str], feature: Feature, positions: Sequence[int]) -> Ints:
+    unbounded = IdRange(0, 2**64 - 1) if feature.dtype == "int64" else dtype_range(feature.dtype)
+    ranges = [from_zero(ids or unbounded) for ids in bounds_of(feature).ranges]
+    ids = [wrap(hash_of(word), ranges[at % len(ranges)]) % 2**64 for word, at in zip(words, positions, strict=True)]
+    return np.frombuffer(pack_ids(ids), INT64)
+
+
+def word_ids(
+    words: Sequence[str], feature: Feature, vocabulary: Mapping[str, int], policy: OutOfRange, locate: Locate
+) -> Ints:
+    ids = [look_up(word, vocabulary) for word in words]
+    if policy is OutOfRange.REJECT and UNKNOWN_WORD in ids:
         first = ids.index(UNKNOWN_WORD)
         raise IdOutOfRange(f"{shown(words[first])} is not in the vocabulary of {feature.name!r}", locate(first))
     return np.array(ids, INT64)

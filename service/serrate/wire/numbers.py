@@ -164,7 +164,7 @@ def to_doubles(numbers: Sequence[Any], locate: Locate) -> Array:
 
 
 def to_dense(numbers: Numbers, feature: DenseFeature, locate: Locate) -> Array:
-    """A dense feature's values, flat. Those that index a table stay int64 until their range is checked."""
+    """A dense feature's values, flat. Integers that have a range stay int64 until it is checked."""
     dtype = feature.array_dtype
     if dtype.kind == "f":
         return to_floats(numbers, feature.dtype, locate)
@@ -174,7 +174,7 @@ def to_dense(numbers: Numbers, feature: DenseFeature, locate: Locate) -> Array:
         elif numbers.dtype == dtype:
             return numbers.view(np.uint8).astype(dtype)  # packed bytes may be other than 0 and 1
     integers = to_ids(numbers, locate)
-    if feature.ids is not None:
+    if feature.ranges:
         return integers
     array = integers.astype(dtype, copy=False)
     if dtype.itemsize < INT64.itemsize and (changed := array != integers).any():

@@ -3,13 +3,14 @@
 The schemas describe JSON bodies. What JSON Schema can't say, such as that columns have one height, is left out.
 """
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules
-from serrate.signature import DenseFeature, Output, Signature, SparseFeature
-from serrate.wire.assemble import id_range
+from serrate.signature import DenseFeature, IdRange, Output, Signature, SparseFeature
+from serrate.wire.bounds import ANY_ID, Feature, dtype_range, from_zero, id_range, max_length, overlap, ranges_of, wrap
 from serrate.wire.request import Limits
 
 Schema: TypeAlias = dict[str, Any]
@@ -67,9 +68,8 @@ def example_request(signature: Signature, rules: Rules | None = None) -> dict[st
     """A small request that the model takes."""
     shapes, sparse, rules = signature.shapes, signature.sparse, rules or {}
     rows = 1 if shapes.rows_independent else max(1, shapes.min_rows)
-    longest = [0 if f.ids == 0 else 2**62 if f.max_length is None else f.max_length for f in sparse]
+    longest = [2**62 if most is None else most for most in map(max_length, sparse)]
     longest = [rules.get(f.name, NO_RULES).max_length or most for f, most in zip(sparse, longest, strict=True)]
-    words = {name: next(iter(own.vocabulary or ["example"])) for name, own in rules.items() if own.takes_words}
     lengths = [[min(max(1, f.min_length), most) for f, most in zip(sparse, longest, strict=True)] for _ in range(rows)]
     for bound in shapes.id_counts:
         total = sum(row[f] for row in lengths for f in bound.features)
@@ -80,23 +80,33 @@ def example_request(signature: Signature, rules: Rules | None = None) -> dict[st
                 length = min(max(row[f] + change, sparse[f].min_length), longest[f])
                 change -= length - row[f]
                 row[f] = length
-    dense = {f.name: np.full(f.shape, words.get(f.name, example_number(f))).tolist() for f in signature.dense}
+    dense = {f.name: example_dense(f, rules.get(f.name, NO_RULES)) for f in signature.dense}
     return {
         "instances": [
-            dense | {f.name: example_cell(f, length, words.get(f.name)) for f, length in zip(sparse, row, strict=True)}
+            dense | {f.name: example_cell(f, n, rules.get(f.name, NO_RULES)) for f, n in zip(sparse, row, strict=True)}
             for row in lengths
         ]
     }
 
 
-def example_number(feature: DenseFeature) -> float:
-    if feature.ids is not None:
-        return min(1, feature.ids - 1)
-    return {"f": 0.5, "b": True}.get(feature.array_dtype.kind, 1)
+def example_words(feature: Feature, rules: FeatureRules) -> list[str]:
+    """A word for each column: the first that all of them take or, failing that, the nearest to it."""
+    ranges = [from_zero(ids or ANY_ID) for ids in ranges_of(feature)]
+    first, words = max((ids.min for ids in ranges), default=0), {at: w for w, at in (rules.vocabulary or {}).items()}
+    return [words.get(min(first, ids.max), next(iter(words.values()), "example")) for ids in ranges]
 
 
-def example_cell(feature: SparseFeature, length: int, word: str | None) -> Any:
-    ids = [word or (i + 1) % (id_range(feature)[1] + 1) for i in range(length)]
+def example_dense(feature: DenseFeature, rules: FeatureRules) -> Any:
+    kind = feature.array_dtype.kind
+    number, plain = {"f": (float, 0.5), "b": (bool, True)}.get(kind, (int, 1))
+    numbers = [number(min(max(1, ids.min), ids.max)) if ids else plain for ids in ranges_of(feature)]
+    row = example_words(feature, rules) if rules.takes_words else numbers
+    return np.array(row, object).reshape(feature.shape).tolist()
+
+
+def example_cell(feature: SparseFeature, length: int, rules: FeatureRules) -> Any:
+    numbers = [wrap(i + 1, from_zero(id_range(feature))) for i in range(length)]
+    ids = example_words(feature, rules) * length if rules.takes_words else numbers
     return {"values": ids, "weights": [1.0] * length} if feature.weighted else ids
 
 
@@ -130,17 +140,23 @@ def number(dtype: str) -> Schema:
     return {"type": "number", "minimum": -most, "maximum": most}
 
 
-def one_id(feature: SparseFeature, rules: FeatureRules) -> Schema:
+def one_id(ids: IdRange, rules: FeatureRules) -> Schema:
     if rules.takes_words:
         return any_of({"type": "string"})
-    return integer(*id_range(feature)) if rules.out_of_range is OutOfRange.REJECT else integer(-(2**63), 2**63 - 1)
+    return integer(*(ids if rules.out_of_range is OutOfRange.REJECT else ANY_ID))
+
+
+def truncated(ids: IdRange) -> Schema:
+    """The bounds of the numbers that are in the range once their fraction is cut off."""
+    low = {"minimum": ids.min} if ids.min > 0 else {"exclusiveMinimum": ids.min - 1}
+    return low | ({"maximum": ids.max} if ids.max < 0 else {"exclusiveMaximum": ids.max + 1})
 
 
 def sparse_cell(feature: SparseFeature, rules: FeatureRules) -> Schema:
     bounds = {"minItems": feature.min_length} if feature.min_length else {}
     if feature.max_length is not None and not rules.max_length and rules.out_of_range is not OutOfRange.DROP:
         bounds["maxItems"] = feature.max_length
-    one = one_id(feature, rules)
+    one = one_id(id_range(feature), rules)
     ids = array(one, **bounds)
     weights = or_null(array(number("float32"))) if feature.weighted else NULL
     choices = [ids, closed({"values": ids, "weights": weights}, "values")]
@@ -150,20 +166,36 @@ def sparse_cell(feature: SparseFeature, rules: FeatureRules) -> Schema:
 
 
 def dense_cell(feature: DenseFeature, rules: FeatureRules) -> Schema:
-    kind = feature.array_dtype.kind
-    if kind == "f":
-        cell = number(feature.dtype)
-    elif kind == "b":
-        cell = any_of({"type": "boolean"}, integer(0, 1))
-    else:
-        cell = one_id(SparseFeature(feature.name, feature.ids, dtype=feature.dtype), rules)
-    if rules.default is not None:
-        cell = any_of(cell, NULL)
-    bare: Schema | None = cell
-    for size in reversed(feature.shape):
-        cell, bare = array(cell, minItems=size, maxItems=size), bare if size == 1 else None
-        cell = any_of(cell, bare) if bare else cell
+    ranges = ranges_of(feature) or (None,)
+    values = {ids: dense_value(feature, ids, rules) for ids in set(ranges)}
+    cell = nested([values[ids] for ids in ranges], feature.shape)
     return cell if rules.default is None else any_of(cell, NULL)
+
+
+def dense_value(feature: DenseFeature, ids: IdRange | None, rules: FeatureRules) -> Schema:
+    kind, valid = feature.array_dtype.kind, overlap(ids, dtype_range(feature.dtype))
+    if kind == "f":
+        bounded = ids and rules.out_of_range is OutOfRange.REJECT
+        value = {"type": "number"} | truncated(valid) if bounded else number(feature.dtype)
+    elif kind == "b":
+        value = any_of({"type": "boolean"}, integer(*valid))
+    else:
+        value = one_id(valid, rules) if ids or rules.takes_words else integer(*valid)
+    return value if rules.default is None else any_of(value, NULL)
+
+
+def nested(values: Sequence[Schema], shape: tuple[int, ...]) -> Schema:
+    """Lists of that shape, from a schema for each value in them. A bare value may stand for lists of one."""
+    if not shape:
+        return values[0]
+    size, step = shape[0], max(1, len(values) // max(1, shape[0]))
+    parts = [values[start : start + step] for start in range(0, len(values), step)]
+    if parts.count(parts[0]) == len(parts):
+        items: Schema = {"items": nested(parts[0], shape[1:])}
+    else:
+        items = {"prefixItems": [nested(part, shape[1:]) for part in parts]}
+    lists = {"type": "array", **items, "minItems": size, "maxItems": size}
+    return any_of(lists, values[0]) if set(shape) == {1} else lists
 
 
 def flat_form(features: list[SparseFeature], rules: Rules, **more: Schema) -> Schema:
