@@ -13,7 +13,8 @@ from serrate.exporting import ExportError
 from serrate.exporting.example import Example, Features, Lists, dotted
 from serrate.exporting.torch_private import Path
 from serrate.rows import Rows, with_lengths
-from serrate.signature import DenseFeature, Signature, SparseFeature
+from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature
+from serrate.wire.bounds import exact_range, from_zero, id_range
 
 LARGE_ROWS = 300
 LONGEST_LIST = 6
@@ -63,7 +64,7 @@ class Trials:
     def _lists(self, feature: SparseFeature, like: Lists, lengths: Tensor) -> Lists:
         count = int(lengths.sum())
         if feature.ids is not None:
-            values = self._below(feature.ids, count)
+            values = self._within(id_range(feature), count)
         elif len(like.values):  # Nothing says which ids the model takes, but it took the example's.
             values = like.values[self._below(len(like.values), count)]
         else:
@@ -72,12 +73,20 @@ class Trials:
         return Lists(values.to(like.values.dtype), weights, lengths.to(like.lengths.dtype))
 
     def _vary(self, feature: DenseFeature, like: Tensor) -> Tensor:
-        if feature.ids is not None:
-            return self._below(feature.ids, *like.shape).to(like.dtype)
-        if not like.is_floating_point():
-            return like
-        # Numbers keep their sign and scale. Zeros would hide whatever they multiply.
-        return (like.where(like != 0, 1) * (0.5 + self._fractions(*like.shape) / 2)).to(like.dtype)
+        values = like
+        if like.is_floating_point():  # Numbers keep their sign and scale. Zeros would hide whatever they multiply.
+            values = (like.where(like != 0, 1) * (0.5 + self._fractions(*like.shape) / 2)).to(like.dtype)
+        if not feature.ranges:
+            return values
+        rows = values.reshape(len(like), len(feature.ranges)).clone()
+        for ids in filter(None, dict.fromkeys(feature.ranges)):
+            columns = [column for column, own in enumerate(feature.ranges) if own == ids]
+            rows[:, columns] = self._within(exact_range(ids, feature.dtype), len(like), len(columns)).to(like.dtype)
+        return rows.reshape(like.shape)
+
+    def _within(self, ids: IdRange, *shape: int) -> Tensor:
+        least, most = from_zero(ids)
+        return least + self._below(min(max(1, most - least + 1), 2**62), *shape)
 
     def _below(self, bound: int, *shape: int) -> Tensor:
         return torch.randint(bound, shape, generator=self._random)
