@@ -1,15 +1,23 @@
 """What `serrate inspect` shows a person."""
 
+import json
 from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
 
 from serrate.cli.summary import batches, span
+from serrate.config_files.toml import dotted_key
 from serrate.host import size
 from serrate.report import Report, TableReport
+from serrate.rules import NO_RULES
 from serrate.serving.description import describe
 from serrate.serving.model import Model
-from serrate.signature import DenseFeature, Output, SparseFeature
+from serrate.signature import DenseFeature, IdRange, Output, SparseFeature
 from serrate.tables.shards.placement import NODE_SHARE, bytes_of, place, place_on_nodes
 from serrate.telemetry.logs import printable
+
+MOST_RUNS = 6  # of columns with one range, that are listed for a feature
 
 
 def inspection(model: Model) -> str:
@@ -30,7 +38,8 @@ def inspection(model: Model) -> str:
         (("OUTPUT", "SHAPE", "DTYPE"), [_output(each) for each in signature.outputs]),
         (("FEATURE", "RULES"), _rules(model)),
     ]
-    return "\n\n".join([_aligned(facts), *[_aligned([heading, *rows]) for heading, rows in tables if rows]])
+    shown = [_aligned([heading, *rows]) for heading, rows in tables if rows]
+    return "\n\n".join([_aligned(facts), *shown, *_suggestions(model)])
 
 
 def plan(report: Report, shards: int | None, node_memory: int) -> str:
@@ -61,14 +70,36 @@ def plan(report: Report, shards: int | None, node_memory: int) -> str:
 
 
 def _sparse(feature: SparseFeature) -> tuple[str, ...]:
-    ids = f"any {feature.dtype}" if feature.ids is None else f"0 to {feature.ids - 1}"
+    ids = f"any {feature.dtype}" if feature.ids is None else f"{feature.min_id} to {feature.ids - 1}"
     lengths = span(feature.min_length, feature.max_length)
     return feature.name, ids, lengths, "yes" if feature.weighted else "no", feature.kjt or "-"
 
 
 def _dense(feature: DenseFeature) -> tuple[str, ...]:
-    ids = "-" if feature.ids is None else f"0 to {feature.ids - 1}"
-    return feature.name, _shape("rows", *feature.shape), feature.dtype, ids
+    return feature.name, _shape("rows", *feature.shape), feature.dtype, _ranges(feature.ranges)
+
+
+def _ranges(ranges: Sequence[IdRange | None]) -> str:
+    """Such as `[0] 0 to 4, [2-5] 0 to 49`. Columns of plain numbers are left out."""
+    runs = [(ids, [at for at, _ in run]) for ids, run in groupby(enumerate(ranges), lambda pair: pair[1]) if ids]
+    if len(set(ranges)) <= 1:
+        return "".join(f"{ids.min} to {ids.max}" for ids, _ in runs) or "-"
+    parts = [f"[{at[0]}{f'-{at[-1]}' * (len(at) > 1)}] {ids.min} to {ids.max}" for ids, at in runs[:MOST_RUNS]]
+    more = sum(len(at) for _, at in runs[MOST_RUNS:])
+    return ", ".join(parts) + f", and {more} more (see --json)" * bool(more)
+
+
+def _suggestions(model: Model) -> list[str]:
+    """Paragraphs that are valid TOML, for features that share a table and have no `ids` rule."""
+    shapes = {feature.name: feature.shape for feature in model.signature.dense}
+    tables = []
+    for name, counts in model.report.suggested_ids.items():
+        if model.rules.get(name, NO_RULES).ids is None and any(counts):
+            columns = np.array([count or False for count in counts], object).reshape(shapes.get(name, ()))
+            ids = counts[0] if len(set(counts)) == 1 else columns.tolist()
+            tables.append(f"[{dotted_key(('features', name))}]\nids = {json.dumps(ids)}")
+    why = "# An id past its field reads another field's row; to refuse it, add this to the model's TOML file."
+    return [f"{why}\n{tables[0]}", *tables[1:]] if tables else []
 
 
 def _table(table: TableReport) -> tuple[str, ...]:

@@ -1,0 +1,44 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from serrate.cli.inspection import inspection
+from serrate.config_files.model import read_model_config
+from serrate.replay.target import described
+from serrate.report import Report
+from serrate.serving.description import describe
+from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature
+from serrate.wire.bounds import ranges_of
+from serrate.wire.request import Limits
+
+FIELDS = [IdRange(0, 29), IdRange(-5, 24), IdRange(-5, 24), None]
+SIGNATURE = Signature(
+    (SparseFeature('a "tag" 🙂', 20, min_id=-10),), (DenseFeature("user.fields", (2, 2)).with_ranges(FIELDS),)
+)
+
+
+@pytest.fixture
+def model():
+    report = Report("cpu", "fused", "", (), 0, "2.9", ())
+    report = replace(report, suggested_ids={'a "tag" 🙂': (4,), "user.fields": (5, 10, 10, None)})
+    return SimpleNamespace(name="m", version="1", signature=SIGNATURE, report=report, rules={}, limits=Limits())
+
+
+def test_inspect_shows_each_range(model):
+    assert "-10 to 19" in inspection(model)
+    assert "[0] 0 to 29, [1-2] -5 to 24" in inspection(model)
+
+
+def test_the_suggested_rules_can_be_pasted_and_are_then_not_suggested(model, tmp_path):
+    text = inspection(model)
+    (tmp_path / "m.toml").write_text(text[text.index("\n#") :], encoding="utf-8")
+    model.signature, model.rules = read_model_config(tmp_path / "m.pt2").apply(SIGNATURE)
+    assert ranges_of(model.signature.sparse[0]) == ((0, 3),)
+    assert model.signature.dense[0].ranges == ((0, 4), (0, 9), (0, 9), None)
+    assert "[features." not in inspection(model)
+
+
+def test_replay_reads_the_ranges_back_from_the_description(model):
+    assert described(msgspec.json.decode(msgspec.json.encode(describe(model)))).signature == SIGNATURE
