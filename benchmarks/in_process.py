@@ -13,6 +13,7 @@ import memray
 import msgspec
 import numpy as np
 import torch
+from serrate.loading.load import Loaded, load
 
 from benchmarks import models
 from benchmarks.flattening import is_json
@@ -20,7 +21,6 @@ from benchmarks.report import Failures, say, spread, table, verdict
 from benchmarks.store import Store, Stored
 from benchmarks.workloads import WORKLOADS, Document, Workload, mostly_empty, uniform
 from serrate.batching.collate import collate
-from serrate.loading.load import Loaded, load
 from serrate.rows import Scores
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits

@@ -130,13 +130,10 @@ std::vector<Span> spans_of(const std::vector<Triple>& given) {
     return spans;
 }
 
-py::list run(const Steps& steps, const std::vector<Array<float>>& inputs, std::vector<size_t> requests,
-             std::string_view reaches) {
-    size_t rows = 0;
-    for (size_t count : requests) require(count && count < size_t{1} << 32, "a request has no rows"), rows += count;
-    require(inputs.size() == steps.input_widths.size(), "the number of inputs is wrong");
-    Batch batch{{}, {}, std::move(requests), {}};
-    for (char reach : reaches) batch.reaches.push_back(Reach(reach));
+py::list run(const Steps& steps, const std::vector<Array<float>>& inputs) {
+    require(!inputs.empty() && inputs.size() == steps.input_widths.size(), "the number of inputs is wrong");
+    const size_t rows = inputs[0].ndim() ? inputs[0].shape(0) : 0;
+    Batch batch{{}, {}, rows};
     for (size_t i = 0; i < inputs.size(); i++) {
         require(size_t(inputs[i].size()) == rows * steps.input_widths[i], "an input has the wrong size");
         batch.inputs.push_back(inputs[i].data());

@@ -1,4 +1,4 @@
-// The fused lookup for a float32 matrix: `serrate/engine/lookup.py` in one pass, with no arrays in between.
+// A group of pooled lookups in a float32 matrix, in one pass, with no arrays in between.
 #pragma once
 
 #include <cstddef>

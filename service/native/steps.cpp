@@ -1,7 +1,6 @@
 #include "steps.h"
 
 #include <algorithm>
-#include <numeric>
 #include <stdexcept>
 
 namespace serrate {
@@ -14,8 +13,8 @@ void require(bool holds, const char* otherwise) {
     if (!holds) throw std::invalid_argument(otherwise);
 }
 
-View view_of(const std::vector<View>& views, Span span, size_t row) {
-    return {views[span.buffer][row] + span.start, views[span.buffer].stride};
+View view_of(const std::vector<View>& views, Span span) {
+    return {views[span.buffer][0] + span.start, views[span.buffer].stride};
 }
 
 // Tiles of about one size: each reads all the weights, so a small last one would cost nearly as much as the others.
@@ -48,10 +47,10 @@ void Steps::constant(const float* values, size_t width) {
 void Steps::gather(std::vector<Span> spans) {
     size_t width = 0;
     for (Span span : spans) check(span), width += span.length;
-    add_step(width, [spans](const Views& views, size_t first, View y, size_t rows) {
+    add_step(width, [spans](const Views& views, View y, size_t rows) {
         for (size_t row = 0; row < rows; row++) {
             float* next = y[row];
-            for (Span span : spans) next = std::copy_n(view_of(views, span, first)[row], span.length, next);
+            for (Span span : spans) next = std::copy_n(view_of(views, span)[row], span.length, next);
         }
     });
 }
@@ -60,8 +59,8 @@ void Steps::linear(Span x, Linear layer) {
     check(x);
     require(x.length == layer.inputs, "a layer's weights do not fit its input");
     auto held = std::make_shared<const Linear>(std::move(layer));
-    add_step(held->outputs, [x, held](const Views& views, size_t first, View y, size_t rows) {
-        held->apply(view_of(views, x, first), y, rows);
+    add_step(held->outputs, [x, held](const Views& views, View y, size_t rows) {
+        held->apply(view_of(views, x), y, rows);
     });
 }
 
@@ -71,10 +70,10 @@ void Steps::dots(std::vector<Span> vectors, std::vector<Pair> pairs) {
     for (Span span : vectors) check(span), require(span.length == vectors[0].length, "two vectors differ in length");
     const size_t width = pairs.size();
     pairs.resize((width + 3) / 4 * 4);
-    add_step(width, [vectors, pairs](const Views& views, size_t first, View y, size_t rows) {
+    add_step(width, [vectors, pairs](const Views& views, View y, size_t rows) {
         std::vector<const float*> own(vectors.size());
         for (size_t row = 0; row < rows; row++) {
-            for (size_t i = 0; i < own.size(); i++) own[i] = view_of(views, vectors[i], first)[row];
+            for (size_t i = 0; i < own.size(); i++) own[i] = view_of(views, vectors[i])[row];
             dot_products(own.data(), vectors[0].length, pairs, y[row]);
         }
     });
@@ -83,8 +82,8 @@ void Steps::dots(std::vector<Span> vectors, std::vector<Pair> pairs) {
 void Steps::apply(Operation operation, Span a, Span b) {
     check(a), check(b);
     require(a.length == b.length, "two operands differ in length");
-    add_step(a.length, [operation, a, b](const Views& views, size_t first, View y, size_t rows) {
-        elementwise(operation, view_of(views, a, first), view_of(views, b, first), a.length, y, rows);
+    add_step(a.length, [operation, a, b](const Views& views, View y, size_t rows) {
+        elementwise(operation, view_of(views, a), view_of(views, b), a.length, y, rows);
     });
 }
 
@@ -107,11 +106,7 @@ void Steps::check(Span span) const {
 }
 
 void Steps::run(const Batch& batch) const {
-    require(batch.reaches.empty() || batch.reaches.size() == buffers_.size(), "each buffer needs a reach");
-    const size_t rows = std::accumulate(batch.requests.begin(), batch.requests.end(), size_t{0});
-    const size_t tile = tile_rows(rows, scratch_width_);
-    std::vector<bool> begins_request(rows + 1);
-    for (size_t row = 0, request = 0; row < rows; row += batch.requests[request++]) begins_request[row] = true;
+    const size_t rows = batch.rows, tile = tile_rows(rows, scratch_width_);
 
     float* memory = scratch(tile * scratch_width_);
     Views views;
@@ -126,26 +121,12 @@ void Steps::run(const Batch& batch) const {
             views[i] = View{const_cast<float*>(batch.inputs[i]), input_widths[i]}.from(first);
         }
         for (size_t i = 0; i < buffers_.size(); i++) {
-            const Buffer& buffer = buffers_[i];
-            if (!buffer.work) continue;
-            const Reach reach = batch.reaches.empty() ? Reach::all : batch.reaches[i];
-            const View y = views[i];
-            if (reach == Reach::all) {
-                buffer.work(views, 0, y, count);
-                continue;
-            }
-            for (size_t row = 0; row < count; row++) {
-                if (begins_request[first + row]) {
-                    buffer.work(views, row, y.from(row), 1);
-                } else if (reach == Reach::copied) {  // above a tile's first row is the last of the tile before
-                    std::copy_n(y[(row ? row : tile) - 1], buffer.width, y[row]);
-                }
-            }
+            if (buffers_[i].work) buffers_[i].work(views, views[i], count);
         }
         for (size_t i = 0; i < results.size(); i++) {
             const size_t width = results[i].length;
             for (size_t row = 0; row < count; row++) {
-                std::copy_n(view_of(views, results[i], 0)[row], width, batch.outputs[i] + (first + row) * width);
+                std::copy_n(view_of(views, results[i])[row], width, batch.outputs[i] + (first + row) * width);
             }
         }
     }

@@ -1,7 +1,6 @@
-// A graph as a list of steps, each of which makes one vector for every row. `serrate/engine/lowering.py` writes them.
+// A graph as a list of steps, each of which makes one vector for every row. The native back end writes them.
 #pragma once
 
-#include <cstdint>
 #include <functional>
 #include <vector>
 
@@ -14,18 +13,10 @@ struct Span {
     size_t buffer, start, length;
 };
 
-// For which rows a step runs.
-enum class Reach : uint8_t {
-    all,
-    first,   // only the first of each request
-    copied,  // likewise, and the others get a copy
-};
-
 struct Batch {
     std::vector<const float*> inputs;  // (rows, width) each
     std::vector<float*> outputs;       // likewise
-    std::vector<size_t> requests;      // the rows of each
-    std::vector<Reach> reaches;        // by buffer; empty for `all` throughout
+    size_t rows;
 };
 
 // Once it is written, any number of threads may run it. Whatever does not fit throws `std::invalid_argument`.
@@ -49,7 +40,7 @@ public:
 
 private:
     using Views = std::vector<View>;  // by buffer
-    using Work = std::function<void(const Views& views, size_t row, View y, size_t rows)>;
+    using Work = std::function<void(const Views& views, View y, size_t rows)>;
 
     struct Buffer {
         size_t width;

@@ -19,6 +19,14 @@ class TableDtype(StrEnum):
     EXACT = "exact"
     FP16 = "fp16"
     INT8 = "int8"
+    INT4 = "int4"
+
+
+class BackendName(StrEnum):
+    AUTO = "auto"
+    EAGER = "eager"
+    NATIVE = "native"
+    INDUCTOR = "inductor"
 
 
 class Batching(StrEnum):
@@ -82,10 +90,17 @@ class Settings:
         "Whether each worker runs the models (whole) or feeds an engine process (split). auto splits on GPUs.",
     )
     threads: int | None = setting(None, "Threads that one batch may use. By default the cores that are left.", least=1)
-    cache_dir: Path | None = setting(None, "Where laid-out tables and compiled code go. By default the user's cache.")
+    cache_dir: Path | None = setting(None, "Where prepared models and compiled code go. By default the user's cache.")
+    prepare_seconds: float | None = setting(
+        None, "How long preparing a version may take. By default 5 minutes, and a second for each 10 MB.", least=0.1
+    )
+    prepare_bytes: int | None = setting(
+        None, "How much memory that may take, beside mapped tables. By default three quarters of it all.", least=1
+    )
+    backend: BackendName = setting(BackendName.AUTO, "The back end for all that it can run. auto takes the fastest.")
     compile: bool = setting(True, "Compile the graph in the background, and use that where it is quicker.")
     native: bool = setting(True, "Use serrate's own C++ decoder and, where they are quicker, its CPU kernels.")
-    cuda_graphs: bool = setting(False, "Replay the graph as CUDA graphs. This has never run on a GPU.")
+    cuda_graphs: bool = setting(False, "Replay the stages of fixed shape as CUDA graphs.")
     table_dtype: TableDtype = setting(
         TableDtype.EXACT, "How fused tables are held. Smaller ones change scores a little."
     )
@@ -148,6 +163,8 @@ class Settings:
                 raise ConfigError(f"{flag_of(declared.name)} ({variable_of(declared.name)}) {problem}")
         if self.shards and self.table_dtype is not TableDtype.EXACT:
             raise ConfigError("shards hold tables as exported: leave --table-dtype out, and use more --shards")
+        if self.backend is BackendName.NATIVE and not self.native:
+            raise ConfigError("give either --backend native or --no-native")
         if self.max_replicas and self.max_replicas < self.min_replicas:
             raise ConfigError("--max-replicas must be at least --min-replicas")
         if self.tls_key and not self.tls_cert:

@@ -15,6 +15,10 @@ class ConfigError(SerrateError):
     """A setting or a config file is wrong."""
 
 
+class DeviceLost(SerrateError):
+    """The device faulted. Only a new process helps."""
+
+
 class RequestError(SerrateError):
     """One request gets no scores. `path` points into it, where there is such a place."""
 
@@ -83,3 +87,10 @@ def drop_traceback(error: BaseException) -> None:
     error.__traceback__ = error.__cause__ = error.__context__ = None
     for cause in filter(None, causes):
         drop_traceback(cause)
+
+
+def changes_its_state(weight: str) -> str:
+    return (
+        f"it writes to {weight!r} as it runs, so one request would change the next one's score: "
+        "call model.eval(), or take the write out of forward, then export again"
+    )

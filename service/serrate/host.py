@@ -4,9 +4,11 @@ import ctypes
 import gc
 import math
 import os
+import platform
 import re
 import resource
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 CGROUP = Path("/sys/fs/cgroup")
@@ -30,6 +32,16 @@ def usable_memory(cgroup: Path = CGROUP) -> int:
         with suppress(OSError, ValueError):
             return min(host, int((cgroup / name).read_text()))
     return host
+
+
+@cache
+def processor() -> str:
+    """What tells this processor from another. A cache volume may move between hosts."""
+    features = ""
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        features = next(line for line in lines if line.startswith(("flags", "Features")))
+    return f"{platform.machine()} {platform.libc_ver()} {features}"
 
 
 def release_memory() -> None:

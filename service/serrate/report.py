@@ -1,6 +1,15 @@
-"""What loading found out about a model, for people to read. Plain data."""
+"""What loading found out about a model. Plain data, from which the prose for people is rendered."""
 
 from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Note:
+    """What one step of preparing did, or why it did not."""
+
+    step: str
+    text: str
+    warning: bool = False
 
 
 @dataclass(frozen=True)
@@ -11,8 +20,38 @@ class TableReport:
     dtype: str
     bytes: int
     features: tuple[str, ...]
-    """Those whose ids reach the table unchanged."""
+    """Those whose ids reach the table."""
     fused: bool
+    """Whether a fused lookup reads it."""
+    reason: str | None = None
+    """Why some read of it is not fused."""
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """The first operator after which a value is not proved to be each row's own."""
+
+    operator: str
+    module: str
+    """Empty for the model's own `forward`."""
+    known: bool = True
+    """False where serrate has no rule for the operator, so that it may be harmless."""
+
+    def __str__(self) -> str:
+        place = f"module {self.module!r}" if self.module else "the model's own forward"
+        return f"{self.operator} in {place} {'mixes rows' if self.known else 'is not known to keep rows apart'}"
+
+
+@dataclass(frozen=True)
+class RouteReport:
+    """How batches of some sizes run."""
+
+    min_rows: int
+    max_rows: int | None
+    stages: tuple[str, ...]
+    """Each one's back end."""
+    shared: tuple[str, ...] = ()
+    """It is for batches whose requests share these features."""
 
 
 @dataclass(frozen=True)
@@ -34,3 +73,7 @@ class Report:
     """For which batches the native engine runs, or why for none."""
     suggested_ids: dict[str, tuple[int | None, ...]] = field(default_factory=dict)
     """For features whose ids can reach another field's rows of a shared table: each column's own number of ids."""
+    mixing: Mixing | None = None
+    """None where the rows are proved independent."""
+    notes: tuple[Note, ...] = ()
+    routes: tuple[RouteReport, ...] = ()

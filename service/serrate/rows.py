@@ -60,6 +60,12 @@ class Rows:
             frozenset() if self.requests else self.shared,
         )
 
+    def first_rows(self) -> "Rows":
+        """The first row of each request. Unlike `take`, it leaves the other rows' bags in place."""
+        firsts = offsets_of(np.array(self.requests))[:-1] if self.requests else slice(1)
+        dense = tuple([array[firsts] for array in self.dense])
+        return Rows(self.values, self.weights, self.lengths, self.features, self.index[firsts], dense)
+
 
 class Column(NamedTuple):
     """One output: an entry per row or, with `lengths`, a list of entries per row."""
@@ -69,6 +75,17 @@ class Column(NamedTuple):
 
 
 Scores: TypeAlias = dict[str, Column]
+
+
+class FlaggedRows(Exception):
+    """A batch has run, but some of its rows gave the model an index out of range. The others' scores are right.
+
+    `causes` go by row. One under None could be any row's.
+    """
+
+    def __init__(self, scores: Scores, causes: dict[int | None, str]) -> None:
+        super().__init__(next(iter(causes.values())))
+        self.scores, self.causes = scores, causes
 
 
 def join(parts: Sequence[Rows]) -> Rows:

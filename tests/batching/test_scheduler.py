@@ -9,8 +9,7 @@ import pytest
 from serrate.batching.cost import Costs
 from serrate.batching.scheduler import INLINE_CELLS, Scheduler
 from serrate.config import Settings
-from serrate.engine import DeviceLost
-from serrate.errors import DeadlineExceeded, InvalidRequest, ModelError, NotReady
+from serrate.errors import DeadlineExceeded, DeviceLost, InvalidRequest, ModelError, NotReady
 from serrate.signature import IdCount
 from tests.batching.toy import ToyEngine, as_lists, random_rows, toy_rows, toy_scores, toy_signature
 

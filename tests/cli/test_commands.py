@@ -19,8 +19,8 @@ from serrate.cli.summary import summary
 from serrate.config import Settings
 from serrate.serving.model import Model, ModelInfo
 from serrate.signature import DenseFeature
+from tests import exports
 from tests.batching.toy import REPORT, ToyEngine, toy_signature
-from tests.loading import exports
 from tests.server import SERRATE
 from tests.shared import shared_export
 

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from serrate.cli.main import DEMO, app
 from serrate.errors import ConfigError
-from serrate.traffic.profile import Kind, Profile, Sparse, add_to_file, read_profile
+from serrate.traffic.profile import Profile, RequestKind, Sparse, add_to_file, read_profile
 from tests.programs import program
 from tests.server import SERRATE, serving
 from tests.shared import shared
@@ -43,7 +43,8 @@ def server(folder):
         shutil.copy(DEMO, models / f"{name}.pt2")
     history = {"history": Sparse(3, 10**9, lengths={20: 5})}
     add_to_file(
-        models / "shrunk.profile.json", Profile(1, 0, 1, 1, 61, 1220, 5, [Kind(("history",), {3: 61})], history, {})
+        models / "shrunk.profile.json",
+        Profile(1, 0, 1, 1, 61, 1220, 5, [RequestKind(("history",), {3: 61})], history, {}),
     )
     (models / "damaged.profile.json").write_text('{"format": 1, "fir')
     flags = ["--tls-cert", folder / "cert", "--tls-key", folder / "key", "--api-key", "secret", "--feature-metrics"]

@@ -13,7 +13,7 @@ import torch
 
 import serrate
 from serrate_client import Client, InvalidRequest
-from tests.loading.exports import Model, assert_close, flat, offsets
+from tests.exports import Model, assert_close, flat, offsets
 from tests.programs import program
 from tests.server import serving
 

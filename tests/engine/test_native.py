@@ -6,14 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from serrate.engine.native import NativeEngine
+from serrate.loading import racing
 from torch import nn
 
 from serrate import extension
 from serrate.config import TableDtype
-from serrate.engine.native import NativeEngine
-from serrate.loading import racing
-from serrate.loading.load import load
-from tests.loading.exports import Model, assert_close, flat, save, score, starts
+from tests.exports import Model, assert_close, flat, load, save, score, starts
 
 IDS, WIDTH = 30, 12
 

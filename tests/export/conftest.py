@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from serrate.batching.collate import collate
-from serrate.loading.load import load
 from serrate.rows import with_lengths
+from tests.exports import load
 
 
 class Served:

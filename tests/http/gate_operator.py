@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from serrate.engine import DeviceLost
+from serrate.errors import DeviceLost
 
 HOLD, FAIL, LOSE, CROWD = -1001, -1002, -1003, -1004  # far from any made-up row's values
 ROWS_THAT_FIT = 5  # in a batch that has a row of CROWD

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from serrate.prepare import cache, files, folders
-from serrate.prepare.cache import building, discard, in_memory, open_entry, write_entry
+from serrate.prepare.cache import building, in_memory, open_entry, write_entry
 
 DATA = bytes(range(1, 256)) * 100
 
@@ -86,7 +86,7 @@ def test_a_file_larger_than_memory_maps(tmp_path):
     memory = open_entry(tmp_path, "a").memory
     memory[-1] = 7
     assert (len(memory), memory[0], memory[-1]) == (size, 1, 7)
-    discard(tmp_path, "a")
+    shutil.rmtree(tmp_path / "models")
 
 
 def test_checking_does_not_keep_the_file_resident(tmp_path):
@@ -97,7 +97,7 @@ before = peak()
 assert open_entry(root, "a") and peak() - before < 48_000
 """
     assert python(code, tmp_path) == 0
-    discard(tmp_path, "a")
+    shutil.rmtree(tmp_path / "models")
 
 
 DAMAGE = {
@@ -163,8 +163,7 @@ def test_an_open_entry_outlives_its_folder_and_leaves_the_next_no_notes(tmp_path
     old.write_note("plan", b"old")
     new = open_entry(tmp_path, "a")
     assert (new.memory[:], new.read_note("plan")) == (b"new", None)
-    discard(tmp_path, "a")
-    discard(tmp_path, "a")
+    shutil.rmtree(new.folder)
     old.write_note("plan", b"ignored")
     assert (old.memory[:], names(tmp_path)) == (DATA, [])
 
@@ -277,4 +276,4 @@ def test_racing_writers_and_readers_see_no_damage(tmp_path, caplog, monkeypatch)
 @pytest.mark.parametrize("key", ["", "..", "a/b", ".hidden"])
 def test_a_key_is_a_plain_name(tmp_path, key):
     with pytest.raises(ValueError, match="name"):
-        discard(tmp_path, key)
+        open_entry(tmp_path, key)

@@ -11,7 +11,7 @@ import pytest
 
 from serrate.errors import ConfigError, LoadError
 from serrate.prepare import process
-from serrate.prepare.process import dismiss, run_apart, start_ahead
+from serrate.prepare.process import dismiss, run_apart
 
 JOBS = """
 import ctypes, os, resource, subprocess, sys, time
@@ -143,7 +143,6 @@ def test_preloading_does_not_count_as_time(tmp_path):
 
 
 def test_a_preload_that_fails_or_hangs_is_a_load_error(tmp_path, monkeypatch):
-    start_ahead(["no_such_module"])
     with pytest.raises(LoadError, match="no_such_module"):
         pid(preload=["no_such_module"])
     (tmp_path / "hangs.py").write_text("import time; time.sleep(60)")
@@ -196,18 +195,3 @@ def test_a_child_killed_while_idle_loses_no_job():
     first = pid()
     os.kill(first, signal.SIGKILL)
     assert pid() != first
-
-
-@pytest.mark.parametrize("gets_a_job", [True, False])
-def test_a_child_started_ahead_imports_at_once(tmp_path, monkeypatch, gets_a_job):
-    mark = tmp_path / "pid"
-    (tmp_path / "early.py").write_text(f"import os; os.symlink(str(os.getpid()), {str(mark)!r})")
-    if not gets_a_job:
-        monkeypatch.setattr(process, "AHEAD_SECONDS", 0.1)
-    before = set(psutil.Process().children())
-    start_ahead(["early"])
-    if gets_a_job:
-        wait_until(mark.is_symlink)
-        assert pid(preload=["early"]) == int(mark.readlink().name)
-    else:
-        wait_until(lambda: set(psutil.Process().children()) <= before)

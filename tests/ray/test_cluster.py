@@ -21,7 +21,7 @@ import pytest
 import yaml
 
 from serrate.report import TableReport
-from serrate.tables.shards.placement import place
+from serrate.shards.placement import place
 from tests.server import serving
 from tests.shared import shared_export
 

@@ -14,8 +14,8 @@ import serrate
 from serrate.config import Settings
 from serrate.errors import IdOutOfRange, ModelError, NotReady, TooLarge
 from serrate.serving.model import ModelInfo
+from tests import exports
 from tests.batching.toy import REPORT, ToyEngine, toy_signature
-from tests.loading import exports
 from tests.server import PYTHON
 from tests.shared import shared_export
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from tests.serving.test_follower import expect
 
+from tests import exports
 from tests.callers import traffic, wait_for_more
-from tests.loading import exports
 from tests.server import serving
 
 pytestmark = pytest.mark.slow

@@ -1,5 +1,6 @@
-from serrate.config import Settings
 from serrate.loading.warming import warm_up
+
+from serrate.config import Settings
 from serrate.serving.model import ModelInfo
 from serrate.serving.repository import scan
 from serrate.serving.warmup import profile_batches

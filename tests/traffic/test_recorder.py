@@ -6,7 +6,7 @@ import pytest
 
 from serrate.signature import Signature, SparseFeature
 from serrate.telemetry.metrics import add_up
-from serrate.traffic.profile import Dense, Kind
+from serrate.traffic.profile import Dense, RequestKind
 from serrate.traffic.recorder import Recorder
 from serrate.traffic.sampling import Pace
 from tests.replay.toy import SIGNATURE, Always, recorded, row, rows_of
@@ -21,7 +21,7 @@ def test_a_profile_has_the_ranges_lengths_and_kinds_and_no_other_id():
     assert (history.smallest, history.largest, history.empty, history.lengths) == (11_111, 99_999, 1, {1: 1, 3: 2})
     assert (item.smallest, item.largest, item.empty, item.lengths) == (7, 9, 1, {1: 9})
     assert profile.dense == {"price": Dense(-2, 3)}
-    assert profile.kinds == [Kind(("history",), {4: 2}), Kind((), {0: 1, 2: 1})]
+    assert profile.kinds == [RequestKind(("history",), {4: 2}), RequestKind((), {0: 1, 2: 1})]
     assert not re.search(
         rb"\b(55555|44444)\b[^.]", re.sub(rb'"(first|last|seconds)":[^,]*', b"", msgspec.json.encode(profile))
     )

@@ -16,7 +16,7 @@ from serrate.report import Report
 from serrate.rules import FeatureRules
 from serrate.serving.description import describe
 from serrate.signature import DenseFeature, IdCount, Shapes, Signature, SparseFeature
-from serrate.traffic.profile import Dense, Kind, Profile, Sparse
+from serrate.traffic.profile import Dense, Profile, RequestKind, Sparse
 from serrate.traffic.synthesis import Synthesizer
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits
@@ -63,7 +63,7 @@ sparse = st.builds(
 dense = st.lists(ids | st.floats(allow_nan=False, allow_infinity=False), min_size=2, max_size=2)
 profiles = st.builds(
     lambda *parts: Profile(1, 0, 0, 0, 10, 1000, 10, *parts),
-    st.lists(st.builds(Kind, st.sets(st.sampled_from([*NAMES, "gone"])).map(tuple), sizes), max_size=3),
+    st.lists(st.builds(RequestKind, st.sets(st.sampled_from([*NAMES, "gone"])).map(tuple), sizes), max_size=3),
     st.dictionaries(st.sampled_from(NAMES), sparse),
     st.dictionaries(st.sampled_from(NAMES), dense.map(lambda ends: Dense(*sorted(ends)))),
 )
@@ -123,7 +123,7 @@ def test_replayed_traffic_has_the_profile_that_it_was_made_from(original):
 
 def test_a_sample_that_misjudged_the_long_lists_is_corrected_by_the_exact_count():
     sparse = {"history": Sparse(0, 9, lengths={10: 9, 500: 1}), "item": Sparse(0, 9, lengths={1: 10})}
-    requests = made_from(Profile(1, 0, 0, 0, 1000, 150_000, 10, [Kind((), {1: 1000})], sparse, {}))
+    requests = made_from(Profile(1, 0, 0, 0, 1000, 150_000, 10, [RequestKind((), {1: 1000})], sparse, {}))
     assert np.mean([len(rows.values) for rows in requests]) == pytest.approx(150, rel=0.1)
     assert {tuple(rows.lengths) for rows in requests} == {(10, 1), (500, 1)}
 

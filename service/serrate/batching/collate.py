@@ -3,12 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from serrate.errors import InvalidRequest
-from serrate.rows import Column, Rows, Scores, join, offsets_of, with_lengths
+from serrate.errors import IdOutOfRange, InvalidRequest
+from serrate.rows import Column, FlaggedRows, Rows, Scores, join, offsets_of, ranges, with_lengths
 from serrate.signature import IdCount, Signature
+
+if TYPE_CHECKING:
+    from serrate.engine.engine import Engine
+
+
+class Flag(NamedTuple):
+    """A row for which the model derived an index that is out of range."""
+
+    row: int  # in its part of the batch
+    cause: str
+
+    def error(self, first: int = 0) -> IdOutOfRange:
+        """For a part that begins at that row of its request."""
+        return IdOutOfRange(f"from row {first + self.row}, {self.cause}")
 
 
 @dataclass(slots=True)
@@ -33,6 +48,27 @@ class Batch:
                     part[name] = Column(values[offsets[start] : offsets[end]], lengths[start:end])
         return parts
 
+    def outcomes(self, engine: "Engine", staged: Any) -> list[Scores | Flag]:
+        """Runs it, and gives each part its scores, or the first of its rows that the model flagged."""
+        try:
+            return [*self.split(engine.run(staged))]
+        except FlaggedRows as flagged:
+            parts, causes = self.split(flagged.scores), flagged.causes
+        if None in causes:
+            raise IdOutOfRange(causes[None])
+        outcomes: list[Scores | Flag] = []
+        for scores, (start, end) in zip(parts, pairwise(accumulate(self.counts, initial=0)), strict=True):
+            row = next((row for row in range(start, end) if row in causes), None)
+            outcomes.append(scores if row is None else Flag(row - start, causes[row]))
+        return outcomes
+
+    def score_one(self, engine: "Engine", first: int = 0) -> Scores:
+        """For a batch of one part, which begins at that row of its request."""
+        (outcome,) = self.outcomes(engine, engine.prepare(self.rows))
+        if isinstance(outcome, Flag):
+            raise outcome.error(first)
+        return outcome
+
 
 def collate(parts: Sequence[Rows], signature: Signature) -> Batch:
     """Join `parts` and pad them up to the smallest batch that the model takes.
@@ -48,11 +84,27 @@ def collate(parts: Sequence[Rows], signature: Signature) -> Batch:
         padding = max(padding, 1)
     if not padding:
         return Batch(rows, counts, 0)
-    lengths = np.tile(np.array([feature.min_length for feature in signature.sparse], np.int64), (padding, 1))
+    return Batch(join([rows, _padding(rows, padding, missing, signature)]), counts, padding)
+
+
+def _padding(rows: Rows, count: int, missing: list[tuple[IdCount, int]], signature: Signature) -> Rows:
+    """Copies of a real row, since the model may not take zeros. Lists whose ids it counts have the least length."""
+    real = rows.take(np.array([rows.lengths[rows.index].sum(axis=1).argmin()]))
+    own = real.lengths[real.index[0]]  # (features,)
+    lengths = np.tile(own, (count, 1))
+    for bound in signature.shapes.id_counts:
+        lengths[:, bound.features] = [signature.sparse[feature].min_length for feature in bound.features]
     for bound, short in missing:
         roomiest = max(bound.features, key=lambda f: signature.sparse[f].max_length or bound.min)
         lengths[-1, roomiest] += max(0, short - lengths[:, bound.features].sum())
-    return Batch(join([rows, with_lengths(signature, lengths)]), counts, padding)
+    padding = with_lengths(signature, lengths)
+    features = padding.features.repeat(padding.lengths)  # (ids,)
+    copied = own[features] > 0  # the others get their feature's first id
+    places = ranges(np.zeros_like(padding.lengths), padding.lengths)[copied] % own[features[copied]]
+    padding.values[:] = np.array([max(feature.min_id, 0) for feature in signature.sparse], np.int64)[features]
+    padding.values[copied] = real.values[offsets_of(real.lengths)[real.index[0]][features[copied]] + places]
+    padding.dense = tuple(array.repeat(count, 0) for array in real.dense)
+    return padding
 
 
 def concatenate(pieces: Sequence[Scores]) -> Scores:

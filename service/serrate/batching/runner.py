@@ -5,20 +5,23 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import perf_counter, thread_time
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from serrate.batching.collate import Batch, collate
+from serrate.batching.collate import Batch, Flag, collate
 from serrate.batching.cost import Costs
-from serrate.engine import DeviceLost, Engine
+from serrate.errors import DeviceLost
 from serrate.rows import Rows, Scores
 from serrate.signature import Signature
+
+if TYPE_CHECKING:
+    from serrate.engine.engine import Engine
 
 OnBatch = Callable[[int, int, int, int, float], None]
 """Hears of each batch that ran: its requests, rows, ids, padding rows and seconds."""
 
 
 class Ran(NamedTuple):
-    scores: list[Scores]  # one for each part
+    scores: list[Scores | Flag]  # one for each part
     collate: float
     run: float
 
@@ -26,7 +29,7 @@ class Ran(NamedTuple):
 class Runner:
     """Use it from one event loop only. Its methods raise whatever the engine does."""
 
-    def __init__(self, signature: Signature, engine: Engine, costs: Costs, on_batch: OnBatch) -> None:
+    def __init__(self, signature: Signature, engine: "Engine", costs: Costs, on_batch: OnBatch) -> None:
         self._signature, self._engine, self._costs, self._on_batch = signature, engine, costs, on_batch
         self._thread = ThreadPoolExecutor(1, "serrate-engine")
         self._ahead = ThreadPoolExecutor(1, "serrate-ahead") if engine.overlaps else None
@@ -72,7 +75,7 @@ class Runner:
 
     def _run(self, batch: Batch, inputs: Any, preparing: float) -> tuple[Batch, Ran]:
         start = perf_counter()
-        scores = batch.split(self._engine.run(inputs))
+        scores = batch.outcomes(self._engine, inputs)
         return batch, Ran(scores, preparing, perf_counter() - start)
 
     def _count(self, batch: Batch, ran: Ran, cost: float) -> None:

@@ -7,18 +7,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from time import perf_counter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from serrate.batching.collate import concatenate
+from serrate.batching.collate import Flag, concatenate
 from serrate.batching.cost import CostModel, Costs
 from serrate.batching.pieces import Budget, Piece
 from serrate.batching.policy import Queue, Turn
 from serrate.batching.runner import OnBatch, Ran, Runner
 from serrate.config import Settings
-from serrate.engine import DeviceLost, Engine
-from serrate.errors import DeadlineExceeded, ModelError, NotReady, RequestError, TooLarge, drop_traceback
+from serrate.errors import DeadlineExceeded, DeviceLost, ModelError, NotReady, RequestError, TooLarge, drop_traceback
 from serrate.rows import Rows, Scores, no_scores
 from serrate.signature import Signature
+
+if TYPE_CHECKING:
+    from serrate.engine.engine import Engine
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +62,7 @@ class Scheduler:
     """
 
     def __init__(
-        self, signature: Signature, engine: Engine, settings: Settings, on_batch: OnBatch, costs: Costs | None = None
+        self, signature: Signature, engine: "Engine", settings: Settings, on_batch: OnBatch, costs: Costs | None = None
     ) -> None:
         self._signature, self._overlaps = signature, engine.overlaps
         self._budget = Budget(signature, settings)
@@ -201,6 +203,9 @@ class Scheduler:
 
     def _deliver(self, turn: Turn[_Job], ran: Ran) -> None:
         for job, piece, scores in zip(turn.callers, turn.pieces, ran.scores, strict=True):
+            if isinstance(scores, Flag):
+                self._fail(job, scores.error(piece.first))
+                continue
             job.scores[piece.first] = scores
             job.rows_left -= piece.rows
             job.collate += ran.collate

@@ -16,7 +16,7 @@ from serrate.wire.request import Encoding, Request
 
 
 @dataclass(slots=True)
-class Job:
+class PredictJob:
     """Neighbouring lines that are rows, decoded as one request, or else a single line."""
 
     lines: Sequence[Line]
@@ -31,7 +31,7 @@ class Answerer:
         self._most_joined = 1 if Budget(model.signature, settings).alone else settings.batch_rows
         self.failures = 0
 
-    def rounds(self, lines: Sequence[Line]) -> Iterator[list[Job]]:
+    def rounds(self, lines: Sequence[Line]) -> Iterator[list[PredictJob]]:
         """About a batch of rows at a time, since a short line can ask for a great many."""
         jobs, rows = [], 0
         for job in self._jobs(lines):
@@ -43,11 +43,11 @@ class Answerer:
         if jobs:
             yield jobs
 
-    async def answer(self, jobs: Sequence[Job]) -> bytes:
+    async def answer(self, jobs: Sequence[PredictJob]) -> bytes:
         """A line for each of theirs, in order. They wait together, so the scheduler batches them."""
         return b"".join(await asyncio.gather(*map(self._answer, jobs)))
 
-    def _jobs(self, lines: Sequence[Line]) -> Iterator[Job]:
+    def _jobs(self, lines: Sequence[Line]) -> Iterator[PredictJob]:
         run: list[Line] = []
         for line in lines:
             job = self._unless_row(line)
@@ -61,26 +61,26 @@ class Answerer:
         if run:
             yield self._joined(run)
 
-    def _unless_row(self, line: Line) -> Job | None:
+    def _unless_row(self, line: Line) -> PredictJob | None:
         if line.text == b"":
-            return Job([line])
+            return PredictJob([line])
         try:
             if line.text is None:
                 raise TooLarge(f"the line is over {self._settings.max_body_bytes} bytes; raise --max-body-bytes")
             if is_row(line.text, self._features):
                 return None
-            return Job([line], request=self._model.decoder.decode(line.text, Encoding.JSON))
+            return PredictJob([line], request=self._model.decoder.decode(line.text, Encoding.JSON))
         except RequestError as error:
-            return Job([line], request=error)
+            return PredictJob([line], request=error)
 
-    def _joined(self, lines: Sequence[Line]) -> Job:
+    def _joined(self, lines: Sequence[Line]) -> PredictJob:
         body = b'{"instances":[%s]}' % b",".join([line.text for line in lines if line.text])
         try:
-            return Job(lines, True, self._model.decoder.decode(body, Encoding.JSON))
+            return PredictJob(lines, True, self._model.decoder.decode(body, Encoding.JSON))
         except RequestError as error:
-            return Job(lines, True, error)
+            return PredictJob(lines, True, error)
 
-    async def _answer(self, job: Job) -> bytes:
+    async def _answer(self, job: PredictJob) -> bytes:
         if job.request is None:
             return b"\n"
         if isinstance(job.request, RequestError):
@@ -95,7 +95,7 @@ class Answerer:
             answers = [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
         return msgspec.json.Encoder().encode_lines([{"outputs": answer} for answer in answers])
 
-    async def _blame(self, job: Job, error: RequestError) -> bytes:
+    async def _blame(self, job: PredictJob, error: RequestError) -> bytes:
         """Joined lines are halved until the bad ones stand alone."""
         drop_traceback(error)
         if half := len(job.lines) // 2:

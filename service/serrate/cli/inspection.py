@@ -3,18 +3,21 @@
 import json
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
 from serrate.cli.summary import batches, span
 from serrate.config_files.toml import dotted_key
+from serrate.errors import ConfigError
 from serrate.host import size
-from serrate.report import Report, TableReport
+from serrate.prepare.job import Job
+from serrate.report import Report, RouteReport, TableReport
 from serrate.rules import NO_RULES
 from serrate.serving.description import describe
 from serrate.serving.model import Model
+from serrate.shards.placement import NODE_SHARE, bytes_of, place, place_on_nodes
 from serrate.signature import DenseFeature, IdRange, Output, SparseFeature
-from serrate.tables.shards.placement import NODE_SHARE, bytes_of, place, place_on_nodes
 from serrate.telemetry.logs import printable
 
 MOST_RUNS = 6  # of columns with one range, that are listed for a feature
@@ -26,6 +29,7 @@ def inspection(model: Model) -> str:
         ("model", f"{model.name}, exported by torch {report.torch_version}"),
         ("path", f"{report.path}: {report.reason}"),
         ("native", report.native),
+        *[("route", _route(route)) for route in report.routes],
         ("weights", f"{size(report.weight_bytes)} on {report.device}"),
         ("batches", batches(signature)),
         *[("", f"{span(b.min, b.max)} ids in {b.argument}") for b in signature.shapes.id_counts],
@@ -35,11 +39,28 @@ def inspection(model: Model) -> str:
         (("SPARSE FEATURE", "IDS", "IDS IN A ROW", "WEIGHTED", "KJT"), [_sparse(each) for each in signature.sparse]),
         (("DENSE FEATURE", "SHAPE", "DTYPE", "IDS"), [_dense(each) for each in signature.dense]),
         (("TABLE", "ROWS", "WIDTH", "DTYPE", "SIZE", "FUSED", "FEATURES"), [_table(each) for each in report.tables]),
+        (
+            ("TABLE", "WHY A READ OF IT IS NOT FUSED"),
+            [(each.name, each.reason) for each in report.tables if each.reason],
+        ),
         (("OUTPUT", "SHAPE", "DTYPE"), [_output(each) for each in signature.outputs]),
         (("FEATURE", "RULES"), _rules(model)),
     ]
     shown = [_aligned([heading, *rows]) for heading, rows in tables if rows]
     return "\n\n".join([_aligned(facts), *shown, *_suggestions(model)])
+
+
+def graph_after(job: Job, step: str | None) -> str:
+    """By default, the graph that serves."""
+    from serrate.ir.text import graph_lines
+    from serrate.prepare.writing import survey
+
+    seen: dict[str, list[Any]] = {}
+    survey(job, lambda name, program: seen.setdefault(name, []).append(program))
+    if step and step not in seen:
+        raise ConfigError(f"this model has no pass {step!r}; it has {', '.join(seen)}")
+    programs = seen[step or "group_lookups"]
+    return "\n\n".join("\n".join(map(printable, graph_lines(program))) for program in programs)
 
 
 def plan(report: Report, shards: int | None, node_memory: int) -> str:
@@ -100,6 +121,11 @@ def _suggestions(model: Model) -> list[str]:
             tables.append(f"[{dotted_key(('features', name))}]\nids = {json.dumps(ids)}")
     why = "# An id past its field reads another field's row; to refuse it, add this to the model's TOML file."
     return [f"{why}\n{tables[0]}", *tables[1:]] if tables else []
+
+
+def _route(route: RouteReport) -> str:
+    shared = f" that share {', '.join(route.shared)}" if route.shared else ""
+    return f"{span(route.min_rows, route.max_rows)} rows{shared}: {', then '.join(route.stages)}"
 
 
 def _table(table: TableReport) -> tuple[str, ...]:

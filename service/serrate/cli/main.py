@@ -67,25 +67,32 @@ def inspect(
     node_memory: Annotated[
         str | None, typer.Option(help="For --plan: each node's memory, such as 64GB. By default this machine's.")
     ] = None,
+    graph: Annotated[bool, typer.Option("--graph", help="Show its graph, with each value's axis.")] = False,
+    after: Annotated[
+        str | None, typer.Option(help="For --graph: the pass to show it after. By default the last.")
+    ] = None,
 ) -> None:
     """Show what a model takes and gives, and how it will run."""
     require_file(model)
 
-    from serrate.cli.inspection import inspection, plan
+    from serrate.cli.inspection import graph_after, inspection, plan
     from serrate.host import bytes_in, usable_memory
-    from serrate.serving.archive import load_model
+    from serrate.serving.archive import files_of, open_model
     from serrate.serving.description import describe
 
+    if graph or after:
+        print(graph_after(files_of(model, replace(settings, shards=None)).job, after), flush=True)
+        return
     if show_plan or node_memory:
         memory = bytes_in(node_memory) if node_memory else usable_memory()
         if as_json or not memory:
             raise ConfigError("--plan has no --json" if as_json else "--node-memory must be a size, such as 64GB")
 
-        from serrate.loading.load import survey
+        from serrate.prepare.writing import survey
 
-        print(plan(survey(model, settings.import_), settings.shards, memory), flush=True)
+        print(plan(survey(files_of(model, settings).job), settings.shards, memory), flush=True)
         return
-    loaded = load_model(model, replace(settings, compile=False, shards=None))
+    loaded = open_model(files_of(model, replace(settings, compile=False, shards=None)))
     print(json.dumps(describe(loaded), indent=2) if as_json else inspection(loaded), flush=True)
 
 

@@ -17,7 +17,7 @@ from serrate.cli.answers import Answerer
 from serrate.cli.lines import read_lines
 from serrate.config import Settings
 from serrate.errors import ConfigError, SerrateError
-from serrate.serving.archive import load_model
+from serrate.serving.archive import files_of, open_model
 
 STANDARD_STREAM = Path("-")
 STDIN, STDOUT = 0, 1
@@ -29,7 +29,7 @@ def predict_file(archive: Path, source: Path, target: Path, settings: Settings) 
     try:
         with FileIO(STDIN, closefd=False) if source == STANDARD_STREAM else FileIO(source) as reader:
             _refuse_to_overwrite(target, {"input": os.fstat(reader.fileno()), "model": archive.stat()})
-            model = load_model(archive, replace(settings, compile=False))
+            model = open_model(files_of(archive, replace(settings, compile=False)))
             gc.freeze()  # torch's objects live for good, and every full collection would walk them
             answerer = Answerer(model, settings)
             with closing(model.scheduler), _open_for_writing(target) as writer:

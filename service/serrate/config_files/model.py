@@ -20,7 +20,7 @@ from serrate.wire.bounds import Bounds, Feature, dtype_range, overlap, ranges_of
 F = TypeVar("F", SparseFeature, DenseFeature)
 
 
-class Entry(msgspec.Struct):
+class FeatureEntry(msgspec.Struct):
     """One `[features.NAME]` table."""
 
     ids: int | list[Any] | None = None
@@ -35,7 +35,7 @@ class Entry(msgspec.Struct):
 
 class File(msgspec.Struct):
     batching: Batching = Batching.AUTO
-    features: dict[str, Entry] = {}
+    features: dict[str, FeatureEntry] = {}
 
 
 class Misfit(Exception):
@@ -46,7 +46,7 @@ class Misfit(Exception):
 class ModelConfig:
     path: Path
     batching: Batching = Batching.AUTO
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, FeatureEntry] = field(default_factory=dict)
     vocabularies: dict[str, dict[str, int]] = field(default_factory=dict)  # by feature
 
     def apply(self, signature: Signature, out_of_range: OutOfRange = OutOfRange.REJECT) -> tuple[Signature, Rules]:
@@ -61,7 +61,7 @@ class ModelConfig:
         rules: dict[str, FeatureRules] = {}
 
         def fitted(feature: F) -> F:
-            name, entry = feature.name, self.entries.get(feature.name, Entry())
+            name, entry = feature.name, self.entries.get(feature.name, FeatureEntry())
             try:
                 counts = None if entry.ids is None else id_counts(entry.ids, feature)
                 feature = feature if counts is None else narrowed(feature, counts)
@@ -104,7 +104,7 @@ def read_vocabulary(path: Path) -> dict[str, int]:
     return ids
 
 
-def check_together(entry: Entry) -> None:
+def check_together(entry: FeatureEntry) -> None:
     if entry.hash and entry.vocabulary is not None:
         raise Misfit("hash", "give a hash or a vocabulary, not both")
     if entry.fallback_id is not None and entry.out_of_range not in (None, OutOfRange.FALLBACK):
@@ -157,7 +157,7 @@ def narrowed(feature: F, counts: int | tuple[int | None, ...]) -> F:
     return replace(feature, min_id=least, ids=most + 1)
 
 
-def fit(entry: Entry, vocabulary: dict[str, int] | None, feature: Feature, for_all: OutOfRange) -> FeatureRules:
+def fit(entry: FeatureEntry, vocabulary: dict[str, int] | None, feature: Feature, for_all: OutOfRange) -> FeatureRules:
     ranges = ranges_of(feature)
     if (entry.hash or vocabulary) and "int" not in feature.dtype:
         why = "not ids" if not any(ranges) else "and only one of integers can take strings"
@@ -187,7 +187,7 @@ def id_count(feature: Feature) -> int:
     return max((ids.max for ids in ranges_of(feature) if ids), default=dtype_range(feature.dtype).max) + 1
 
 
-def objection(policy: OutOfRange, entry: Entry, feature: Feature) -> str | None:
+def objection(policy: OutOfRange, entry: FeatureEntry, feature: Feature) -> str | None:
     """Why the feature can't follow the policy, if it can't."""
     ranges = [ids for ids in ranges_of(feature) if ids]
     if "int" not in feature.dtype and not (ranges and "float" in feature.dtype):
@@ -205,7 +205,7 @@ def objection(policy: OutOfRange, entry: Entry, feature: Feature) -> str | None:
     return None
 
 
-def check_fallback(fallback: int, entry: Entry, feature: Feature) -> None:
+def check_fallback(fallback: int, entry: FeatureEntry, feature: Feature) -> None:
     ranges, held = ranges_of(feature), dtype_range(feature.dtype)
     columns = {at: overlap(ids, held) for at, ids in enumerate(ranges) if ids or entry.vocabulary is not None}
     misses = {at: ids for at, ids in columns.items() if not ids.min <= fallback <= ids.max}
@@ -225,7 +225,7 @@ def check_cap(cap: int, feature: Feature) -> None:
         raise Misfit("max_length", f"the model takes at most {feature.max_length} ids in a row")
 
 
-def default_row(entry: Entry, feature: Feature) -> tuple[float, ...]:
+def default_row(entry: FeatureEntry, feature: Feature) -> tuple[float, ...]:
     if isinstance(feature, SparseFeature):
         raise Misfit("default", "only a dense feature has a default; a missing sparse one is an empty list")
     given = np.array(entry.default, object)
@@ -248,7 +248,7 @@ def default_row(entry: Entry, feature: Feature) -> tuple[float, ...]:
     return row
 
 
-def check_default(row: tuple[float, ...], entry: Entry, feature: DenseFeature) -> None:
+def check_default(row: tuple[float, ...], entry: FeatureEntry, feature: DenseFeature) -> None:
     bounds = Bounds(feature)
     values = np.array(row, feature.array_dtype)
     misses = bounds.outside(bounds.ids_in(values if bounds.is_float else values.astype(np.int64))).ravel()

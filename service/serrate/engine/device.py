@@ -1,5 +1,6 @@
 """Choosing a device, and getting a batch onto it."""
 
+import importlib
 import re
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -29,6 +30,21 @@ def choose_device(name: str, gpus: int) -> torch.device:
     if index >= gpus:
         raise ConfigError(f"device {name!r} was asked for, but this host has cuda:0 to cuda:{gpus - 1}")
     return torch.device("cuda", index)
+
+
+def set_up(name: str, threads: int | None, imports: Sequence[str]) -> torch.device:
+    """What holds for the whole process, whatever the model."""
+    device = choose_device(name, torch.cuda.device_count())
+    if threads:
+        torch.set_num_threads(threads)
+    if device != CPU:
+        torch.backends.cudnn.allow_tf32 = False  # on by default, and it changes scores
+    for module in imports:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise ConfigError(f"can't import {module!r}: {error}") from error
+    return device
 
 
 class Staging:

@@ -9,12 +9,14 @@ import torch
 from torch import nn
 
 from serrate.batching.collate import collate, require_exact_fit
+from serrate.config import BackendName, Settings
 from serrate.errors import LoadError
 from serrate.exporting import ExportError
 from serrate.exporting.example import Example, is_torchrec, is_torchrec_value, run
 from serrate.exporting.torch_private import leaves
 from serrate.exporting.trials import Trial, Trials, as_array
-from serrate.loading.load import Loaded, load
+from serrate.prepare.job import job_for
+from serrate.prepare.load import Loaded, load
 from serrate.rows import Column, Scores
 
 # How far apart two scores may lie, relative to the largest of their output, by the coarsest type among the weights.
@@ -25,7 +27,7 @@ HALF_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 def verify(archive: Path, model: nn.Module, example: Example) -> None:
     """Leaves the loader's cache beside `archive`."""
     try:
-        loaded = load(archive, device="cpu", cache_dir=archive.parent)
+        loaded = load(job_for(archive, Settings(device="cpu", cache_dir=archive.parent, backend=BackendName.EAGER)))
     except LoadError as error:
         reason = str(error).removeprefix(f"can't load {archive}: ")
         raise ExportError(f"serrate can't serve this model: {reason}") from error
@@ -57,8 +59,7 @@ def verify(archive: Path, model: nn.Module, example: Example) -> None:
 def _serve(loaded: Loaded, trial: Trial) -> Scores:
     if not loaded.signature.shapes.rows_independent:
         require_exact_fit(trial.rows, loaded.signature)
-    batch = collate([trial.rows], loaded.signature)
-    return batch.split(loaded.engine.run(loaded.engine.prepare(batch.rows)))[0]
+    return collate([trial.rows], loaded.signature).score_one(loaded.engine)
 
 
 def _columns(outputs: Any) -> Iterator[Column]:

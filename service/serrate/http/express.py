@@ -1,7 +1,7 @@
 """The express lane: while a model's engine is free, the small requests of one turn of the loop are answered together.
 
 They need no task, no future and no place in the queue, which cost more than scoring a row does. Like the quick
-decoders, the lane explains nothing: whatever it can't answer with scores goes to `PredictRoutes`, and begins anew.
+decoders, the lane explains nothing: whatever it can't run goes to `PredictRoutes`, and begins anew.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from serrate.http.bodies import declared_size
 from serrate.http.exchange import Exchange
 from serrate.http.keys import Keys
 from serrate.http.predict import ROUTE, printable_id
-from serrate.http.status import CONTENT_TYPE, server_timing
+from serrate.http.status import CONTENT_TYPE, error_reply, server_timing
 from serrate.serving.at_once import predict_at_once
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import INLINE_BODY_BYTES, Model
@@ -93,9 +93,13 @@ class Express:
             common, now = (CONTENT_TYPE[answer_in], server_timing(stages)), perf_counter()
             for at, answer in answers:
                 exchange, then = group[at]
-                own = [*common, (b"content-length", b"%d" % len(answer))]
+                if isinstance(answer, bytes):
+                    status, own, body, code = 200, [*common], answer, None
+                else:
+                    (status, own, body), code = error_reply(answer, headers.get(b"accept")), answer.code
+                own.append((b"content-length", b"%d" % len(body)))
                 if (request_id := exchange.by_name.get(b"x-request-id")) and (request_id := printable_id(request_id)):
                     own.append((b"x-request-id", request_id))
-                exchange.answer(200, own, answer)
-                model.metrics.record_request(200, now - exchange.arrived)
+                exchange.answer(status, own, body)
+                model.metrics.record_request(status, now - exchange.arrived, code)
                 then()

@@ -116,13 +116,6 @@ def building(cache_dir: Path, key: str) -> Iterator[None]:
         yield
 
 
-def discard(cache_dir: Path, key: str) -> None:
-    """Remove an entry, if there is one and the cache can be written. Whoever has it open keeps the data."""
-    folder = _folder(cache_dir, key)
-    with suppress(OSError), files.opened(folder) as descriptor:
-        folders.remove(folder, descriptor)
-
-
 def _checked(folder: Path) -> Entry | None:
     """The folder's entry, or None if it is damaged. An error that is not the folder's fault is raised."""
     try:

@@ -1,4 +1,4 @@
-"""The child's side of `run_apart`: `python -m serrate.prepare.child CHANNEL LIFELINE NICENESS [MODULE...]`.
+"""The child's side of `run_apart`: `python -m serrate.prepare.child CHANNEL LIFELINE NICENESS`.
 
 A job is two exchanges of pickles, each after its length. The parent sends the modules to preload and gets `DONE`.
 Then it sends the call, and gets any number of `PROGRESS`, and one of `DONE`, `RAISED` and `FAILED`.
@@ -31,14 +31,12 @@ def framed(message: object) -> bytes:
     return LENGTH.pack(len(data)) + data
 
 
-def main(channel: str, lifeline: str, niceness: str, *preload: str) -> None:
+def main(channel: str, lifeline: str, niceness: str) -> None:
     for descriptor in (channel, lifeline):
         os.set_inheritable(int(descriptor), False)
     _end_with_parent(int(lifeline))
     _give_way(int(niceness))
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # to a terminal this is a background job, which printing may stop
-    with suppress(Exception):  # a job that needs them reports the error
-        _preload(preload)
     _serve(socket.socket(fileno=int(channel)))
 
 

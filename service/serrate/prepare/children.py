@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -22,10 +22,10 @@ Progress = Callable[[int, int], None]
 _POLL_SECONDS = 0.05
 
 
-class Child:
+class Subprocess:
     """A process that runs one job at a time. It leads a process group of its own, in this process's session."""
 
-    def __init__(self, niceness: int, preload: Sequence[str] = ()) -> None:
+    def __init__(self, niceness: int) -> None:
         self.niceness = niceness
         self._seconds, self._deadline, self._memory = 0.0, 0.0, 0
         try:
@@ -37,7 +37,7 @@ class Child:
                 ours.callback(os.close, held)
                 theirs.callback(os.close, lifeline)
                 ends = (channel.fileno(), lifeline)
-                command = [sys.executable, "-P", "-m", "serrate.prepare.child", *map(str, (*ends, niceness, *preload))]
+                command = [sys.executable, "-P", "-m", "serrate.prepare.child", *map(str, (*ends, niceness))]
                 # These arguments allow vfork. A `preexec_fn` would copy the server's page tables under the GIL.
                 self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=ends, process_group=0)
                 self._descriptors = ours.pop_all()
@@ -115,11 +115,11 @@ def _anonymous_bytes(pid: int) -> int:
 
 
 # An idle child belongs to whoever takes it out of here. It never leaves unasked, so no job can race with its exit.
-_idle: dict[Child, threading.Timer] = {}
+_idle: dict[Subprocess, threading.Timer] = {}
 _lock = threading.Lock()
 
 
-def keep_idle(child: Child, seconds: float) -> None:
+def keep_idle(child: Subprocess, seconds: float) -> None:
     """Offer a child to the next job, and end it if none comes in time."""
 
     def expire() -> None:
@@ -136,7 +136,7 @@ def keep_idle(child: Child, seconds: float) -> None:
         timer.start()
 
 
-def take_idle(niceness: int | None = None) -> Child | None:
+def take_idle(niceness: int | None = None) -> Subprocess | None:
     """An idle child of that niceness, or of any."""
     with _lock:
         child = next((child for child in _idle if niceness in (None, child.niceness)), None)

@@ -11,12 +11,11 @@ from typing import Any
 
 from serrate.errors import LoadError, SerrateError
 from serrate.prepare.child import DONE, RAISED, framed
-from serrate.prepare.children import Child, Progress, keep_idle, take_idle
+from serrate.prepare.children import Progress, Subprocess, keep_idle, take_idle
 
 log = logging.getLogger(__name__)
 
 LINGER_SECONDS = 2.0
-AHEAD_SECONDS = 20.0
 PRELOAD_SECONDS = 300.0
 """The limit on a child's imports, unless the job's own limit is longer."""
 
@@ -52,12 +51,6 @@ def run_apart(
     return value
 
 
-def start_ahead(preload: Sequence[str], niceness: int = 0) -> None:
-    """Have a child ready for a job that will come soon, so that its imports overlap the caller's own."""
-    with suppress(LoadError):  # the job will try again, and report it
-        keep_idle(take_idle(niceness) or Child(niceness, preload), AHEAD_SECONDS)
-
-
 @atexit.register
 def dismiss() -> None:
     """End the idle children now."""
@@ -65,10 +58,10 @@ def dismiss() -> None:
         child.end()
 
 
-def _ready_child(niceness: int, preload: Sequence[str], seconds: float, memory: int) -> Child:
+def _ready_child(niceness: int, preload: Sequence[str], seconds: float, memory: int) -> Subprocess:
     """A child that has imported `preload`: an idle one if it is still sound, or else a new one."""
 
-    def ready(child: Child) -> Child:
+    def ready(child: Subprocess) -> Subprocess:
         try:
             kind, value = child.ask(framed(tuple(preload)), seconds, memory)
             if kind != DONE:
@@ -81,7 +74,7 @@ def _ready_child(niceness: int, preload: Sequence[str], seconds: float, memory: 
     if idle := take_idle(niceness):
         with suppress(SerrateError, OSError):
             return ready(idle)
-    return ready(Child(niceness))
+    return ready(Subprocess(niceness))
 
 
 def _error(kind: str, value: Any) -> Exception:

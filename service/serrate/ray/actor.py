@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import ray
 
-from serrate.engine.sharded import Order, fill
 from serrate.errors import LoadError
-from serrate.loading.shard import Shard, ShardPlan, read_shard
 from serrate.rows import Array
+from serrate.shards.backend import Order, fill
+from serrate.shards.reading import Shard, ShardPlan, read_shard
 
 _RETRY_SECONDS = 1.0
 

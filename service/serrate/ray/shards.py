@@ -11,12 +11,12 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
-from serrate.engine.sharded import Order
 from serrate.errors import ConfigError, LoadError, NotReady
 from serrate.host import size
-from serrate.loading.shard import ShardPlan
 from serrate.ray.actor import ShardActor, ShardStatus
 from serrate.rows import Array
+from serrate.shards.backend import Order
+from serrate.shards.reading import ShardPlan
 
 log = logging.getLogger(__name__)
 

@@ -2,24 +2,34 @@
 
 import gc
 import weakref
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from serrate.config import Settings
-from serrate.config_files.model import read_model_config
+from serrate.config_files.model import ModelConfig, read_model_config
 from serrate.host import usable_cpus
+from serrate.prepare.cache import Entry
+from serrate.prepare.fetching import Apart, Progress, fetch
+from serrate.prepare.job import Job, job_for
+from serrate.report import Report
 from serrate.serving.model import Model, ModelInfo
-from serrate.serving.warmup import profile_batches
+from serrate.serving.warmup import profile_batches, warm_up
 from serrate.telemetry.metrics import Snapshot
 
 if TYPE_CHECKING:
-    from serrate.loading.load import Loaded
-    from serrate.loading.sharding import Sharding
+    from serrate.prepare.load import Loaded
 
-Progress = Callable[[int, int], None]
-"""Gets the bytes done and the bytes in all."""
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """An archive with the config file beside it."""
+
+    job: Job
+    config: ModelConfig
+    entry: Entry | None = None
+    """Without one, it is prepared by whoever opens it."""
 
 
 def name_of(path: Path) -> str:
@@ -28,78 +38,68 @@ def name_of(path: Path) -> str:
 
 
 def import_torch(settings: Settings) -> None:
-    """What a server does once, before any model. Raises `ConfigError` for a device or a module that is not there."""
-    from serrate.loading.load import set_up
+    """What a server does once. Raises `ConfigError` for a device or a module that is not there."""
+    from serrate.engine.device import set_up
 
+    import_module("serrate.prepare.compiling")  # and with it all that opens a model
     set_up(settings.device, settings.threads, settings.import_)
     gc.collect()
     gc.freeze()  # torch's objects live for good, and every full collection would walk them, mid-request
 
 
-def load_engine(
-    path: Path, settings: Settings, progress: Progress | None = None, name: str | None = None, version: str = "1"
-) -> tuple[ModelInfo, "Loaded"]:
+def files_of(path: Path, settings: Settings) -> ModelFiles:
     config = read_model_config(path)
-    from serrate.loading.load import load
-
-    loaded = load(
-        path,
-        device=settings.device,
-        threads=settings.threads or max(1, usable_cpus() - 1),  # the event loop needs a core too
-        cache_dir=settings.cache_dir,
-        imports=settings.import_,
-        progress=progress,
-        table_dtype=settings.table_dtype,
-        tables_on_host=settings.tables_on_host,
-        cuda_graphs=settings.cuda_graphs,
-        native=settings.native,
-        sharding=_on_ray(settings.shards) if settings.shards else None,
-    )
-    signature, rules = config.apply(loaded.signature, settings.out_of_range)
-    return ModelInfo(name or name_of(path), version, signature, loaded.report, rules), loaded
+    threads = settings.threads or max(1, usable_cpus() - 1)  # the event loop needs a core too
+    return ModelFiles(job_for(path, replace(settings, threads=threads), config.batching), config)
 
 
-def _on_ray(shards: int) -> "Sharding":
-    from serrate.loading.sharding import Sharding
-    from serrate.ray.shards import RayShards
+def prepare_apart(path: Path, settings: Settings, progress: Progress, niceness: int) -> ModelFiles:
+    """Blocks until it is in the cache. This process needs no torch for that."""
+    files = files_of(path, settings)
+    return replace(files, entry=fetch(files.job, progress, Apart(niceness)))
 
-    return Sharding(shards, RayShards)
+
+def open_engine(files: ModelFiles, name: str | None = None, version: str = "1") -> tuple[ModelInfo, "Loaded"]:
+    from serrate.prepare.load import load
+
+    job = files.job
+    loaded = load(job, files.entry, import_module("serrate.ray.shards").RayShards if job.settings.shards else None)
+    signature, rules = files.config.apply(loaded.signature, job.settings.out_of_range)
+    return ModelInfo(name or name_of(job.archive), version, signature, loaded.report, rules), loaded
 
 
-def load_model(
-    path: Path, settings: Settings, progress: Progress | None = None, name: str | None = None, version: str = "1"
-) -> Model:
-    """Blocks until the model is loaded, probed and warm. Compiling may go on, and then updates the model's info."""
+def open_model(files: ModelFiles, name: str | None = None, version: str = "1") -> Model:
+    """Blocks until the model is checked and warm. Compiling may go on, and then updates the model's info."""
+    info, loaded = open_engine(files, name, version)
+    from serrate.prepare.compiling import Compilation
+
+    settings = files.job.settings
     if settings.shards:
         settings = replace(settings, inline_ms=0)  # however quick a call to the shards usually is, it may hang
-    info, loaded = load_engine(path, settings, progress, name, version)
-    from serrate.loading.compiling import Compilation
-    from serrate.loading.warming import warm_up
-
-    typical, warnings = profile_batches(path, info, settings)
-    info = replace(info, report=replace(info.report, warnings=(*info.report.warnings, *warnings)))
+    typical, warnings = profile_batches(files.job.archive, info, settings)
     model = Model.around(info, loaded.engine, settings, warm_up(info.signature, loaded.engine, typical))
     held = weakref.ref(model)  # a version that is replaced meanwhile must not stay in memory for this
 
-    def note(compiled: str) -> None:
+    def show(report: Report) -> None:
         if model := held():
-            model.info = replace(info, report=replace(info.report, compiled=compiled))
+            model.info = replace(info, report=replace(report, warnings=(*report.warnings, *warnings)))
 
+    show(loaded.report)
     if settings.compile:
-        note(Compilation(path, loaded, settings).start(note))
+        Compilation(loaded.opened, loaded.engine).start(show)
     return model
 
 
 def compile_archive(path: Path, settings: Settings) -> str:
     """Fills the cache, and says what a server would make of the result."""
-    _, loaded = load_engine(path, settings)
-    from serrate.loading.compiling import Compilation
+    _, loaded = open_engine(files_of(path, settings))
+    from serrate.prepare.compiling import Compilation
 
-    compilation = Compilation(path, loaded, settings)
-    if compilation.path is None:
+    compilation = Compilation(loaded.opened, loaded.engine)
+    if not loaded.opened.compilable():
         return f"no: {compilation.obstacle()}"
-    compilation.build()
-    return compilation.adopt()
+    compilation.finish()
+    return loaded.report.compiled
 
 
 def gpu_snapshot(device: str) -> Snapshot:

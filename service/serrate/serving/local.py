@@ -6,23 +6,25 @@ import threading
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from serrate.batching.collate import collate, concatenate
-from serrate.batching.pieces import Budget
+from serrate.batching.pieces import Budget, Piece
 from serrate.config import Settings, TableDtype
-from serrate.engine import DeviceLost, Engine
-from serrate.errors import ModelError, NotReady, RequestError
-from serrate.rows import Array, Column, Rows, Scores, no_scores, offsets_of
+from serrate.errors import DeviceLost, ModelError, NotReady, RequestError
+from serrate.rows import Array, Column, Scores, no_scores, offsets_of
 from serrate.rules import OutOfRange
-from serrate.serving.archive import load_engine
+from serrate.serving.archive import files_of, open_engine
 from serrate.serving.model import ModelInfo
+
+if TYPE_CHECKING:
+    from serrate.engine.engine import Engine
 
 
 class Predictor:
     """A loaded model, from `serrate.load`. Threads may share it. It starts none itself, and needs no event loop."""
 
-    def __init__(self, info: ModelInfo, engine: Engine, settings: Settings) -> None:
+    def __init__(self, info: ModelInfo, engine: "Engine", settings: Settings) -> None:
         self._signature, self._decoder = info.signature, info.decoder(settings)
         self._budget = Budget(info.signature, settings)
         self._engine: Engine | None = engine
@@ -48,7 +50,7 @@ class Predictor:
             dict(instances=instances, inputs=_plain(inputs), shared=_plain(shared), rows=rows, outputs=outputs)  # noqa: C408
         )
         if len(request.rows):
-            scores = concatenate([self._run(piece.take()) for piece in self._budget.cut(request.rows)])
+            scores = concatenate([self._run(piece) for piece in self._budget.cut(request.rows)])
         else:
             scores = no_scores(self._signature)
         return {name: _owned(scores[name]) for name in request.outputs or scores}
@@ -65,13 +67,13 @@ class Predictor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, rows: Rows) -> Scores:
-        batch = collate([rows], self._signature)
+    def _run(self, piece: Piece) -> Scores:
+        batch = collate([piece.take()], self._signature)
         with self._lock:
             if self._engine is None:
                 raise NotReady("the model is closed; load it again")
             try:
-                return batch.split(self._engine.run(self._engine.prepare(batch.rows)))[0]
+                return batch.score_one(self._engine, piece.first)
             except RequestError:
                 raise
             except DeviceLost as error:
@@ -88,7 +90,7 @@ def load(
     cache_dir: str | os.PathLike[str] | None = None,
     imports: Sequence[str] = (),
     out_of_range: Literal["reject", "modulo", "drop", "fallback"] = "reject",
-    table_dtype: Literal["exact", "fp16", "int8"] = "exact",
+    table_dtype: Literal["exact", "fp16", "int8", "int4"] = "exact",
     tables_on_host: bool = False,
     max_rows: int = Settings.max_rows,
     max_ids: int = Settings.max_ids,
@@ -115,7 +117,7 @@ def load(
         batch_rows=batch_rows,
         batch_ids=batch_ids,
     )
-    info, loaded = load_engine(Path(path), settings)
+    info, loaded = open_engine(files_of(Path(path), settings))
     return Predictor(info, loaded.engine, settings)
 
 

@@ -7,13 +7,12 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 from serrate.batching.cost import Costs
 from serrate.batching.runner import Ran
 from serrate.batching.scheduler import Scheduler, Scored
 from serrate.config import Settings
-from serrate.engine import Engine
 from serrate.errors import Overloaded
 from serrate.report import Report
 from serrate.rows import Rows, Scores
@@ -25,6 +24,9 @@ from serrate.wire.decode import Decoder
 from serrate.wire.encode import encode_scores
 from serrate.wire.oip.tensors import Tensors
 from serrate.wire.request import Encoding, Limits, Request
+
+if TYPE_CHECKING:
+    from serrate.engine.engine import Engine
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Request)
@@ -92,7 +94,7 @@ class Model:
         return self.info.report
 
     @classmethod
-    def around(cls, info: ModelInfo, engine: Engine, settings: Settings, costs: Costs | None = None) -> Self:
+    def around(cls, info: ModelInfo, engine: "Engine", settings: Settings, costs: Costs | None = None) -> Self:
         """A model whose engine is in this process."""
         return cls(info, lambda m: Scheduler(info.signature, engine, settings, m.record_batch, costs), settings)
 

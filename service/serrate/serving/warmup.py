@@ -1,28 +1,53 @@
-"""What a traffic profile does for a version that is loading: it gives batches to warm up on, and warnings."""
+"""Runs an engine on batches of several sizes before any caller does, and notes how long they take."""
 
 import logging
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from serrate.batching.collate import collate
+from serrate.batching.cost import Costs
 from serrate.batching.pieces import Budget
 from serrate.config import Settings
 from serrate.errors import ConfigError
-from serrate.rows import Rows, join
+from serrate.rows import FlaggedRows, Rows, join
 from serrate.serving.model import ModelInfo
 from serrate.signature import Signature
 from serrate.traffic.profile import SUFFIX, Profile, misfits, read_profile
+from serrate.traffic.samples import sample
 from serrate.traffic.synthesis import Synthesizer
 from serrate.wire.request import Limits
+
+if TYPE_CHECKING:
+    from serrate.engine.engine import Engine
 
 log = logging.getLogger(__name__)
 
 REQUESTS_IN_A_BATCH = (1, 1, 1, 1, 2, 4, 8, 16, 32, 64)
+_SIZES = ((1, 2), (8, 2), (8, 100), (64, 2), (256, 2))  # rows, and the longest list
+_ENOUGH_SECONDS = 0.05
+
+
+def warm_up(signature: Signature, engine: "Engine", typical: Iterable[Rows] = ()) -> Costs:
+    """`typical` are ever larger batches like those that callers will send. Made-up ones cover the other sizes."""
+    costs, rng = Costs(), np.random.default_rng(0)
+    for batches in ((sample(signature, rng, *size) for size in _SIZES), typical):
+        for rows in batches:
+            with suppress(Exception):  # a size that the model fails on is only one point fewer
+                seconds = min(_time(engine, rows) for _ in range(3))
+                costs.record(len(rows), rows.lookups(signature), seconds)
+                if seconds > _ENOUGH_SECONDS:
+                    break
+    return costs
 
 
 def profile_batches(archive: Path, info: ModelInfo, settings: Settings) -> tuple[Iterable[Rows], list[str]]:
-    """From the profile beside the archive, or else the one that is being recorded. No profile can stop a load."""
+    """Batches and warnings, from the profile beside the archive or the one being recorded. None can stop a load."""
     places = [archive.with_name(archive.stem + SUFFIX)]
     places += [settings.profile_dir / (info.name + SUFFIX)] if settings.profile_dir else []
     path = next(filter(os.path.isfile, places), None)  # unlike `Path.is_file`, it never raises
@@ -54,3 +79,10 @@ def _batches(signature: Signature, profile: Profile, settings: Settings) -> Iter
                     return
     except Exception as error:
         log.warning("the warm-up can't use the traffic profile: %r", error)
+
+
+def _time(engine: "Engine", rows: Rows) -> float:
+    start = perf_counter()
+    with suppress(FlaggedRows):
+        engine.score(rows)
+    return perf_counter() - start

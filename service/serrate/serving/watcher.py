@@ -1,4 +1,4 @@
-"""Keeps a catalogue in step with a repository. Versions load on a thread, and only a good one replaces another."""
+"""Keeps a catalogue in step with a repository. Versions load beside serving, and only a good one replaces another."""
 
 import asyncio
 import logging
@@ -19,6 +19,7 @@ from serrate.serving.versions import Versions
 log = logging.getLogger(__name__)
 
 PROGRESS_EVERY_SECONDS = 2.0
+NICENESS_WHILE_SERVING = 10  # of the preparing process; at 19 a busy server would never get its next version
 PROCESS_BYTES = 450e6  # what a worker takes beside its models
 
 
@@ -31,9 +32,9 @@ class Watcher:
 
     async def run(self, must_serve: bool) -> None:
         """Never returns. With `must_serve`, it raises if nothing loads at the start, rather than wait for better."""
-        await asyncio.to_thread(archive.import_torch, self._settings)
+        self._torch = asyncio.create_task(asyncio.to_thread(archive.import_torch, self._settings))
         before = await asyncio.to_thread(scan, self._source)
-        await self._follow(before, before)
+        await asyncio.gather(self._torch, self._follow(before, before))  # the first model is prepared meanwhile
         if must_serve and not self._catalogue:
             raise LoadError(next((p.error for p in self._catalogue.problems), f"{self._source} holds no model"))
         self._started = True
@@ -67,9 +68,11 @@ class Watcher:
 
     async def _load(self, name: str, version: str, found: Version) -> Model:
         self._require_room(found)
-        progress = _progress(name, version)
+        progress, niceness = _progress(name, version), NICENESS_WHILE_SERVING if self._started else 0
         try:
-            return await asyncio.to_thread(archive.load_model, found.archive, self._settings, progress, name, version)
+            files = await asyncio.to_thread(archive.prepare_apart, found.archive, self._settings, progress, niceness)
+            await asyncio.wait([self._torch])
+            return await asyncio.to_thread(archive.open_model, files, name, version)
         except Exception as error:  # whatever a new version does, the old ones go on serving
             cause = str(error) if isinstance(error, SerrateError) else f"can't load {found.archive}: {error!r:.200}"
         await asyncio.to_thread(release_memory)

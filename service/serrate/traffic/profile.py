@@ -58,7 +58,7 @@ class Dense(Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError("`smallest` is above `largest`")
 
 
-class Kind(Struct, frozen=True, forbid_unknown_fields=True):
+class RequestKind(Struct, frozen=True, forbid_unknown_fields=True):
     """The requests that share the same features. Sharing goes with many rows, so the two are kept together."""
 
     shared: tuple[str, ...]
@@ -76,7 +76,7 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True):
     ids: Total
     sampled: Total
     """The requests that `sparse` and `dense` are estimated from. All else is exact."""
-    kinds: list[Kind]
+    kinds: list[RequestKind]
     sparse: dict[str, Sparse]
     dense: dict[str, Dense]
 
@@ -96,12 +96,12 @@ def binned(sizes: Iterable[tuple[float, float]]) -> Sizes:
     return {round(total / many, 3): round(many, 3) for _, (total, many) in sorted(bins.items())}
 
 
-def commonest(kinds: Iterable[Kind]) -> list[Kind]:
+def commonest(kinds: Iterable[RequestKind]) -> list[RequestKind]:
     """Equal kinds joined, and only so many, since callers choose what they share."""
     rows: dict[tuple[str, ...], list[tuple[float, float]]] = {}
     for kind in kinds:
         rows.setdefault(kind.shared, []).extend(kind.rows.items())
-    joined = [Kind(shared, binned(sizes)) for shared, sizes in rows.items()]
+    joined = [RequestKind(shared, binned(sizes)) for shared, sizes in rows.items()]
     return sorted(joined, key=lambda kind: -sum(kind.rows.values()))[:MOST_KINDS]
 
 

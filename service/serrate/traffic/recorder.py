@@ -8,7 +8,7 @@ import numpy as np
 from serrate.rows import Rows
 from serrate.signature import Signature
 from serrate.telemetry.metrics import Snapshot
-from serrate.traffic.profile import FORMAT, Kind, Profile, commonest
+from serrate.traffic.profile import FORMAT, Profile, RequestKind, commonest
 from serrate.traffic.sampling import Pace
 from serrate.traffic.tally import Surveyor, Tally
 
@@ -53,7 +53,9 @@ class Recorder:
             return None
         self._settle()
         tally, requests, first, last = self._untaken, self._requests, self._first, max(self._first, self._last)
-        kinds = commonest(Kind(tuple(sorted(shared)), {rows: count}) for (shared, rows), count in requests.items())
+        kinds = commonest(
+            RequestKind(tuple(sorted(shared)), {rows: count}) for (shared, rows), count in requests.items()
+        )
         counts = sum(requests.values()), self._ids, tally.sampled
         self._untaken, self._requests, self._ids, self._first = Tally(self._signature), defaultdict(int), 0, 0.0
         return Profile(FORMAT, first, last, last - first, *counts, kinds, *tally.profiles())

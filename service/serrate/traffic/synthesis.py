@@ -7,7 +7,7 @@ import numpy as np
 
 from serrate.rows import Array, Ints, Rows, offsets_of
 from serrate.signature import DenseFeature, IdCount, IdRange, Shapes, Signature
-from serrate.traffic.profile import Dense, Kind, Profile, Sizes, Sparse
+from serrate.traffic.profile import Dense, Profile, RequestKind, Sizes, Sparse
 from serrate.traffic.samples import fitted
 from serrate.traffic.skew import SkewedIds, solve
 from serrate.wire.assemble import HARMLESS_CELLS
@@ -25,9 +25,11 @@ class Synthesizer:
     ) -> None:
         """`rows` fixes the rows in a request. Whatever the profile says is cut down to what the model takes."""
         self._signature, self._limits, self._rng = signature, limits, np.random.default_rng(seed)
-        kinds = [kind for kind in (profile.kinds if profile else []) if any(kind.rows.values())] or [Kind((), {1: 1})]
+        kinds = [kind for kind in (profile.kinds if profile else []) if any(kind.rows.values())] or [
+            RequestKind((), {1: 1})
+        ]
         if rows is not None:
-            kinds = [Kind(kind.shared, {rows: sum(kind.rows.values())}) for kind in kinds]
+            kinds = [RequestKind(kind.shared, {rows: sum(kind.rows.values())}) for kind in kinds]
         names = {feature.name for feature in signature.sparse} | {feature.name for feature in signature.dense}
         self._shared = [frozenset(kind.shared) & names for kind in kinds]
         self._kinds = _Draws([{at: sum(kind.rows.values()) for at, kind in enumerate(kinds)}])

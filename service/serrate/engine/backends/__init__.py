@@ -1,0 +1,39 @@
+"""The contract of a back end. Back ends don't know each other, and never check or time themselves."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import fx
+
+from serrate.engine.stage import Stage
+from serrate.rows import Rows
+
+
+class Unsupported(Exception):
+    """Why a back end can't compile a stage whose nodes it took."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A compiled stage."""
+
+    run: Callable[..., Sequence[Any]]
+    """From the stage's inputs, or from what `read` gave, to its outputs."""
+    read: Callable[[Rows], list[Any]] | None = None
+    """The share of a stage of lookups that is on the host. For a device it gives arrays, or None in place of one."""
+    numpy: bool = False
+    """Whether `run` takes and gives NumPy arrays, and not tensors."""
+    on_host: bool = False
+    """Whether its lookups run on the host whatever the device, so that only their results are sent there."""
+    holds_gil: bool = False
+
+
+class Backend(Protocol):
+    name: str
+
+    def refusal(self, node: fx.Node) -> str | None:
+        """Why it can't run the node, or None if it can."""
+
+    def compile(self, stage: Stage) -> Kernel:
+        """Raises `Unsupported`."""

@@ -1,0 +1,117 @@
+"""The eager back end: torch's own operators, one after another. It takes any node."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from serrate.engine.backends import Kernel
+from serrate.engine.backends.bags import MatrixRead, reader
+from serrate.engine.device import CPU
+from serrate.engine.stage import Stage
+from serrate.ir.lookup import LookupGroup, group_of, lookup
+from serrate.ir.nodes import aten
+from serrate.ir.program import copy_of
+from serrate.tables.matrices import Matrix
+from serrate.tables.table import TableKind
+
+# torch's own functions for these take the same arguments as the operators, and half as long to call.
+_SHORTCUTS = (
+    "add.Tensor addmm.default bmm.default cat.default div.Tensor flatten.using_ints index_select.default "
+    "matmul.default mm.default mul.Tensor narrow.default relu.default relu_.default reshape.default select.int "
+    "sigmoid.default squeeze.dim stack.default sub.Tensor tanh.default transpose.int unsqueeze.default"
+)
+_BINDINGS: dict[Any, Callable[..., Any]] = {
+    aten.linear.default: torch.nn.functional.linear,
+    **{attrgetter(name)(aten): getattr(torch, name.partition(".")[0]) for name in _SHORTCUTS.split()},
+}
+
+
+class DeviceCopies:
+    """One copy on the device of each weight and matrix, however many stages read it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._copies: dict[tuple[int, torch.Size, torch.dtype], Tensor] = {}
+
+    def of(self, tensor: Tensor) -> Tensor:
+        key = tensor.data_ptr(), tensor.shape, tensor.dtype
+        if key not in self._copies:
+            self._copies[key] = tensor.to(self.device)
+        return self._copies[key]
+
+
+class EagerBackend:
+    """With `tables_on_host` the lookups run on the CPU, and only their results go to the device."""
+
+    name = "eager"
+
+    def __init__(
+        self,
+        copies: DeviceCopies,
+        matrices: Mapping[TableKind, Matrix],
+        first_rows: Mapping[str, int],
+        tables_on_host: bool = False,
+    ) -> None:
+        self._copies, self._matrices, self._first_rows, self._on_host = copies, matrices, first_rows, tables_on_host
+
+    def refusal(self, node: fx.Node) -> None:
+        return None
+
+    def compile(self, stage: Stage) -> Kernel:
+        if stage.nodes[0].target is lookup:
+            return self._lookups(stage)
+        device, graph = self._copies.device, stage.graph()
+        for node in graph.nodes:
+            if _reads_a_fresh_result(node):
+                node.target = aten.relu_.default
+        weights = [
+            self._copies.of(weight) if isinstance(weight, Tensor) else module_on(weight, device).forward
+            for weight in stage.weights.values()
+        ]
+        return Kernel(partial(module_on(graph, device).forward, *weights))
+
+    def _lookups(self, stage: Stage) -> Kernel:
+        groups = list(map(group_of, stage.nodes))
+        readers = [reader(group, stage.program, self._first_rows) for group in groups]
+        matrices = [self._matrices[group.lookups[0].table.kind] for group in groups]
+        if not self._on_host:
+            matrices = [Matrix(self._copies.of(matrix.data), matrix.kind) for matrix in matrices]
+        fields = len(MatrixRead._fields)
+
+        def run(*tensors: Any) -> list[Tensor]:
+            return [_vectors(matrices[at], group, *tensors[at * fields :][:fields]) for at, group in enumerate(groups)]
+
+        return Kernel(run, lambda rows: [array for read in readers for array in read(rows)], on_host=self._on_host)
+
+
+def _vectors(matrix: Matrix, group: LookupGroup, ids: Tensor, offsets: Any, weights: Any, bags: Any) -> Tensor:
+    """The arguments after `group` are a `MatrixRead`, as tensors."""
+    pooling = group.lookups[0].pooling
+    if offsets is None:
+        vectors = matrix.take(ids)
+    else:
+        vectors = matrix.pool(ids, offsets, weights, "sum" if pooling == "none" else pooling)
+    return (vectors if bags is None else vectors.index_select(0, bags)).view(-1, group.width)
+
+
+def module_on(graph: fx.Graph, device: torch.device = CPU) -> fx.GraphModule:
+    """`graph` as Python code that makes its tensors on `device`, wherever it was exported."""
+
+    def moved(given: Any) -> Any:
+        return device if isinstance(given, torch.device) else given
+
+    copy = copy_of(graph)
+    for node in copy.nodes:
+        node.target = _BINDINGS.get(node.target, node.target)
+        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), moved)
+    return fx.GraphModule(torch.nn.Module(), copy)
+
+
+def _reads_a_fresh_result(node: fx.Node) -> bool:
+    """A ReLU that alone reads a layer's result needs no second tensor."""
+    layers, sources = (aten.linear.default, aten.batch_norm.default), node.all_input_nodes
+    return node.target is aten.relu.default and sources[0].target in layers and len(sources[0].users) == 1

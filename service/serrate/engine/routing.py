@@ -1,0 +1,63 @@
+"""Builds the routes that a tuner chooses among."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from serrate.engine.backends import Backend, Unsupported
+from serrate.engine.cuda_graphs import GpuRecorder, Replay, can_record, is_recordable
+from serrate.engine.partition import partition
+from serrate.engine.route import Route, Step
+from serrate.engine.stage import Stage
+from serrate.ir.lookup import lookup
+from serrate.ir.nodes import calls, value
+from serrate.ir.program import Program
+
+
+class Recipe(NamedTuple):
+    backends: Sequence[Backend]
+    """In order of preference. The last takes any node."""
+    cuda_graphs: bool = False
+
+
+def stages_of(program: Program, recipe: Recipe) -> list[tuple[Stage, Backend]]:
+    return partition(program, recipe.backends, can_record if recipe.cuda_graphs else lambda _: None)
+
+
+class Router:
+    """Routes hold buffers, so only one thread at a time may run those of one router."""
+
+    def __init__(self, programs: Sequence[Program], recipes: Mapping[str, Recipe], device: torch.device) -> None:
+        self.programs, self.recipes, self.device = programs, recipes, device
+        self.refusals: dict[str, str] = {}
+        """For each recipe, the first reason why some of the layers fell to its last back end."""
+        self._routes: dict[tuple[int, str], Route] = {}
+
+    def route(self, number: int, name: str) -> Route:
+        """For one of the programs, by one of the recipes."""
+        if (number, name) not in self._routes:
+            program, recipe = self.programs[number], self.recipes[name]
+            layers = [node for node in calls(program.graph) if node.target is not lookup and value(node).dtype]
+            if len(recipe.backends) > 1 and (
+                reason := next(filter(None, map(recipe.backends[-2].refusal, layers)), None)
+            ):
+                self.refusals.setdefault(name, reason)
+            steps = [self._step(stage, backend, name) for stage, backend in stages_of(program, recipe)]
+            self._routes[number, name] = Route(program, steps, self.device)
+        return self._routes[number, name]
+
+    def _step(self, stage: Stage, backend: Backend, name: str) -> Step:
+        recipe = self.recipes[name]
+        try:
+            kernel = backend.compile(stage)
+        except Unsupported as reason:
+            self.refusals[name], backend = str(reason), recipe.backends[-1]
+            kernel = backend.compile(stage)
+        if kernel.read:
+            return Step(stage, f"{backend.name} lookup", kernel)
+        if recipe.cuda_graphs and is_recordable(stage):
+            replay = Replay(stage, kernel.run, GpuRecorder(self.device))
+            return Step(stage, f"{backend.name} in a CUDA graph", replace(kernel, run=replay, holds_gil=False))
+        return Step(stage, backend.name, kernel)

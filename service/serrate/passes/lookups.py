@@ -1,0 +1,149 @@
+"""Puts a `lookup` node in place of each read of a table by a feature's ids, however the model wrote it."""
+
+import operator
+from bisect import bisect_right
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from serrate.ir.lookup import Lookup, LookupGroup, Source, lookup
+from serrate.ir.nodes import WEIGHT, argument, aten, call_before, calls, packet, place_of
+from serrate.ir.operators import guard
+from serrate.ir.program import Draft, Program
+from serrate.ir.traits import MOVES, Kind, kind_of
+from serrate.ir.values import CONSTANT, MIXED, ROW
+from serrate.passes.analysis.analyse import first_columns
+from serrate.passes.analysis.facts import constant_of, facts
+from serrate.passes.analysis.lists import PADDINGS
+from serrate.tables.formats import Format
+from serrate.tables.table import POOLINGS, Table
+
+_PACKED: dict[str, Format] = {
+    "embedding_bag_byte_rowwise_offsets": "int8",
+    "embedding_bag_4bit_rowwise_offsets": "int4",
+}
+
+
+class NotFused(Exception):
+    """Why a read of a table stays as it was exported."""
+
+
+def find_lookups(program: Program) -> Program:
+    draft, found = Draft(program), {}
+    for node in filter(ids_read_by, calls(draft.graph)):
+        try:
+            found[node] = lookup_for(node, program)
+        except NotFused:
+            continue
+    for node, spec in found.items():
+        vectors = [user for user in node.users if user.args[1] == 0] if facts(node).parts else [node]
+        for result in vectors:
+            for padding in [user for user in result.users if spec.jagged and _pads_with_zeros(user)]:
+                _replace(padding, replace(spec, pad_to=facts(padding).shape[1]))
+            _replace(result, spec)
+    return draft.finish() if found else program
+
+
+def ids_read_by(node: fx.Node) -> fx.Node | None:
+    """Where the node reads rows of a matrix of weights, the node that says which."""
+    args: Any = node.args
+    if node.target is aten.embedding.default or kind_of(node) is Kind.BAG:
+        ids = args[1]
+    elif node.target is aten.index_select.default and args[1] in (0, -2):
+        ids = args[2]
+    elif node.target is aten.index.Tensor and len(args[1]) == 1:
+        ids = args[1][0]
+    else:
+        return None
+    table, index = facts(args[0]), facts(ids)
+    is_table = table.axis == CONSTANT and len(table.shape) == 2 and index.dtype not in ("bool", "uint8")
+    return ids if is_table and ("float" in str(table.dtype) or kind_of(node) is Kind.BAG) else None
+
+
+def lookup_for(node: fx.Node, program: Program) -> Lookup:
+    """Raises `NotFused`."""
+    ids = ids_read_by(node)
+    assert ids is not None
+    table, index = _table(node), facts(ids)
+    if index.axis.dim or index.axis.outer != 1 or len(index.axis.lists) > 1:
+        raise NotFused("its ids do not lie row after row")
+    sources = _sources(ids, program)
+    if packet(node) is aten.index:  # a negative id counts from the end
+        if any(each.offset for each in sources):
+            raise NotFused("it adds to its ids, and then indexes by them in a way that wraps")
+        sources = tuple(each if each.modulus else replace(each, modulus=table.rows) for each in sources)
+    stream = index.streams[0] if index.streams else None
+    if kind_of(node) is not Kind.BAG:
+        if stream and stream.pad_to:
+            return Lookup(table, sources, "none", pad_to=stream.pad_to, pad_row=stream.pad_id % table.rows)
+        return Lookup(table, sources, "sum" if stream and index.axis == ROW else "none")
+    if (facts(node).parts or [facts(node)])[0].axis != ROW or (stream and stream.pad_to):
+        raise NotFused("its bags are not the rows' own lists")
+    if facts(node).parts and any(user.target is not operator.getitem or user.args[1] for user in node.users):
+        raise NotFused("the model reads more of the operator's results than the pooled vectors")
+    if argument(node, "compressed_indices_mapping"):
+        raise NotFused("its rows are pruned")
+    skipped = argument(node, "padding_idx")
+    skipped = None if skipped is None or (skipped == -1 and packet(node) is not aten.embedding_bag) else skipped
+    pooling = POOLINGS[argument(node, "mode") if table.format == "exact" else 0]  # torch sums packed rows regardless
+    spec = Lookup(table, sources, pooling, skipped_row=None if skipped is None else skipped % table.rows)
+    return _weighted(spec, weights) if (weights := argument(node, "per_sample_weights")) else spec
+
+
+def _table(node: fx.Node) -> Table:
+    weight = node.all_input_nodes[0]
+    rows, columns = facts(weight).shape
+    if WEIGHT not in weight.meta:
+        raise NotFused(f"the table is computed by {place_of(weight)}, and is too large to store")
+    if not rows * columns:
+        raise NotFused("the table is empty")
+    if packed := _PACKED.get(packet(node).__name__):
+        return Table(weight.meta[WEIGHT], rows, facts(node).shape[1], "float32", packed)
+    return Table(weight.meta[WEIGHT], rows, columns, str(facts(weight).dtype))
+
+
+def _sources(ids: fx.Node, program: Program) -> tuple[Source, ...]:
+    index = facts(ids)
+    if len(index.streams) == 1 and (stream := index.streams[0]) and stream.holds == "ids":
+        return (Source(stream.feature, None, stream.offset, stream.modulus),)
+    if index.cells and index.axis.kind == "row" and index.cells.columns.all():
+        firsts, sources = first_columns(program.signature), []
+        by_row = torch.stack(index.cells, -1).reshape(program.example_rows, -1, 3)
+        for column, offset, modulus in by_row[0].tolist():
+            feature = bisect_right(firsts, column) - 1
+            sources.append(Source(feature, column - firsts[feature], offset, modulus))
+        return tuple(sources)
+    if not index.features and index.axis != MIXED:
+        raise NotFused("its ids are the same for every request")
+    while ids.all_input_nodes and (kind_of(ids) in (*MOVES, Kind.CAST) or ids.target is guard):
+        ids = ids.all_input_nodes[0]
+    if ids.op == "placeholder":
+        raise NotFused("its ids are a feature's, but are cast, padded or mixed with others on the way")
+    raise NotFused(f"its ids are computed by {place_of(ids)}")
+
+
+def _weighted(spec: Lookup, weights: fx.Node) -> Lookup:
+    known = facts(weights)
+    stream = known.streams[0] if len(known.streams) == 1 else None
+    rounded_anyway = not known.narrowed or known.dtype in ("float16", "bfloat16")
+    if stream and spec.reads_lists and stream.feature == spec.sources[0].feature and rounded_anyway:
+        return replace(spec, weighted=True, position_weights=stream.table)
+    raise NotFused("its weights are neither the request's nor by position")
+
+
+def _pads_with_zeros(node: fx.Node) -> bool:
+    return (
+        node.target in PADDINGS
+        and facts(node).axis == ROW
+        and len(facts(node).shape) == 3
+        and facts(node).shape[1] > 0
+        and constant_of(argument(node, "padding_value") or 0) == 0
+    )
+
+
+def _replace(node: fx.Node, spec: Lookup) -> None:
+    made, shape = call_before(node, lookup, LookupGroup((spec,))), facts(node).shape
+    rows_first = facts(node).axis.inner == 1 and len(shape) == 2 and shape[1] == spec.slots * spec.table.width
+    node.replace_all_uses_with(made if rows_first else call_before(node, aten.reshape.default, made, [-1, *shape[1:]]))

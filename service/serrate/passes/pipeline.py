@@ -1,0 +1,54 @@
+"""The passes, in order."""
+
+from dataclasses import dataclass, replace
+
+from serrate.config import Batching
+from serrate.ir.program import Program
+from serrate.passes.checking import Reference
+from serrate.passes.driver import Driver, Observer
+from serrate.passes.grouping import group_lookups
+from serrate.passes.guards import guard_indices
+from serrate.passes.hoisting import hoist, sets_worth_sharing
+from serrate.passes.interface import final_signature
+from serrate.passes.lists import split_lists
+from serrate.passes.lookups import find_lookups
+from serrate.passes.proof import mixing_in
+from serrate.passes.ranges import derive_ranges
+from serrate.passes.shrinking import shrink_tables
+from serrate.passes.simplify import simplify
+from serrate.passes.state import freeze_state
+from serrate.passes.writes import remove_writes
+from serrate.report import Mixing
+from serrate.tables.formats import Format
+
+
+@dataclass(frozen=True)
+class Optimised:
+    programs: tuple[Program, ...]
+    """The first takes any batch. The others hoist shared work."""
+    exported: Program
+    """The unchanged graph, analysed."""
+    mixing: Mixing | None
+    driver: Driver
+
+
+def optimise(program: Program, batching: Batching, format: Format, observe: Observer | None = None) -> Optimised:
+    program = guard_indices(freeze_state(program))  # these two can't be undone
+    driver = Driver(Reference(program), observe)
+    program = exported = driver.start(program)
+    program = driver.apply(remove_writes, program)
+    mixing = mixing_in(program)
+    program = driver.apply(derive_ranges, program)
+    program = driver.apply(simplify, program)
+    program = driver.apply(split_lists, program)
+    program = driver.apply(find_lookups, program)
+    if format != "exact":
+        program = driver.apply(shrink_tables, program, format, exact=False)
+
+    independent = batching is Batching.ALWAYS or (batching is Batching.AUTO and not mixing)
+    signature = final_signature(program, independent, not mixing, driver.tolerance)
+    programs = [driver.apply(group_lookups, program)]
+    if not mixing and signature.shapes.min_rows == 1 and not signature.shapes.id_counts:
+        hoisted = [driver.apply(hoist, program, shared) for shared in sets_worth_sharing(program)]
+        programs += [driver.apply(group_lookups, each) for each in hoisted if each.shared]
+    return Optimised(tuple(replace(each, signature=signature) for each in programs), exported, mixing, driver)

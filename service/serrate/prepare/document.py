@@ -1,0 +1,78 @@
+"""What a prepared model is in the cache: a JSON document, which says where its tensors lie in a file of raw bytes."""
+
+import mmap
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self
+
+import msgspec
+import torch
+
+from serrate.engine.tuner import Check
+from serrate.ir.program import Program
+from serrate.ir.saving import SavedProgram, open_program
+from serrate.report import Report
+from serrate.rows import Array, Column, Rows
+from serrate.shards.start import Remote
+from serrate.signature import Signature
+from serrate.tables.matrices import Matrix
+from serrate.tables.store import Location, StoreWriter
+from serrate.tables.table import Table, TableKind
+
+
+class SavedCheck(msgspec.Struct):
+    arrays: list[Location | None]
+    """The fields of `Rows` up to `index`, and then the dense features."""
+    requests: list[int] | None
+    scores: dict[str, tuple[Location, Location | None]]
+
+    @classmethod
+    def of(cls, check: Check, store: StoreWriter) -> Self:
+        def add(array: Array) -> Location:
+            return store.add(torch.tensor(array))
+
+        rows = check.rows
+        arrays = [rows.values, rows.weights, rows.lengths, rows.features, rows.index, *rows.dense]
+        scores = {
+            name: (add(values), None if lengths is None else add(lengths))
+            for name, (values, lengths) in check.scores.items()
+        }
+        return cls([None if array is None else add(array) for array in arrays], rows.requests, scores)
+
+    def opened(self, memory: mmap.mmap, shared: frozenset[str]) -> Check:
+        def array(location: Location | None) -> Any:
+            return location and location.view(memory).numpy()
+
+        values, weights, lengths, features, index, *dense = map(array, self.arrays)
+        rows = Rows(values, weights, lengths, features, index, tuple(dense), shared, requests=self.requests)
+        return Check(rows, {name: Column(*map(array, both)) for name, both in self.scores.items()})
+
+
+class Document(msgspec.Struct):
+    signature: Signature
+    report: Report
+    programs: list[SavedProgram]
+    checks: list[list[SavedCheck]]
+    """For each program, made-up rows with the scores that the unchanged graph gave them."""
+    tolerance: float
+    tables: list[Table]
+    matrices: list[tuple[TableKind, Location]]
+    remote: Remote | None
+    """Under `--shards`, where the tables lie in the archive. There are then no `matrices`."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    document: Document
+    programs: list[Program]
+    checks: list[list[Check]]
+    matrices: dict[TableKind, Matrix]
+
+    @classmethod
+    def read(cls, text: bytes, memory: mmap.mmap) -> Self:
+        document = msgspec.json.decode(text, type=Document)
+        view = cache(lambda location: location.view(memory))
+        programs = [open_program(saved, document.signature, view) for saved in document.programs]
+        pairs = zip(programs, document.checks, strict=True)
+        checks = [[check.opened(memory, program.shared) for check in own] for program, own in pairs]
+        return cls(document, programs, checks, {kind: Matrix(view(at), kind) for kind, at in document.matrices})

@@ -1,0 +1,138 @@
+"""Opens a prepared model on a device: its back ends, the tuner's plan, and an engine."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import msgspec
+import torch
+
+from serrate import extension
+from serrate.config import BackendName
+from serrate.engine.backends import Backend
+from serrate.engine.backends.eager import DeviceCopies, EagerBackend
+from serrate.engine.backends.inductor import InductorBackend
+from serrate.engine.backends.native.layers import NativeLayers
+from serrate.engine.backends.native.lookups import NativeLookups
+from serrate.engine.device import CPU
+from serrate.engine.engine import Engine
+from serrate.engine.plan import Plan
+from serrate.engine.routing import Recipe, Router, stages_of
+from serrate.engine.stage import Stage
+from serrate.engine.tuner import Tuner, Tuning
+from serrate.errors import LoadError
+from serrate.host import size, usable_memory
+from serrate.prepare.cache import Entry
+from serrate.prepare.document import Prepared
+from serrate.prepare.job import Job
+from serrate.shards.start import StartShards, start_shards
+from serrate.tables.table import first_rows
+
+_NO_FASTER = "it measured no faster"
+
+
+class Opened:
+    """A prepared model in the process that runs it. `start` must be given under `--shards`."""
+
+    def __init__(self, job: Job, entry: Entry, device: torch.device, start: StartShards | None = None) -> None:
+        self.job, self.entry, self.device = job, entry, device
+        self._prepared = prepared = Prepared.read(entry.document, entry.memory)
+        document, settings = prepared.document, job.settings
+        self.signature, self.programs = document.signature, prepared.programs
+        self.report = replace(document.report, device=str(device))
+        firsts, copies = first_rows(document.tables), DeviceCopies(device)
+        self._eager = EagerBackend(copies, prepared.matrices, firsts, settings.tables_on_host)
+        self._inductor = InductorBackend(copies, job.cache_dir / "compiled")
+        self._lookups: list[Backend] = []
+        self._tables_in_memory = (device == CPU or settings.tables_on_host) and not document.remote
+        if document.remote and document.tables:
+            assert start is not None
+            assert settings.shards
+            backend, count = start_shards(job.archive, document.remote, document.tables, settings.shards, start)
+            self._lookups, moved = [backend], size(sum(table.bytes for table in document.tables))
+            self.report = replace(self.report, reason=f"{self.report.reason}; {moved} of tables sharded {count} ways")
+        elif self._tables_in_memory and settings.native and not extension.MISSING:
+            self._lookups = [NativeLookups(prepared.matrices, firsts)]
+
+    def engine(self) -> Engine:
+        """Ready to serve."""
+        if self._tables_in_memory and self.report.weight_bytes < usable_memory() / 2:
+            for matrix in self._prepared.matrices.values():
+                matrix.page_in()
+        return Engine(self.tuned(), self.device)
+
+    def tuned(self, compiled: bool = False) -> Plan:
+        """By the choices that lie beside the model, or else by new ones. It brings `report` up to date."""
+        forced = self.job.settings.backend
+        if forced is BackendName.INDUCTOR:
+            self.compile()
+        router = Router(self.programs, self._recipes(compiled), self.device)
+        tuner, note = (
+            Tuner(router, self._prepared.checks, self._prepared.document.tolerance),
+            self.job.tuning_note(compiled),
+        )
+        plan = None
+        if text := self.entry.read_note(note):
+            with suppress(LoadError, KeyError):  # they were made in another process, perhaps on another device
+                plan = tuner.plan(tuning := msgspec.json.decode(text, type=Tuning))
+        if plan is None:
+            plan = tuner.plan(tuning := tuner.tune(always_hoist=forced is not BackendName.AUTO))
+            tuning.failures = router.refusals | tuning.failures
+            self.entry.write_note(note, msgspec.json.encode(tuning))
+        if forced in (BackendName.NATIVE, BackendName.INDUCTOR) and not plan.sizes_using(forced, lookups=True):
+            raise LoadError(
+                f"--backend {forced} can run none of it: {tuning.failures.get(forced) or self._no_native()}"
+            )
+        self.report = replace(self.report, native=self._native(plan, tuning), routes=plan.report())
+        if compiled or forced is BackendName.INDUCTOR:
+            used = plan.sizes_using("inductor")
+            self.report = replace(self.report, compiled=used or f"no: {tuning.failures.get('inductor', _NO_FASTER)}")
+        return plan
+
+    def compilable(self) -> list[bool]:
+        """For each stage that Inductor would take, whether its code is in the cache."""
+        return [self._inductor.has(stage) for stage in self._inductor_stages()]
+
+    def compile(self) -> None:
+        """Build the code that is missing, here and now."""
+        self._inductor.build(self._inductor_stages())
+
+    def _inductor_stages(self) -> list[Stage]:
+        recipe = Recipe([*self._lookups, self._inductor, self._eager], self._records)
+        found = (pair for program in self.programs for pair in stages_of(program, recipe))
+        return [stage for stage, backend in found if backend is self._inductor]
+
+    @property
+    def _records(self) -> bool:
+        return self.job.settings.cuda_graphs and self.device != CPU
+
+    def _recipes(self, compiled: bool) -> dict[str, Recipe]:
+        lookups, eager, forced = self._lookups, self._eager, self.job.settings.backend
+        native = self._tables_in_memory and bool(lookups)
+        recipes = {"eager": Recipe([eager] if native else [*lookups, eager])}
+        if native and forced is BackendName.AUTO:
+            recipes["native lookups"] = Recipe([*lookups, eager])
+        if self._records and forced is not BackendName.NATIVE:
+            recipes["eager graphs"] = Recipe(
+                [*lookups, eager] if forced is BackendName.AUTO else recipes["eager"][0], True
+            )
+        if native:
+            recipes["native"] = Recipe([*lookups, *([NativeLayers()] if self.device == CPU else []), eager])
+        if compiled or forced is BackendName.INDUCTOR:
+            recipes["inductor"] = Recipe([*lookups, self._inductor, eager], self._records)
+        if forced is BackendName.AUTO:
+            return recipes
+        name = "eager graphs" if forced is BackendName.EAGER and self._records else str(forced)
+        return {name: recipes.get(name, recipes["eager"])}
+
+    def _native(self, plan: Plan, tuning: Tuning) -> str:
+        reason = self._no_native() or tuning.failures.get("native")
+        if layers := plan.sizes_using("native"):
+            return layers + (f", in the stages that it can run ({reason})" if reason else "")
+        return f"{'for lookups only' if plan.sizes_using('native', lookups=True) else 'no'}: {reason or _NO_FASTER}"
+
+    def _no_native(self) -> str | None:
+        if not self.job.settings.native or self.job.settings.backend is BackendName.EAGER:
+            return "it is turned off"
+        if self.device != CPU or self.job.settings.shards:
+            return "it runs layers only on the CPU, with the tables in the same process"
+        return extension.MISSING

@@ -1,0 +1,55 @@
+"""The zip file that an archive is. It needs no torch, so the cache can be searched while torch is being imported."""
+
+import hashlib
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from serrate.errors import LoadError
+
+REDO = "write it with serrate.export, or with torch.export.export and torch.export.save"
+
+
+class Identities(NamedTuple):
+    identity: str
+    """Differs wherever the contents may."""
+    fingerprint: str
+    """Also the same for a copy on another host, where the archive has checksums."""
+
+
+@contextmanager
+def open_zip(path: Path) -> Iterator[tuple[BinaryIO, zipfile.ZipFile]]:
+    try:
+        with path.open("rb") as file, _unzip(file) as zipped:
+            yield file, zipped
+    except (zipfile.BadZipFile, EOFError, zlib.error) as error:
+        raise LoadError(f"it is damaged ({error}): copy it again") from None
+    except OSError as error:
+        raise LoadError(f"it can't be read: {error.strerror or error}") from None
+
+
+def identify(file: BinaryIO, zipped: zipfile.ZipFile) -> Identities:
+    stat = os.fstat(file.fileno())
+    contents: list[object] = [stat.st_size, *((entry.CRC, entry.file_size) for entry in zipped.infolist())]
+    if not any(entry.CRC for entry in zipped.infolist()):  # torch can be told not to compute them
+        contents += [stat.st_mtime_ns, stat.st_dev, stat.st_ino, stat.st_ctime_ns]
+    fingerprint = hashlib.sha256(repr(contents).encode()).hexdigest()
+    return Identities(f"{fingerprint} {stat.st_mtime_ns}", fingerprint)
+
+
+def _unzip(file: BinaryIO) -> zipfile.ZipFile:
+    start = file.read(2)
+    with suppress(zipfile.BadZipFile):
+        zipped = zipfile.ZipFile(file)
+        # The sample inputs are a zip too. In a truncated archive it is theirs that is found, and it starts late.
+        if any(entry.header_offset == 0 for entry in zipped.infolist()):
+            return zipped
+    if start == b"PK" or not start:
+        raise LoadError("it is cut short: copy it again, or wait for the copy to finish")
+    if start[0] == 0x80:
+        raise LoadError(f"it is a pickle, which could run code: load it into your model and {REDO}")
+    raise LoadError(f"it is not a torch.export archive: {REDO}")
