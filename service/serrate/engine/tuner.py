@@ -21,8 +21,10 @@ _SIZES = (1, 4, 16, 64, 256, 1024)
 _LONGEST_LISTS = (2, 40)
 _TURNS = 5
 _LONG_ENOUGH_SECONDS = 0.01  # larger batches are taken to go the same way
-_MOST_SECONDS_WITH_THE_GIL = 0.005  # a kernel that holds it holds up the event loop too
+_MAX_SECONDS_WITH_THE_GIL = 0.005  # a kernel that holds it holds up the event loop too
 _CLEAR_GAIN = 0.97
+_REFUSED = RuntimeError, IndexError, ValueError, MemoryError  # what a model raises on rows that it does not take
+_OTHER_SCORES = "it gave other scores"
 
 
 class Check(NamedTuple):
@@ -42,22 +44,37 @@ class Tuning(msgspec.Struct):
     """Why a recipe can't be used."""
 
 
+class _Differs(Exception):
+    def __init__(self, choice: Choice) -> None:
+        self.choice = choice
+
+
 class Tuner:
     """`checks` has some for each of the router's programs. The first recipe is the fallback, and must pass them."""
 
-    def __init__(self, router: Router, checks: Sequence[Sequence[Check]], tolerance: float) -> None:
+    def __init__(
+        self,
+        router: Router,
+        checks: Sequence[Sequence[Check]],
+        tolerance: float,
+        clock: Callable[[], float] | None = None,
+    ) -> None:
         self._router, self._checks, self._tolerance = router, checks, tolerance
-        self._clock: Callable[[], float] = time.thread_time if router.device.type == "cpu" else time.perf_counter
+        self._clock = clock or (time.thread_time if router.device.type == "cpu" else time.perf_counter)
         self._verified: set[Choice] = set()
+        self._wrong: set[Choice] = set()
 
     def tune(self, always_hoist: bool = False) -> Tuning:
         """Raises `LoadError` if not even the first recipe gives the right scores."""
         tuning = Tuning([], {})
-        plain = self._working(0, tuning.failures)
-        for number in range(len(self._router.programs)):
-            own = self._working(number, tuning.failures) if number else []
-            rivals = own if own and always_hoist else [*plain, *own]
-            tuning.choices.append(self._race(number, rivals))
+        while len(tuning.choices) < len(self._router.programs):
+            number = len(tuning.choices)
+            plain, own = self._working(0, tuning.failures), self._working(number, tuning.failures) if number else []
+            try:
+                tuning.choices.append(self._fastest_by_size(number, own if own and always_hoist else [*plain, *own]))
+            except _Differs as wrong:  # it may have been chosen for other batches already
+                tuning.failures[wrong.choice.recipe], tuning.choices = _OTHER_SCORES, []
+                self._wrong.add(wrong.choice)
         return tuning
 
     def plan(self, tuning: Tuning) -> Plan:
@@ -67,15 +84,16 @@ class Tuner:
         return Plan(routes[0], tuple(zip(shared[1:], routes[1:], strict=True)))
 
     def _checked(self, choice: Choice) -> Route:
-        route = self._router.route(*choice)
-        if choice not in self._verified:
-            engine = self._engine(choice)
-            if not all(
-                agree(scores, _scores(engine, rows), self._tolerance) for rows, scores in self._checks[choice[0]]
-            ):
-                raise LoadError("it gave other scores")
-            self._verified.add(choice)
-        return route
+        if choice in self._wrong or not (
+            choice in self._verified or self._passes(choice, self._checks[choice.program])
+        ):
+            raise LoadError(_OTHER_SCORES)
+        self._verified.add(choice)
+        return self._router.route(*choice)
+
+    def _passes(self, choice: Choice, checks: Sequence[Check]) -> bool:
+        engine = self._engine(choice)
+        return all(agree(scores, _scores(engine, rows), self._tolerance) for rows, scores in checks)
 
     def _working(self, number: int, failures: dict[str, str]) -> list[Choice]:
         """Those of a program's routes that are right, and differ from each other."""
@@ -92,23 +110,22 @@ class Tuner:
                 failures.setdefault(name, cause)
         return list(found.values())
 
-    def _race(self, number: int, rivals: list[Choice]) -> list[Choice]:
-        """Each measured size stands for the classes up to twice as large."""
-        engines = {choice: self._engine(choice) for choice in rivals}
+    def _fastest_by_size(self, number: int, rivals: list[Choice]) -> list[Choice]:
+        """Each measured size stands for the classes up to twice as large. Raises `_Differs`."""
         steps = {choice: self._router.route(*choice).steps for choice in rivals}
         yielding = [choice for choice in rivals if not any(step.kernel.holds_gil for step in steps[choice])] or rivals
         chosen, beyond = list[Choice](), rivals[0]
-        for batches in self._batches(number, engines[rivals[0]]) if len(rivals) > 1 else ():
-            seconds = self._times({choice: engines[choice] for choice in rivals}, batches)
-            rivals = list(seconds)
-            brief = [c for c in rivals if c in yielding or seconds[c] < _MOST_SECONDS_WITH_THE_GIL * len(batches)]
-            beyond = _fastest([choice for choice in rivals if choice in yielding] or rivals, seconds)
-            chosen += [_fastest(brief or rivals, seconds)] * (len(batches[0]).bit_length() + 1 - len(chosen))
+        for batches in self._batches(number, self._engine(rivals[0])) if len(rivals) > 1 else ():
+            self._compare(rivals[1:], batches)
+            seconds = self._times(rivals, [rows for rows, _ in batches])
+            brief = [c for c in rivals if c in yielding or seconds[c] < _MAX_SECONDS_WITH_THE_GIL * len(batches)]
+            beyond = _fastest(yielding, seconds)
+            chosen += [_fastest(brief, seconds)] * (len(batches[0].rows).bit_length() + 1 - len(chosen))
             if min(seconds.values()) > _LONG_ENOUGH_SECONDS:
                 break
         return [*chosen, *[beyond] * SIZE_CLASSES][:SIZE_CLASSES]
 
-    def _batches(self, number: int, reference: Engine) -> Iterator[list[Rows]]:
+    def _batches(self, number: int, reference: Engine) -> Iterator[list[Check]]:
         """For each size, with short and with long lists, those that the model scores."""
         program, rng = self._router.programs[number], np.random.default_rng(0)
         signature, sizes = program.signature, [size for size in _SIZES if not number or size >= SHARED_FROM_ROWS]
@@ -116,32 +133,31 @@ class Tuner:
             batches = []
             for longest in _LONGEST_LISTS[: 2 if signature.sparse else 1]:
                 rows = sample(signature, rng, count, min(longest, max(2, 1000 // max(1, len(signature.sparse)))))
-                with suppress(RuntimeError, IndexError, ValueError):
-                    _scores(reference, rows := sharing(rows, signature, program.shared, 1) if number else rows)
-                    batches.append(rows)
+                rows = sharing(rows, signature, program.shared, 1) if number else rows
+                with suppress(*_REFUSED):
+                    batches.append(Check(rows, _scores(reference, rows)))
             if batches:
                 yield batches
 
-    def _times(self, engines: dict[Choice, Engine], batches: list[Rows]) -> dict[Choice, float]:
-        """The least of each one's seconds, without those that differ from the first. They take turns."""
-        first, *_ = engines.values()
-        expected = [_scores(first, rows) for rows in batches]
-        seconds = {choice: np.inf for choice, engine in engines.items() if self._agrees(engine, batches, expected)}
+    def _compare(self, choices: list[Choice], batches: list[Check]) -> None:
+        for choice in choices:
+            with suppress(*_REFUSED):
+                if self._passes(choice, batches):
+                    continue
+            raise _Differs(choice)
+
+    def _times(self, choices: list[Choice], batches: list[Rows]) -> dict[Choice, float]:
+        """The least of each one's seconds. They take turns."""
+        engines, seconds = {choice: self._engine(choice) for choice in choices}, dict.fromkeys(choices, np.inf)
         for _ in range(_TURNS):
-            for choice in seconds:
+            for choice, engine in engines.items():
                 start = self._clock()
                 for rows in batches:
-                    _scores(engines[choice], rows)
+                    _scores(engine, rows)
                 seconds[choice] = min(seconds[choice], self._clock() - start)
             if min(seconds.values()) > _LONG_ENOUGH_SECONDS:
                 break
         return seconds
-
-    def _agrees(self, engine: Engine, batches: list[Rows], expected: list[Scores]) -> bool:
-        with suppress(RuntimeError, IndexError, ValueError):
-            pairs = zip(batches, expected, strict=True)
-            return all(agree(scores, _scores(engine, rows), self._tolerance) for rows, scores in pairs)
-        return False
 
     def _engine(self, choice: Choice) -> Engine:
         return Engine(Plan.of(self._router.route(*choice)), self._router.device)
