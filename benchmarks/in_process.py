@@ -13,7 +13,6 @@ import memray
 import msgspec
 import numpy as np
 import torch
-from serrate.loading.load import Loaded, load
 
 from benchmarks import models
 from benchmarks.flattening import is_json
@@ -21,6 +20,9 @@ from benchmarks.report import Failures, say, spread, table, verdict
 from benchmarks.store import Store, Stored
 from benchmarks.workloads import WORKLOADS, Document, Workload, mostly_empty, uniform
 from serrate.batching.collate import collate
+from serrate.config import Settings
+from serrate.prepare.job import job_for
+from serrate.prepare.load import Loaded, load
 from serrate.rows import Scores
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits
@@ -51,14 +53,18 @@ def engines(options: Namespace, store: Store) -> None:
     table(["workload", "`--no-native`, µs", "default, µs", "times quicker"], rows)
 
 
+def _load(archive: Path, native: bool = True) -> Loaded:
+    return load(job_for(archive, Settings(device="cpu", native=native)))
+
+
 def _through(model: Stored, workload: Workload, native: bool) -> Call:
     """A call that scores the next body. The first is checked against the eager model."""
-    loaded, bodies = load(model.archive, device="cpu", native=native), cycle(model.bodies(workload))
+    loaded, bodies = _load(model.archive, native), cycle(model.bodies(workload))
     decoder = Decoder(loaded.signature, Limits(), native=native)
 
     def score() -> Scores:
         rows = decoder.decode(body := next(bodies), Encoding.JSON if is_json(body) else Encoding.MSGPACK).rows
-        return loaded.engine.run(loaded.engine.prepare(rows))
+        return loaded.engine.score(rows)
 
     np.testing.assert_allclose(score()["output"].values, model.facts[workload.name]["expected"][0], 1e-4, 1e-4)
     return score
@@ -67,7 +73,7 @@ def _through(model: Stored, workload: Workload, native: bool) -> Call:
 def exports(options: Namespace, store: Store) -> None:
     say("### A plain export against an IR export")
     model, rows = store.model("dlrm"), []
-    both = {"IR": load(model.archive, device="cpu"), "plain": load(model.plain_archive, device="cpu")}
+    both = {"IR": _load(model.archive), "plain": _load(model.plain_archive)}
     for count in (1, 32, 128):
         document = uniform(model.shape, count, np.random.default_rng(3))
         ir, plain = _microseconds([_call(model, loaded, document, decoding=False) for loaded in both.values()], options)
@@ -81,7 +87,7 @@ def scaling(options: Namespace, store: Store) -> None:
     say("From JSON bytes to scores. Memory is the peak of what a request allocates, by memray.")
     draw, rows = np.random.default_rng(4), []
     stored = {name: store.model(name) for name in ("dlrm", "narrow", "wide")}
-    loaded = {name: load(model.archive, device="cpu") for name, model in stored.items()}
+    loaded = {name: _load(model.archive) for name, model in stored.items()}
     dlrm = stored["dlrm"].shape
     pairs = {
         "100 to 1,000 rows": [("dlrm", uniform(dlrm, count, draw)) for count in (100, 1000)],
@@ -107,7 +113,7 @@ def _call(model: Stored, loaded: Loaded, document: Document, decoding: bool) -> 
 
     def score() -> Scores:
         batch = collate([(decoder.decode(body, Encoding.JSON) if decoding else decoded).rows], loaded.signature)
-        return batch.split(loaded.engine.run(loaded.engine.prepare(batch.rows)))[0]
+        return batch.split(loaded.engine.score(batch.rows))[0]
 
     expected = models.scores(torch.load(model.eager, mmap=True, weights_only=False), model.shape, [document])
     np.testing.assert_allclose(score()["output"].values, expected, rtol=1e-4, atol=1e-4 * np.abs(expected).max())
