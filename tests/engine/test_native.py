@@ -1,4 +1,4 @@
-"""The native engine against the eager model, whether or not it would measure quicker."""
+"""The native engine against the eager model, forced, so that it runs whether or not it would measure faster."""
 
 import math
 from dataclasses import replace
@@ -6,12 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from serrate.engine.native import NativeEngine
-from serrate.loading import racing
 from torch import nn
 
 from serrate import extension
-from serrate.config import TableDtype
+from serrate.config import BackendName, TableDtype
+from serrate.traffic.samples import sample
 from tests.exports import Model, assert_close, flat, load, save, score, starts
 
 IDS, WIDTH = 30, 12
@@ -41,7 +40,7 @@ GRAPHS = {
     "a layer read twice": lambda m, x, pooled: (hidden := m.bottom(x)).relu() + hidden + pooled[0],
     "a learned vector": lambda m, x, pooled: torch.cat([m.scale.expand(x.shape[0], -1), pooled[0]], 1),
     "the user's tower": lambda m, x, pooled: {
-        "user": (user := m.bottom(x).relu() + pooled[0]),
+        "user": (user := (m.bottom(x).relu() + pooled[0]) @ m.bottom.weight @ m.bottom.weight.T),
         "fit": user * pooled[1],
     },
 }
@@ -77,12 +76,15 @@ def request(count, seed=0, shared=()):
 
 
 def exported(tmp_path, model, **settings):
-    return load(save(tmp_path / "model.pt2", model, request(9)[1]), device="cpu", **settings)
+    return load(save(tmp_path / "model.pt2", model, request(9)[1]), **{"backend": BackendName.NATIVE} | settings)
+
+
+def backends(loaded):
+    return {backend for route in loaded.report.routes for backend in route.stages}
 
 
 def check(loaded, model, *requests):
-    native = replace(loaded, fastest=NativeEngine(loaded.program, loaded.signature))
-    for answer, (_, arguments) in zip(score(native, *[body for body, _ in requests]), requests, strict=True):
+    for answer, (_, arguments) in zip(score(loaded, *[body for body, _ in requests]), requests, strict=True):
         expected = model(**arguments)
         for name, values in (expected if isinstance(expected, dict) else {"output": expected}).items():
             assert_close(answer[name], values, 1e-4)
@@ -91,7 +93,8 @@ def check(loaded, model, *requests):
 @pytest.mark.parametrize("name", GRAPHS)
 def test_it_gives_the_eager_models_scores_at_any_size_whatever_is_shared(tmp_path, name):
     model = model_of(GRAPHS[name])
-    loaded = exported(tmp_path, model, native=False)
+    loaded = exported(tmp_path, model)
+    assert "native" in backends(loaded)
     for count in (1, 2, 7, 121, 500):
         check(loaded, model, request(count, count))
     for shared in ("x", "xa", "b", "xab"):
@@ -105,53 +108,45 @@ def test_it_pools_as_the_model_does(tmp_path, mode, table_dtype):
     model = model_of(GRAPHS["cross"], mode)
     for table in (model.a, model.b):
         table.weight.data = (table.weight.data * 8).round() / 8  # exact in fp16, and so are its sums
-    loaded = exported(tmp_path, model, native=False, table_dtype=TableDtype(table_dtype))
+    loaded = exported(tmp_path, model, table_dtype=TableDtype(table_dtype))
     check(loaded, model, request(40), request(20, 1, "a"))
 
 
-def test_a_step_that_reads_only_shared_features_runs_once_for_each_request(tmp_path):
+def test_a_stage_that_reads_only_shared_features_runs_once_for_each_request(tmp_path):
     """It shows in rows that wrongly claim to share: all get the first one's result."""
-    loaded = exported(tmp_path, model_of(GRAPHS["the user's tower"]), native=False)
-    rows = replace(loaded.probe.sample(300), shared=frozenset("xa"), requests=[200, 100])
-    user = NativeEngine(loaded.program, loaded.signature).run(rows)["user"].values
+    loaded = exported(tmp_path, model_of(GRAPHS["the user's tower"]))
+    rows = sample(loaded.signature, np.random.default_rng(0), 300, 3)
+    user = loaded.engine.score(replace(rows, shared=frozenset("xa"), requests=[200, 100]))["user"].values
     assert np.unique(user, axis=0, return_index=True)[1].tolist() in ([0, 200], [200, 0])
 
 
 @pytest.mark.parametrize(
-    ("graph", "reason"),
+    "unusual",
     [
-        (lambda m, x, pooled: pooled[0].sin(), "no kernel for this use of aten.sin"),
-        (lambda m, x, pooled: torch.add(*pooled, alpha=2), "no kernel for this use of aten.add"),
-        (lambda m, x, pooled: pooled[0].double(), "no kernel for this use of aten.to"),
-        (lambda m, x, pooled: m.bottom(x[:, None].expand(-1, 2, -1)), "no kernel for this use of aten.linear"),
-        (lambda m, x, pooled: torch.cat([pooled[0][:300], pooled[1][300:]]), "picks some of the rows"),
-        (lambda m, x, pooled: pooled[0] * m.scale.narrow(0, x.shape[0] // 300, 1), "size of the batch as a number"),
-        (lambda m, x, pooled: pooled[0] - pooled[0].sum(0), "lets rows see each other"),
+        lambda m, hidden: hidden.sin(),
+        lambda m, hidden: torch.add(hidden, hidden, alpha=2),
+        lambda m, hidden: (hidden.double() * 3).float(),
+        lambda m, hidden: torch.cat([hidden[:, :3].cumsum(1), hidden[:, 3:]], 1),
     ],
 )
-def test_a_graph_that_it_cant_run_stays_with_torch_and_the_report_says_why(tmp_path, graph, reason):
-    loaded = exported(tmp_path, model := model_of(graph))
-    assert loaded.engine is loaded.eager
-    assert reason in loaded.report.native
-    assert_close(score(loaded, request(700)[0])[0]["output"], model(**request(700)[1]), 1e-4)
+def test_an_operator_that_it_lacks_costs_its_own_stage_and_not_the_model(tmp_path, unusual):
+    model = model_of(lambda m, x, pooled: m.top(torch.cat([unusual(m, m.bottom(x) + pooled[0]), x[:, :3]], 1)))
+    loaded = exported(tmp_path, model)
+    assert loaded.report.routes[0].stages == ("native lookup", "native", "eager", "native")
+    check(loaded, model, request(700), request(1, 1))
+
+
+def test_it_takes_no_layer_after_rows_have_seen_each_other(tmp_path):
+    model = model_of(lambda m, x, pooled: m.bottom(x - x.sum(0)) + pooled[0])
+    loaded = exported(tmp_path, model)
+    assert backends(loaded) == {"native lookup", "eager"}
+    check(loaded, model, request(70))
 
 
 def test_an_infinite_weight_stays_with_torch_where_zero_times_it_is_nan(tmp_path):
     model = model_of(interactions)
     model.top[2].weight.data[0, 0] = math.inf
-    assert exported(tmp_path, model).report.native == "no: a layer's weights are not all finite"
-
-
-def test_it_takes_only_the_sizes_at_which_it_agrees_and_is_quicker(tmp_path, monkeypatch):
-    loaded = exported(tmp_path, model_of(interactions), native=False)
-    monkeypatch.setattr(racing, "race", lambda _, rows, **__: [30e-6, len(rows) * 1e-6])
-    engine, verdict = racing.with_native(loaded.eager, loaded.program, loaded.probe)
-    assert verdict == "for batches under 64 rows"
-    assert [engine.prepare(loaded.probe.sample(count))[0] is loaded.eager for count in (63, 64)] == [False, True]
-
-    run = NativeEngine.run
-    monkeypatch.setattr(NativeEngine, "run", lambda self, rows: run(self, replace(rows, values=rows.values * 0)))
-    assert racing.with_native(loaded.eager, loaded.program, loaded.probe) == (loaded.eager, "no: it gave other scores")
+    assert exported(tmp_path, model).report.routes[0].stages == ("native lookup", "eager")
 
 
 @pytest.mark.parametrize("zeros", [0.0, 0.6, 1.0])
@@ -168,7 +163,7 @@ def test_a_linear_layer_of_any_shape_is_right_and_keeps_nan(zeros):
         steps.input(inputs)
         steps.linear((0, 0, inputs), weight, bias, True)
         steps.output((1, 0, outputs))
-        assert_close(steps.run([x], [rows], b"")[0], np.maximum(x.astype(float) @ weight.T + bias, 0), 1e-4)
+        assert_close(steps.run([x])[0], np.maximum(x.astype(float) @ weight.T + bias, 0), 1e-4)
 
 
 @pytest.mark.parametrize("width", [1, 8, 19, 48, 64, 128, 255, 384])

@@ -1,5 +1,6 @@
 """Opens a prepared model on a device: its back ends, the tuner's plan, and an engine."""
 
+import logging
 from contextlib import suppress
 from dataclasses import replace
 
@@ -27,6 +28,8 @@ from serrate.prepare.job import Job
 from serrate.shards.start import StartShards, start_shards
 from serrate.tables.table import first_rows
 
+log = logging.getLogger(__name__)
+
 _NO_FASTER = "it measured no faster"
 
 
@@ -42,16 +45,17 @@ class Opened:
         firsts, copies = first_rows(document.tables), DeviceCopies(device)
         self._eager = EagerBackend(copies, prepared.matrices, firsts, settings.tables_on_host)
         self._inductor = InductorBackend(copies, job.cache_dir / "compiled")
-        self._lookups: list[Backend] = []
+        self._shards: list[Backend] = []
+        self._native_lookups: list[Backend] = []
         self._tables_in_memory = (device == CPU or settings.tables_on_host) and not document.remote
         if document.remote and document.tables:
             assert start is not None
             assert settings.shards
             backend, count = start_shards(job.archive, document.remote, document.tables, settings.shards, start)
-            self._lookups, moved = [backend], size(sum(table.bytes for table in document.tables))
+            self._shards, moved = [backend], size(sum(table.bytes for table in document.tables))
             self.report = replace(self.report, reason=f"{self.report.reason}; {moved} of tables sharded {count} ways")
         elif self._tables_in_memory and settings.native and not extension.MISSING:
-            self._lookups = [NativeLookups(prepared.matrices, firsts)]
+            self._native_lookups = [NativeLookups(prepared.matrices, firsts)]
 
     def engine(self) -> Engine:
         """Ready to serve."""
@@ -66,16 +70,15 @@ class Opened:
         if forced is BackendName.INDUCTOR:
             self.compile()
         router = Router(self.programs, self._recipes(compiled), self.device)
-        tuner, note = (
-            Tuner(router, self._prepared.checks, self._prepared.document.tolerance),
-            self.job.tuning_note(compiled),
-        )
-        plan = None
+        tuner = Tuner(router, self._prepared.checks, self._prepared.document.tolerance)
+        plan, note = None, self.job.tuning_note(compiled)
         if text := self.entry.read_note(note):
             with suppress(LoadError, KeyError):  # they were made in another process, perhaps on another device
                 plan = tuner.plan(tuning := msgspec.json.decode(text, type=Tuning))
         if plan is None:
             plan = tuner.plan(tuning := tuner.tune(always_hoist=forced is not BackendName.AUTO))
+            for name, cause in tuning.failures.items():
+                log.warning("%s runs without %s: %s", self.job.archive, name, cause)
             tuning.failures = router.refusals | tuning.failures
             self.entry.write_note(note, msgspec.json.encode(tuning))
         if forced in (BackendName.NATIVE, BackendName.INDUCTOR) and not plan.sizes_using(forced, lookups=True):
@@ -97,32 +100,28 @@ class Opened:
         self._inductor.build(self._inductor_stages())
 
     def _inductor_stages(self) -> list[Stage]:
-        recipe = Recipe([*self._lookups, self._inductor, self._eager], self._records)
-        found = (pair for program in self.programs for pair in stages_of(program, recipe))
+        found = (pair for program in self.programs for pair in stages_of(program, self._recipe(BackendName.INDUCTOR)))
         return [stage for stage, backend in found if backend is self._inductor]
 
-    @property
-    def _records(self) -> bool:
-        return self.job.settings.cuda_graphs and self.device != CPU
-
     def _recipes(self, compiled: bool) -> dict[str, Recipe]:
-        lookups, eager, forced = self._lookups, self._eager, self.job.settings.backend
-        native = self._tables_in_memory and bool(lookups)
-        recipes = {"eager": Recipe([eager] if native else [*lookups, eager])}
-        if native and forced is BackendName.AUTO:
-            recipes["native lookups"] = Recipe([*lookups, eager])
-        if self._records and forced is not BackendName.NATIVE:
-            recipes["eager graphs"] = Recipe(
-                [*lookups, eager] if forced is BackendName.AUTO else recipes["eager"][0], True
-            )
-        if native:
-            recipes["native"] = Recipe([*lookups, *([NativeLayers()] if self.device == CPU else []), eager])
-        if compiled or forced is BackendName.INDUCTOR:
-            recipes["inductor"] = Recipe([*lookups, self._inductor, eager], self._records)
-        if forced is BackendName.AUTO:
-            return recipes
-        name = "eager graphs" if forced is BackendName.EAGER and self._records else str(forced)
-        return {name: recipes.get(name, recipes["eager"])}
+        """The rivals, of which the first needs the least and is the fallback."""
+        if (forced := self.job.settings.backend) is not BackendName.AUTO:
+            return {forced.value: self._recipe(forced)}
+        recipes = {"eager": Recipe([*self._shards, self._eager])}
+        if self._native_lookups:
+            recipes["native lookups"] = Recipe([*self._native_lookups, self._eager])
+        if (best := self._recipe(BackendName.NATIVE)) not in recipes.values():
+            recipes["CUDA graphs" if best.cuda_graphs else "native"] = best
+        return recipes | ({"inductor": self._recipe(BackendName.INDUCTOR)} if compiled else {})
+
+    def _recipe(self, name: BackendName) -> Recipe:
+        """That back end wherever it can run, with whatever else helps it."""
+        backends = [*self._shards, *([] if name is BackendName.EAGER else self._native_lookups)]
+        if name is BackendName.NATIVE and self._native_lookups and self.device == CPU:
+            backends.append(NativeLayers())
+        if name is BackendName.INDUCTOR:
+            backends.append(self._inductor)
+        return Recipe([*backends, self._eager], self.job.settings.cuda_graphs and self.device != CPU)
 
     def _native(self, plan: Plan, tuning: Tuning) -> str:
         reason = self._no_native() or tuning.failures.get("native")
