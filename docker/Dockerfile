@@ -4,7 +4,7 @@ ARG BASE=debian:12.11-slim
 ARG DEVICE=cuda
 
 FROM ${BASE} AS system
-# The compiled engine and Triton build code when a model loads, so the compiler and the headers stay in the image.
+# AOTInductor and Triton build code after a model loads, so the compiler and the headers stay in the image.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
         ca-certificates g++ python3-dev python3-venv tini \
