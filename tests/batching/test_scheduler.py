@@ -2,6 +2,7 @@ import asyncio
 import threading
 import time
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -51,6 +52,15 @@ def test_any_mix_of_requests_gets_the_scores_that_each_gets_alone(name, seed):
     found = volleys(engine, *groups, inline_ms=ON_LOOP if seed % 2 else ON_THREAD, **budgets)
     assert found == [toy_scores(rows) for group in groups for rows in group]
     assert len(batches) == len(engine.batches), "a batch had a shape that the model refuses, and was run again"
+
+
+def test_padding_spreads_missing_ids_over_lists_of_limited_length():
+    signature = toy_signature(min_rows=4, max_rows=4, id_counts=(IdCount("kjt", (0, 1), 11, 11),))
+    signature = replace(signature, sparse=tuple(replace(feature, max_length=2) for feature in signature.sparse))
+    fits, leaves_no_room = toy_rows(signature, 1, items=1), toy_rows(signature, 3)
+    scores, refusal = volleys(ToyEngine(signature), [fits], [leaves_no_room])
+    assert scores == toy_scores(fits)
+    assert type(refusal) is InvalidRequest
 
 
 def test_requests_that_arrive_together_share_a_batch():

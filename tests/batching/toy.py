@@ -73,6 +73,7 @@ class ToyEngine:
         assert shapes.min_rows <= len(rows) <= (shapes.max_rows or np.inf)
         assert all(bound.min <= ids_in(rows, bound) <= (bound.max or np.inf) for bound in shapes.id_counts)
         assert (rows.lengths[rows.index] >= [feature.min_length for feature in self.signature.sparse]).all()
+        assert (rows.lengths[rows.index] <= [feature.max_length or np.inf for feature in self.signature.sparse]).all()
         return rows
 
     def run(self, rows):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from serrate.errors import IdOutOfRange, InvalidRequest
-from serrate.rows import Column, FlaggedRows, Rows, Scores, join, offsets_of, ranges, with_lengths
+from serrate.rows import Column, FlaggedRows, Ints, Rows, Scores, join, offsets_of, ranges, with_lengths
 from serrate.signature import IdCount, Signature
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ class Batch:
     rows: Rows  # the parts in order, then the padding
     counts: list[int]  # rows in each part
     padding: int  # rows that nobody asked for
+    padding_ids: int = 0  # lookups in those
 
     def split(self, scores: Scores) -> list[Scores]:
         """Each part's scores, without the padding."""
@@ -84,7 +85,8 @@ def collate(parts: Sequence[Rows], signature: Signature) -> Batch:
         padding = max(padding, 1)
     if not padding:
         return Batch(rows, counts, 0)
-    return Batch(join([rows, _padding(rows, padding, missing, signature)]), counts, padding)
+    added = _padding(rows, padding, missing, signature)
+    return Batch(join([rows, added]), counts, padding, added.lookups(signature))
 
 
 def _padding(rows: Rows, count: int, missing: list[tuple[IdCount, int]], signature: Signature) -> Rows:
@@ -95,8 +97,7 @@ def _padding(rows: Rows, count: int, missing: list[tuple[IdCount, int]], signatu
     for bound in signature.shapes.id_counts:
         lengths[:, bound.features] = [signature.sparse[feature].min_length for feature in bound.features]
     for bound, short in missing:
-        roomiest = max(bound.features, key=lambda f: signature.sparse[f].max_length or bound.min)
-        lengths[-1, roomiest] += max(0, short - lengths[:, bound.features].sum())
+        _lengthen(lengths, bound, short, signature)
     padding = with_lengths(signature, lengths)
     features = padding.features.repeat(padding.lengths)  # (ids,)
     copied = own[features] > 0  # the others get their feature's first id
@@ -105,6 +106,19 @@ def _padding(rows: Rows, count: int, missing: list[tuple[IdCount, int]], signatu
     padding.values[copied] = real.values[offsets_of(real.lengths)[real.index[0]][features[copied]] + places]
     padding.dense = tuple(array.repeat(count, 0) for array in real.dense)
     return padding
+
+
+def _lengthen(lengths: Ints, bound: IdCount, ids: int, signature: Signature) -> None:
+    """Until the padding rows' `lengths` (rows, features) have that many ids in `bound`, with no list too long."""
+    longest = [signature.sparse[feature].max_length or bound.min for feature in bound.features]
+    own = lengths[:, bound.features]
+    room, wanted = offsets_of(np.maximum(longest - own, 0).ravel()), max(0, ids - own.sum())
+    if room[-1] < wanted:
+        raise InvalidRequest(
+            f"this model takes at least {bound.min} ids in {bound.argument!r}, and padding leaves this request "
+            f"{wanted - room[-1]} short: send fewer rows at a time, or export it with serrate.export"
+        )
+    lengths[:, bound.features] += np.diff(np.minimum(room, wanted)).reshape(own.shape)
 
 
 def concatenate(pieces: Sequence[Scores]) -> Scores:

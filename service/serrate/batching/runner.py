@@ -79,6 +79,6 @@ class Runner:
         return batch, Ran(scores, preparing, perf_counter() - start)
 
     def _count(self, batch: Batch, ran: Ran, cost: float) -> None:
-        rows, ids = sum(batch.counts), batch.rows.lookups(self._signature)
+        rows, ids = sum(batch.counts), batch.rows.lookups(self._signature) - batch.padding_ids
         self._costs.record(rows, ids, cost)
         self._on_batch(len(batch.counts), rows, ids, batch.padding, ran.collate + ran.run)
