@@ -51,4 +51,5 @@ def optimise(program: Program, batching: Batching, format: Format, observe: Obse
     if not mixing and signature.shapes.min_rows == 1 and not signature.shapes.id_counts:
         hoisted = [driver.apply(hoist, program, shared) for shared in sets_worth_sharing(program)]
         programs += [driver.apply(group_lookups, each) for each in hoisted if each.shared]
+        programs[0] = programs[0].noting(*(each.notes[-1] for each in hoisted if not each.shared))
     return Optimised(tuple(replace(each, signature=signature) for each in programs), exported, mixing, driver)

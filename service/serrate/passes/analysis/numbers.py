@@ -71,4 +71,6 @@ def _holds(target: Any, args: Any, batches: Batches) -> bool:
     if target not in (operator.ge, operator.gt, operator.le, operator.lt, operator.ne):
         return False
     strict = target not in (operator.ge, operator.le)
+    if (least := batches.least(excess)) is not None and least >= strict:
+        return True
     return all(factor > 0 for _, factor in excess.terms) and excess.given(CUSTOMARY_MINIMUM) >= strict

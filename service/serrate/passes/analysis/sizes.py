@@ -72,6 +72,7 @@ class Batches:
         self.fixed = signature.shapes.min_rows == signature.shapes.max_rows
         self._single = {at for at, f in enumerate(signature.sparse) if f.min_length == f.max_length == 1}
         self._edges: dict[tuple[tuple[Size, ...], int], dict[Size, int]] = {}
+        self._bounds = signature.shapes.id_counts
         self._totals = {}  # where the export fixes a number of ids, one feature's follows from the others'
         for bound in signature.shapes.id_counts:
             if bound.min == bound.max and (free := set(bound.features) - self._single):
@@ -106,6 +107,13 @@ class Batches:
 
     def same(self, first: Size | None, second: Size | None) -> bool:
         return first is not None and second is not None and self.as_position(first - second) == ZERO
+
+    def least(self, size: Size) -> int | None:
+        """A lower bound for a size, where the export's limit on an argument's ids gives one."""
+        for bound in self._bounds:
+            if bound.max is not None and size.rows >= 0 and size.lists.keys() <= set(bound.features):
+                return size.constant + min([0, *size.lists.values()]) * bound.max
+        return None
 
     def require_one_per_row(self, axis: Axis) -> None:
         """`axis` has met the rows. Raises `OneIdPerRow` where that would explain it."""
