@@ -39,7 +39,9 @@ class Subprocess:
                 ends = (channel.fileno(), lifeline)
                 command = [sys.executable, "-P", "-m", "serrate.prepare.child", *map(str, (*ends, niceness))]
                 # These arguments allow vfork. A `preexec_fn` would copy the server's page tables under the GIL.
-                self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=ends, process_group=0)
+                self._process = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, pass_fds=ends, process_group=0, env=_environment()
+                )
                 self._descriptors = ours.pop_all()
         except OSError as error:
             raise LoadError(f"can't start a process to prepare the model: {error}") from None
@@ -105,6 +107,11 @@ class Subprocess:
             raise LoadError(f"preparing took more than {self._seconds:g} s; raise --prepare-seconds to allow longer")
         if _anonymous_bytes(self._process.pid) > self._memory:
             raise LoadError(f"preparing took more than {size(self._memory)} of memory; raise --prepare-bytes for more")
+
+
+def _environment() -> dict[str, str]:
+    """In which a child finds every module that this process does, such as those of `--import`."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [*sys.path, os.environ.get("PYTHONPATH")]))}
 
 
 def _anonymous_bytes(pid: int) -> int:
