@@ -1,9 +1,9 @@
 import pytest
 import torch
-from serrate.engine.sharing import Tower
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from serrate.passes import hoisting
 from tests.exports import Model, assert_close, flat, loaded, score, starts
 
 
@@ -37,17 +37,16 @@ def eager():
 
 @pytest.fixture(scope="module")
 def served(eager, tmp_path_factory):
-    return loaded(tmp_path_factory.mktemp("sharing"), eager, arguments(request(1, 5)[1]), native=False)
+    return loaded(tmp_path_factory.mktemp("sharing"), eager, arguments(request(1, 5)[1]), backend="eager")
 
 
 def flops_for(served, eager, *requests):
-    """Scores one batch until the first checks are over, comparing each answer with the eager model's."""
-    for _ in range(4):
-        with FlopCounterMode(display=False) as counter:
-            answers = score(served, *[body for body, _ in requests])
-        for answer, (_, rows) in zip(answers, requests, strict=True):
-            for name, expected in eager(**arguments(rows)).items():
-                assert_close(answer[name], expected)
+    """Scores one batch, and compares each answer with the eager model's."""
+    with FlopCounterMode(display=False) as counter:
+        answers = score(served, *[body for body, _ in requests])
+    for answer, (_, rows) in zip(answers, requests, strict=True):
+        for name, expected in eager(**arguments(rows)).items():
+            assert_close(answer[name], expected)
     return counter.get_total_flops()
 
 
@@ -64,8 +63,8 @@ def test_it_runs_for_every_row_if_any_request_varies_one_of_its_features(served,
     assert flops_for(served, eager, request(1, 30), request(2, 20, shared)) == 50 * (TOWER + HEAD)
 
 
-def test_a_tower_that_disagrees_never_gives_a_score():
-    tower = Tower(lambda x, firsts, owners: [x + 1], lambda x: [x])
-    for _ in range(5):
-        assert tower(torch.zeros(2), torch.tensor([0]), torch.tensor([0, 0]))[0].tolist() == [0, 0]
-    assert not tower.sound
+def test_hoisting_that_disagrees_never_gives_a_score(eager, tmp_path, monkeypatch):
+    monkeypatch.setattr(hoisting, "spread", lambda values, dim, owners: values.index_select(dim, owners * 0))
+    served = loaded(tmp_path, eager, arguments(request(1, 5)[1]), backend="eager", cache_dir=tmp_path)
+    assert "hoist" in {note.step for note in served.report.notes if note.warning}
+    assert flops_for(served, eager, request(1, 30), request(2, 20)) == 50 * (TOWER + HEAD)

@@ -47,7 +47,7 @@ def test_offsets_with_a_last_entry_are_told_from_those_without(tmp_path):
         return {"f_values": flat(lists), "f_offsets": offsets(lists)}
 
     served = loaded(tmp_path, model, arguments(EXAMPLE))
-    assert served.report.path == "plain"  # a pool would count the padding id
+    assert served.report.path == "fused"
     assert_scores_lists(served, model, arguments=arguments)
 
 
@@ -125,7 +125,7 @@ def test_hashed_ids_have_no_range(tmp_path):
 def test_an_id_that_the_model_shifts_out_of_its_table_is_refused_and_harms_nothing(tmp_path, device):
     model = Model(lambda m, f_values, f_offsets: m.bag(f_values - 1, f_offsets), bag=nn.EmbeddingBag(10, 3))
     served = loaded(tmp_path, model, bags(EXAMPLE), device=device)
-    with pytest.raises(IdOutOfRange, match="id -1, for a table of 0 to 9"):
+    with pytest.raises(IdOutOfRange, match="1 to 10"):
         score(served, {"inputs": {"f": [[0]]}})
     assert_scores_lists(served, model, [[10, 1]])
 

@@ -1,18 +1,19 @@
+import hashlib
 import subprocess
 import time
-from dataclasses import replace
 
 import pytest
 import torch
-from serrate.engine.compiled import load_library
-from serrate.loading import compiling
-from serrate.loading.compiling import Compilation
 from torch import nn
 
-from serrate.config import Settings
+from serrate.engine.backends.inductor import InductorBackend
 from serrate.errors import LoadError
+from serrate.ir import private
+from serrate.prepare.compiling import Compilation
 from tests.exports import Model, assert_close, flat, load, save, score, starts
 from tests.server import SERRATE, serving
+
+FROM_ONE_ROW = ("for all batches", "for batches of 1")
 
 
 def trained(seed, width=4):
@@ -33,10 +34,9 @@ def batch(rows):
     return {"inputs": {"x": x.tolist(), "f": lists}}, {"x": x, "f_values": flat(lists), "f_offsets": starts(lists)}
 
 
-def prepared(folder, seed, width=4, device="cpu"):
+def prepared(folder, seed, width=4, **settings):
     path = save(folder / f"{seed}-{width}.pt2", trained(seed, width), batch(5)[1])
-    loaded = load(path, device=device, threads=1)
-    return path, loaded, Compilation(path, loaded, Settings(cache_dir=folder))
+    return path, load(path, threads=1, cache_dir=folder, **settings)
 
 
 @pytest.fixture(autouse=True)
@@ -46,35 +46,57 @@ def _keep_threads():
     torch.set_num_threads(threads)
 
 
-def test_the_cache_goes_by_the_graph_and_not_by_the_weights(tmp_path):
-    first, retrained, wider = (prepared(tmp_path, *each)[2].path for each in [(0,), (1,), (0, 8)])
-    assert first == retrained != wider
+@pytest.fixture
+def fake_compiler(monkeypatch):
+    """It fills the cache with files that pass their checksums, but are not libraries."""
+
+    def build(backend, stages):
+        for path in map(backend.path_of, stages):
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(b"no library")
+            path.with_suffix(".sha256").write_text(hashlib.sha256(b"no library").hexdigest())
+
+    monkeypatch.setattr(InductorBackend, "build", build)
 
 
-def test_without_a_compiler_or_with_broken_code_the_model_runs_as_before(tmp_path, monkeypatch):
-    _, loaded, compilation = prepared(tmp_path, 0)
+def test_the_cache_goes_by_the_graph_and_not_by_the_weights(tmp_path, fake_compiler):
+    first, retrained, wider = (prepared(tmp_path, *each)[1].opened for each in [(0,), (1,), (0, 8)])
+    first.compile()
+    assert (set(retrained.compilable()), set(wider.compilable())) == ({True}, {False})
+    next(tmp_path.glob("compiled/*.so")).write_bytes(b"damaged")
+    assert first.compilable().count(False) == 1
+
+
+def test_without_a_compiler_the_model_runs_as_before(tmp_path, monkeypatch):
+    loaded, reports = prepared(tmp_path, 0)[1], []
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert compilation.start(pytest.fail).startswith("no: there is no C++ compiler")
-    compilation.path.parent.mkdir()
-    compilation.path.write_text("not a library")
-    assert compilation.start(pytest.fail).startswith("no: ")
-    monkeypatch.setattr(compiling, "load_library", lambda *_: lambda *inputs: [torch.zeros_like(inputs[-1])])
-    assert compilation.start(pytest.fail) == "no: the compiled graph gave other scores"
+    Compilation(*loaded).start(reports.append)
+    assert [report.compiled.partition(" (")[0] for report in reports] == ["no: there is no C++ compiler"]
+
+
+@pytest.mark.parametrize("wrong_scores", [False, True])
+def test_with_broken_code_the_model_runs_as_before(tmp_path, monkeypatch, fake_compiler, wrong_scores):
+    loaded = prepared(tmp_path, 0)[1]
+    loaded.opened.compile()
+    if wrong_scores:
+        monkeypatch.setattr(private, "load_compiled", lambda *_: lambda inputs: [torch.zeros(len(inputs[-1]), 2)])
+    loaded.engine.plan = loaded.opened.tuned(compiled=True)
+    assert loaded.report.compiled.startswith("no: it gave other scores" if wrong_scores else "no: RuntimeError")
     assert_close(score(loaded, batch(3)[0])[0]["output"], trained(0)(**batch(3)[1]))
 
 
 @pytest.mark.slow
 def test_a_failed_compile_says_why(tmp_path, monkeypatch):
-    _, _loaded, compilation = prepared(tmp_path, 0)
+    loaded = prepared(tmp_path, 0)[1]
     monkeypatch.setenv("CXX", "false")
     with pytest.raises(LoadError, match=r"compiling failed: \w+"):
-        compilation.build()
+        Compilation(*loaded).finish()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_server_compiles_while_it_serves_and_a_retrained_model_reuses_the_code_with_its_own_scores(tmp_path, device):
-    path, _, compilation = prepared(tmp_path, 0, device=device)
+    path = save(tmp_path / "first.pt2", trained(0), batch(5)[1])
     flags = ["--cache-dir", str(tmp_path), "--threads", "1", "--device", device]
     with serving(path, "--compile", "--layout", "split", *flags) as server:
 
@@ -84,16 +106,17 @@ def test_a_server_compiles_while_it_serves_and_a_retrained_model_reuses_the_code
             state = server.client.get("/models").json()["models"][0]["engine"]["compiled"]
             return state != "compiling" and state
 
-        assert server.wait_for(compiled, seconds=900).startswith("for batches of 1")
+        assert server.wait_for(compiled, seconds=900).startswith(FROM_ONE_ROW)
         assert compiled()
 
-    built = compilation.path.stat().st_mtime_ns
-    retrained, loaded, _ = prepared(tmp_path, 1, device=device)
+    def libraries():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("compiled/*.so")}
+
+    built = libraries()
+    retrained, loaded = prepared(tmp_path, 1, device=device, backend="inductor")
     done = subprocess.run([*SERRATE, "compile", retrained, *flags], capture_output=True, text=True, check=True)
-    assert "Compiled: for batches of 1" in done.stdout
-    assert compilation.path.stat().st_mtime_ns == built
-    engine = loaded.eager.using(load_library(compilation.path, loaded.eager.device))
+    assert done.stdout.partition("Compiled: ")[2].startswith(FROM_ONE_ROW)
+    assert libraries() == built != {}
+    assert all("inductor" in route.stages for route in loaded.report.routes)
     for rows in (1, 2, 7, 300):
-        assert_close(
-            score(replace(loaded, eager=engine), batch(rows)[0])[0]["output"], trained(1)(**batch(rows)[1]), 1e-4
-        )
+        assert_close(score(loaded, batch(rows)[0])[0]["output"], trained(1)(**batch(rows)[1]), 1e-4)

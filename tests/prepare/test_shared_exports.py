@@ -1,5 +1,6 @@
 import pytest
 
+from serrate.ir.nodes import INPUT
 from tests.exports import assert_close, load, score
 from tests.shared import shared_export
 
@@ -28,7 +29,7 @@ def test_the_signature_is_derived_from_the_archive_alone(name):
 def test_torchrec_exports_take_the_fused_path_and_lay_out_no_kjt(name):
     model = load(shared_export(name)[0], device="cpu")
     assert model.report.path == "fused"
-    assert {feed.part for feed in model.program.feeds} <= {"dense"}
+    assert {node.meta[INPUT].part for node in model.opened.programs[0].graph.nodes if INPUT in node.meta} <= {"dense"}
     assert all(feature.pooled_once for feature in model.signature.sparse)
 
 

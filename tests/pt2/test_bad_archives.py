@@ -183,9 +183,9 @@ def test_an_imported_module_supplies_an_operator(edited, eager, tmp_path, monkey
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
     path = edited({GRAPH: lambda document: nodes(document)[1].update(target="torch.ops.own.positive.default")})
     assert "--import" in refusal(path)
-    assert_serves(path, eager, imports=["own_operators"])
+    assert_serves(path, eager, import_=("own_operators",))
     with pytest.raises(ConfigError, match="can't import 'no_such_module'"):
-        load(path, imports=["no_such_module"])
+        load(path, import_=("no_such_module",))
 
 
 def test_an_archive_without_checksums_is_served(good, eager, tmp_path):

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from tests.serving.test_follower import expect
 
 from tests import exports
 from tests.callers import traffic, wait_for_more
 from tests.server import serving
+from tests.serving.test_watcher import expect
 
 pytestmark = pytest.mark.slow
 

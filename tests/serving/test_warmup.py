@@ -1,9 +1,7 @@
-from serrate.loading.warming import warm_up
-
 from serrate.config import Settings
 from serrate.serving.model import ModelInfo
 from serrate.serving.repository import scan
-from serrate.serving.warmup import profile_batches
+from serrate.serving.warmup import profile_batches, warm_up
 from serrate.traffic.profile import add_to_file
 from tests.replay.toy import SIGNATURE, recorded
 
@@ -19,10 +17,7 @@ class Engine:
     def __init__(self):
         self.batches = []
 
-    def prepare(self, rows):
-        return rows
-
-    def run(self, rows):
+    def score(self, rows):
         self.batches.append(rows)
 
 

@@ -8,15 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from serrate.engine.sharded import fill
-from serrate.loading.shard import read_shard
-from serrate.loading.sharding import Sharding
 from torch import nn
 from typer.testing import CliRunner
 
 from serrate.cli.main import app
 from serrate.config import Settings
 from serrate.errors import ConfigError, LoadError
+from serrate.shards.backend import fill
+from serrate.shards.reading import read_shard
 from tests.exports import Model, assert_close, flat, load, save, score, starts
 from tests.shared import shared_export
 
@@ -38,7 +37,7 @@ class LocalShards:
 
 
 def sharded(path, count=3, shards=None):
-    return load(path, device="cpu", sharding=Sharding(count, shards or LocalShards()))
+    return load(path, start=shards or LocalShards(), shards=count)
 
 
 def bag_model(mode="sum", dtype=torch.float32, modulus=None, seed=0):
@@ -67,7 +66,7 @@ def archive(tmp_path_factory):
 def test_a_table_split_by_rows_gives_the_eager_scores(tmp_path, mode, dtype, modulus, tolerance):
     model, shards, rng = bag_model(mode, dtype, modulus), LocalShards(), random.Random(0)
     served = sharded(save(tmp_path / "model.pt2", model, EXAMPLE), 3, shards)
-    assert [len(shard.matrices[0]) for shard in shards.shards] == [1667, 1667, 1666]
+    assert [len(shard.matrices[0].data) for shard in shards.shards] == [1667, 1667, 1666]
     edges = [[0], [1666], [1667], [3333, 3334], [4999], [], [0, 0, 4999]]
     drawn = [[rng.randrange(10**9 if modulus else 5000) for _ in range(rng.randrange(6))] for _ in range(200)]
     for lists in (edges, drawn, [[], []], [[7]]):
@@ -143,7 +142,7 @@ def test_shards_that_answer_wrongly_are_caught_before_any_caller_is(archive):
             super().__call__(plans).shards.reverse()
             return self
 
-    with pytest.raises(LoadError, match="scores differently on shards"):
+    with pytest.raises(LoadError, match="gave other scores"):
         sharded(archive, 2, Swapped())
 
 

@@ -1,11 +1,9 @@
 """Smaller tables, tables on the host, and CUDA graphs."""
 
 import re
-from dataclasses import replace
 
 import pytest
 import torch
-from serrate.engine.eager import EagerEngine
 from torch import nn
 
 from serrate.config import TableDtype
@@ -34,18 +32,19 @@ def bag_model(mode):
 )
 def test_smaller_tables_keep_scores_close_and_say_how_close(tmp_path, dtype, mode, share, tolerance):
     model = bag_model(mode)
-    served = load(save(tmp_path / "model.pt2", model, ARGUMENTS), device="cpu", table_dtype=TableDtype(dtype))
+    served = load(save(tmp_path / "model.pt2", model, ARGUMENTS), table_dtype=TableDtype(dtype))
     assert served.report.weight_bytes == share * model.bag.weight.nbytes
     assert_close(score(served, {"inputs": {"f": LISTS}})[0]["output"], model(**ARGUMENTS), tolerance)
     (warning,) = served.report.warnings
-    assert 0 < float(re.search(r"by up to (\S+)", warning)[1]) < tolerance if tolerance else "nothing" in warning
+    most = tolerance * (5 if mode == "sum" else 1)  # it tries lists of 300 ids, whose errors add up
+    assert 0 < float(re.search(r"by up to (\S+)", warning)[1]) < most if tolerance else "nothing" in warning
 
 
 def test_a_value_that_float16_lacks_is_refused(tmp_path):
     model = bag_model("sum")
     model.bag.weight.data[7, 7] = 1e6
     with pytest.raises(LoadError, match="beyond float16's range"):
-        load(save(tmp_path / "model.pt2", model, ARGUMENTS), device="cpu", table_dtype=TableDtype.FP16)
+        load(save(tmp_path / "model.pt2", model, ARGUMENTS), table_dtype=TableDtype.FP16)
 
 
 def test_a_weight_beyond_float16_still_gets_its_score(tmp_path):
@@ -54,7 +53,7 @@ def test_a_weight_beyond_float16_still_gets_its_score(tmp_path):
 
     model = Model(forward, bag=nn.EmbeddingBag(100, 8, mode="sum"))
     arguments = ARGUMENTS | {"f_weights": torch.full((24,), 1e5)}
-    served = load(save(tmp_path / "model.pt2", model, arguments), device="cpu", table_dtype=TableDtype.FP16)
+    served = load(save(tmp_path / "model.pt2", model, arguments), table_dtype=TableDtype.FP16)
     column = {"values": flat(LISTS).tolist(), "lengths": [len(row) for row in LISTS], "weights": [1e5] * 24}
     assert_close(score(served, {"inputs": {"f": column}})[0]["output"], model(**arguments), 1e-3)
 
@@ -67,17 +66,16 @@ def assert_scores_first_case(served, truth, tolerance=1e-4):
 
 def test_weights_apply_to_int8_tables():
     path, truth = shared_export("ir_weighted_mean")
-    assert_scores_first_case(load(path, device="cpu", table_dtype=TableDtype.INT8), truth, 0.02)
+    assert_scores_first_case(load(path, table_dtype=TableDtype.INT8), truth, 0.02)
 
 
 @pytest.mark.parametrize("tables_on_host", [False, True])
 @pytest.mark.parametrize("name", ["ir_weighted_mean", "torch_embedding_bag"])
 def test_the_way_to_a_device_gives_the_same_scores_when_that_device_is_the_cpu(name, tables_on_host):
     path, truth = shared_export(name)
-    served = load(path, device="cpu")
-    engine = EagerEngine(served.program, CPU, tables_on_host)
-    engine._staging = Staging(CPU)
-    assert_scores_first_case(replace(served, eager=engine, fastest=None), truth)
+    served = load(path, backend="eager", tables_on_host=tables_on_host)
+    served.engine._staging = Staging(CPU)
+    assert_scores_first_case(served, truth)
 
 
 @pytest.mark.gpu

@@ -1,68 +1,76 @@
-import gc
 import logging
+import mmap
+from functools import partial
 
 import pytest
 import torch
-from serrate.engine.tables import Table, store
+from torch import nn
 
-from serrate.engine import tables
+from serrate.prepare import writing
+from serrate.tables.store import StoreWriter, chunks_of
+from serrate.tables.table import Table, first_rows
+from tests.exports import Model, assert_close, load, save, score
 
-
-@pytest.fixture(autouse=True)
-def _always_map(monkeypatch):
-    monkeypatch.setattr(tables, "MAP_FROM_BYTES", 0)
-
-
-def table(name, values, reads=None):
-    def chunks():
-        if reads is not None:
-            reads.append(name)
-        yield from (row.numpy().tobytes() for row in values)
-
-    return Table(name, *values.shape, values.dtype, "pooled", chunks)
+IDS = torch.tensor([3, 0, 2])
 
 
-def files(cache):
-    return list((cache / "tables").glob("*.bin"))
+def written(store):
+    memory = mmap.mmap(-1, store.size)
+    assert sum(map(memory.write, store.chunks())) == store.size
+    return memory
 
 
-def test_tables_of_one_width_and_dtype_share_a_matrix(tmp_path):
+def trained(seed):
+    torch.manual_seed(seed)
+    return Model(lambda m, item: m.table(item), table=nn.Embedding(4, 2))
+
+
+def assert_scores_as(served, model):
+    assert_close(score(served, {"inputs": {"item": IDS.tolist()}})[0]["output"], model(IDS))
+
+
+@pytest.fixture
+def archive(tmp_path):
+    return save(tmp_path / "model.pt2", trained(0), {"item": IDS})
+
+
+def test_tables_of_one_width_and_dtype_share_a_matrix():
     values = {"a": torch.rand(3, 2), "wide": torch.rand(2, 5), "b": torch.rand(4, 2), "half": torch.rand(3, 2).half()}
-    places = store([table(*pair) for pair in values.items()], "v1", tmp_path)
-    assert all(torch.equal(places[name].table, values[name]) for name in values)
-    assert places["a"].matrix is places["b"].matrix
-    assert (len(places["a"].matrix.data), places["b"].first_row) == (7, 3)
+    tables = {name: Table(name, *own.shape, str(own.dtype).removeprefix("torch.")) for name, own in values.items()}
+    assert first_rows(tables.values()) == {"a": 0, "wide": 0, "b": 3, "half": 0}
+
+    store = StoreWriter()
+    before = store.add(values["half"])
+    whole, (_, b) = store.add_matrix([(tables[n], torch.float32, partial(chunks_of, values[n])) for n in "ab"])
+    memory = written(store)
+    assert torch.equal(whole.view(memory), torch.cat([values["a"], values["b"]]))
+    assert torch.equal(b.view(memory), values["b"])
+    assert torch.equal(before.view(memory), values["half"])
 
 
-def test_a_second_load_maps_the_first_ones_file_and_reads_nothing(tmp_path):
-    values, reads = torch.rand(3, 2), []
-    store([table("a", values, reads)], "v1", tmp_path)["a"].table.zero_()  # a write stays in its process
-    assert torch.equal(store([table("a", values, reads)], "v1", tmp_path)["a"].table, values)
-    assert reads == ["a"]
+def test_a_table_is_packed_from_chunks_that_end_within_a_row():
+    values, store = torch.rand(5, 3), StoreWriter()
+    data = values.numpy().tobytes()
+    chunks = [data[at : at + 7] for at in range(0, len(data), 7)]
+    whole, _ = store.add_matrix([(Table("a", 5, 3, "float32", "fp16"), torch.float32, lambda: chunks)])
+    assert torch.equal(whole.view(written(store)), values.half())
 
 
-def test_a_new_version_gets_its_own_values_and_clears_only_files_that_nobody_maps(tmp_path):
-    held = store([table("a", torch.full((3, 2), 1.0))], "v1", tmp_path)
-    store([table("a", torch.full((3, 2), 2.0))], "v2", tmp_path)
-    gc.collect()
-    newest = store([table("a", torch.full((3, 2), 3.0))], "v3", tmp_path)
-    assert len(files(tmp_path)) == 2
-    assert (held["a"].table.mean(), newest["a"].table.mean()) == (1, 3)
+def test_a_second_load_maps_the_first_ones_file_and_reads_no_table(archive, tmp_path, monkeypatch):
+    first = load(archive, cache_dir=tmp_path)
+    first.opened.programs[0].weights["table.weight"].zero_()  # a write stays in its process
+    monkeypatch.delattr(writing, "open_archive")
+    assert_scores_as(load(archive, cache_dir=tmp_path), trained(0))
 
 
-def test_a_failed_write_leaves_no_file(tmp_path):
-    def chunks():
-        yield bytes(8)
-        raise EOFError
-
-    with pytest.raises(EOFError):
-        store([Table("a", 3, 2, torch.float32, "pooled", chunks)], "v1", tmp_path)
-    assert [path.name for path in (tmp_path / "tables").iterdir()] == ["lock"]
+def test_a_new_version_at_the_same_path_gets_its_own_values(archive, tmp_path):
+    old = load(archive, cache_dir=tmp_path)
+    new = load(save(archive, trained(1), {"item": IDS}), cache_dir=tmp_path)
+    assert_scores_as(old, trained(0))
+    assert_scores_as(new, trained(1))
 
 
-def test_without_a_writable_cache_the_tables_stay_in_memory(tmp_path, caplog):
-    (tmp_path / "file").touch()
-    values = torch.rand(3, 2)
+def test_without_a_writable_cache_the_tables_stay_in_memory(archive, caplog):
     with caplog.at_level(logging.WARNING):
-        assert torch.equal(store([table("a", values)], "v1", tmp_path / "file")["a"].table, values)
+        assert_scores_as(load(archive, cache_dir=archive), trained(0))
     assert "keeps its own copy" in caplog.text
