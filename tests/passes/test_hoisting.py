@@ -8,7 +8,8 @@ from tests.exports import Model, assert_close, flat, loaded, score, starts
 
 
 def forward(m, age, history_values, history_offsets, item_values, item_offsets):
-    history, item = m.bag(history_values, history_offsets), m.bag(item_values, item_offsets)
+    pooled = torch.cat([m.bag(history_values, history_offsets), m.bag(item_values, item_offsets)], 1)
+    history, item = pooled.split(4, 1)  # as TorchRec's collections do
     user = m.user(torch.cat([history, age], 1)).view(age.shape[0], 2, 2)
     return {"score": m.head(user.flatten(1) * item), "user": user}
 

@@ -5,6 +5,7 @@ A graph joins a result per feature, splits that by key and joins it again. All o
 
 import operator
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -24,11 +25,20 @@ _COLUMN_BITS = 32
 
 
 def group_lookups(program: Program) -> Program:
+    return _regrouped(program, _kind)
+
+
+def separate_lookups(program: Program) -> Program:
+    """Each layer then reads the lookups that it needs, and no join of them all, so it depends on no other features."""
+    return _regrouped(program, lambda spec: spec)
+
+
+def _regrouped(program: Program, kind_of_lookup: Callable[[Lookup], Any]) -> Program:
     draft = Draft(program)
     groups: dict[Any, dict[Lookup, list[fx.Node]]] = defaultdict(lambda: defaultdict(list))
     for node in (node for node in calls(draft.graph) if node.target is lookup):
         (spec,), turn = group_of(node).lookups, 0
-        kind = _kind(spec), group_of(node).per_request
+        kind = kind_of_lookup(spec), group_of(node).per_request
         while spec.reads_lists and spec not in groups[kind, turn] and _has_feature(groups[kind, turn], spec):
             turn += 1  # a group pools each bag once, so a second table for the same feature needs another
         groups[kind, turn][spec].append(node)
@@ -129,7 +139,8 @@ class _ColumnPicks:
     def _gathered(self, before: fx.Node, codes: Tensor) -> fx.Node:
         numbers, columns = codes >> _COLUMN_BITS, codes & (1 << _COLUMN_BITS) - 1
         starts = [0, *((codes.diff() != 1).nonzero().flatten() + 1).tolist()]
-        if len(starts) <= _MOST_SPANS_JOINED:
+        used, places = numbers.unique(return_inverse=True)
+        if len(starts) <= max(_MOST_SPANS_JOINED, len(used)):
             spans = []
             for start, end in zip(starts, [*starts[1:], len(codes)], strict=True):
                 source, width = self._sources[numbers[start]]
@@ -138,7 +149,6 @@ class _ColumnPicks:
                     source if end - start == width else call_before(before, aten.narrow.default, source, *part)
                 )
             return spans[0] if len(spans) == 1 else call_before(before, aten.cat.default, spans, 1)
-        used, places = numbers.unique(return_inverse=True)
         sources, widths = zip(*(self._sources[number] for number in used), strict=True)
         whole = sources[0] if len(sources) == 1 else call_before(before, aten.cat.default, list(sources), 1)
         index = columns + torch.tensor(list(accumulate(widths, initial=0)))[places]

@@ -6,7 +6,7 @@ from serrate.config import Batching
 from serrate.ir.program import Program
 from serrate.passes.checking import Reference
 from serrate.passes.driver import Driver, Observer
-from serrate.passes.grouping import group_lookups
+from serrate.passes.grouping import group_lookups, separate_lookups
 from serrate.passes.guards import guard_indices
 from serrate.passes.hoisting import hoist, sets_worth_sharing
 from serrate.passes.interface import final_signature
@@ -49,6 +49,7 @@ def optimise(program: Program, batching: Batching, format: Format, observe: Obse
     signature = final_signature(program, independent, not mixing, driver.tolerance)
     programs = [driver.apply(group_lookups, program)]
     if not mixing and signature.shapes.min_rows == 1 and not signature.shapes.id_counts:
+        program = driver.apply(separate_lookups, program)
         hoisted = [driver.apply(hoist, program, shared) for shared in sets_worth_sharing(program)]
         programs += [driver.apply(group_lookups, each) for each in hoisted if each.shared]
         programs[0] = programs[0].noting(*(each.notes[-1] for each in hoisted if not each.shared))
