@@ -9,11 +9,11 @@ import torch
 from torch import fx
 
 from serrate.ir.lookup import Lookup, LookupGroup, Source, lookup
-from serrate.ir.nodes import WEIGHT, argument, aten, call_before, calls, packet, place_of
-from serrate.ir.operators import guard
+from serrate.ir.nodes import WEIGHT, argument, aten, call_before, calls, nodes_in, packet, place_of
+from serrate.ir.operators import guard, key_values
 from serrate.ir.program import Draft, Program
 from serrate.ir.traits import MOVES, Kind, kind_of
-from serrate.ir.values import CONSTANT, MIXED, ROW
+from serrate.ir.values import CONSTANT, ROW
 from serrate.passes.analysis.analyse import first_columns
 from serrate.passes.analysis.facts import constant_of, facts
 from serrate.passes.analysis.lists import PADDINGS
@@ -115,13 +115,44 @@ def _sources(ids: fx.Node, program: Program) -> tuple[Source, ...]:
             feature = bisect_right(firsts, column) - 1
             sources.append(Source(feature, column - firsts[feature], offset, modulus))
         return tuple(sources)
-    if not index.features and index.axis != MIXED:
-        raise NotFused("its ids are the same for every request")
-    while ids.all_input_nodes and (kind_of(ids) in (*MOVES, Kind.CAST) or ids.target is guard):
-        ids = ids.all_input_nodes[0]
+    raise NotFused(_why_unknown(ids))
+
+
+def _why_unknown(ids: fx.Node) -> str:
+    """Goes back from ids that are no feature's own, to the operator at which they ceased to be."""
+    if _same_for_all(ids):
+        return "its ids are the same for every request"
+    if _holds_ids(ids):
+        return "its ids may lie outside the table, whatever the request's are"
     if ids.op == "placeholder":
-        raise NotFused("its ids are a feature's, but are cast, padded or mixed with others on the way")
-    raise NotFused(f"its ids are computed by {place_of(ids)}")
+        return "its ids are not a feature's own: they are lengths, offsets or truth values, or are written in place"
+    if not (sources := _moved_from(ids)):
+        return f"its ids are computed by {place_of(ids)}"
+    unknown = [each for each in sources if ids.target is guard or not (_holds_ids(each) or _same_for_all(each))]
+    if unknown:
+        return _why_unknown(unknown[0])
+    return f"its ids are a feature's, but are cast, cut or joined with others by {place_of(ids)}"
+
+
+def _moved_from(node: fx.Node) -> list[fx.Node]:
+    """The nodes whose entries it holds. Empty where it computes them, or where the request says which it takes."""
+    steered = kind_of(node) is Kind.GATHER and not all(map(_same_for_all, nodes_in(node.args[1:])))
+    moves = kind_of(node) in (*MOVES, Kind.CAST) or node.target in (guard, key_values)
+    return nodes_in(node.args[:1]) if moves and not steered else []
+
+
+def _same_for_all(node: fx.Node) -> bool:
+    if facts(node).axis == CONSTANT or (facts(node).axis.batched and not facts(node).features):
+        return True
+    return bool(sources := _moved_from(node)) and all(map(_same_for_all, sources))
+
+
+def _holds_ids(node: fx.Node) -> bool:
+    known = facts(node)
+    if known.parts:
+        return any(part.streams or part.cells for part in known.parts)
+    listed = bool(known.streams) and all(stream and stream.holds == "ids" for stream in known.streams)
+    return listed or bool(known.cells and known.cells.columns.all())
 
 
 def _weighted(spec: Lookup, weights: fx.Node) -> Lookup:
