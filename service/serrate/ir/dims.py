@@ -5,7 +5,7 @@ dimension that the operator works along, as a softmax does.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from torch import fx
@@ -13,6 +13,7 @@ from torch import fx
 from serrate.ir.nodes import argument, nodes_in, value
 
 Labels: TypeAlias = Sequence[Hashable]
+END = 2**63 - 1  # how export writes a slice with no end
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ def rank(operand: Any) -> int:
 
 
 def _right(operand: Any, labels: Labels) -> tuple[Any, Labels]:
-    """Aligned as broadcasting aligns it."""
-    return operand, labels[len(labels) - rank(operand) :]
+    """Aligned as broadcasting aligns it. The operator works along any dimensions that are left over."""
+    return operand, [*[None] * rank(operand), *labels][len(labels) :]
 
 
 def _except(count: int, dims: Iterable[int]) -> list[int | None]:
@@ -75,6 +76,12 @@ def along(name: str, operands: int = 1) -> Rule:
     return rule
 
 
+def slices(node: fx.Node, count: int) -> Dims | None:
+    """`x[:, None]` begins with a slice that takes everything."""
+    whole = not argument(node, "start") and argument(node, "end") in (None, END) and argument(node, "step") == 1
+    return cast(node, count) if whole else along("dim")(node, count)
+
+
 def along_last(dims: Callable[[fx.Node], int]) -> Rule:
     def rule(node: fx.Node, _: int) -> Dims:
         labels = _except(rank(node.args[0]), range(-dims(node), 0))
@@ -83,10 +90,12 @@ def along_last(dims: Callable[[fx.Node], int]) -> Rule:
     return rule
 
 
-def reduces(operands: int = 1) -> Rule:
+def reduces(operands: int = 1, dim: int | None = None) -> Rule:
+    """Along `dim`, or else along the dimensions in the argument of that name."""
+
     def rule(node: fx.Node, count: int) -> Dims:
         given = node.args[:operands]
-        labels = _except(before := max(map(rank, given)), _listed(argument(node, "dim"), before))
+        labels = _except(before := max(map(rank, given)), _listed(dim or argument(node, "dim"), before))
         kept = labels if count == before else [label for label in labels if label is not None]
         return Dims([_right(operand, labels) for operand in given], kept)
 
@@ -196,8 +205,8 @@ def multiplies(node: fx.Node, count: int) -> Dims:
 
 def linear(operands: int) -> Rule:
     def rule(node: fx.Node, count: int) -> Dims:
-        labels = _except(count, [-1])
-        return Dims([_right(operand, labels) for operand in node.args[:operands]], labels)
+        labels = _except(rank(node.args[0]), [-1])  # a vector of weights leaves no last dimension
+        return Dims([_right(operand, labels) for operand in node.args[:operands]], labels[:count])
 
     return rule
 
@@ -252,7 +261,7 @@ def gathers(node: fx.Node, count: int) -> Dims:
 
 
 def takes_along(node: fx.Node, count: int) -> Dims | None:
-    return None if argument(node, "dim") is None else gathers(node, count)
+    return None if argument(node, "dim") is None else replace(gathers(node, count), broadcasts=True)
 
 
 def scatters(node: fx.Node, count: int) -> Dims:

@@ -51,14 +51,19 @@ _ELEMENTWISE = """
     nan_to_num lerp not_equal greater greater_equal less less_equal arctan arctan2 float_power heaviside
     relu6 leaky_relu gelu elu selu celu silu mish softplus hardtanh hardswish hardsigmoid hardshrink softshrink
     threshold log_sigmoid special_expit special_logit special_erf special_log1p special_expm1 logit
+    special_erfc special_erfinv special_exp2 special_ndtr special_xlogy arcsin arccos arcsinh arccosh arctanh
+    complex polar real imag conj _conj resolve_conj broadcast_tensors
+    mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits
 """
 _REDUCTIONS = """
     sum nansum mean nanmean prod any all amax amin aminmax max min argmax argmin median nanmedian mode kthvalue std var
     std_mean var_mean norm linalg_norm linalg_vector_norm frobenius_norm logsumexp count_nonzero
+    linalg_matrix_norm quantile.scalar nanquantile.scalar
 """
 _SCANS = """
     softmax _softmax _safe_softmax log_softmax _log_softmax special_softmax cumsum cumprod cummax cummin logcumsumexp
-    sort argsort topk glu fft_rfft fft_irfft fft_fft fft_ifft
+    sort argsort topk glu fft_rfft fft_irfft fft_fft fft_ifft fft_rfft2 fft_irfft2 fft_fft2 fft_ifft2
+    special_log_softmax
 """
 _ATEN: list[tuple[str, Kind, Rule | None]] = [
     ("to _to_copy type_as clone contiguous alias detach lift_fresh_copy", Kind.CAST, dims.cast),
@@ -70,7 +75,8 @@ _ATEN: list[tuple[str, Kind, Rule | None]] = [
     ("movedim moveaxis", Kind.PERMUTE, dims.permutes(dims.moved)),
     ("expand broadcast_to repeat tile", Kind.EXPAND, None),
     ("expand_as", Kind.EXPAND, dims.pointwise),
-    ("slice narrow split split_with_sizes unsafe_split tensor_split chunk unsafe_chunk", Kind.SLICE, dims.along("dim")),
+    ("slice", Kind.SLICE, dims.slices),
+    ("narrow split split_with_sizes unsafe_split tensor_split chunk unsafe_chunk", Kind.SLICE, dims.along("dim")),
     ("select unbind", Kind.SLICE, dims.reduces()),
     ("cat concat concatenate", Kind.JOIN, dims.along("dim")),
     ("stack", Kind.JOIN, dims.stacks),
@@ -85,6 +91,8 @@ _ATEN: list[tuple[str, Kind, Rule | None]] = [
     (_ELEMENTWISE, Kind.COMPUTE, dims.pointwise),
     (_REDUCTIONS, Kind.COMPUTE, dims.reduces()),
     ("cosine_similarity linalg_vecdot", Kind.COMPUTE, dims.reduces(operands=2)),
+    ("pairwise_distance", Kind.COMPUTE, dims.reduces(operands=2, dim=-1)),
+    ("view_as_complex", Kind.COMPUTE, dims.reduces(dim=-1)),
     (_SCANS, Kind.COMPUTE, dims.along("dim")),
     ("diff", Kind.COMPUTE, dims.along("dim", operands=5)),
     ("slice_scatter", Kind.COMPUTE, dims.along("dim", operands=2)),
@@ -92,22 +100,26 @@ _ATEN: list[tuple[str, Kind, Rule | None]] = [
     ("pad constant_pad_nd", Kind.COMPUTE, dims.pads),
     ("tril triu max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d", Kind.COMPUTE, _last(2)),
     ("max_pool1d avg_pool1d adaptive_avg_pool1d adaptive_max_pool1d", Kind.COMPUTE, _last(1)),
+    ("max_pool1d_with_indices", Kind.COMPUTE, _last(1)),
+    ("max_pool2d_with_indices", Kind.COMPUTE, _last(2)),
     (
         "layer_norm native_layer_norm rms_norm",
         Kind.COMPUTE,
         dims.along_last(lambda node: len(argument(node, "normalized_shape"))),
     ),
-    ("group_norm instance_norm", Kind.COMPUTE, dims.leading()),
+    ("group_norm native_group_norm instance_norm hstack column_stack", Kind.COMPUTE, dims.leading()),
+    ("upsample_nearest1d upsample_linear1d upsample_nearest2d upsample_bilinear2d", Kind.COMPUTE, dims.leading()),
     ("batch_norm _native_batch_norm_legit_no_training prelu", Kind.COMPUTE, dims.by_channel),
     ("embedding", Kind.COMPUTE, dims.appends("indices")),
     ("take", Kind.COMPUTE, dims.appends("index")),
-    ("one_hot bucketize", Kind.COMPUTE, dims.appends("self")),
+    ("one_hot bucketize view_as_real", Kind.COMPUTE, dims.appends("self")),
     ("isin", Kind.COMPUTE, dims.appends("elements")),
     ("searchsorted", Kind.COMPUTE, dims.searches),
     ("scatter scatter_add scatter_reduce", Kind.COMPUTE, dims.scatters),
     ("index_add index_copy index_fill index_reduce", Kind.COMPUTE, dims.updates),
     ("index_put _unsafe_index_put", Kind.COMPUTE, dims.puts),
     ("repeat_interleave segment_reduce arange item _local_scalar_dense scalar_tensor", Kind.COMPUTE, None),
+    ("where.default nonzero_numpy", Kind.COMPUTE, None),
     ("outer", Kind.COMPUTE, dims.outer),
     ("matmul mm bmm mv dot addmm addmv baddbmm", Kind.PRODUCT, dims.multiplies),
     ("linear", Kind.PRODUCT, dims.linear(1)),

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import fx
 
+from serrate.ir.dims import END
 from serrate.ir.nodes import DTYPE, RANK, argument, aten, call_before, calls, nodes_in, packet
 from serrate.ir.private import parameters, returns_view, writes_in_place
 from serrate.ir.program import Draft, Program
 from serrate.ir.traits import Kind, kind_of
 
 _MAY_COPY = (aten.reshape, aten.reshape_as, aten.flatten, aten.ravel, aten.contiguous)  # as the strides decide
+_ONLY_RESHAPE = (aten.squeeze_, aten.unsqueeze_, aten.transpose_, aten.t_)  # in place, but they write no entry
 
 
 class Views:
@@ -58,6 +60,10 @@ def _remove(graph: fx.Graph, write: fx.Node) -> bool:
     order = {node: at for at, node in enumerate(graph.nodes)}
     path = views.path(write)[1:]
     written, root = path[0], path[-1]
+    if packet(write) in _ONLY_RESHAPE:
+        write.target = pure
+        written.replace_all_uses_with(write, lambda user: order[user] > order[write])
+        return True
     stale = [n for n in graph.nodes if order[n] < order[write] and views.root(n) is root]
     read_later = [n for n in stale if any(order[user] > order[write] for user in n.users)]
 
@@ -96,7 +102,7 @@ def _written_back(before: fx.Node, view: fx.Node, base: fx.Node, changed: fx.Nod
     target = packet(view)
     if target is aten.slice:
         rest = [argument(view, name) for name in ("dim", "start", "end", "step")]
-        whole = not rest[1] and rest[2] in (None, 2**63 - 1) and rest[3] == 1
+        whole = not rest[1] and rest[2] in (None, END) and rest[3] == 1
         return changed if whole else call_before(before, aten.slice_scatter.default, base, changed, *rest)
     if target is aten.select:
         return call_before(before, aten.select_scatter.default, base, changed, *args[1:])
@@ -117,7 +123,9 @@ def _written_back(before: fx.Node, view: fx.Node, base: fx.Node, changed: fx.Nod
 def _out_of_place(target: Any) -> Any:
     """`aten.add.Tensor` for `aten.add_.Tensor`. None where there is no such twin."""
     name, _, overload = target.__name__.partition(".")
-    if target.namespace != "aten" or torch.Tag.inplace_view in target.tags:
+    if target.namespace != "aten" or (
+        torch.Tag.inplace_view in target.tags and target.overloadpacket not in _ONLY_RESHAPE
+    ):
         return None
     twin = getattr(aten, f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_"), None)
     names = (f"Tensor_{overload}", overload)  # `pow_.Scalar` is `pow.Tensor_Scalar`

@@ -16,14 +16,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor, fx
 
-from serrate.ir import operators
+from serrate.ir import dims, operators
 from serrate.ir.inputs import InputSpec
 from serrate.ir.interpreter import trace
 from serrate.ir.lookup import group_of, lookup
 from serrate.ir.nodes import EFFECT, INPUT, VALUE, WEIGHT, argument, nodes_in
 from serrate.ir.private import writes_in_place
 from serrate.ir.program import Program, copy_of
-from serrate.ir.traits import MOVES, Kind, Trait, trait_of
+from serrate.ir.traits import MOVES, Kind, Trait, kind_of, trait_of
 from serrate.ir.values import CONSTANT, MIXED, ROW, Axis
 from serrate.passes.analysis.axes import Axes, shape_arguments
 from serrate.passes.analysis.facts import Cells, Facts, Layout, Run, Stream, facts, size_of
@@ -31,7 +31,7 @@ from serrate.passes.analysis.layouts import Layouts, Unknown
 from serrate.passes.analysis.lists import ListRules
 from serrate.passes.analysis.numbers import number
 from serrate.passes.analysis.origins import INDEX_DTYPES, with_origin
-from serrate.passes.analysis.sizes import ROWS, ZERO, Batches, Size
+from serrate.passes.analysis.sizes import ONE, ROWS, ZERO, Batches, Size
 from serrate.rows import Rows
 from serrate.signature import Signature
 
@@ -87,12 +87,13 @@ class _Analysis:
             return _described(Facts(CONSTANT), result)
         found = self._operator(node, result)
         reads = [] if found.size and not found.size.lists else sources
+        place = found == Facts(MIXED) and _computes_a_place(node, result)
         found = _described(
-            found,
+            replace(found, place=place),
             result,
             features=frozenset().union(*(source.features for source in reads)),
             per_request=node.target is not operators.spread and any(source.per_request for source in sources),
-            mixed_by=next(filter(None, (source.mixed_by for source in sources)), node),
+            mixed_by=_to_blame(node),
         )
         return with_origin(node, found, results)
 
@@ -169,11 +170,15 @@ class _Analysis:
         if masked := axes.masked(node):
             return masked
         if trait.dims:
-            if (dims := trait.dims(node, results[0].dim())) is None or at >= len(dims.results or results):
+            if (rule := trait.dims(node, results[0].dim())) is None or at >= len(rule.results or results):
                 return MIXED
-            axis = axes.by_labels(dims, dims.results[at] if dims.results else dims.result, shape)
-            explained += nodes_in([operand for operand, _ in dims.operands])
-            if node.target is operators.guard and axes is self._numbered and size_of(node.args[1]) == ROWS:
+            axis = axes.by_labels(rule, rule.results[at] if rule.results else rule.result, shape)
+            explained += nodes_in([operand for operand, _ in rule.operands])
+            if (
+                node.target is operators.guard
+                and axes is self._numbered
+                and size_of(node.args[1]) in (ROWS, ROWS + ONE)
+            ):
                 explained = node.all_input_nodes
         elif trait.kind is Kind.FACTORY:
             sizes = argument(node, "size")
@@ -184,6 +189,24 @@ class _Analysis:
             return MIXED
         others = Counter(nodes_in((node.args, node.kwargs))) - Counter(explained)  # one node may be in two places
         return axis if all(facts(other).axis == CONSTANT for other in others) else MIXED
+
+
+def _computes_a_place(node: fx.Node, result: Any) -> bool:
+    trait = trait_of(node.target)
+    if not trait or not isinstance(result, Tensor) or _dtype_of(result) not in INDEX_DTYPES:
+        return False
+    sources = [facts(source) for source in node.all_input_nodes[: 1 if node.target is operators.guard else None]]
+    arithmetic = trait.dims in (dims.pointwise, dims.cast, dims.slices) or trait.kind in (Kind.RESHAPE, Kind.EXPAND)
+    counted = any(each.place or each.row_numbers or (each.layout and each.axis == MIXED) for each in sources)
+    return arithmetic and counted and not any(each.mixed_by for each in sources)
+
+
+def _to_blame(node: fx.Node) -> fx.Node:
+    """The first node that mixed rows, unless this one reads by a place in the batch, and so may read any row."""
+    sources = [facts(source) for source in node.all_input_nodes]
+    if kind_of(node) is Kind.GATHER and any(source.place for source in sources[1:]):
+        return node
+    return next(filter(None, (source.mixed_by for source in sources)), node)
 
 
 def _of_layout(layout: Layout, rank: int) -> Facts:
@@ -205,7 +228,7 @@ def _described(found: Facts, result: Any, **common: Any) -> Facts:
     if found.axis == CONSTANT:
         size = Size(result) if type(result) is int else None
         found = Facts(CONSTANT, constant=result, size=size, parts=found.parts)
-    if found.axis != MIXED or found.layout or found.size or found.row_numbers:
+    if found.axis != MIXED or found.layout or found.size or found.row_numbers or found.place:
         found = replace(found, mixed_by=None)
     if isinstance(result, list | tuple):
         rest = [Facts(CONSTANT if found.axis == CONSTANT and not found.parts else MIXED)] * len(result)

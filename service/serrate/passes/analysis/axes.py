@@ -1,7 +1,7 @@
 """The axis of an operator's result, from those of its operands."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ class Axes:
 
     def __init__(self, batches: Batches, numbers: bool = False) -> None:
         self._batches, self._numbers = batches, numbers
+        self._firsts: dict[str, str] = {}  # from a call to the name of the first node that makes it
 
     def of(self, operand: Any) -> Axis:
         if not isinstance(operand, fx.Node):
@@ -35,7 +36,7 @@ class Axes:
         for dim, index in dims.indexed.items():
             if found := self._by_row_number(dims, dim, index, shape):
                 return found
-        axis, label, extent = self._aligned(dims.operands, dims.broadcasts, self.of)
+        axis, label, extent = self._aligned([(*each, self.of(each[0])) for each in dims.operands], dims.broadcasts)
         if not axis.batched:
             return axis
         return axis.at(result.index(label)) if label in result and shape[result.index(label)] == extent else MIXED
@@ -65,6 +66,8 @@ class Axes:
     def reshaped(self, node: fx.Node, shape: Shape) -> Axis:
         """The entries keep their flat order, so the rows must come to lie within one dimension."""
         axis, old = self.of(node.args[0]), facts(node.all_input_nodes[0]).shape
+        if axis.mask and packet(node) is aten.unsqueeze:  # the example may have too few entries to tell by
+            return axis.at(axis.dim + (argument(node, "dim") % len(shape) <= axis.dim))
         if not axis.batched or not math.prod(old):
             return MIXED
         count = old[axis.dim] // (axis.outer * axis.inner)
@@ -108,22 +111,29 @@ class Axes:
         if packet(node) not in (aten.index, aten.index_put) or len(masks := argument(node, "indices")) != 1:
             return None
         axis, source, values = self.of(masks[0]), node.all_input_nodes[0], argument(node, "values")
-        if facts(masks[0]).dtype != "bool" or rank(masks[0]) != 1 or not axis.batched or axis.mask:
+        if facts(masks[0]).dtype != "bool" or not (picked := self.picked_by(masks[0])):
             return None
-        picked = replace(axis, mask=masks[0].name)
         if self.of(source) != axis and not self.same_in_every_row(source, axis):
             return MIXED
         if values is None:
             return picked
-        as_wide = rank(values) == rank(source)
+        as_wide = rank(values) > rank(source) - rank(masks[0])
         return axis if (self.of(values) == picked if as_wide else self.of(values) == CONSTANT) else MIXED
 
-    def _aligned(
-        self, operands: Sequence[tuple[Any, Labels]], broadcasts: bool, axis_of: Callable[[Any], Axis]
-    ) -> tuple[Axis, Hashable, int]:
+    def picked_by(self, mask: fx.Node) -> Axis | None:
+        """Of a vector with an entry for each place where the mask is set."""
+        axis = self.of(mask)
+        return replace(axis, dim=0, mask=self._name_of(mask)) if axis.batched and not axis.mask else None
+
+    def _name_of(self, mask: fx.Node) -> str:
+        """One name for equal masks, since `y[gate == 1] = f(x[gate == 1])` computes its mask twice."""
+        if mask.op != "call_function":
+            return mask.name
+        return self._firsts.setdefault(str((mask.target, mask.args, mask.kwargs)), mask.name)
+
+    def _aligned(self, operands: Sequence[tuple[Any, Labels, Axis]], broadcasts: bool) -> tuple[Axis, Hashable, int]:
         """The operands' common axis, with the label that it lies along and its size there."""
-        nodes = [(operand, labels) for operand, labels in operands if isinstance(operand, fx.Node)]
-        varying = [(node, labels, axis) for node, labels in nodes if (axis := axis_of(node)).kind != "constant"]
+        varying = [(node, labels, axis) for node, labels, axis in operands if axis.kind != "constant"]
         if not varying or any(not axis.batched for *_, axis in varying):
             return MIXED if varying else CONSTANT, None, 0
         first, labels, common = varying[0]
@@ -134,8 +144,8 @@ class Axes:
             for axis in axes if any(each.kind == "row" for each in axes) else ():
                 self._batches.require_one_per_row(axis)
             return MIXED, None, 0
-        for node, labels in nodes:
-            for dim in (dim for dim, own in enumerate(labels) if own == label and axis_of(node).kind == "constant"):
+        for node, labels, axis in operands:
+            for dim in (dim for dim, own in enumerate(labels) if own == label and axis.kind == "constant"):
                 if not (broadcasts and facts(node).shape[dim] == 1) and not self.same_in_every_row(
                     node, common.at(dim)
                 ):
@@ -144,13 +154,16 @@ class Axes:
 
     def _by_row_number(self, dims: Dims, dim: int, index: fx.Node, shape: Shape) -> Axis | None:
         """`x[arange(rows), i]` reads each row's own entries, and `x.index_add(0, owners, y)` writes them."""
-        (source, _), *others = dims.operands
+        (source, own), *others = dims.operands
         numbers = self.row_numbers(index)
         by_row = self.of(source) == ROW.at(dim) or self.same_in_every_row(source, ROW.at(dim))
         if not numbers or numbers[1] != 1 or not by_row:
             return None
-        axis, label, extent = self._aligned(others, dims.broadcasts, lambda n: numbers[0] if n is index else self.of(n))
-        if not axis.batched or label not in (dims.picked or dims.result):
+        # Anywhere else they are plain numbers: `x[rows, rows]` reads a column that depends on the row's place.
+        at = next((at for at, (operand, _) in enumerate(others) if operand is index), None)
+        operands = [(*each, numbers[0] if place == at else self.of(each[0])) for place, each in enumerate(others)]
+        axis, label, extent = self._aligned(operands, dims.broadcasts)
+        if not axis.batched or label in own or label not in (dims.picked or dims.result):
             return MIXED
         if dims.picked is not None:
             return ROW.at(dim)

@@ -66,8 +66,10 @@ class Facts(Value):
     """Its `streams` or `cells` have passed a cast that large ids would not survive."""
     bounds: tuple[int, int] | None = None
     """The least and the greatest that an integer entry can be."""
+    place: bool = False
+    """It is a place in the batch, computed from row numbers or offsets. What reads by it is what mixes the rows."""
     mixed_by: fx.Node | None = None
-    """The first node that made the value mixed."""
+    """The node to blame where the value is mixed."""
 
 
 def facts(node: fx.Node) -> Facts:

@@ -13,13 +13,12 @@ import torch
 from torch import fx
 
 from serrate.ir import jagged, operators
-from serrate.ir.dims import rank
+from serrate.ir.dims import END, rank
 from serrate.ir.nodes import argument, aten, packet
 from serrate.ir.traits import Kind, kind_of
 from serrate.passes.analysis.facts import Layout, Line, Run, constant_of, facts, size_of
 from serrate.passes.analysis.sizes import ONE, ROWS, ZERO, Batches, Size, total
 
-END = 2**63 - 1  # how export writes a slice with no end
 _MOST_CONSTANTS = 4096
 
 

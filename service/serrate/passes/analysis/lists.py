@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import fx
 
 from serrate.ir import jagged, operators
@@ -53,7 +54,7 @@ class ListRules:
             forms = ("offsets", "starts") if target is jagged.offsets_range else ("lengths",)
             lists = self._lists(args[0], *forms)
             self._require(self._counts(argument(node, "range_size"), lists) and not argument(node, "shape"))
-            return replace(self._by_id(lists), streams=tuple(Stream(at, "positions") for at in lists))
+            return self._positions_in(lists)
         if target is jagged.segment_sum_csr and args[0] == 1:
             return Facts(_rows_of(self._lists(args[1], values=args[2])))
         if target is aten.segment_reduce and not argument(node, "axis"):
@@ -63,6 +64,10 @@ class ListRules:
             return self._repeated(node)
         if target is aten.arange:
             return self._counted(node)
+        if node.target in (aten.where.default, aten.nonzero_numpy.default):
+            return self._places(args[0])
+        if node.target is aten.sub.Tensor and argument(node, "alpha") == 1:
+            return self._positions(*args)
         raise Unknown
 
     def _lists(self, node: Any, *forms: str, values: fx.Node | None = None) -> tuple[int, ...]:
@@ -87,6 +92,9 @@ class ListRules:
 
     def _by_id(self, lists: tuple[int, ...]) -> Facts:
         return Facts(self._batches.axis_of(lists))
+
+    def _positions_in(self, lists: tuple[int, ...]) -> Facts:
+        return replace(self._by_id(lists), streams=tuple(Stream(at, "positions") for at in lists))
 
     def _with_offsets(self, lists: tuple[int, ...], offsets: list[fx.Node]) -> list[Facts]:
         return [self._by_id(lists), Facts(MIXED, parts=(facts(offsets[0]),))]
@@ -201,7 +209,9 @@ class ListRules:
         self._require(dim is not None or rank(source) == 1)
         numbers, dim = self._axes.row_numbers(source), (dim or 0) % rank(source)
         axis, times = numbers[0] if numbers else facts(source).axis, constant_of(repeats)
-        if times is None:
+        if axis == CONSTANT and size_of(repeats) == ROWS and not argument(node, "output_size"):
+            axis = Axis("row", dim, outer=facts(source).shape[dim])
+        elif times is None:
             lists = self._lists(repeats, "lengths")
             self._require(axis == _rows_of(lists).at(dim) and self._counts(argument(node, "output_size"), lists))
             axis = self._batches.axis_of(lists).at(dim)
@@ -212,9 +222,38 @@ class ListRules:
 
     def _counted(self, node: fx.Node) -> Facts:
         step = constant_of(argument(node, "step") or 1)
-        self._require(type(step) is int and step > 0 and constant_of(argument(node, "start") or 0) == 0)
-        self._require(size_of(argument(node, "end")) == ROWS * step)
+        self._require(type(step) is int and step > 0)
+        self._require(self._end_of(node) == ROWS * step)
         return Facts(MIXED, row_numbers=(ROW, step))
+
+    def _end_of(self, arange: fx.Node) -> Size | None:
+        """Of one that counts from 0, in a dtype that rounds no number."""
+        self._require(packet(arange) is aten.arange and constant_of(argument(arange, "start") or 0) == 0)
+        self._require(argument(arange, "dtype") in (None, torch.int32, torch.int64))
+        return size_of(argument(arange, "end"))
+
+    def _places(self, mask: fx.Node) -> list[Facts]:
+        """`torch.where(mask)`, with which an expert finds its rows."""
+        own, picked = facts(mask).axis, self._axes.picked_by(mask)
+        if not picked or own.at(0) != ROW:
+            raise Unknown
+        numbers = Facts(MIXED, row_numbers=(picked, 1))
+        return [numbers if dim == own.dim else Facts(picked) for dim in range(rank(mask))]
+
+    def _positions(self, counted: Any, starts: Any) -> Facts:
+        """`arange(ids) - offsets[owners]`, or `arange(ids) - starts.repeat_interleave(lengths)`."""
+        self._require(isinstance(counted, fx.Node) and isinstance(starts, fx.Node) and rank(starts) == 1)
+        total = self._end_of(counted)
+        self._require(constant_of(argument(counted, "step") or 1) == 1)
+        if starts.target is aten.repeat_interleave.self_Tensor:
+            lists = self._lists(starts.args[0], "starts")
+            self._require(lists == self._lists(starts.args[1], "lengths"))
+        else:
+            self._require(starts.target is aten.index.Tensor)
+            lists = self._lists(starts.args[0], "offsets", "starts")
+            self._require(len(lists) == 1 and facts(starts.args[1][0]).row_numbers == (self._by_id(lists).axis, 1))
+        self._require(self._batches.same(total, self._batches.ids_in(lists)))
+        return self._positions_in(lists)
 
 
 def _rows_of(lists: tuple[int, ...]) -> Axis:
