@@ -71,7 +71,7 @@ class GraphReader:
             self._bind(name, value)
         for node in self.source.nodes:
             if node.target not in _SKIPPED:
-                before = next(reversed(self.graph.nodes), None)
+                before = next(iter(reversed(self.graph.nodes)), None)  # in torch 2.11 it is no iterator
                 self._add(node)
                 for added in takewhile(partial(operator.is_not, before), reversed(self.graph.nodes)):
                     added.meta.setdefault(MODULE, module_of(node))
