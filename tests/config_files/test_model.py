@@ -81,6 +81,7 @@ def test_the_file_is_optional(tmp_path):
         ('batching = "no"', 'batching: expected one of "auto", "never", "always"'),
         ("features.item = 3", "features.item: expected a table"),
         ("features.iten = {}", "features.iten: no such feature; did you mean 'item'"),
+        ('[features.item]\nbatching = "never"', "features.item.batching: this key is for the whole file"),
         ("features.item.max_len = 1", "features.item.max_len: unknown key; did you mean 'max_length'"),
         ('features.item.max_length = "1"', "features.item.max_length: expected `int`, got `str`"),
         ('features.item.out_of_range = "mod"', 'expected one of "reject", "modulo"'),

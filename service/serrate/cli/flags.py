@@ -19,7 +19,7 @@ Command: TypeAlias = Callable[..., None]
 # The settings that bear on each kind of command.
 LOADING = ("device", "cache_dir", "import_", "out_of_range", "table_dtype", "tables_on_host", "native", "backend")
 SCORING = (*LOADING, "threads", "max_body_bytes", "max_rows", "max_ids", "max_depth", "batch_rows", "batch_ids")
-COMPILING = ("device", "cache_dir", "import_", "workers", "layout", "threads", "native")
+COMPILING = (*LOADING, "workers", "layout", "threads", "cuda_graphs")
 EVERYTHING = tuple(field.name for field in fields(Settings))
 
 _AS_WRITTEN: dict[Any, Any] = {Path | None: str, tuple[str, ...]: tuple[str, ...] | str}  # in a config file

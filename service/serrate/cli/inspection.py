@@ -125,7 +125,7 @@ def _suggestions(model: Model) -> list[str]:
 
 def _route(route: RouteReport) -> str:
     shared = f" that share {', '.join(route.shared)}" if route.shared else ""
-    return f"{span(route.min_rows, route.max_rows)} rows{shared}: {', then '.join(route.stages)}"
+    return f"{span(route.min_rows, route.max_rows)} rows{shared}: {', then '.join(stage for stage, _ in groupby(route.stages))}"
 
 
 def _table(table: TableReport) -> tuple[str, ...]:

@@ -81,6 +81,8 @@ def inspect(
     from serrate.serving.description import describe
 
     if graph or after:
+        if as_json:
+            raise ConfigError("--graph has no --json")
         print(graph_after(files_of(model, replace(settings, shards=None)).job, after), flush=True)
         return
     if show_plan or node_memory:

@@ -29,7 +29,7 @@ def read_toml(path: Path, kind: type[T], newest_format: int = 1) -> T:
         raise mistake(path, ("format",), f"expected a whole number from 1 up, found {version!r:.80}")
     if version > newest_format:
         raise mistake(path, ("format",), f"is {version}, and this serrate reads up to {newest_format}; upgrade serrate")
-    value: T = _convert(document, kind, path, ())
+    value: T = _convert(document, kind, path, (), ("format", *kind.__struct_fields__))
     return value
 
 
@@ -64,8 +64,8 @@ def did_you_mean(name: str, known: Collection[str]) -> str:
     return f"; did you mean {close[0]!r}?" if close else ""
 
 
-def _convert(value: Any, kind: Any, path: Path, key: Key) -> Any:
-    """Tables are walked here, because msgspec's own errors leave out the keys of a dict."""
+def _convert(value: Any, kind: Any, path: Path, key: Key, top: Key) -> Any:
+    """Tables are walked here, because msgspec's own errors leave out the keys of a dict. `top` are the file's own."""
     is_struct = isinstance(kind, type) and issubclass(kind, msgspec.Struct)
     if not is_struct and get_origin(kind) is not dict:
         try:
@@ -77,15 +77,17 @@ def _convert(value: Any, kind: Any, path: Path, key: Key) -> Any:
     if not isinstance(value, dict):
         raise mistake(path, key, f"expected a table, found {value!r:.80}")
     if not is_struct:
-        return {name: _convert(item, get_args(kind)[1], path, (*key, name)) for name, item in value.items()}
+        return {name: _convert(item, get_args(kind)[1], path, (*key, name), top) for name, item in value.items()}
     fields = {field.name: field for field in msgspec.structs.fields(kind)}
     for name in value:
+        if name not in fields and name in top:
+            raise mistake(path, (*key, name), "this key is for the whole file: move it above the first [table]")
         if name not in fields:
-            raise mistake(path, (*key, name), f"unknown key{did_you_mean(name, [*fields] + ['format'] * (not key))}")
+            raise mistake(path, (*key, name), f"unknown key{did_you_mean(name, fields if key else top)}")
     for name, field in fields.items():
         if field.required and name not in value:
             raise mistake(path, (*key, name), "this key is required")
-    return kind(**{name: _convert(item, fields[name].type, path, (*key, name)) for name, item in value.items()})
+    return kind(**{name: _convert(item, fields[name].type, path, (*key, name), top) for name, item in value.items()})
 
 
 def _choices(kind: Any) -> list[str]:

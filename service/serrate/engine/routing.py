@@ -39,11 +39,10 @@ class Router:
         """For one of the programs, by one of the recipes."""
         if (number, name) not in self._routes:
             program, recipe = self.programs[number], self.recipes[name]
-            layers = [node for node in calls(program.graph) if node.target is not lookup and value(node).dtype]
-            if len(recipe.backends) > 1 and (
-                reason := next(filter(None, map(recipe.backends[-2].refusal, layers)), None)
-            ):
-                self.refusals.setdefault(name, reason)
+            if not number and len(recipe.backends) > 1:
+                layers = [node for node in calls(program.graph) if node.target is not lookup and value(node).dtype]
+                if reason := next(filter(None, map(recipe.backends[-2].refusal, layers)), None):
+                    self.refusals[name] = reason
             steps = [self._step(stage, backend, name) for stage, backend in stages_of(program, recipe)]
             self._routes[number, name] = Route(program, steps, self.device)
         return self._routes[number, name]

@@ -35,7 +35,7 @@ class NativeLayers:
         results = [node] if value(node).dtype else list(node.users)
         operands = [each for each in node.all_input_nodes if value(each).dtype and WEIGHT not in each.meta]
         if any(value(each).axis != ROW for each in (*results, *operands)) or not results:
-            return f"{operator_of(node)} reads lists, or does not keep the rows first and apart"
+            return f"it needs one entry for each row along the first dimension, and {operator_of(node)} has others"
         if any(value(each).dtype != "float32" for each in (*results, *operands)):
             return f"{operator_of(node)} works on other tensors than float32 ones"
         if not all(0 < math.prod(value(each).shape[1:]) <= _MOST_NUMBERS for each in (*results, *operands)):
