@@ -125,7 +125,8 @@ def _suggestions(model: Model) -> list[str]:
 
 def _route(route: RouteReport) -> str:
     shared = f" that share {', '.join(route.shared)}" if route.shared else ""
-    return f"{span(route.min_rows, route.max_rows)} rows{shared}: {', then '.join(stage for stage, _ in groupby(route.stages))}"
+    backends = ", then ".join(backend for backend, _ in groupby(route.stages))
+    return f"{span(route.min_rows, route.max_rows)} rows{shared}: {backends}"
 
 
 def _table(table: TableReport) -> tuple[str, ...]:
