@@ -33,6 +33,12 @@ def test_torchrec_exports_take_the_fused_path_and_lay_out_no_kjt(name):
     assert all(feature.pooled_once for feature in model.signature.sparse)
 
 
+def test_the_native_back_end_takes_all_of_movielens():
+    report = load(shared_export("movielens")[0], backend="native").report
+    assert {route.stages for route in report.routes if not route.shared} == {("native lookup", "native")}
+    assert report.native == "for all batches"
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", FUSED + OTHERS)
 def test_the_engine_gives_the_eager_scores(name, device):
