@@ -80,12 +80,12 @@ FUSED = {
     ),
     "DLRM-DCN": lambda: Case(dcn()),
     "DeepFM": lambda: Case(deepfm()),
-}
-UNFUSED = {
     "attention": lambda: Case(Model(attending, ec=sequences()), keys="ab", one_id="b"),
     "sequences after a permute": lambda: Case(Model(lambda m, x, kjt: m.ec(kjt.permute([1, 0])), ec=sequences())),
     "a padded key": lambda: Case(Model(padded, table=nn.Embedding(IDS, 4))),
     "jagged results": lambda: Case(Model(lambda m, x, kjt: m.ec(kjt), ec=sequences())),
+}
+UNFUSED = {
     "a KJT result": lambda: Case(Model(lambda m, x, kjt: kjt.permute([2, 0]))),
     "ids cut to 32 bits, then hashed": lambda: Case(
         Model(hashed, ebc=bags("a", "bc"), hash=lambda ids: ids.int().long() % 17), ids=range(2**61)
@@ -104,7 +104,7 @@ QUICK = [
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in FUSED | UNFUSED]
 )
-def test_a_dynamic_export_scores_as_eager_and_is_fused_where_it_pools(tmp_path, name):
+def test_a_dynamic_export_scores_as_eager_and_is_fused_where_it_reads_a_table_by_a_features_ids(tmp_path, name):
     case = (FUSED | UNFUSED)[name]()
     served = case.check(case.save(tmp_path / "model.pt2"))
     assert served.report.path == ("fused" if name in FUSED else "plain")
@@ -118,7 +118,7 @@ def test_a_fixed_number_of_ids_leaves_position_weights_their_whole_length(tmp_pa
 
 
 def test_a_one_id_target_is_found_although_the_number_of_ids_is_fixed(tmp_path):
-    case = UNFUSED["attention"]()
+    case = FUSED["attention"]()
     served = case.check(case.save(tmp_path / "model.pt2", dynamic=False, rows=12))
     assert [(feature.min_length, feature.max_length) for feature in served.signature.sparse] == [(0, None), (1, 1)]
 
