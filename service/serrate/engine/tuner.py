@@ -15,10 +15,10 @@ from serrate.engine.routing import Router
 from serrate.errors import DeviceLost, LoadError
 from serrate.ir.scores import agree
 from serrate.rows import FlaggedRows, Rows, Scores
-from serrate.traffic.samples import sample, sharing
+from serrate.traffic.samples import fitted, sample_lengths, sample_rows, sharing
 
 _SIZES = (1, 4, 16, 64, 256, 1024)
-_LONGEST_LISTS = (2, 40)
+_LISTS = ((2, 1.0), (40, 1.0), (2, 0.2))  # the longest, and the share that is not emptied
 _TURNS = 5
 _LONG_ENOUGH_SECONDS = 0.01  # larger batches are taken to go the same way
 _MAX_SECONDS_WITH_THE_GIL = 0.005  # a kernel that holds it holds up the event loop too
@@ -126,13 +126,17 @@ class Tuner:
         return [*chosen, *[beyond] * SIZE_CLASSES][:SIZE_CLASSES]
 
     def _batches(self, number: int, reference: Engine) -> Iterator[list[Check]]:
-        """For each size, with short and with long lists, those that the model scores."""
+        """For each size, with short, long and mostly empty lists, those that the model scores."""
         program, rng = self._router.programs[number], np.random.default_rng(0)
         signature, sizes = program.signature, [size for size in _SIZES if not number or size >= SHARED_FROM_ROWS]
         for count in sorted({signature.shapes.nearest(size + size // 2) for size in sizes}):
             batches = []
-            for longest in _LONGEST_LISTS[: 2 if signature.sparse else 1]:
-                rows = sample(signature, rng, count, min(longest, max(2, 1000 // max(1, len(signature.sparse)))))
+            for longest, filled in _LISTS[: None if signature.sparse else 1]:
+                lengths = sample_lengths(
+                    signature, rng, count, min(longest, max(2, 1000 // (1 + len(signature.sparse))))
+                )
+                lengths = fitted(signature, rng, lengths * (rng.random(lengths.shape) < filled))
+                rows = sample_rows(signature, rng, lengths)
                 rows = sharing(rows, signature, program.shared, 1) if number else rows
                 with suppress(*_REFUSED):
                     batches.append(Check(rows, _scores(reference, rows)))
