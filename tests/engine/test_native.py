@@ -115,6 +115,7 @@ def test_it_pools_as_the_model_does(tmp_path, mode, table_dtype):
 def test_a_stage_that_reads_only_shared_features_runs_once_for_each_request(tmp_path):
     """It shows in rows that wrongly claim to share: all get the first one's result."""
     loaded = exported(tmp_path, model_of(GRAPHS["the user's tower"]))
+    assert backends(loaded) == {"native lookup", "native"}
     rows = sample(loaded.signature, np.random.default_rng(0), 300, 3)
     user = loaded.engine.score(replace(rows, shared=frozenset("xa"), requests=[200, 100]))["user"].values
     assert np.unique(user, axis=0, return_index=True)[1].tolist() in ([0, 200], [200, 0])

@@ -9,7 +9,7 @@ from torch import fx
 from serrate.engine.backends import Backend
 from serrate.engine.stage import Stage
 from serrate.ir.lookup import lookup
-from serrate.ir.nodes import INPUT, aten, calls, value
+from serrate.ir.nodes import INPUT, aten, calls, upstream, value
 from serrate.ir.operators import ARITHMETIC
 from serrate.ir.program import Program
 from serrate.ir.traits import Kind, kind_of
@@ -31,12 +31,13 @@ def partition(
             chosen[node] = chosen[node.all_input_nodes[0]]
         elif node not in sizes:
             chosen[node] = next(backend for backend in backends if backend.refusal(node) is None)
-    groups = _groups(chosen, apart)
+    early = upstream(program.graph, [node for node in chosen if value(node).per_request])
+    groups = _groups(chosen, early, apart)
     dense = [group for group in groups if group[0].target is not lookup]
-    for group in dense if len(dense) > 1 else ():
+    for group in dense if any(chosen[group[0]] is backends[-1] for group in dense) else ():
         if not any(kind_of(node) is Kind.PRODUCT for node in group):  # it would gain less than the hand-over costs
             chosen |= dict.fromkeys(group, backends[-1])
-    return [(_stage(program, group, sizes), chosen[group[0]]) for group in _groups(chosen, apart)]
+    return [(_stage(program, group, sizes), chosen[group[0]]) for group in _groups(chosen, early, apart)]
 
 
 def _sizes_of_inputs(program: Program) -> set[fx.Node]:
@@ -51,21 +52,29 @@ def _sizes_of_inputs(program: Program) -> set[fx.Node]:
     return sizes
 
 
-def _groups(chosen: dict[fx.Node, Backend], apart: Callable[[fx.Node], Hashable]) -> list[list[fx.Node]]:
-    """A node's depth is the most changes of stage on a path to it, so no group can depend on itself through another."""
-    keys: dict[fx.Node, Hashable] = {}
+def _groups(
+    chosen: dict[fx.Node, Backend], early: set[fx.Node], apart: Callable[[fx.Node], Hashable]
+) -> list[list[fx.Node]]:
+    """Lookups come first, then the `early` nodes, which run once for each request, and then the rest.
+
+    Within each phase, a node's depth is the most changes of stage on a path to it. So no group can depend on itself
+    through another.
+    """
+    keys: dict[fx.Node, tuple[int, Hashable]] = {}
     depths: dict[fx.Node, int] = {}
-    groups: dict[tuple[int, Hashable], list[fx.Node]] = defaultdict(list)
+    groups: dict[tuple[int, int, Hashable], list[fx.Node]] = defaultdict(list)
     for node, backend in chosen.items():
         if node.target is lookup:
-            groups[-1, (id(backend), value(node).per_request)].append(node)
-            continue
-        is_part = node.target is operator.getitem
-        keys[node] = keys[node.all_input_nodes[0]] if is_part else (id(backend), value(node).per_request, apart(node))
-        sources = [source for source in node.all_input_nodes if source in keys]
+            keys[node] = 0, (id(backend), value(node).per_request)
+        elif node.target is operator.getitem:
+            keys[node] = keys[node.all_input_nodes[0]]
+        else:
+            keys[node] = 1 if node in early else 2, (id(backend), value(node).per_request, apart(node))
+        phase, kind = keys[node]
+        sources = [source for source in node.all_input_nodes if source in keys and keys[source][0] == phase]
         depths[node] = max((depths[source] + (keys[source] != keys[node]) for source in sources), default=0)
-        groups[depths[node], keys[node]].append(node)
-    return [groups[key] for key in sorted(groups, key=lambda key: key[0])]
+        groups[phase, depths[node], kind].append(node)
+    return [groups[key] for key in sorted(groups, key=lambda key: key[:2])]
 
 
 def _stage(program: Program, group: list[fx.Node], sizes: set[fx.Node]) -> Stage:

@@ -87,6 +87,15 @@ def downstream(graph: fx.Graph, sources: Iterable[fx.Node]) -> set[fx.Node]:
     return reached
 
 
+def upstream(graph: fx.Graph, results: Iterable[fx.Node]) -> set[fx.Node]:
+    """`results`, and every node that one of them is computed from."""
+    reached = set(results)
+    for node in reversed(graph.nodes):
+        if node in reached:
+            reached.update(node.all_input_nodes)
+    return reached
+
+
 def remove_dead(graph: fx.Graph) -> None:
     for node in reversed(graph.nodes):
         if not (node.users or node.op == "output" or node.meta.get(EFFECT) or writes_in_place(node.target)):

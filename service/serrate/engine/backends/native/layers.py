@@ -18,6 +18,7 @@ from serrate.engine.backends import Kernel, Unsupported
 from serrate.engine.backends.native.steps import Places, StepWriter
 from serrate.engine.stage import Stage
 from serrate.ir.nodes import WEIGHT, aten, nodes_in, operator_of, packet, value
+from serrate.ir.operators import spread
 from serrate.ir.traits import MOVES, Kind, kind_of
 from serrate.ir.values import ROW
 from serrate.rows import Array
@@ -32,6 +33,8 @@ class NativeLayers:
     name = "native"
 
     def refusal(self, node: fx.Node) -> str | None:
+        if node.target is spread and (value(node).axis, value(node).dtype) == (ROW, "float32"):
+            return None
         results = [node] if value(node).dtype else list(node.users)
         operands = [each for each in node.all_input_nodes if value(each).dtype and WEIGHT not in each.meta]
         if any(value(each).axis != ROW for each in (*results, *operands)) or not results:
@@ -44,19 +47,27 @@ class NativeLayers:
 
     def compile(self, stage: Stage) -> Kernel:
         lowering, values = _Lowering(stage), dict[fx.Node, Any](stage.weights)
-        floats = [at for at, node in enumerate(stage.inputs) if value(node).dtype == "float32"]  # others give a size
-        if not floats:
+        spreads = [node for node in stage.nodes if node.target is spread]
+        narrow = [node.all_input_nodes[0] for node in spreads]
+        direct = [node for node in stage.inputs if value(node).dtype == "float32" and node not in narrow]
+        if not direct and not spreads:  # its other inputs give only a size
             raise Unsupported("it has a stage that reads no feature")
-        for node in (stage.inputs[at] for at in floats):
+        for node in (*direct, *spreads):
             values[node] = lowering.writer.input(math.prod(shape := value(node).shape[1:])).reshape(shape)
-        for node in stage.nodes:
+        for node in (node for node in stage.nodes if node not in spreads):
             values[node] = lowering.call(node, fx.map_arg(node.args, values.get))
         for node in stage.outputs:
             lowering.writer.output(values[node])
         steps, shapes = lowering.writer.steps.run, [(-1, *value(node).shape[1:]) for node in stage.outputs]
 
+        places = list(map(stage.inputs.index, direct))
+        pairs = [tuple(map(stage.inputs.index, node.all_input_nodes)) for node in spreads]
+
         def run(*inputs: Array) -> Sequence[Array]:
-            return list(map(np.ndarray.reshape, steps([inputs[at] for at in floats]), shapes))
+            given = [inputs[at] for at in places]
+            for at, owners in pairs:
+                given.append(inputs[at].take(inputs[owners], 0))
+            return list(map(np.ndarray.reshape, steps(given), shapes))
 
         return Kernel(run, numpy=True)
 
