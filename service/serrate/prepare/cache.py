@@ -59,13 +59,16 @@ def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()) / "serrate"
 
 
-def open_entry(cache_dir: Path, key: str) -> Entry | None:
-    """Check and map an entry. None if it is missing, unreadable, or damaged, in which case it is removed."""
+def open_entry(cache_dir: Path, key: str, just_checked: bool = False) -> Entry | None:
+    """Check and map an entry. None if it is missing, unreadable, or damaged, in which case it is removed.
+
+    Data that was `just_checked`, or just written, is read again only if its stamp has changed since.
+    """
     folder = _folder(cache_dir, key)
     while True:
         try:
             with files.opened(folder) as descriptor:
-                entry = _checked(folder)
+                entry = _checked(folder, 0 if just_checked else ALWAYS_CHECK_BYTES)
                 if not files.is_at(descriptor, folder):
                     continue  # it was replaced or evicted meanwhile, so what was read says nothing
                 if entry is None:
@@ -116,7 +119,7 @@ def building(cache_dir: Path, key: str) -> Iterator[None]:
         yield
 
 
-def _checked(folder: Path) -> Entry | None:
+def _checked(folder: Path, always_check_bytes: int) -> Entry | None:
     """The folder's entry, or None if it is damaged. An error that is not the folder's fault is raised."""
     try:
         with files.locked(folder / DATA, fcntl.LOCK_SH) as data:
@@ -125,7 +128,7 @@ def _checked(folder: Path) -> Entry | None:
             if checksums != _checksums(document, size, crc):
                 return None
             changed = stamp != (folder / STAMP).read_bytes()
-            if (changed or size <= ALWAYS_CHECK_BYTES) and files.checksum(data) != crc:
+            if (changed or size <= always_check_bytes) and files.checksum(data) != crc:
                 return None
             if changed:
                 _try_to_write(folder / STAMP, stamp)

@@ -38,7 +38,7 @@ def fetch(job: Job, progress: Progress | None = None, apart: Apart | None = None
                     run_job(f"{WRITING}:prepare_and_tune", job, progress, apart.niceness)
                 elif not entry:
                     import_module(WRITING).prepare(job, progress)
-                if entry := entry or open_entry(job.cache_dir, job.key):
+                if entry := entry or open_entry(job.cache_dir, job.key, just_checked=True):
                     return entry
                 raise LoadError(f"what was prepared in {job.cache_dir} can't be read back: use another --cache-dir")
         except OSError as error:
