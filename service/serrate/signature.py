@@ -54,6 +54,8 @@ class DenseFeature:
 
     In a float feature the range holds for a value with its fraction cut off, as the model's cast does.
     """
+    positional: bool = False
+    """Some value with a range is no id, but a length or a position within the row's own data."""
 
     @cached_property
     def array_dtype(self) -> np.dtype[np.generic]:

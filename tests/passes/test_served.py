@@ -41,6 +41,7 @@ LONE_INDEXERS = {
     "index_add": lambda h, i: h.index_add(1, i, h[:, :1].expand(-1, i.shape[0])),
     "index_copy": lambda h, i: h.index_copy(1, i, h[:, :1].expand(-1, i.shape[0])),
     "take_along_dim": lambda h, i: h[:, :1] + torch.arange(WIDTH).take_along_dim(i)[:, None],
+    "cross_entropy": lambda h, i: F.cross_entropy(h, i, reduction="none"),
     "index_fill": lambda h, i: h.index_fill(1, i, 9.0),
 }
 
@@ -59,6 +60,16 @@ def guarded(m, x, i, divisor, tags_values, tags_offsets):
 def guarded_alone(m, x, i):
     h = gate(x) * torch.arange(WIDTH)
     return {name: indexer(h, i[:, at] * 2) for at, (name, indexer) in enumerate(LONE_INDEXERS.items())}
+
+
+def counted(m, x, counts):
+    """Its operators fail on a negative count."""
+    total = gate(x).repeat_interleave(counts[:, 0], 0).sum() + counts[:, 1].bincount().sum()
+    return {"score": x + total + F.cross_entropy(x[:, None].expand(-1, WIDTH), counts[:, 2], reduction="sum")}
+
+
+def last_item(m, x, history, length):
+    return {"score": gate(x) + history.gather(1, length[:, None] - 1)}
 
 
 def taken_along(m, x, i):
@@ -84,6 +95,8 @@ def models():
         "guarded": Model(guarded, table=nn.Embedding(WIDTH, WIDTH), bag=nn.EmbeddingBag(WIDTH, WIDTH)),
         "guarded_alone": Model(guarded_alone),
         "taken_along": Model(taken_along),
+        "counted": Model(counted),
+        "last_item": Model(last_item),
         "columns": Model(columns, **tables),
         "modulo": Model(columns, **tables),
         "mixing": Model(scaled, scale=scale),
@@ -97,6 +110,8 @@ ROWS = {
     "guarded": {"i": [1] * len(INDEXERS), "divisor": 1, "tags": [0, 1]},
     "guarded_alone": {"i": [1] * len(LONE_INDEXERS)},
     "taken_along": {"i": [1]},
+    "counted": {"counts": [2, 1, 0]},
+    "last_item": {"history": [1.0, 2.0, 3.0], "length": 3},
     **{name: {"ids": [6, 49], "mixed": [6.0, 1e6, 49.5]} for name in ("columns", "modulo")},
 }
 CONFIGS = {
@@ -250,6 +265,21 @@ def test_a_model_that_runs_alone_is_guarded_too(server, name):
     for each in bad:
         assert refusal(post(server, "guarded_alone", each))[:2] == (422, "id_out_of_range")
     assert_scores(post(server, "guarded_alone", good), "guarded_alone", [good])
+
+
+def test_a_negative_count_is_refused_and_an_ignored_class_is_not(server):
+    for counts in ([-1, 1, 0], [1, -1, 0], [1, 1, WIDTH]):
+        assert refusal(post(server, "counted", row("counted", counts=counts)))[:2] == (422, "id_out_of_range")
+    rows = [row("counted", counts=[0, 0, -100]), row("counted")]
+    assert_scores(post(server, "counted", *rows), "counted", rows)
+
+
+def test_a_length_is_held_to_its_padded_history(server):
+    for length in (0, 4, 10**6):
+        answer = post(server, "last_item", row("last_item", length=length))
+        assert refusal(answer) == (422, "id_out_of_range", "instances[0].length")
+    rows = [row("last_item", length=length) for length in (1, 3)]
+    assert_scores(post(server, "last_item", *rows), "last_item", rows)
 
 
 @pytest.mark.parametrize(

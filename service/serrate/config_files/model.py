@@ -171,7 +171,8 @@ def fit(entry: FeatureEntry, vocabulary: dict[str, int] | None, feature: Feature
             raise Misfit("vocabulary", f"{entry.vocabulary} has {len(vocabulary)} words, for {most} ids")
     policy = entry.out_of_range or (None if entry.fallback_id is None else OutOfRange.FALLBACK)
     if policy is None:
-        policy = OutOfRange.REJECT if objection(for_all, entry, feature) else for_all
+        positional = isinstance(feature, DenseFeature) and feature.positional
+        policy = OutOfRange.REJECT if positional or objection(for_all, entry, feature) else for_all
     elif reason := objection(policy, entry, feature):
         raise Misfit("out_of_range" if entry.out_of_range else "fallback_id", reason)
     if entry.fallback_id is not None:

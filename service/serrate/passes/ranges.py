@@ -1,4 +1,4 @@
-"""Moves the check of an index from its guard to the decoder, wherever the index is a feature's own id."""
+"""Moves the check of an index from its guard to the decoder, wherever the index is a feature's own value."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -6,16 +6,27 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import fx
 
 from serrate.errors import LoadError
-from serrate.ir.nodes import calls
+from serrate.ir import jagged
+from serrate.ir.nodes import aten, calls, nodes_in, packet
 from serrate.ir.operators import guard
 from serrate.ir.program import Draft, Program, Results, results_of, set_results
+from serrate.ir.traits import Kind, kind_of
 from serrate.passes.analysis.analyse import batches_of, first_columns
 from serrate.passes.analysis.facts import Facts, constant_of, facts, size_of
 from serrate.passes.analysis.sizes import ROWS
 from serrate.passes.guards import flag_of
 from serrate.signature import IdRange, Signature, SparseFeature
+
+_CUMSUMS = (aten.cumsum, jagged.asynchronous_complete_cumsum, jagged.asynchronous_inclusive_cumsum)
+_UNPADS: dict[Any, int] = {  # where each has its padded tensor; its offsets come second
+    jagged.dense_to_jagged: 0,
+    jagged.dense_to_jagged_forward: 0,
+    jagged.jagged_dense_elementwise_add_jagged_output: 2,
+    jagged.jagged_dense_elementwise_mul: 2,
+}
 
 
 def derive_ranges(program: Program) -> Program:
@@ -26,11 +37,27 @@ def derive_ranges(program: Program) -> Program:
         index, size = facts(args[0]), constant_of(args[1])
         numbered = index.row_numbers and index.row_numbers[1] == 1
         own_rows = numbered and batches_of(program.graph).same(size_of(args[1]), ROWS)
-        if own_rows or (size and limits.cover(index, IdRange(-size if args[2] else 0, size - 1))):
+        positional = isinstance(args[1], fx.Node) and any(facts(n).features for n in args[1].all_input_nodes)
+        if own_rows or (size and limits.cover(index, IdRange(-size if args[2] else 0, size - 1), positional)):
             tensors, flags = results_of(draft.graph)
             set_results(draft.graph, Results(tensors, tuple(flag for flag in flags if flag is not flag_of(node))))
             node.replace_all_uses_with(args[0])
+    for node in [node for node in calls(draft.graph) if node.target in _UNPADS]:
+        args = node.args
+        if len(args[1]) == 1 and (lengths := _summed_lengths(args[1][0])) and facts(lengths).cells:
+            limits.cover(facts(lengths), IdRange(0, facts(args[_UNPADS[node.target]]).shape[1]), positional=True)
     return draft.finish(signature=limits.applied_to(program.signature))
+
+
+def _summed_lengths(offsets: fx.Node) -> fx.Node | None:
+    """What the offsets are the running total of, where the graph computes them so."""
+    if packet(offsets) in _CUMSUMS:
+        return offsets.all_input_nodes[0]
+    sources = [
+        node for node in nodes_in(offsets.args[:1]) if facts(node).features and kind_of(node) is not Kind.FACTORY
+    ]
+    kept = kind_of(offsets) in (Kind.CAST, Kind.JOIN) or packet(offsets) in (aten.pad, aten.constant_pad_nd)
+    return _summed_lengths(sources[0]) if kept and len(sources) == 1 else None
 
 
 class _Limits:
@@ -38,8 +65,9 @@ class _Limits:
         self._lists: dict[int, list[IdRange]] = defaultdict(list)
         self._columns: dict[int, list[IdRange]] = defaultdict(list)
         self._lengths: dict[int, list[int]] = defaultdict(list)
+        self._id_columns: set[int] = set()
 
-    def cover(self, index: Facts, valid: IdRange) -> bool:
+    def cover(self, index: Facts, valid: IdRange, positional: bool) -> bool:
         """Note what `index` needs of the request, and say whether that is all that it needs."""
         if index.bounds and valid.min <= index.bounds[0] and index.bounds[1] <= valid.max:
             return True
@@ -54,12 +82,15 @@ class _Limits:
         if index.cells:
             kinds = np.unique(torch.stack(index.cells).flatten(1).numpy(), axis=1).T.tolist()
             covered += [column and _note(self._columns[column], valid, *rest) for column, *rest in kinds]
+            self._id_columns |= set() if positional else {column for column, *_ in kinds}
         return bool(covered) and all(covered)
 
     def applied_to(self, signature: Signature) -> Signature:
         dense = []
         for feature, first, end in zip(signature.dense, firsts := first_columns(signature), firsts[1:], strict=False):
-            dense.append(feature.with_ranges([_common(self._columns[at], feature.name) for at in range(first, end)]))
+            ranges = [_common(self._columns[at], feature.name) for at in range(first, end)]
+            positional = any(self._columns[at] and at not in self._id_columns for at in range(first, end))
+            dense.append(replace(feature.with_ranges(ranges), positional=positional))
         sparse = tuple(self._limited(feature, at) for at, feature in enumerate(signature.sparse))
         return replace(signature, sparse=sparse, dense=tuple(dense))
 
