@@ -21,6 +21,10 @@ def trace(model: nn.Module, example: Example) -> ExportedProgram:
         from serrate.exporting.ir import encapsulate
 
         placeholders = encapsulate(model, example)
+    if "fbgemm_gpu" in sys.modules:
+        from serrate.exporting.quantised import repack_tables
+
+        repack_tables(model)
     call = example.call(_traced_features(example))
     shapes = ShapesCollection()
     for leaf in leaves(call.arguments, lambda _: False).values():

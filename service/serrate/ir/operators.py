@@ -12,6 +12,7 @@ from torch import Tensor
 from serrate.errors import IdOutOfRange
 from serrate.ir import jagged
 from serrate.ir.lookup import lookup
+from serrate.ir.quantised import dequantise, quantised_bag
 
 
 def guard(index: Tensor, size: int, wraps: bool) -> Tensor:
@@ -78,5 +79,16 @@ EXPORTED: dict[str, Callable[..., Any]] = {
 }
 """Those that an archive may name."""
 
-_OWN = (guard, require_unflagged, spread, key_offsets, key_values, from_zero, lookup, operator.getitem)
+_OWN = (
+    guard,
+    require_unflagged,
+    spread,
+    key_offsets,
+    key_values,
+    from_zero,
+    dequantise,
+    quantised_bag,
+    lookup,
+    operator.getitem,
+)
 FUNCTIONS: dict[str, Callable[..., Any]] = EXPORTED | {function.__name__: function for function in _OWN}

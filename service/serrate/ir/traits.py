@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from serrate.ir import dims, jagged, operators
+from serrate.ir import dims, jagged, operators, quantised
 from serrate.ir.dims import Rule
 from serrate.ir.nodes import argument, aten
 from serrate.ir.private import is_operator
@@ -141,6 +141,8 @@ _TRAITS: dict[Any, Trait] = {
     "quantized.embedding_bag_4bit_rowwise_offsets": Trait(Kind.BAG),
     **dict.fromkeys((*jagged.OPERATORS.values(), *operators.FUNCTIONS.values()), Trait(Kind.COMPUTE)),
     operators.guard: Trait(Kind.COMPUTE, dims.cast),
+    quantised.quantised_bag: Trait(Kind.BAG),
+    quantised.dequantise: Trait(Kind.COMPUTE, _last(1)),
     operator.getitem: Trait(Kind.SLICE),
     jagged.permute_pooled_embs: Trait(Kind.GATHER, dims.leading()),
     jagged.permute_multi_embedding: Trait(Kind.COMPUTE, dims.leading()),

@@ -12,6 +12,7 @@ from serrate.ir.lookup import Lookup, LookupGroup, Source, lookup
 from serrate.ir.nodes import WEIGHT, argument, aten, call_before, calls, nodes_in, packet, place_of
 from serrate.ir.operators import guard, key_values
 from serrate.ir.program import Draft, Program
+from serrate.ir.quantised import dequantise, quantised_bag
 from serrate.ir.traits import MOVES, Kind, kind_of
 from serrate.ir.values import CONSTANT, ROW
 from serrate.passes.analysis.analyse import first_columns
@@ -38,8 +39,7 @@ def find_lookups(program: Program) -> Program:
         except NotFused:
             continue
     for node, spec in found.items():
-        vectors = [user for user in node.users if user.args[1] == 0] if facts(node).parts else [node]
-        for result in vectors:
+        for result in _vectors_of(node):
             for padding in [user for user in result.users if spec.jagged and _pads_with_zeros(user)]:
                 _replace(padding, replace(spec, pad_to=facts(padding).shape[1]))
             _replace(result, spec)
@@ -59,7 +59,7 @@ def ids_read_by(node: fx.Node) -> fx.Node | None:
         return None
     table, index = facts(args[0]), facts(ids)
     is_table = table.axis == CONSTANT and len(table.shape) == 2 and index.dtype not in ("bool", "uint8")
-    return ids if is_table and ("float" in str(table.dtype) or kind_of(node) is Kind.BAG) else None
+    return ids if is_table and ("float" in str(table.dtype) or _format_of(node) != "exact") else None
 
 
 def lookup_for(node: fx.Node, program: Program) -> Lookup:
@@ -87,9 +87,26 @@ def lookup_for(node: fx.Node, program: Program) -> Lookup:
         raise NotFused("its rows are pruned")
     skipped = argument(node, "padding_idx")
     skipped = None if skipped is None or (skipped == -1 and packet(node) is not aten.embedding_bag) else skipped
-    pooling = POOLINGS[argument(node, "mode") if table.format == "exact" else 0]  # torch sums packed rows regardless
+    pooling = POOLINGS[0 if packet(node).__name__ in _PACKED else argument(node, "mode")]  # those sum regardless
     spec = Lookup(table, sources, pooling, skipped_row=None if skipped is None else skipped % table.rows)
     return _weighted(spec, weights) if (weights := argument(node, "per_sample_weights")) else spec
+
+
+def _format_of(node: fx.Node) -> Format:
+    """Of the rows that it reads."""
+    reader = next(iter(node.users)) if len(node.users) == 1 else node
+    stating = reader if reader.target is dequantise else node
+    if stating.target in (dequantise, quantised_bag):
+        stated: Format = argument(stating, "format")
+        return stated
+    return _PACKED.get(packet(node).__name__, "exact")
+
+
+def _vectors_of(node: fx.Node) -> list[fx.Node]:
+    """The nodes that hold what it reads, as floats."""
+    if facts(node).parts:
+        return [user for user in node.users if user.args[1] == 0]
+    return [user for user in node.users if user.target is dequantise] or [node]
 
 
 def _table(node: fx.Node) -> Table:
@@ -99,8 +116,8 @@ def _table(node: fx.Node) -> Table:
         raise NotFused(f"the table is computed by {place_of(weight)}, and is too large to store")
     if not rows * columns:
         raise NotFused("the table is empty")
-    if packed := _PACKED.get(packet(node).__name__):
-        return Table(weight.meta[WEIGHT], rows, facts(node).shape[1], "float32", packed)
+    if (format := _format_of(node)) != "exact":
+        return Table(weight.meta[WEIGHT], rows, facts(_vectors_of(node)[0]).shape[1], "float32", format)
     return Table(weight.meta[WEIGHT], rows, columns, str(facts(weight).dtype))
 
 

@@ -15,6 +15,7 @@ from serrate.pt2.graph import GraphReader
 from serrate.pt2.inputs import NAMING, Inputs
 from serrate.pt2.operators import Operators
 from serrate.pt2.outputs import read_outputs
+from serrate.pt2.quantised import QuantisedCollections
 from serrate.pt2.torchrec_ir import Placeholders
 from serrate.report import Note
 
@@ -29,7 +30,8 @@ def read_program(archive: Archive) -> Exported:
     export, graph = archive.export, fx.Graph()
     weights: dict[str, Any] = {}
     inputs = Inputs(export, graph)
-    reader = GraphReader(graph, weights, export.graph_module.graph, Placeholders(archive).lowerings)
+    lowerings = Placeholders(archive).lowerings | QuantisedCollections(archive, weights).lowerings
+    reader = GraphReader(graph, weights, export.graph_module.graph, lowerings)
     outputs = read_outputs(export.graph_module, graph, reader.read(inputs.nodes, Operators()))
     remove_dead(graph)
     _require_named_lists(graph)

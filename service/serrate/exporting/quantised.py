@@ -1,0 +1,100 @@
+"""Gives fbgemm's quantised tables, which TorchRec's quantised collections hold, a form that needs no fbgemm."""
+
+from typing import Any
+
+import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
+from torch import Tensor, nn
+
+from serrate.errors import LoadError
+from serrate.exporting import ExportError
+from serrate.tables.fbgemm import PRUNED, UNPOOLED, SparseType, format_of, repacked, result_dtype
+
+
+def repack_tables(model: nn.Module) -> None:
+    """`model` can only be traced after this."""
+    made: dict[nn.Module, _Tables] = {}
+
+    def replacement(batched: Any, place: str) -> "_Tables":
+        if batched not in made:
+            try:
+                made[batched] = _Tables(batched)
+            except LoadError as error:
+                raise ExportError(f"serrate can't serve {place or 'the model'}: {error}") from error
+        return made[batched]
+
+    modules: dict[str, Any] = dict(model.named_modules())
+    for name, module in modules.items():
+        if hasattr(module, "_emb_modules") and hasattr(module, "register_tbes"):  # one of TorchRec's collections
+            module._emb_modules = [replacement(each, name) for each in module._emb_modules]
+            module.tbes = nn.ModuleList(module._emb_modules)
+            # These are views of the old tables, which the archive would hold too.
+            (module.embedding_bags if hasattr(module, "embedding_bags") else module.embeddings).clear()
+        for own, child in list(module.named_children()):
+            if isinstance(child, IntNBitTableBatchedEmbeddingBagsCodegen):
+                setattr(module, own, replacement(child, f"{name}.{own}".removeprefix(".")))
+
+
+class _Tables(nn.Module):
+    """Stands for one of fbgemm's table-batched modules, with each table as a buffer by itself."""
+
+    def __init__(self, batched: Any) -> None:
+        super().__init__()
+        _require_plain(batched)
+        specs, order = batched.embedding_specs, batched.feature_table_map
+        names = [name for name, *_ in specs]
+        if len(set(filter(None, names))) < len(names):
+            names = list(map(str, range(len(names))))
+        kinds = [SparseType(kind.as_int()) for _, _, _, kind, _ in specs]
+        self.tables = nn.ModuleDict({name: nn.Module() for name in names})
+        for name, kind, spec, (rows, _) in zip(
+            names, kinds, specs, batched.split_embedding_weights(False), strict=True
+        ):
+            self.tables[name].register_buffer("weight", repacked(rows, kind, spec[2]))
+        self._names, self._formats = [names[at] for at in order], [format_of(kinds[at]) for at in order]
+        self._pooling_mode, self._output_dtype = int(batched.pooling_mode), batched.output_dtype
+        self._width = specs[0][2] if self._pooling_mode == UNPOOLED else batched.total_D
+        result_dtype(SparseType(self._output_dtype))
+
+    def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
+        tables = [self.tables[name].weight for name in self._names]
+        settings = self._pooling_mode, self._output_dtype, self._width
+        result: Tensor = torch.ops.serrate.quantised_lookup(
+            tables, self._formats, indices, offsets, per_sample_weights, *settings
+        )
+        return result
+
+
+def _require_plain(batched: Any) -> None:
+    remappings = batched.index_remappings_array, batched.index_remapping_hash_table
+    if batched.index_remapping_hash_table_cpu is not None or any(each.numel() for each in remappings):
+        raise LoadError(PRUNED)
+    if type(batched).forward is not IntNBitTableBatchedEmbeddingBagsCodegen.forward:
+        raise LoadError(
+            f"its rows are looked up by a {type(batched).__name__}, and not in a table that can be exported"
+        )
+    if batched.weights_dev.numel() or batched.weights_uvm.numel() or not batched.weight_initialized:
+        raise LoadError("its quantised tables are not in the host's memory: quantise the trained model on the CPU")
+
+
+def _shape_alone(
+    tables: list[Tensor],
+    _formats: list[str],
+    indices: Tensor,
+    offsets: Tensor,
+    _weights: Tensor | None,
+    pooling_mode: int,
+    output_dtype: int,
+    width: int,
+) -> Tensor:
+    count = indices.shape[0] if pooling_mode == UNPOOLED else (offsets.shape[0] - 1) // len(tables)
+    return indices.new_empty((count, width), dtype=result_dtype(SparseType(output_dtype)))
+
+
+# It has no kernel: the loader puts real lookups in its place. Its parameters are named as fbgemm's are.
+torch.library.define(
+    "serrate::quantised_lookup",
+    "(Tensor[] tables, str[] formats, Tensor indices, Tensor offsets, Tensor? indice_weights, int pooling_mode, "
+    "int output_dtype, int width) -> Tensor",
+)
+torch.library.register_fake("serrate::quantised_lookup", _shape_alone)
