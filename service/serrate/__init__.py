@@ -6,17 +6,28 @@ from typing import TYPE_CHECKING
 from serrate.errors import ConfigError, LoadError, RequestError, SerrateError
 
 if TYPE_CHECKING:
-    from serrate.exporting import ExportError
+    from serrate.exporting import ExportError, ExportWarning
     from serrate.exporting.export import export
     from serrate.serving.local import Predictor, load
 
-__all__ = ["ConfigError", "ExportError", "LoadError", "Predictor", "RequestError", "SerrateError", "export", "load"]
+__all__ = [
+    "ConfigError",
+    "ExportError",
+    "ExportWarning",
+    "LoadError",
+    "Predictor",
+    "RequestError",
+    "SerrateError",
+    "export",
+    "load",
+]
 __version__ = "0.1.0"
 
 # Each is imported at its first use, because torch takes seconds to import.
 _HOMES = {
     "export": "serrate.exporting.export",
     "ExportError": "serrate.exporting",
+    "ExportWarning": "serrate.exporting",
     "load": "serrate.serving.local",
     "Predictor": "serrate.serving.local",
 }

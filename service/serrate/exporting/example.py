@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from serrate.exporting import ExportError
-from serrate.exporting.torch_private import Path, leaves, map_leaves
+from serrate.exporting.torch_private import Path, leaves, map_leaves, register_records
 
 
 class Lists(NamedTuple):
@@ -50,7 +50,8 @@ class Example:
 
     def __init__(self, model: nn.Module, inputs: Any) -> None:
         self._call = _bind(model, inputs)
-        self._leaves = leaves(self._call.arguments, is_torchrec_value)
+        register_records(self._call.arguments, is_torchrec_value)
+        self._leaves = leaves(self._call.arguments, _is_checked_leaf)
         self.features = Features()
         for path, leaf in self._leaves.items():
             self._read(path, leaf)
@@ -65,12 +66,25 @@ class Example:
         arguments = map_leaves(lambda path, _: self._build(path, features), self._call.arguments, is_torchrec_value)
         return inspect.BoundArguments(self._call.signature, arguments)
 
+    def lists_in(self, path: Path) -> tuple[Path, ...]:
+        """The sparse features for whose ids the tensor at `path` in a flattened call has an entry each."""
+        if path not in self._leaves:  # a part of one of TorchRec's types
+            owner, per_id = path[:-1], path[-1] in ("_values", "_weights")
+            return tuple(feature for feature in self.features.sparse if per_id and feature[: len(owner)] == owner)
+        feature, part = self._part(path)
+        return (feature,) if part in ("values", "weights") else ()
+
     def _read(self, path: Path, leaf: Any) -> None:
         if is_torchrec(leaf, "KeyedJaggedTensor"):
             self.features.sparse |= _read_kjt(path, leaf)
         elif is_torchrec(leaf, "JaggedTensor"):
             self.features.sparse[path] = _read_jagged(leaf)
-        elif isinstance(leaf, Tensor) and leaf.dim() and not leaf.is_nested:
+        elif isinstance(leaf, Tensor):
+            if leaf.is_nested or leaf.layout != torch.strided or not leaf.dim():
+                raise ExportError(
+                    f"{dotted(path)!r} in the example is a sparse or nested tensor, or has no dimensions; give a plain "
+                    "tensor with the batch first, or a list of ids as `f_values` and `f_offsets`"
+                )
             feature, part = self._part(path)
             if part is None:
                 self.features.dense[path] = _host(leaf)
@@ -79,7 +93,7 @@ class Example:
         elif not isinstance(leaf, bool | int | float | str | None):
             raise ExportError(
                 f"{dotted(path)!r} in the example is a {type(leaf).__name__}; a served model takes tensors with the "
-                "batch first, JaggedTensors and KeyedJaggedTensors, alone or in dicts, lists and tuples"
+                "batch first, JaggedTensors and KeyedJaggedTensors, alone or in dicts, lists, tuples and dataclasses"
             )
 
     def _part(self, path: Path) -> tuple[Path, str | None]:
@@ -150,7 +164,9 @@ class Example:
 
 def run(model: nn.Module, call: inspect.BoundArguments) -> Any:
     with torch.no_grad():
-        return model(*call.args, **call.kwargs)
+        outputs = model(*call.args, **call.kwargs)
+    register_records(outputs, is_torchrec_value)
+    return outputs
 
 
 def is_torchrec(value: object, name: str) -> bool:
@@ -166,12 +182,27 @@ def dotted(path: Path) -> str:
     return ".".join(path)
 
 
+def _is_checked_leaf(value: Any) -> bool:
+    """A dataclass is rebuilt from its fields, so it must hold nothing else."""
+    names = {each.name for each in fields(value)} if is_dataclass(value) else None
+    if names is not None and (extra := getattr(value, "__dict__", {}).keys() - names):
+        raise ExportError(
+            f"the example's {type(value).__name__} has the attribute {min(extra)!r}, which is not one of its fields; "
+            "declare it as one, or compute it in forward"
+        )
+    return is_torchrec_value(value)
+
+
 def _bind(model: nn.Module, inputs: Any) -> inspect.BoundArguments:
     signature = inspect.signature(model.forward)
     try:
         if isinstance(inputs, Mapping):
             return signature.bind(**inputs)
-        return signature.bind(*inputs) if isinstance(inputs, Sequence) else signature.bind(inputs)
+        # A named tuple is the one argument of a model that takes no more.
+        is_one = (
+            isinstance(inputs, tuple) and hasattr(inputs, "_fields") and len(signature.parameters) == 1 < len(inputs)
+        )
+        return signature.bind(*inputs) if isinstance(inputs, Sequence) and not is_one else signature.bind(inputs)
     except TypeError as error:
         raise ExportError(
             f"the example does not fit forward({', '.join(signature.parameters)}): {error}. "

@@ -1,6 +1,7 @@
 """`serrate.export`."""
 
 import os
+import warnings
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -8,11 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from serrate.exporting import ExportError
+from serrate.exporting import ExportWarning, transformers
+from serrate.exporting.causes import failing_as
 from serrate.exporting.example import Example, run
+from serrate.exporting.torch_private import temporary_records, writes_to
 from serrate.exporting.trace import trace
-from serrate.exporting.twin import twin_of
-from serrate.exporting.verify import verify
+from serrate.exporting.twin import shared_tensors, twin_of
+from serrate.exporting.verify import ScoresDiffer, verify
 
 
 def export(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str]) -> Path:
@@ -23,20 +26,38 @@ def export(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str]) 
     this raises `ExportError` and leaves `path` as it was.
     """
     target = Path(path)
-    eager = twin_of(model)
-    example = Example(eager, example_inputs)
-    try:
-        run(eager, example.call(example.features))
-    except Exception as error:
-        raise ExportError(f"the model itself fails on the example: {error}") from error
-    program = trace(twin_of(eager), example)
+    with temporary_records():
+        eager = twin_of(model)
+        if writes_to(shared_tensors(eager), lambda: _working_example(eager, example_inputs)):
+            eager = twin_of(model, share=False)
+        example = _working_example(eager, example_inputs)
+        try:
+            _write(twin_of(eager), eager, example, target)
+        except ScoresDiffer:
+            if not transformers.zero_the_padding(second := twin_of(eager)):
+                raise
+            _write(second, eager, example, target, transformers.RUNS_ALONE)
+    return target
+
+
+def _working_example(model: nn.Module, inputs: Any) -> Example:
+    with failing_as("the model itself fails on the example"):
+        example = Example(model, inputs)
+        run(model, example.call(example.features))
+    return example
+
+
+def _write(twin: nn.Module, eager: nn.Module, example: Example, target: Path, *notes: str) -> None:
+    """Trace `twin`, and publish the archive if it scores as `eager` does."""
+    program, guards = trace(twin, example)
     target.parent.mkdir(parents=True, exist_ok=True)
     # The draft lies beside the target, so that one rename publishes it whole.
     with TemporaryDirectory(prefix=".exporting-", dir=target.parent) as folder:
         draft = Path(folder, "model.pt2")
-        torch.export.save(program, draft)
-        verify(draft, eager, example)
+        with failing_as("torch traced the model, but can't save it", unless=OSError):
+            torch.export.save(program, draft)
+        for note in (*verify(draft, eager, example, guards), *notes):
+            warnings.warn(note, ExportWarning, stacklevel=3)
         with draft.open("rb") as file:
             os.fsync(file.fileno())
         draft.replace(target)
-    return target

@@ -1,5 +1,6 @@
 """Gives TorchRec's modules the form of its IR, whose own package is in no wheel."""
 
+import copy
 import json
 from contextlib import ExitStack
 from types import MethodType
@@ -12,18 +13,22 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.modules.regroup import KTRegroupAsDict
 
 from serrate.exporting.example import Example, run
+from serrate.exporting.torch_private import has_global_hooks
+
+_INCIDENTAL = ("training", "_device", "_embedding_bag_configs", "_is_full_backward_hook")
 
 
 def encapsulate(model: nn.Module, example: Example) -> tuple[str, ...]:
     """Turn the embedding bag collections in `model` into described placeholders, and return their names.
 
     `model` can only be traced after this. The IR gives a module one name and one call signature, so a collection
-    with several of either stays as it is, as does one with a `forward` of its own. The loader fuses those too.
+    with several of either stays as it is, as does one that its config does not describe wholly. The loader
+    fuses those too.
     """
     _define_placeholder()
-    for regroup in _that_run(KTRegroupAsDict, model).values():
+    for regroup in that_run(KTRegroupAsDict, model).values():
         regroup.forward = MethodType(_regroup, regroup)
-    collections = _that_run(EmbeddingBagCollection, model)
+    collections = {name: each for name, each in that_run(EmbeddingBagCollection, model).items() if _is_stock(each)}
     calls: list[nn.Module] = []
     with ExitStack() as hooks:
         for collection in collections.values():
@@ -37,10 +42,26 @@ def encapsulate(model: nn.Module, example: Example) -> tuple[str, ...]:
     return names
 
 
-def _that_run(kind: Any, model: nn.Module) -> dict[str, nn.Module]:
+def that_run(kind: Any, model: nn.Module) -> dict[str, nn.Module]:
     """The modules whose `forward` is that of `kind`, by name."""
     modules = model.named_modules()
     return {name: module for name, module in modules if getattr(module.forward, "__func__", None) is kind.forward}
+
+
+def _is_stock(collection: Any) -> bool:
+    """Whether it is what TorchRec builds from its config, which is all that the IR keeps of it."""
+    tables = [copy.copy(table) for table in collection.embedding_bag_configs()]
+    stock = EmbeddingBagCollection(tables, collection.is_weighted(), torch.device("meta"))
+    return not has_global_hooks() and _make_up(collection) == _make_up(stock)
+
+
+def _make_up(part: Any) -> Any:
+    """A module as plain data: its class, settings, hooks and children, and its tensors' shapes and types."""
+    if isinstance(part, nn.Module):
+        return type(part), {name: _make_up(value) for name, value in vars(part).items() if name not in _INCIDENTAL}
+    if isinstance(part, dict):
+        return [(key, _make_up(value)) for key, value in part.items()]
+    return (type(part), part.shape, part.dtype) if isinstance(part, Tensor) else part
 
 
 def _define_placeholder() -> None:
@@ -66,8 +87,11 @@ def _look_up(collection: Any, features: KeyedJaggedTensor) -> KeyedTensor:
 
 
 def _regroup(regroup: Any, keyed_tensors: list[KeyedTensor]) -> dict[str, Tensor]:
-    """The same result from plain slices. TorchRec's own way builds fbgemm's tables on its first call."""
-    pooled = {key: tensor for keyed in keyed_tensors for key, tensor in keyed.to_dict().items()}
+    """The same result from plain slices. TorchRec's own way builds fbgemm's tables on its first call.
+
+    Of two tensors with one key, the first counts, as in fbgemm.
+    """
+    pooled = {key: tensor for keyed in reversed(keyed_tensors) for key, tensor in keyed.to_dict().items()}
     groups = [torch.cat([pooled[key] for key in group], dim=1) for group in regroup._groups]
     return dict(zip(regroup._keys, regroup.embedding_cast(groups), strict=True))
 

@@ -1,11 +1,29 @@
 """The exporter's uses of torch's private API."""
 
-from collections.abc import Callable
+import dataclasses
+import os
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from serrate.exporting.causes import line_of
+from serrate.ir.private import parameters
 
 Path = tuple[str, ...]
+
+_TORCH = torch.__path__[0] + os.sep
+_records: ContextVar[dict[type, tuple[Any, Any]]] = ContextVar("records")
+"""The classes that this export registered, each with the entries that it displaced."""
 
 
 def map_leaves(change: Callable[[Path, Any], Any], tree: Any, is_leaf: Callable[[Any], bool]) -> Any:
@@ -15,6 +33,118 @@ def map_leaves(change: Callable[[Path, Any], Any], tree: Any, is_leaf: Callable[
 
 def leaves(tree: Any, is_leaf: Callable[[Any], bool]) -> dict[Path, Any]:
     return {tuple(map(_step, path)): leaf for path, leaf in _pytree.tree_leaves_with_path(tree, is_leaf=is_leaf)}
+
+
+@contextmanager
+def temporary_records() -> Iterator[None]:
+    """Undoes every `register_records` within it, so that the author can still register those classes."""
+    records: dict[type, tuple[Any, Any]] = {}
+    token = _records.set(records)
+    try:
+        yield
+    finally:
+        _records.reset(token)
+        for kind, (node, serialized) in records.items():
+            _pytree._deregister_pytree_node(kind)
+            if node:
+                _pytree.SUPPORTED_NODES[kind], _pytree.SUPPORTED_SERIALIZED_TYPES[kind] = node, serialized
+
+
+def register_records(tree: Any, is_leaf: Callable[[Any], bool]) -> None:
+    """Let torch flatten and save the named tuples and dataclasses in `tree`."""
+
+    def visit(node: Any) -> bool:
+        kind, is_tuple = type(node), _pytree.is_namedtuple_instance(node)
+        serialized = _pytree.SUPPORTED_SERIALIZED_TYPES.get(kind)
+        named = serialized and serialized.serialized_type_name != _pytree.NO_SERIALIZED_TYPE_NAME_FOUND
+        if not named and (is_tuple or dataclasses.is_dataclass(kind)):
+            records = _records.get()
+            records[kind] = _pytree.SUPPORTED_NODES.pop(kind, None), serialized
+            name = f"{kind.__module__}.{kind.__name__}_{len(records)}"
+            if is_tuple:
+                _pytree._register_namedtuple(kind, serialized_type_name=name)
+            else:
+                _pytree._private_register_pytree_node(
+                    kind,
+                    _flatten,
+                    partial(_unflatten, kind),
+                    serialized_type_name=name,
+                    flatten_with_keys_fn=_flatten_with_keys,
+                )
+        return is_leaf(node)
+
+    _pytree.tree_leaves(tree, is_leaf=visit)
+
+
+def first_sizes(program: ExportedProgram) -> list[Any]:
+    """The symbol that each of the call's leaves began with as its first size. None for a leaf that has none."""
+    sizes = (value.shape[0] if isinstance(value, Tensor) else None for value in _inputs(program))
+    return [size.node._expr if isinstance(size, torch.SymInt) else None for size in sizes]
+
+
+def guards_of(program: ExportedProgram) -> Iterator[tuple[Any, str | None]]:
+    """Each condition on sizes that tracing relied on, with the line that asked, unless that is torch's own."""
+    first: Any = next(value for value in _inputs(program) if isinstance(value, Tensor))
+    for guard in first.fake_mode.shape_env.guards:
+        frame = guard.sloc.framework_loc
+        own = isinstance(frame, traceback.FrameSummary) and not frame.filename.startswith(_TORCH)
+        yield guard.expr, line_of(frame) if own else None
+
+
+def has_global_hooks() -> bool:
+    module = torch.nn.modules.module
+    return bool(module._global_forward_hooks or module._global_forward_pre_hooks)
+
+
+def writes_to(tensors: Sequence[Tensor], action: Callable[[], object]) -> bool:
+    """Whether `action` would write to the memory of one of `tensors`. It is stopped before it does."""
+    if tensors:
+        try:
+            with suppress(Exception), _ReadOnly(tensors):
+                action()
+        except _Written:
+            return True
+    return False
+
+
+class _Written(BaseException):
+    """Passes through any handler of a model's errors."""
+
+
+class _ReadOnly(TorchDispatchMode):
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._storages = {tensor.untyped_storage()._cdata for tensor in tensors}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = dict(zip((each.name for each in parameters(func)), args, strict=False)) | (kwargs or {})
+        for tensor in _pytree.tree_leaves([given.get(each.name) for each in parameters(func) if each.written]):
+            if isinstance(tensor, Tensor) and tensor.untyped_storage()._cdata in self._storages:
+                raise _Written
+        return func(*args, **kwargs or {})
+
+
+def _inputs(program: ExportedProgram) -> list[Any]:
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return [node.meta.get("val") for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
+
+
+def _flatten(record: Any) -> tuple[list[Any], list[str]]:
+    names = [field.name for field in dataclasses.fields(record)]
+    return [getattr(record, name) for name in names], names
+
+
+def _flatten_with_keys(record: Any) -> tuple[list[tuple[Any, Any]], list[str]]:
+    values, names = _flatten(record)
+    return list(zip(map(_pytree.GetAttrKey, names), values, strict=True)), names
+
+
+def _unflatten(kind: type, values: Any, names: list[str]) -> Any:
+    """Not through `__init__`: the values have been through any `__post_init__` already."""
+    record: Any = object.__new__(kind)
+    for name, value in zip(names, values, strict=True):
+        object.__setattr__(record, name, value)
+    return record
 
 
 def _step(entry: object) -> str:

@@ -1,33 +1,42 @@
 """torch.export, with every batch size and id count left free."""
 
 import sys
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
-from serrate.exporting import ExportError
+from serrate.exporting.causes import tracing_error
 from serrate.exporting.example import Example, Features, Lists
+from serrate.exporting.size_guards import SizeGuard, size_guards
 from serrate.exporting.torch_private import leaves
 
 # torch.export takes a size of 0 or 1 for a constant, so the example is repeated or cut to this many rows.
 TRACED_ROWS = 7
 
 
-def trace(model: nn.Module, example: Example) -> ExportedProgram:
+class Traced(NamedTuple):
+    program: ExportedProgram
+    guards: list[SizeGuard]
+
+
+def trace(model: nn.Module, example: Example) -> Traced:
     """The graph of `model`, with nothing in it of the author's source files or data. Spoils `model` for other use."""
     placeholders: tuple[str, ...] = ()
     if "torchrec" in sys.modules:
+        from serrate.exporting.fused import unfuse
         from serrate.exporting.ir import encapsulate
 
+        unfuse(model)
         placeholders = encapsulate(model, example)
     if "fbgemm_gpu" in sys.modules:
         from serrate.exporting.quantised import repack_tables
 
         repack_tables(model)
     call = example.call(_traced_features(example))
-    shapes = ShapesCollection()
-    for leaf in leaves(call.arguments, lambda _: False).values():
+    inputs, shapes = leaves(call.arguments, lambda _: False), ShapesCollection()
+    for leaf in inputs.values():
         if isinstance(leaf, Tensor):
             shapes[leaf] = {0: Dim.DYNAMIC}
     try:
@@ -40,13 +49,9 @@ def trace(model: nn.Module, example: Example) -> ExportedProgram:
             preserve_module_call_signature=placeholders,
         )
     except Exception as error:
-        raise ExportError(
-            "torch.export can't trace the model with a free batch size and number of ids. Look for a branch on a "
-            "tensor's values, or for a size that became a plain number: `len(x)` does that, `x.shape[0]` does not.\n"
-            f"{type(error).__name__}: {error}"
-        ) from error
+        raise tracing_error(error) from error
     _forget_origins(program)
-    return program
+    return Traced(program, size_guards(program, example, inputs, TRACED_ROWS))
 
 
 def _traced_features(example: Example) -> Features:

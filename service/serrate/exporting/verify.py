@@ -1,65 +1,147 @@
 """Loads an archive as the server would, and compares its scores with the eager model's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import fx, nn
 
-from serrate.batching.collate import collate, require_exact_fit
+from serrate.batching.collate import collate, concatenate
+from serrate.batching.pieces import Budget
 from serrate.config import BackendName, Settings
-from serrate.errors import LoadError
+from serrate.errors import LoadError, RequestError
 from serrate.exporting import ExportError
+from serrate.exporting.causes import failing_as
 from serrate.exporting.example import Example, is_torchrec, is_torchrec_value, run
+from serrate.exporting.size_guards import SizeGuard
 from serrate.exporting.torch_private import leaves
-from serrate.exporting.trials import Trial, Trials, as_array
+from serrate.exporting.trials import Kind, Trial, Trials, as_array
+from serrate.ir.nodes import argument, aten, calls, packet
+from serrate.ir.operators import EXPORTED
 from serrate.prepare.job import job_for
 from serrate.prepare.load import Loaded, load
-from serrate.rows import Column, Scores
+from serrate.pt2.archive import Archive, open_archive
+from serrate.pt2.operators import Operators
+from serrate.pt2.reading import read_program
+from serrate.rows import Column, Rows, Scores
 
 # How far apart two scores may lie, relative to the largest of their output, by the coarsest type among the weights.
 FULL_TOLERANCE = 1e-4
 HALF_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
+# A guard beyond these is reported, and not tried.
+MAX_TRIED_ROWS, MAX_TRIED_IDS = 100_000, 2_000_000
+MAX_NAMED_IDS = 8
 
-def verify(archive: Path, model: nn.Module, example: Example) -> None:
-    """Leaves the loader's cache beside `archive`."""
+_TORCH_NAMESPACES = ("aten", "prims", "quantized", "mkl", "mkldnn", "onednn", "sparse")
+_COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+_UNSTEADY = "The model itself scores these rows differently each time: take the random numbers or the state out of it"
+_UNTRACED = "Look for what tracing can't see: a branch on a size of 0 or 1, or code that runs only outside export"
+
+
+class ScoresDiffer(ExportError):
+    """The archive loads and runs, and is not the model."""
+
+
+def verify(archive: Path, model: nn.Module, example: Example, guards: Sequence[SizeGuard]) -> list[str]:
+    """Returns what its author should be warned of. Leaves the loader's cache beside `archive`."""
+    settings = Settings(device="cpu", cache_dir=archive.parent, backend=BackendName.EAGER)
     try:
-        loaded = load(job_for(archive, Settings(device="cpu", cache_dir=archive.parent, backend=BackendName.EAGER)))
+        loaded = load(job_for(archive, settings))
     except LoadError as error:
         reason = str(error).removeprefix(f"can't load {archive}: ")
         raise ExportError(f"serrate can't serve this model: {reason}") from error
+    with open_archive(archive, None) as opened:
+        notes, ids = _bare_server_notes(opened), _named_ids(read_program(opened).program.graph)
     tolerance = max((HALF_TOLERANCES.get(p.dtype, FULL_TOLERANCE) for p in model.parameters()), default=FULL_TOLERANCE)
-    for trial in Trials(example, loaded.signature):
-        try:
-            expected = list(_columns(run(model, example.call(trial.features))))
-        except Exception as error:
-            if trial.required:
-                raise ExportError(f"the model itself fails on {trial.name}: {error}") from error
-            continue
-        try:
-            found = _serve(loaded, trial)
-        except Exception as error:
-            raise ExportError(f"on {trial.name}, the model works but its export fails: {error}") from error
-        if len(found) != len(expected):
-            raise ExportError(
-                f"the model has {len(expected)} outputs, but only {list(found)} can be served. "
-                "Give each an entry per row: return scores, and not a loss"
+    budget = Budget(loaded.signature, settings)
+    for trial in Trials(example, loaded.signature, [guard for guard in guards if _can_try(guard)], ids):
+        _compare(
+            trial, lambda trial: _eager(model, example, trial), lambda rows: _serve(loaded, budget, rows), tolerance
+        )
+    return notes + [
+        f"{guard.line} takes another way from {guard.outside} on, which is too large to check: keep requests below it"
+        for guard in guards
+        if guard.line and not _can_try(guard)
+    ]
+
+
+def _compare(
+    trial: Trial, eager: Callable[[Trial], list[Column]], serve: Callable[[Rows], Scores], tolerance: float
+) -> None:
+    try:
+        with failing_as(f"the model itself fails on {trial.name}"):
+            expected = eager(trial)
+    except ExportError:
+        if trial.kind is Kind.GIVEN:
+            raise
+        return
+    try:
+        found = serve(trial.rows)
+    except Exception as error:
+        if trial.kind is Kind.EDGE and isinstance(error, RequestError):
+            return
+        raise ExportError(
+            f"on {trial.name}, the model works but its export fails: {error}. {_branch(trial)}".strip()
+        ) from error
+    if len(found) != len(expected):
+        raise ExportError(
+            f"the model has {len(expected)} outputs, but only {list(found)} can be served. "
+            "Give each an entry per row: return scores, and not a loss"
+        )
+    for at, (name, column) in enumerate(found.items()):
+        if difference := _difference(column, expected[at], tolerance, trial.kind is Kind.EDGE):
+            cause = _UNSTEADY if _difference(eager(trial)[at], expected[at], tolerance) else _branch(trial) or _UNTRACED
+            raise ScoresDiffer(
+                f"on {trial.name}, output {name!r} of the export differs from the model's: {difference}. {cause}"
             )
-        for (name, column), eager in zip(found.items(), expected, strict=True):
-            if difference := _difference(column, eager, tolerance):
-                raise ExportError(
-                    f"on {trial.name}, output {name!r} of the export differs from the model's: {difference}. "
-                    "Look for randomness, state, or a branch on a size in `forward`"
-                )
 
 
-def _serve(loaded: Loaded, trial: Trial) -> Scores:
-    if not loaded.signature.shapes.rows_independent:
-        require_exact_fit(trial.rows, loaded.signature)
-    return collate([trial.rows], loaded.signature).score_one(loaded.engine)
+def _branch(trial: Trial) -> str:
+    if not trial.beyond:
+        return ""
+    return (
+        f"{trial.beyond.line or 'The model'} branches on a size, and an export holds only one side: "
+        "take the branch out, or compute both sides and choose with `torch.where`"
+    )
+
+
+def _can_try(guard: SizeGuard) -> bool:
+    return (guard.outside.rows or 0) <= MAX_TRIED_ROWS and sum(guard.outside.ids.values()) <= MAX_TRIED_IDS
+
+
+class _TorchAlone(Operators):
+    """Those of a server that has imported nothing else."""
+
+    def find(self, target: str) -> Callable[..., Any] | None:
+        own = target in EXPORTED or target.removeprefix("torch.ops.").partition(".")[0] in _TORCH_NAMESPACES
+        return super().find(target) if own else None
+
+
+def _bare_server_notes(archive: Archive) -> list[str]:
+    try:
+        read_program(archive, _TorchAlone())
+    except LoadError as error:
+        return [f"a server with torch alone can't load this archive, as {error}"]
+    return []
+
+
+def _named_ids(graph: fx.Graph) -> list[int]:
+    """The whole numbers that the graph compares tensors with, or has as a `padding_idx`."""
+    numbers = (node.args[1] if packet(node) in _COMPARISONS else argument(node, "padding_idx") for node in calls(graph))
+    return list(dict.fromkeys(number for number in numbers if type(number) is int))[:MAX_NAMED_IDS]
+
+
+def _eager(model: nn.Module, example: Example, trial: Trial) -> list[Column]:
+    return list(_columns(run(model, example.call(trial.features))))
+
+
+def _serve(loaded: Loaded, budget: Budget, rows: Rows) -> Scores:
+    """In the pieces that the server would cut."""
+    batches = (collate([piece.take()], loaded.signature) for piece in budget.cut(rows))
+    return concatenate([batch.score_one(loaded.engine) for batch in batches])
 
 
 def _columns(outputs: Any) -> Iterator[Column]:
@@ -73,7 +155,8 @@ def _columns(outputs: Any) -> Iterator[Column]:
                 yield Column(as_array(output))
 
 
-def _difference(found: Column, expected: Column, tolerance: float) -> str | None:
+def _difference(found: Column, expected: Column, tolerance: float, skip_nan: bool = False) -> str | None:
+    """With `skip_nan`, a NaN in `expected` is no score, and so nothing to differ from."""
     if expected.lengths is not None and (found.lengths is None or not np.array_equal(found.lengths, expected.lengths)):
         return "its lists have other lengths"
     # Squeezed, because `squeeze()` in a model drops the batch dimension of a single row too.
@@ -83,6 +166,7 @@ def _difference(found: Column, expected: Column, tolerance: float) -> str | None
     if theirs.dtype.kind == "f":
         scale = max(np.abs(theirs[np.isfinite(theirs)]).max(initial=0), 0.1)
         wrong = ~np.isclose(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)
+        wrong &= ~(np.isnan(theirs) & skip_nan)
     else:
         wrong = ours != theirs
     if not wrong.any():

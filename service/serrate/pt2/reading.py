@@ -26,13 +26,13 @@ class Exported(NamedTuple):
     """The tables. They still lie in the archive, unchecked, so that a model of any size can be prepared."""
 
 
-def read_program(archive: Archive) -> Exported:
+def read_program(archive: Archive, operators: Operators | None = None) -> Exported:
     export, graph = archive.export, fx.Graph()
     weights: dict[str, Any] = {}
     inputs = Inputs(export, graph)
     lowerings = Placeholders(archive).lowerings | QuantisedCollections(archive, weights).lowerings
     reader = GraphReader(graph, weights, export.graph_module.graph, lowerings)
-    outputs = read_outputs(export.graph_module, graph, reader.read(inputs.nodes, Operators()))
+    outputs = read_outputs(export.graph_module, graph, reader.read(inputs.nodes, operators or Operators()))
     remove_dead(graph)
     _require_named_lists(graph)
     memory, mapped = archive.map(), {}
