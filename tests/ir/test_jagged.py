@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
 from serrate.ir.jagged import OPERATORS
 
@@ -58,3 +59,43 @@ def test_an_operator_matches_fbgemms_in_parameters_and_results(name):
     for seed in range(8):
         for given in arguments(seed)[name]:
             torch.testing.assert_close(OPERATORS[name](*given), theirs(*given))
+
+
+def assert_matches_fbgemms(name, *given):
+    torch.testing.assert_close(OPERATORS[name](*given), getattr(torch.ops.fbgemm, name)(*given))
+
+
+@pytest.mark.parametrize("name", sorted(OPERATORS))
+def test_an_operator_keeps_narrow_dtypes_as_fbgemms_does(name):
+    def narrow(tensor):
+        return tensor.half() if tensor.is_floating_point() else tensor if "pooled" in name else tensor.int()
+
+    for given in arguments(3)[name]:
+        assert_matches_fbgemms(name, *pytree.tree_map_only(torch.Tensor, narrow, given))
+
+
+OFFSETS, VECTORS, SWAP = torch.tensor([0, 2, 2, 5]), torch.arange(10.0).view(5, 2), torch.tensor([1, 0]).int()
+NARROW = torch.ones(3, 2, 2)
+EDGES = {
+    "padding beyond float16": ("jagged_to_padded_dense", VECTORS.half(), [OFFSETS], [3], -1e9),
+    "padding beyond float32": ("jagged_to_padded_dense", VECTORS, [OFFSETS], [3], 1e39),
+    "a fraction pads ids": ("jagged_to_padded_dense", VECTORS.long(), [OFFSETS], [3], -1.7),
+    "no width": ("jagged_to_padded_dense", VECTORS, [OFFSETS], [0]),
+    "no rows": ("jagged_to_padded_dense", VECTORS[:0], [OFFSETS[:1]], [2]),
+    "lists longer than the dense": ("dense_to_jagged", NARROW, [OFFSETS]),
+    "adding a narrow dense": ("jagged_dense_elementwise_add_jagged_output", VECTORS, [OFFSETS], NARROW),
+    "multiplying by a narrow dense": ("jagged_dense_elementwise_mul", VECTORS, [OFFSETS], NARROW),
+    "a small sum before a large term": ("asynchronous_exclusive_cumsum", torch.tensor([1.5, 1e8, 2])),
+    "no terms": ("asynchronous_exclusive_cumsum", OFFSETS[:0]),
+    "a shape": ("lengths_range", torch.tensor([2, 2]), [2, 2]),
+    "a matrix of terms": ("segment_sum_csr", 2, OFFSETS.int(), VECTORS),
+    "a matrix of lengths": ("permute_1D_sparse_data", SWAP, torch.tensor([[2, 3]]), torch.arange(5)),
+    "a key in two tensors": ("regroup_keyed_tensor", [VECTORS, -VECTORS], [["a"], ["a"]], [[2], [2]], [["a"]]),
+    "a key twice in one": ("regroup_keyed_tensor", [VECTORS], [["a", "a"]], [[1, 1]], [["a"]]),
+    "an empty group": ("regroup_keyed_tensor", [VECTORS], [["a"]], [[2]], [["a"], []]),
+}
+
+
+@pytest.mark.parametrize("call", EDGES.values(), ids=EDGES)
+def test_an_operator_matches_fbgemms_at_an_edge(call):
+    assert_matches_fbgemms(*call)

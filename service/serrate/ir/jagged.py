@@ -28,8 +28,8 @@ def asynchronous_inclusive_cumsum(t_in: Tensor) -> Tensor:
 
 @_operator
 def asynchronous_exclusive_cumsum(t_in: Tensor) -> Tensor:
-    inclusive: Tensor = asynchronous_inclusive_cumsum(t_in)
-    return inclusive - t_in
+    complete: Tensor = asynchronous_complete_cumsum(t_in.flatten())
+    return complete[:-1].view(t_in.shape)
 
 
 @_operator
@@ -41,15 +41,16 @@ def offsets_range(offsets: Tensor, range_size: int) -> Tensor:
 
 @_operator
 def lengths_range(t_in: Tensor, shape: Sequence[int] | None = None) -> Tensor:
-    positions = _ranges(torch.zeros_like(t_in), t_in).to(t_in.dtype)
-    return positions if shape is None else positions.view(*shape)
+    """The result is flat: `shape` only tells fbgemm its size."""
+    return _ranges(torch.zeros_like(t_in).flatten(), t_in.flatten()).to(t_in.dtype)
 
 
 @_operator
 def segment_sum_csr(batch_size: int, csr_seg: Tensor, values: Tensor) -> Tensor:
     bounds = csr_seg.long() * batch_size
     segments = torch.repeat_interleave(bounds.diff())
-    return values.new_zeros(len(bounds) - 1).index_add_(0, segments, values[_ranges(bounds[:-1], bounds.diff())])
+    terms = values.flatten()[_ranges(bounds[:-1], bounds.diff())]
+    return values.new_zeros(len(bounds) - 1).index_add_(0, segments, terms)
 
 
 @_operator
@@ -57,8 +58,9 @@ def jagged_to_padded_dense(
     values: Tensor, offsets: Sequence[Tensor], max_lengths: Sequence[int], padding_value: float = 0.0
 ) -> Tensor:
     slots, filled = _slots(offsets, max_lengths)
-    padded = torch.cat([values, values.new_full((1, *values.shape[1:]), padding_value)])
-    return padded[torch.where(filled, slots, len(values))]
+    # fbgemm casts the padding from a double, so one beyond the dtype's range is infinite, and no error.
+    padding = values.new_full((1, *values.shape[1:]), padding_value, dtype=torch.float64).to(values.dtype)
+    return torch.cat([values, padding])[torch.where(filled, slots, len(values))]
 
 
 @_operator
@@ -117,7 +119,7 @@ def permute_1D_sparse_data(
     weights: Tensor | None = None,
     permuted_lengths_sum: int | None = None,
 ) -> Permuted:
-    chosen = permute.long()
+    chosen, lengths = permute.long(), lengths.flatten()
     positions = _ranges((lengths.cumsum(0) - lengths)[chosen], lengths[chosen])
     return lengths[chosen], values[positions], None if weights is None else weights[positions]
 
@@ -175,17 +177,23 @@ def regroup_keyed_tensor(
     lengths: Sequence[Sequence[int]],
     groups: Sequence[Sequence[str]],
 ) -> list[Tensor]:
-    columns = {
-        key: pooled[:, end - width : end]
-        for pooled, names, widths in zip(pooled_embs, keys, lengths, strict=True)
-        for key, width, end in zip(names, widths, accumulate(widths), strict=True)
-    }
-    return [torch.cat([columns[key] for key in group], 1) for group in groups]
+    places = places_of_keys(keys, lengths)
+    columns = {key: pooled_embs[at].narrow(1, start, width) for key, (at, start, width) in places.items()}
+    return [torch.cat([columns[key] for key in group] or [pooled_embs[0][:, :0]], 1) for group in groups]
 
 
 OPERATORS["permute_pooled_embs_auto_grad"] = permute_pooled_embs
 OPERATORS["permute_sparse_data"] = permute_2D_sparse_data
 OPERATORS["jagged_to_padded_dense_forward"] = jagged_to_padded_dense
+
+
+def places_of_keys(keys: Sequence[Sequence[str]], widths: Sequence[Sequence[int]]) -> dict[str, tuple[int, int, int]]:
+    """Each key's tensor, first column and width. Of keys with one name, fbgemm regroups the first."""
+    places: dict[str, tuple[int, int, int]] = {}
+    for at, (names, own) in enumerate(zip(keys, widths, strict=True)):
+        for key, width, end in zip(names, own, accumulate(own), strict=True):
+            places.setdefault(key, (at, end - width, width))
+    return places
 
 
 def _ranges(starts: Tensor, lengths: Tensor) -> Tensor:

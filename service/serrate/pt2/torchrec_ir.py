@@ -4,7 +4,6 @@ The result is what a plain export would hold: one `embedding_bag` per feature. T
 """
 
 import operator
-from itertools import accumulate
 from typing import Any, TypeVar
 
 import msgspec
@@ -120,11 +119,9 @@ class Placeholders:
     def _regroup(self, reader: GraphReader, node: schema.Node) -> list[fx.Node]:
         module, arguments = self._call(reader, node)
         call = reader.graph.call_function
-        columns = {
-            key: call(aten.narrow.default, (pooled, 1, end - width, width))
-            for keyed, pooled in zip(arguments, reader.value(node.inputs[0].arg), strict=True)
-            for key, width, end in zip(keyed.keys, keyed.widths, accumulate(keyed.widths), strict=True)
-        }
+        pooled = reader.value(node.inputs[0].arg)
+        places = jagged.places_of_keys([keyed.keys for keyed in arguments], [keyed.widths for keyed in arguments])
+        columns = {key: call(aten.narrow.default, (pooled[at], 1, *span)) for key, (at, *span) in places.items()}
         groups = self._details(module, "KTRegroupAsDict", _Regroup).groups
         return [
             self._cast(reader, call(aten.cat.default, ([columns[key] for key in group], 1)), output)
