@@ -176,6 +176,7 @@ def batched(**options):
 LIST = torch.tensor([1, 9, 3, 3, 0], dtype=torch.int32), torch.tensor([0, 2, 2, 5], dtype=torch.int32)
 
 
+@pytest.mark.slow
 def test_fbgemms_module_is_served_by_itself(tmp_path):
     model = Model(lambda m, f_values, f_offsets: m.tables(f_values, f_offsets), tables=batched())
     served = load(serrate.export(model, LIST, tmp_path / "model.pt2"))

@@ -9,6 +9,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from serrate.exporting.causes import tracing_error
 from serrate.exporting.example import Example, Features, Lists
+from serrate.exporting.quantised import repack_tables
 from serrate.exporting.size_guards import SizeGuard, size_guards
 from serrate.exporting.torch_private import leaves
 
@@ -30,10 +31,7 @@ def trace(model: nn.Module, example: Example) -> Traced:
 
         unfuse(model)
         placeholders = encapsulate(model, example)
-    if "fbgemm_gpu" in sys.modules:
-        from serrate.exporting.quantised import repack_tables
-
-        repack_tables(model)
+    repack_tables(model)
     call = example.call(_traced_features(example))
     inputs, shapes = leaves(call.arguments, lambda _: False), ShapesCollection()
     for leaf in inputs.values():

@@ -91,7 +91,8 @@ def _indices(node: fx.Node) -> Iterator[tuple[tuple[int, ...], fx.Node, Any, boo
     target = packet(node)
     name = getattr(target, "__name__", "")
     if target is aten.embedding or kind_of(node) is Kind.BAG:
-        yield (1,), args[1], (aten.sym_size.int, args[0], 0), False
+        mapping = argument(node, "pruned_weights") and argument(node, "compressed_indices_mapping")
+        yield (1,), args[1], (aten.sym_size.int, mapping or args[0], 0), False
     elif target in (aten.take, aten.put, aten.put_) or (name == "take_along_dim" and argument(node, "dim") is None):
         yield (1,), args[1], (aten.sym_numel.default, args[0]), target is not aten.take_along_dim
     elif name in _INDEXERS and target is getattr(aten, name) and args[0].meta.get(RANK) != 0:
