@@ -36,6 +36,8 @@ class SparseFeature:
     """Whether a bag costs one lookup however many rows point to it."""
     min_id: int = 0
     """Other than 0 where the model adds a constant to its ids, or indexes from the end."""
+    alias: str | None = None
+    """Another name that requests and config files may use: `item_` for the tensors `item__values` and the like."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,12 @@ class Signature:
     dense: tuple[DenseFeature, ...] = ()
     outputs: tuple[Output, ...] = ()
     shapes: Shapes = field(default_factory=Shapes)
+
+    @cached_property
+    def features(self) -> dict[str, SparseFeature | DenseFeature]:
+        """By name, and by alias."""
+        named: list[SparseFeature | DenseFeature] = [*self.sparse, *self.dense]
+        return {f.name: f for f in named} | {f.alias: f for f in self.sparse if f.alias}
 
     @cached_property
     def weighted(self) -> bool:

@@ -27,7 +27,7 @@ class PredictJob:
 class Answerer:
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings = model, settings
-        self._features = {f.name for f in model.signature.sparse} | {f.name for f in model.signature.dense}
+        self._features = set(model.signature.features)
         self._most_joined = 1 if Budget(model.signature, settings).alone else settings.batch_rows
         self.failures = 0
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 import numpy as np
 
-from serrate.config import Batching
+from serrate.config import Batching, Settings, TableDtype
 from serrate.config_files.toml import did_you_mean, mistake, read_text, read_toml
 from serrate.errors import ConfigError
 from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules
@@ -35,6 +35,7 @@ class FeatureEntry(msgspec.Struct):
 
 class File(msgspec.Struct):
     batching: Batching = Batching.AUTO
+    table_dtype: TableDtype | None = None
     features: dict[str, FeatureEntry] = {}
 
 
@@ -48,26 +49,36 @@ class ModelConfig:
     batching: Batching = Batching.AUTO
     entries: dict[str, FeatureEntry] = field(default_factory=dict)
     vocabularies: dict[str, dict[str, int]] = field(default_factory=dict)  # by feature
+    table_dtype: TableDtype | None = None
+
+    def over(self, settings: Settings) -> Settings:
+        """The server's settings, with those that the file gives for this model."""
+        if settings.shards and self.table_dtype not in (None, TableDtype.EXACT):
+            raise mistake(self.path, ("table_dtype",), "shards hold tables as exported: leave it out, or --shards")
+        return replace(settings, table_dtype=self.table_dtype or settings.table_dtype)
 
     def apply(self, signature: Signature, out_of_range: OutOfRange = OutOfRange.REJECT) -> tuple[Signature, Rules]:
         """The signature as `ids` rules narrow it, and the rules, which fit that one.
 
         `out_of_range` goes to each feature that can follow it and has no policy of its own.
         """
-        names = [feature.name for feature in signature.sparse] + [feature.name for feature in signature.dense]
-        for name in self.entries:
-            if name not in names:
-                raise mistake(self.path, ("features", name), f"no such feature{did_you_mean(name, names)}")
+        keys: dict[str, str] = {}  # from a feature's name to the one in the file, which may be its alias
+        for key in self.entries:
+            if key not in signature.features:
+                raise mistake(self.path, ("features", key), f"no such feature{did_you_mean(key, signature.features)}")
+            if (first := keys.setdefault(signature.features[key].name, key)) != key:
+                raise mistake(self.path, ("features", key), f"this is the same feature as {first!r}; give it once")
         rules: dict[str, FeatureRules] = {}
 
         def fitted(feature: F) -> F:
-            name, entry = feature.name, self.entries.get(feature.name, FeatureEntry())
+            name, key = feature.name, keys.get(feature.name, feature.name)
+            entry = self.entries.get(key, FeatureEntry())
             try:
                 counts = None if entry.ids is None else id_counts(entry.ids, feature)
                 feature = feature if counts is None else narrowed(feature, counts)
-                rules[name] = replace(fit(entry, self.vocabularies.get(name), feature, out_of_range), ids=counts)
+                rules[name] = replace(fit(entry, self.vocabularies.get(key), feature, out_of_range), ids=counts)
             except Misfit as error:
-                raise mistake(self.path, ("features", name, error.args[0]), error.args[1]) from None
+                raise mistake(self.path, ("features", key, error.args[0]), error.args[1]) from None
             return feature
 
         sparse, dense = tuple(fitted(f) for f in signature.sparse), tuple(fitted(f) for f in signature.dense)
@@ -89,7 +100,7 @@ def read_model_config(archive: Path) -> ModelConfig:
             raise mistake(path, ("features", name, error.args[0]), error.args[1]) from None
         except ConfigError as error:
             raise mistake(path, ("features", name, "vocabulary"), str(error)) from None
-    return ModelConfig(path, file.batching, file.features, vocabularies)
+    return ModelConfig(path, file.batching, file.features, vocabularies, file.table_dtype)
 
 
 def read_vocabulary(path: Path) -> dict[str, int]:

@@ -55,7 +55,9 @@ class Inputs:
                 self._add_sparse(member, full, [short if uses[short] == 1 else full])
             else:
                 self._add_dense(member.parts["values"], short if uses[short] == 1 else full)
-        self.signature = Signature(tuple(self._sparse), tuple(self._dense), shapes=self._shapes())
+        taken = {feature.name for feature in self._sparse} | {feature.name for feature in self._dense}
+        sparse = tuple(_without_separator(feature, taken) for feature in self._sparse)
+        self.signature = Signature(sparse, tuple(self._dense), shapes=self._shapes())
 
     def _arguments(self) -> list[Member[_Leaf]]:
         module = self._export.graph_module
@@ -163,6 +165,12 @@ def _short_name(member: Member[_Leaf]) -> str:
     """The innermost key or argument name, and the positions after it."""
     start = max(at for at, label in enumerate(member.path) if isinstance(label, str))
     return "_".join(map(str, member.path[start:]))
+
+
+def _without_separator(feature: SparseFeature, taken: set[str]) -> SparseFeature:
+    """Merlin puts two underscores before `values`, so its list `item` would be called `item_`."""
+    name = feature.name.removesuffix("_")
+    return feature if feature.kjt or not name or name in taken else replace(feature, name=name, alias=feature.name)
 
 
 def _with_plain_lists(arguments: list[Member[_Leaf]]) -> list[Member[_Leaf]]:

@@ -132,7 +132,7 @@ def described(page: dict[str, Any]) -> Described:
 
 def _features_in(argument: str, sparse: list[SparseFeature]) -> tuple[int, ...]:
     """A lone list inside a dict is named after its key alone, unless that is taken."""
-    holders = [feature.kjt or feature.name for feature in sparse]
+    holders = [feature.kjt or feature.alias or feature.name for feature in sparse]
     holder = (
         argument
         if argument in holders

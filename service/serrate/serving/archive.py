@@ -50,7 +50,7 @@ def import_torch(settings: Settings) -> None:
 def files_of(path: Path, settings: Settings) -> ModelFiles:
     config = read_model_config(path)
     threads = settings.threads or max(1, usable_cpus() - 1)  # the event loop needs a core too
-    return ModelFiles(job_for(path, replace(settings, threads=threads), config.batching), config)
+    return ModelFiles(job_for(path, replace(config.over(settings), threads=threads), config.batching), config)
 
 
 def prepare_apart(path: Path, settings: Settings, progress: Progress, niceness: int) -> ModelFiles:

@@ -27,8 +27,7 @@ NO_INTS = np.empty(0, np.int64)
 class GeneralReader:
     def __init__(self, signature: Signature, assembler: Assembler) -> None:
         self.signature, self.assembler = signature, assembler
-        self.features: dict[str, SparseFeature | DenseFeature] = {f.name: f for f in signature.sparse}
-        self.features |= {feature.name: feature for feature in signature.dense}
+        self.features = signature.features
         self.kjts: dict[str, dict[str, SparseFeature]] = {}  # by argument, then by key
         for feature in signature.sparse:
             if feature.kjt is not None:
@@ -85,7 +84,7 @@ class Reading(Paths):
     def add_shared(self, shared: Mapping[Any, Any]) -> None:
         for name, cell in shared.items():
             self._add_cells(self._claim(name, "shared"), [cell], partial(in_shared, name))
-        self.shared = frozenset(shared)
+        self.shared = frozenset(self.places)
 
     def add_instances(self, instances: Sequence[Any]) -> None:
         self.container = "instances[0]"
@@ -110,7 +109,7 @@ class Reading(Paths):
                 rows.append(int(index.argmax()))
             self._add_cells(feature, [instances[row].get(name) for row in rows], partial(in_instances, name, rows))
             if index is not None:
-                self.sparse[name].index = index
+                self.sparse[feature.name].index = index
 
     def add_inputs(self, inputs: Mapping[Any, Any]) -> None:
         for name, column in inputs.items():
@@ -189,9 +188,9 @@ class Reading(Paths):
             if name in self.reader.kjts:
                 hint = "; that is a whole KJT, which can stand only in 'inputs'"
             raise UnknownFeature(f"the model has no feature {shown(name)}{hint}", path)
-        if name in self.places:
-            raise InvalidRequest(f"feature {name!r} is also given at {self.places[name]}; give it once", path)
-        self.places[name] = path
+        if (other := self.places.get(feature.name)) is not None:
+            raise InvalidRequest(f"feature {feature.name!r} is also given at {other}; give it once", path)
+        self.places[feature.name] = path
         return feature
 
     def _add_cells(self, feature: SparseFeature | DenseFeature, cells: list[Any], path: Callable[[int], str]) -> None:

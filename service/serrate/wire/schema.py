@@ -38,6 +38,8 @@ def request_schema(signature: Signature, limits: Limits, rules: Rules | None = N
         columns[feature.name] = any_of(columns[feature.name], flat_form([feature], rules), NULL)
     for dense in signature.dense:
         columns[dense.name] = or_null(columns[dense.name])
+    for spelled in (cells, columns):
+        spelled |= {f.alias: spelled[f.name] | {"deprecated": True} for f in signature.sparse if f.alias}
     for argument in dict.fromkeys(feature.kjt for feature in signature.sparse if feature.kjt is not None):
         kjt = whole_kjt([feature for feature in signature.sparse if feature.kjt == argument], rules)
         columns[argument] = any_of(columns[argument], kjt) if argument in columns else kjt

@@ -178,16 +178,16 @@ def _decode(arrays: dict[str, Array], tensors: Tensors, decoder: Decoder) -> Req
     columns: dict[str, Any] = {}
     heights: dict[str, int] = {}  # the rows that each tensor speaks of
     for name, array in arrays.items():
-        feature, part = tensors.inputs[name]
+        _, part, feature = tensors.inputs[name]
         column = _spelled_out(array) if array.dtype == object else array
         if part is None:
-            columns[feature.name], heights[name] = column, len(array)
+            columns[feature], heights[name] = column, len(array)
             continue
-        parts = tensors.parts[feature.name]
+        parts = tensors.parts[feature]
         has_lengths = parts["lengths"] in arrays
-        if feature.name in arrays or parts["values"] not in arrays or not (has_lengths or parts["offsets"] in arrays):
-            raise InvalidRequest(f"send this feature as {tensors.spelling(feature.name)}", below("", name))
-        columns.setdefault(feature.name, {})[part] = column
+        if feature in arrays or parts["values"] not in arrays or not (has_lengths or parts["offsets"] in arrays):
+            raise InvalidRequest(f"send this feature as {tensors.spelling(feature)}", below("", name))
+        columns.setdefault(feature, {})[part] = column
         if part == "lengths":
             heights[name] = len(array)
         elif part == "offsets" and not has_lengths and len(array):
@@ -214,8 +214,8 @@ def _require_one_height(heights: dict[str, int]) -> None:
 def _tensor_path(path: str, sent: dict[str, Array], tensors: Tensors) -> str:
     """The decoder's `inputs.f.values[3]` as `f_values[3]`."""
     starts = {}
-    for name, (feature, part) in tensors.inputs.items():
+    for name, (_, part, feature) in tensors.inputs.items():
         if part is None or name in sent:
-            starts[below("inputs", feature.name) + (f".{part}" if part else "")] = name
+            starts[below("inputs", feature) + (f".{part}" if part else "")] = name
     start = max(filter(path.startswith, starts), key=len, default=None)
     return path if start is None else below("", starts[start]) + path.removeprefix(start)

@@ -15,6 +15,7 @@ DATATYPE_OF = {name: name.upper().replace("FLOAT", "FP") for name in PACKED_DTYP
 class InputSlot(NamedTuple):
     feature: SparseFeature | DenseFeature
     part: str | None  # a field of the flat form; None where the tensor is the whole column
+    column: str  # the feature's name or its alias
 
 
 class OutputSlot(NamedTuple):
@@ -27,13 +28,13 @@ class OutputSlot(NamedTuple):
 class Tensors:
     def __init__(self, signature: Signature, rules: Rules) -> None:
         self._signature, self._rules = signature, rules
-        features: list[SparseFeature | DenseFeature] = [*signature.sparse, *signature.dense]
-        self.inputs = {feature.name: InputSlot(feature, None) for feature in features}
+        self.inputs = {name: InputSlot(feature, None, name) for name, feature in signature.features.items()}
         self.parts: dict[str, dict[str, str]] = {}
-        """For each sparse feature, the name of the tensor that holds each field of its flat form."""
-        for feature in signature.sparse:
-            parts = self.parts[feature.name] = {p: free_name(f"{feature.name}_{p}", self.inputs) for p in FLAT_FIELDS}
-            self.inputs |= {name: InputSlot(feature, part) for part, name in parts.items()}
+        """For each name of a list feature, the name of the tensor that holds each field of its flat form."""
+        for name, feature in signature.features.items():
+            if isinstance(feature, SparseFeature):
+                parts = self.parts[name] = {part: free_name(f"{name}_{part}", self.inputs) for part in FLAT_FIELDS}
+                self.inputs |= {tensor: InputSlot(feature, part, name) for part, tensor in parts.items()}
 
         taken = {output.name for output in signature.outputs}
         self.outputs: dict[str, OutputSlot] = {}
@@ -62,7 +63,7 @@ class Tensors:
 
     def spellings(self) -> dict[str, str]:
         """For each sparse feature, in words, the tensors that may stand for it."""
-        return {name: self.spelling(name) for name in self.parts}
+        return {name: self.spelling(name) for name in self.parts if self._signature.features[name].name == name}
 
     def spelling(self, name: str) -> str:
         parts = self.parts[name]
