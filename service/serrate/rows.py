@@ -34,12 +34,17 @@ class Rows:
         return len(self.index)
 
     def lookups(self, signature: Signature) -> int:
-        """How many ids the model will look up."""
-        expanded = signature.expanded
+        """How many ids the model will look up. A feature whose width is free costs as lists do, so it counts too."""
+        expanded, free = signature.expanded, signature.free_widths
+        wide = sum([self.dense[at].size for at in free]) if free else 0
         if expanded is None:
-            return len(self.values)
+            return len(self.values) + wide
         once = self.lengths[~expanded[self.features]].sum()
-        return int(once + self.lengths[self.index[:, expanded]].sum())
+        return int(once + self.lengths[self.index[:, expanded]].sum()) + wide
+
+    def widths(self, signature: Signature) -> tuple[int, ...]:
+        """Those that are free. Only rows that agree in them can be joined."""
+        return tuple([self.dense[at].shape[1] for at in signature.free_widths]) if signature.free_widths else ()
 
     def positions(self, bags: Ints) -> Ints:
         """Where the ids of `bags` lie in `values`, bag after bag."""
@@ -128,7 +133,8 @@ def no_scores(signature: Signature) -> Scores:
     """The answer to a request of zero rows."""
     return {
         output.name: Column(
-            np.empty((0, *output.shape), output.dtype), np.empty(0, np.int64) if output.jagged else None
+            np.empty((0, *(max(size, 0) for size in output.shape)), output.dtype),
+            np.empty(0, np.int64) if output.jagged else None,
         )
         for output in signature.outputs
     }

@@ -1,4 +1,4 @@
-"""What each feature does with ids out of range, strings, long lists and gaps. Plain data that can be pickled."""
+"""What each feature does with ids out of range, strings, lists and gaps. Plain data that can be pickled."""
 
 import enum
 from collections.abc import Mapping
@@ -27,6 +27,14 @@ class FeatureRules:
     """One row of a dense feature, flat."""
     ids: int | tuple[int | None, ...] | None = None
     """What narrowed the feature's range, or each column's. It is only shown: the `Signature` holds the result."""
+    min: float | None = None
+    max: float | None = None
+    """Of each value that is sent for a dense feature. Both are included."""
+    pad: Literal["left", "right"] | None = None
+    """The side on which a dense feature's short lists get `pad_id`."""
+    pad_id: float = 0
+    length_of: str | None = None
+    """The padded feature whose lists this one counts."""
 
     @property
     def takes_words(self) -> bool:

@@ -1,7 +1,7 @@
 """What a model takes and gives. Plain data: no torch, no HTTP."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -41,6 +41,24 @@ class SparseFeature:
 
 
 @dataclass(frozen=True)
+class Width:
+    """The sizes that an export allows for a row's first dimension: from `min` to `max`, in steps of `step`."""
+
+    symbol: str
+    """In a batch, the features that share it are all the same number of steps above their `min`."""
+    min: int
+    max: int | None = None
+    step: int = 1
+
+    def after(self, steps: int) -> int:
+        return self.min + steps * self.step
+
+    def steps_to(self, length: int) -> int:
+        """To the least width that holds that many items."""
+        return max(0, -((self.min - length) // self.step))
+
+
+@dataclass(frozen=True)
 class DenseFeature:
     """A tensor of one shape per row."""
 
@@ -58,6 +76,13 @@ class DenseFeature:
     """
     positional: bool = False
     """Some value with a range is no id, but a length or a position within the row's own data."""
+    width: Width | None = None
+    """Set where a batch may have another `shape[0]` than this one, the example's."""
+
+    @cached_property
+    def period(self) -> int:
+        """After how many values the `ranges` repeat: a row's or, where the width is free, an item's."""
+        return math.prod(self.shape[1:] if self.width else self.shape)
 
     @cached_property
     def array_dtype(self) -> np.dtype[np.generic]:
@@ -79,12 +104,17 @@ class DenseFeature:
         lows, highs = zip(*known, strict=True)
         return replace(self, ids=max(highs) + 1, min_id=min(lows), columns=tuple(known) if len(set(known)) > 1 else ())
 
+    def at_width(self, width: int) -> Self:
+        """A feature whose width is free, as one that has only that width."""
+        fixed = replace(self, shape=(width, *self.shape[1:]), width=None)
+        return fixed.with_ranges(self.ranges[: self.period] * width)
+
 
 @dataclass(frozen=True)
 class Output:
     name: str
     shape: tuple[int, ...] = ()
-    """The shape of a row's entry, or of each item in it where the output is jagged."""
+    """The shape of a row's entry, or of each item in it where the output is jagged. -1 follows a free width."""
     dtype: str = "float32"
     jagged: bool = False
 
@@ -127,6 +157,15 @@ class Signature:
         """By name, and by alias."""
         named: list[SparseFeature | DenseFeature] = [*self.sparse, *self.dense]
         return {f.name: f for f in named} | {f.alias: f for f in self.sparse if f.alias}
+
+    @cached_property
+    def free_widths(self) -> tuple[int, ...]:
+        """The positions in `dense` of the features whose width is free."""
+        return tuple(at for at, feature in enumerate(self.dense) if feature.width)
+
+    def at_widths(self, width_of: Callable[[DenseFeature], int]) -> Self:
+        """With each free width fixed."""
+        return replace(self, dense=tuple(f.at_width(width_of(f)) if f.width else f for f in self.dense))
 
     @cached_property
     def weighted(self) -> bool:

@@ -8,7 +8,8 @@ from serrate.batching.pieces import RECOVER_SECONDS, Budget
 from serrate.batching.policy import PIECES_AHEAD, Queue
 from serrate.config import Settings
 from serrate.errors import InvalidRequest, Overloaded, TooLarge
-from serrate.signature import IdCount
+from serrate.rows import with_lengths
+from serrate.signature import DenseFeature, IdCount, Signature, Width
 from tests.batching.toy import random_rows, toy_rows, toy_signature
 
 
@@ -181,3 +182,13 @@ def test_a_batch_is_expected_to_cost_what_others_of_its_size_did():
     for _ in range(30):
         costs.record(4, 100, 0.1)
     assert costs.predict(4, 100) == pytest.approx(0.1, rel=0.01)
+
+
+def test_only_requests_of_one_width_share_a_batch_and_a_wide_one_is_split_by_its_size():
+    signature = Signature((), (DenseFeature("h", (4,), "int64", width=Width("w", 1)),))
+    line = Line()
+    line.budget = Budget(signature, Settings(batch_rows=8, batch_ids=100))
+    for name, count, width in (("a", 1, 3), ("b", 2, 5), ("c", 3, 3), ("d", 3, 50), ("e", 1, 5)):
+        rows = with_lengths(signature.at_widths(lambda _, width=width: width), np.zeros((count, 0), np.int64))
+        line.queue.add(name, line.budget.cut(rows), math.inf)
+    assert line.batches() == ["a1 c3", "b2 e1", "d2", "d1"]

@@ -9,7 +9,7 @@ from serrate.config import Batching, Settings
 from serrate.config_files.model import read_model_config
 from serrate.errors import ConfigError
 from serrate.rules import FeatureRules, OutOfRange
-from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature
+from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature, Width
 from serrate.wire.bounds import ranges_of
 from tests.server import serving
 
@@ -213,3 +213,94 @@ def test_a_loaded_model_goes_by_the_narrowed_range(tmp_path):
     with serrate.load(tmp_path / "m.pt2", out_of_range="modulo", cache_dir=tmp_path) as model:
         (scores,) = model.predict(inputs={"item": [13, 3, 4]}, shared={"price": 30, "history": [1, 2]}).values()
     assert scores[0] == pytest.approx(scores[1], rel=1e-6) != scores[2]
+
+
+SEQUENCE = Signature(
+    (SparseFeature("item", 9, alias="item_"),),
+    (
+        DenseFeature("h", (4,), "int64", 50),
+        DenseFeature("free", (2,), "int64", 50, width=Width("w", 2)),
+        DenseFeature("tied", (2,), width=Width("w", 2)),
+        DenseFeature("n", (), "int64", 5, min_id=1),
+        DenseFeature("x"),
+    ),
+)
+
+
+def test_limits_padding_lengths_and_an_alias_become_rules(tmp_path):
+    text = """[features]
+    h = {pad = "left", pad_id = 49, keep = "last"}
+    free = {pad = "right", max_length = 100, keep = "first"}
+    n = {length_of = "h", min = 1}
+    x = {min = -0.5, max = 3}
+    item_.out_of_range = "drop"
+    """
+    assert applied(tmp_path, text, SEQUENCE) == (
+        SEQUENCE,
+        {
+            "h": FeatureRules(pad="left", pad_id=49, keep="last"),
+            "free": FeatureRules(pad="right", max_length=100, keep="first"),
+            "n": FeatureRules(length_of="h", min=1),
+            "x": FeatureRules(min=-0.5, max=3),
+            "item": FeatureRules(OutOfRange.DROP),
+        },
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("x = {min = 2, max = 1}", "x.min: 2 is above max"),
+        ("x.max = nan", "x.max: expected float32"),
+        ("x = {min = 1, default = 0}", "x.default: 0 is outside min"),
+        ("n.max = 2.5", "n.max: expected int64"),
+        ("n.min = 5", "n.min: 5 leaves nothing"),
+        ("item.min = 1", "item.min: only a dense feature"),
+        ('h = {hash = "sha256", max = 3}', "h.max: has no effect"),
+        ('item.pad = "left"', "item.pad: only a dense feature"),
+        ('x.pad = "left"', "x.pad: the feature has shape []"),
+        ("h.pad = true", 'h.pad: expected one of "left", "right"'),
+        ("h.pad_id = 1", "h.pad_id: has no effect"),
+        ('h = {pad = "left", pad_id = 50}', "h.pad_id: 50 is outside"),
+        ('h = {pad = "left", pad_id = 0.0}', "h.pad_id: expected int64"),
+        ('h.keep = "last"', "h.keep: has no effect"),
+        ('h = {max_length = 2, keep = "last"}', "only with a `pad` rule"),
+        ('h = {pad = "left", max_length = 5, keep = "last"}', "at most 4"),
+        ('free = {pad = "left", keep = "last"}', "free.keep: has no effect without max_length"),
+        ('n.length_of = "hh"', "did you mean 'h'"),
+        ('n.length_of = "n"', "itself"),
+        ('n.length_of = "h"', "give it pad"),
+        ('n.length_of = "item"', "is sparse"),
+        ('h.length_of = "free"', "one number in each row"),
+        ('n = {length_of = "h", default = 1}', "n.default: has no effect"),
+        ("item.ids = 3\nitem_.ids = 4", "the same feature"),
+    ],
+)
+def test_a_list_rule_that_makes_no_sense_says_why(tmp_path, text, says):
+    with pytest.raises(ConfigError) as caught:
+        applied(tmp_path, f"[features]\n{text}", SEQUENCE)
+    assert says in str(caught.value)
+
+
+@pytest.mark.parametrize(("rule", "free"), [("ids = 5", True), ("ids = [5, 6]", False), ("default = [1, 2]", False)])
+def test_a_rule_for_each_place_holds_a_free_width_to_the_examples(tmp_path, rule, free):
+    signature, _ = applied(tmp_path, f"features.free.{rule}", SEQUENCE)
+    assert signature.free_widths == ((1, 2) if free else ())
+
+
+@pytest.mark.slow
+def test_the_files_table_dtype_wins_over_the_setting(tmp_path):
+    archive, request = tmp_path / "m.pt2", {"instances": [{"item": 3, "price": 30, "history": [1, 2]}]}
+    shutil.copy(Path(serrate.__file__).parent / "demo/model.pt2", archive)
+
+    def score(text, setting):
+        (tmp_path / "m.toml").write_text(text)
+        (scores,) = serrate.load(archive, table_dtype=setting).predict(**request).values()
+        return scores.item()
+
+    exact, int8 = (pytest.approx(score("", setting), abs=1e-6) for setting in ("exact", "int8"))
+    assert exact != score('table_dtype = "int8"', "exact") == int8
+    assert exact == score('table_dtype = "exact"', "int8") != int8
+    (tmp_path / "m.toml").write_text('table_dtype = "fp16"')
+    with pytest.raises(ConfigError, match=r"m\.toml: table_dtype: shards"):
+        read_model_config(archive).over(Settings(shards=2))

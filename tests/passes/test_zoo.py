@@ -1,10 +1,16 @@
 """Models of public libraries, from `../shared/zoo`."""
 
+import json
+import shutil
+
+import numpy as np
 import pytest
 
+import serrate
 from serrate.config import Batching, Settings
 from serrate.prepare.job import job_for
 from serrate.prepare.writing import survey
+from tests.exports import assert_close
 from tests.shared import shared
 from tests.test_conformance import check
 
@@ -29,3 +35,30 @@ def test_position_ids_get_one_reason_however_they_are_spread_over_the_rows():
     )
     assert len(by_repeat) == 1
     assert by_expand_as == by_repeat
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "lists", "length"),
+    [
+        ("rechub-SASRec", ["seq"], None),
+        ("recbole-SASRec", ["item_id_list"], "item_length"),
+        ("rechub-GRU4Rec", ["hist"], None),
+        ("rechub-DIN", ["hist", "hist_cat"], None),
+        ("genrec-HSTU", ["past_ids", "timestamps"], "past_lengths"),
+    ],
+)
+def test_a_padded_model_scores_ragged_lists_with_no_length_as_eager(tmp_path, name, lists, length):
+    spec = json.loads(shared("zoo", name, "cases.json").read_text())
+    rules = [f'{each}.pad = "right"' for each in lists] + [f'{length}.length_of = "{lists[0]}"'] * bool(length)
+    (tmp_path / "m.toml").write_text("\n".join(["[features]", *rules]))
+    with serrate.load(shutil.copy(shared("zoo", name, "model.pt2"), tmp_path / "m.pt2")) as model:
+        for case in spec["cases"]:
+            ragged = [
+                {key: np.trim_zeros(cell, "b") if key in lists else cell for key, cell in row.items() if key != length}
+                for row in case["instances"]
+            ]
+            for rows in (ragged, case["instances"]):
+                found = model.predict(instances=rows)
+                for output, expected in case["outputs"].items():
+                    assert_close(found[output], expected, spec["tolerance"])

@@ -30,6 +30,7 @@ class Piece:
     ids: int  # lookups
     bounded: tuple[int, ...]  # what it uses of each of `Budget.ceilings`
     first: int = 0  # where its rows begin in the request
+    widths: tuple[int, ...] = ()  # those that the export leaves free
 
     def take(self) -> Rows:
         return self.source if self.span is None else self.source.take(self.span)
@@ -77,14 +78,14 @@ class Budget:
 
         `first` is where they begin in their request.
         """
-        count, ids = len(rows), rows.lookups(self.signature)
+        count, ids, widths = len(rows), rows.lookups(self.signature), rows.widths(self.signature)
         if self.alone:
             require_exact_fit(rows, self.signature)
-            return [Piece(rows, None, count, ids, (), first)]
+            return [Piece(rows, None, count, ids, (), first, widths)]
         loads = [ceiling.loads(rows) for ceiling in self._bounds]
         bounded = tuple([int(load.sum()) for load in loads])
         if count == 1 or (count <= self.rows and ids <= self.ids and all(map(le, bounded, self.ceilings))):
-            return [Piece(rows, None, count, ids, bounded, first)]
+            return [Piece(rows, None, count, ids, bounded, first, widths)]
         return self._split(rows, loads, first)
 
     def _split(self, rows: Rows, loads: list[Ints], first: int) -> list[Piece]:
@@ -93,6 +94,7 @@ class Budget:
         if self.signature.expanded is not None:
             common &= ~self.signature.expanded[rows.features]
         own = np.where(common, 0, rows.lengths)[rows.index].sum(axis=1)  # (rows,) lookups
+        own += sum(rows.dense[at][0].size for at in self.signature.free_widths)
         # Every piece pools its common bags again, so where they fill the budget, cutting finer only adds work.
         room = max(self.ids - int(rows.lengths[common].sum()), self.ids // 2)
         totals = [offsets_of(load) for load in (own, *loads)]  # (rows + 1,) each
@@ -104,9 +106,9 @@ class Budget:
                 f"the request runs in {len(edges) - 1} batches, each of which looks up its shared ids again: "
                 f"{used[0].sum()} lookups, over the limit of {self._max_ids}; send fewer rows or shorter lists"
             )
-        source = _Source.of(rows)
+        source, widths = _Source.of(rows), rows.widths(self.signature)
         return [
-            Piece(source, slice(start, stop), stop - start, ids, tuple(bounded), first + start)
+            Piece(source, slice(start, stop), stop - start, ids, tuple(bounded), first + start, widths)
             for (start, stop), (ids, *bounded) in zip(pairwise(edges), used.T.tolist(), strict=True)
         ]
 

@@ -62,7 +62,10 @@ class Queue(Generic[Caller]):
         self._suspects.add(caller)
 
     def next_turn(self, now: float) -> Turn[Caller]:
-        """As much as fits of what is waiting, a piece per caller at most. It never holds out for more."""
+        """As much as fits of what is waiting, a piece per caller at most. It never holds out for more.
+
+        Padding can change a score, so a piece of other widths than the first keeps its place for a later batch.
+        """
         budget, waiting = self._budget, self._waiting
         turn: Turn[Caller] = Turn()
         bounded: tuple[int, ...] = (0,) * len(budget.ceilings)
@@ -71,6 +74,8 @@ class Queue(Generic[Caller]):
                 turn.expired.append(caller)
                 continue
             piece, alone = pieces[0], budget.alone or caller in self._suspects
+            if piece.widths and turn.pieces and piece.widths != turn.pieces[0].widths:
+                continue
             rows, ids = turn.rows + piece.rows, turn.ids + piece.ids
             if bounded:
                 bounded = tuple(map(add, bounded, piece.bounded))

@@ -101,6 +101,9 @@ class Scheduler:
         rows = list(accumulate([len(each.index) for each in requests]))
         ids = list(accumulate([each.lookups(self._signature) for each in requests]))
         count = len(requests)
+        if self._signature.free_widths:
+            widths = [each.widths(self._signature) for each in requests]
+            count = next((at for at, own in enumerate(widths) if own != widths[0]), count)
         while count and not self._is_quick(rows[count - 1], ids[count - 1], count):
             count //= 2
         try:

@@ -28,7 +28,9 @@ class Answerer:
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings = model, settings
         self._features = set(model.signature.features)
-        self._most_joined = 1 if Budget(model.signature, settings).alone else settings.batch_rows
+        # The rows of one request are padded to one width, which can change their scores.
+        apart = Budget(model.signature, settings).alone or model.signature.free_widths
+        self._most_joined = 1 if apart else settings.batch_rows
         self.failures = 0
 
     def rounds(self, lines: Sequence[Line]) -> Iterator[list[PredictJob]]:

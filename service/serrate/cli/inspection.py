@@ -97,7 +97,8 @@ def _sparse(feature: SparseFeature) -> tuple[str, ...]:
 
 
 def _dense(feature: DenseFeature) -> tuple[str, ...]:
-    return feature.name, _shape("rows", *feature.shape), feature.dtype, _ranges(feature.ranges)
+    shape = (span(feature.width.min, feature.width.max), *feature.shape[1:]) if feature.width else feature.shape
+    return feature.name, _shape("rows", *shape), feature.dtype, _ranges(feature.ranges)
 
 
 def _ranges(ranges: Sequence[IdRange | None]) -> str:

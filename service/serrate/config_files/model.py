@@ -16,6 +16,7 @@ from serrate.errors import ConfigError
 from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules
 from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature
 from serrate.wire.bounds import Bounds, Feature, dtype_range, overlap, ranges_of
+from serrate.wire.padded import longest
 
 F = TypeVar("F", SparseFeature, DenseFeature)
 
@@ -31,6 +32,11 @@ class FeatureEntry(msgspec.Struct):
     max_length: Annotated[int, msgspec.Meta(ge=1, le=2**31)] | None = None
     keep: Literal["first", "last"] | None = None
     default: bool | int | float | list[Any] | None = None
+    min: int | float | None = None
+    max: int | float | None = None
+    pad: Literal["left", "right"] | None = None
+    pad_id: bool | int | float | None = None
+    length_of: str | None = None
 
 
 class File(msgspec.Struct):
@@ -77,11 +83,16 @@ class ModelConfig:
                 counts = None if entry.ids is None else id_counts(entry.ids, feature)
                 feature = feature if counts is None else narrowed(feature, counts)
                 rules[name] = replace(fit(entry, self.vocabularies.get(key), feature, out_of_range), ids=counts)
+                if entry.length_of is not None:
+                    check_length(entry.length_of, feature, signature, self.entries)
             except Misfit as error:
                 raise mistake(self.path, ("features", key, error.args[0]), error.args[1]) from None
             return feature
 
         sparse, dense = tuple(fitted(f) for f in signature.sparse), tuple(fitted(f) for f in signature.dense)
+        # A rule for each place in the example's list holds the feature to that width, and those that are tied to it.
+        held = {f.width.symbol for f in dense if f.width and differs_by_place(f, rules[f.name])}
+        dense = tuple(replace(f, width=None) if f.width and f.width.symbol in held else f for f in dense)
         return replace(signature, sparse=sparse, dense=dense), {n: own for n, own in rules.items() if own != NO_RULES}
 
 
@@ -122,8 +133,17 @@ def check_together(entry: FeatureEntry) -> None:
         raise Misfit("fallback_id", f'has no effect with out_of_range = "{entry.out_of_range}"')
     if entry.max_length and not entry.keep:
         raise Misfit("max_length", 'say which end of a longer list stays, with keep = "first" or keep = "last"')
-    if entry.keep and not entry.max_length:
-        raise Misfit("keep", "has no effect without max_length")
+    if entry.keep and not entry.max_length and not entry.pad:
+        raise Misfit("keep", "has no effect without max_length or pad")
+    if entry.pad_id is not None and not entry.pad:
+        raise Misfit("pad_id", 'has no effect without pad = "left" or pad = "right"')
+    if entry.min is not None and entry.max is not None and entry.min > entry.max:
+        raise Misfit("min", f"{entry.min} is above max, {entry.max}")
+    if (entry.hash or entry.vocabulary is not None) and (entry.min, entry.max) != (None, None):
+        raise Misfit("max" if entry.min is None else "min", "has no effect on a feature that takes strings")
+    for key in ("pad", "default", "hash", "vocabulary") if entry.length_of is not None else ():
+        if getattr(entry, key) is not None:
+            raise Misfit(key, "has no effect with length_of, which fills this feature")
 
 
 def id_counts(ids: int | list[Any], feature: Feature) -> int | tuple[int | None, ...]:
@@ -188,10 +208,16 @@ def fit(entry: FeatureEntry, vocabulary: dict[str, int] | None, feature: Feature
         raise Misfit("out_of_range" if entry.out_of_range else "fallback_id", reason)
     if entry.fallback_id is not None:
         check_fallback(entry.fallback_id, entry, feature)
+    if entry.pad:
+        check_padding(entry, feature)
     if entry.max_length is not None:
-        check_cap(entry.max_length, feature)
+        check_cap(entry.max_length, entry, feature)
     default = None if entry.default is None else default_row(entry, feature)
-    return FeatureRules(policy, entry.fallback_id, vocabulary, entry.hash, entry.max_length, entry.keep, default)
+    check_limits(entry, feature, default or ())
+    rules = FeatureRules(policy, entry.fallback_id, vocabulary, entry.hash, entry.max_length, entry.keep, default)
+    return replace(
+        rules, min=entry.min, max=entry.max, pad=entry.pad, pad_id=entry.pad_id or 0, length_of=entry.length_of
+    )
 
 
 def id_count(feature: Feature) -> int:
@@ -228,9 +254,62 @@ def check_fallback(fallback: int, entry: FeatureEntry, feature: Feature) -> None
         raise Misfit("fallback_id", f"{fallback} is outside {place}, {ids.min} to {ids.max}")
 
 
-def check_cap(cap: int, feature: Feature) -> None:
+def check_padding(entry: FeatureEntry, feature: Feature) -> None:
+    if isinstance(feature, SparseFeature):
+        raise Misfit("pad", "only a dense feature is padded; a sparse one takes lists of any length as it is")
+    if not feature.shape or 0 in feature.shape:
+        raise Misfit("pad", f"the feature has shape {list(feature.shape)} in each row, so it holds no list to pad")
+    if entry.keep and not entry.max_length and feature.width and feature.width.max is None:
+        raise Misfit("keep", "has no effect without max_length, since the model takes any width")
+    check_value("pad_id", pad_id := 0 if entry.pad_id is None else entry.pad_id, feature)
+    for ids in dict.fromkeys(filter(None, feature.ranges)):
+        if not ids.min <= int(pad_id) <= ids.max:
+            raise Misfit("pad_id", f"{pad_id} is outside the feature's ids, {ids.min} to {ids.max}")
+
+
+def check_length(name: str, feature: Feature, signature: Signature, entries: dict[str, FeatureEntry]) -> None:
+    """Of the rule `length_of = name`."""
+    if isinstance(feature, SparseFeature) or feature.dtype == "bool" or math.prod(feature.shape) != 1 or feature.width:
+        raise Misfit("length_of", "only a dense feature of one number in each row can hold a length")
+    if name not in signature.features:
+        raise Misfit("length_of", f"there is no feature {name!r:.80}{did_you_mean(name, signature.features)}")
+    if name == feature.name:
+        raise Misfit("length_of", "names this feature itself; name the one that holds the lists")
+    if isinstance(signature.features[name], SparseFeature):
+        raise Misfit("length_of", f"{name!r} is sparse, and only a dense feature with a `pad` rule can be counted")
+    if not entries.get(name, FeatureEntry()).pad:
+        raise Misfit("length_of", f'{name!r} has no lists of its own length; give it pad = "left" or pad = "right"')
+
+
+def check_limits(entry: FeatureEntry, feature: Feature, default: tuple[float, ...]) -> None:
+    """Of the rules `min` and `max`."""
+    for key, limit, sign in (("min", entry.min, 1), ("max", entry.max, -1)):
+        if limit is None:
+            continue
+        if isinstance(feature, SparseFeature):
+            raise Misfit(key, "only a dense feature has limits; narrow a sparse one with `ids`")
+        if feature.dtype == "bool":
+            raise Misfit(key, "the feature holds bool values, not numbers")
+        check_value(key, limit, feature)
+        for ids in dict.fromkeys(filter(None, feature.ranges)):
+            if all(sign * end < sign * int(limit) for end in ids):
+                raise Misfit(key, f"{limit} leaves nothing of the feature's ids, {ids.min} to {ids.max}")
+        for value in default:
+            if sign * value < sign * limit and not (entry.pad and value == (entry.pad_id or 0)):
+                raise Misfit("default", f"{value} is outside {key} = {limit}")
+
+
+def differs_by_place(feature: DenseFeature, rules: FeatureRules) -> bool:
+    return any(row[feature.period :] != row[: -feature.period] for row in (feature.ranges, rules.default or ()))
+
+
+def check_cap(cap: int, entry: FeatureEntry, feature: Feature) -> None:
     if isinstance(feature, DenseFeature):
-        raise Misfit("max_length", "only a sparse feature has lists to cut, and this one is dense")
+        if not entry.pad:
+            raise Misfit("max_length", "a dense feature has lists to cut only with a `pad` rule")
+        if cap > (most := longest(feature, NO_RULES) or cap):
+            raise Misfit("max_length", f"the model takes at most {most} items in a row")
+        return
     if cap < feature.min_length:
         raise Misfit("max_length", f"the model takes at least {feature.min_length} ids in a row")
     if feature.max_length is not None and cap > feature.max_length:
@@ -243,6 +322,17 @@ def default_row(entry: FeatureEntry, feature: Feature) -> tuple[float, ...]:
     given = np.array(entry.default, object)
     if given.shape not in ((), feature.shape):
         raise Misfit("default", f"expected one value, or lists of shape {list(feature.shape)}")
+    values = given.ravel().tolist()
+    for value in values:
+        check_value("default", value, feature)
+    row = tuple(values if given.shape else values * math.prod(feature.shape))
+    if feature.ranges:
+        check_default(row, entry, feature)
+    return row
+
+
+def check_value(key: str, value: Any, feature: DenseFeature) -> None:
+    """That the feature's dtype holds it."""
     kinds: tuple[type, ...] = (bool, int)
     least, most = 0.0, 1.0
     if "int" in feature.dtype:
@@ -250,14 +340,8 @@ def default_row(entry: FeatureEntry, feature: Feature) -> tuple[float, ...]:
     elif feature.dtype != "bool":
         most = 2.0**128 - 2.0**120 if feature.dtype == "bfloat16" else float(np.finfo(feature.dtype).max)
         kinds, least = (int, float), -most
-    values = given.ravel().tolist()
-    for value in values:
-        if type(value) not in kinds or not least <= value <= most:
-            raise Misfit("default", f"expected {feature.dtype} from {least:g} to {most:g}, found {value!r:.80}")
-    row = tuple(values if given.shape else values * math.prod(feature.shape))
-    if feature.ranges:
-        check_default(row, entry, feature)
-    return row
+    if type(value) not in kinds or not least <= value <= most:
+        raise Misfit(key, f"expected {feature.dtype} from {least:g} to {most:g}, found {value!r:.80}")
 
 
 def check_default(row: tuple[float, ...], entry: FeatureEntry, feature: DenseFeature) -> None:

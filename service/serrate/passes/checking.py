@@ -13,7 +13,7 @@ from serrate.ir.program import Program
 from serrate.ir.scores import agree
 from serrate.rows import Array, Ints, Rows, Scores
 from serrate.signature import Signature
-from serrate.traffic.samples import fitted, sample_lengths, sample_rows, sharing
+from serrate.traffic.samples import fitted, other_widths, sample_lengths, sample_rows, sharing
 
 EXAMPLE_ROWS = 5
 _LONG_LISTS = 300
@@ -105,3 +105,5 @@ def _varied(signature: Signature) -> Iterator[Rows]:
     yield sample_rows(signature, rng, sample_lengths(signature, rng, 4), positive=False)
     yield sample_rows(signature, rng, sample_lengths(signature, rng, 3, longest))
     yield sample_rows(signature, rng, sample_lengths(signature, rng, 37, 2))
+    for fixed in other_widths(signature):
+        yield sample_rows(fixed, rng, sample_lengths(fixed, rng, 3))

@@ -26,9 +26,14 @@ def select_outputs(program: Program, reference: Reference) -> Program:
     for output in program.outputs:
         axis, flat = facts(program.results.tensors[output.values]).axis, output.lengths is output.offsets is None
         with suppress(NotByRow):
-            (values, lengths), *_ = [output.read(results, len(rows)) for rows, results in samples]
+            (values, lengths), *_ = columns = [output.read(results, len(rows)) for rows, results in samples]
+            shape = values.shape[1:]
+            for other, _ in columns if program.signature.free_widths else ():
+                shape = tuple(
+                    size if other.shape[dim : dim + 1] == (size,) else -1 for dim, size in enumerate(shape, 1)
+                )
             if not (flat and axis.kind == "id"):
-                described.append(Output(output.name, values.shape[1:], values.dtype.name, lengths is not None))
+                described.append(Output(output.name, shape, values.dtype.name, lengths is not None))
                 kept.append(output)
                 continue
         notes.append(

@@ -17,6 +17,7 @@ from serrate.passes.ranges import derive_ranges
 from serrate.passes.shrinking import shrink_tables
 from serrate.passes.simplify import simplify
 from serrate.passes.state import freeze_state
+from serrate.passes.widths import at_fixed_widths, with_common_ranges
 from serrate.passes.writes import remove_writes
 from serrate.report import Mixing
 from serrate.tables.formats import Format
@@ -34,11 +35,13 @@ class Optimised:
 
 def optimise(program: Program, batching: Batching, format: Format, observe: Observer | None = None) -> Optimised:
     program = guard_indices(freeze_state(program))  # these two can't be undone
+    fixed = at_fixed_widths(program) if program.signature.free_widths else []
     driver = Driver(Reference(program), observe)
     program = exported = driver.start(program)
     program = driver.apply(remove_writes, program)
-    mixing = mixing_in(program)
+    mixing = next((each.mixing for each in fixed if each.mixing), None) if fixed else mixing_in(program)
     program = driver.apply(derive_ranges, program)
+    program = with_common_ranges(program, fixed) if fixed else program
     program = driver.apply(simplify, program)
     program = driver.apply(split_lists, program)
     program = driver.apply(find_lookups, program)
@@ -48,7 +51,7 @@ def optimise(program: Program, batching: Batching, format: Format, observe: Obse
     independent = batching is Batching.ALWAYS or (batching is Batching.AUTO and not mixing)
     signature = final_signature(program, independent, not mixing, driver.tolerance)
     programs = [driver.apply(group_lookups, program)]
-    if not mixing and signature.shapes.min_rows == 1 and not signature.shapes.id_counts:
+    if not mixing and not fixed and signature.shapes.min_rows == 1 and not signature.shapes.id_counts:
         program = driver.apply(separate_lookups, program)
         hoisted = [driver.apply(hoist, program, shared) for shared in sets_worth_sharing(program)]
         programs += [driver.apply(group_lookups, each) for each in hoisted if each.shared]

@@ -44,6 +44,8 @@ def derive_ranges(program: Program) -> Program:
             node.replace_all_uses_with(args[0])
     for node in [node for node in calls(draft.graph) if node.target in _UNPADS]:
         args = node.args
+        if any(program.signature.dense[at].name in facts(node).features for at in program.signature.free_widths):
+            continue  # the example's width is only one of many
         if len(args[1]) == 1 and (lengths := _summed_lengths(args[1][0])) and facts(lengths).cells:
             limits.cover(facts(lengths), IdRange(0, facts(args[_UNPADS[node.target]]).shape[1]), positional=True)
     return draft.finish(signature=limits.applied_to(program.signature))

@@ -13,7 +13,8 @@ from serrate.ir.nodes import INPUT, WEIGHT, aten, placeholder
 from serrate.pt2 import schema
 from serrate.pt2.sizes import SizeRange, example_of, read_size
 from serrate.pt2.trees import Member, members
-from serrate.signature import DenseFeature, IdCount, Shapes, Signature, SparseFeature
+from serrate.pt2.widths import free_widths
+from serrate.signature import DenseFeature, IdCount, Shapes, Signature, SparseFeature, Width
 
 NAMING = "name a list's tensors f_values with f_offsets or f_lengths, and perhaps f_weights"
 _WEIGHT_NAMES = {"parameter": "parameter_name", "buffer": "buffer_name", "tensor_constant": "tensor_constant_name"}
@@ -44,6 +45,9 @@ class Inputs:
 
         arguments = _with_plain_lists(self._arguments())
         self._example_rows = self._rows_in_example(arguments)
+        tensors = {member.path: member.parts["values"].sizes for member in arguments if member.kind == "tensor"}
+        lists = [leaf for member in arguments if member.kind != "tensor" for leaf in member.parts.values()]
+        widths = free_widths(tensors, [size for leaf in lists for size in leaf.sizes], export.guards_code)
         uses = Counter(name for member in arguments for name in member.keys or [_short_name(member)])
         kjts = Counter(_short_name(member) for member in arguments if member.kind == "kjt")
         for member in arguments:
@@ -54,7 +58,7 @@ class Inputs:
             elif member.kind == "jagged":
                 self._add_sparse(member, full, [short if uses[short] == 1 else full])
             else:
-                self._add_dense(member.parts["values"], short if uses[short] == 1 else full)
+                self._add_dense(member.parts["values"], short if uses[short] == 1 else full, widths.get(member.path))
         taken = {feature.name for feature in self._sparse} | {feature.name for feature in self._dense}
         sparse = tuple(_without_separator(feature, taken) for feature in self._sparse)
         self.signature = Signature(sparse, tuple(self._dense), shapes=self._shapes())
@@ -100,15 +104,16 @@ class Inputs:
         results = [graph.tensor_values[out["as_tensor"]["name"]].sizes for out in graph.outputs if "as_tensor" in out]
         return next((example_of(sizes[0]) for sizes in results if sizes), None)
 
-    def _add_dense(self, leaf: _Leaf, name: str) -> None:
+    def _add_dense(self, leaf: _Leaf, name: str, width: Width | None) -> None:
         if not leaf.sizes or leaf.dtype.is_complex:
             raise LoadError(f"its argument {name!r} has no batch dimension or is complex: give it a real entry per row")
         shape = tuple(size.example or size.min for size in leaf.sizes[1:])
-        if not all(size.fixed for size in leaf.sizes[1:]):
-            self.warnings.append(f"{name!r} may vary in shape, but is served at the example's, {list(shape)}")
+        if not all(size.fixed for size in leaf.sizes[2 if width else 1 :]):
+            served = ", ".join(map(str, ["any", *shape[1:]] if width else shape))
+            self.warnings.append(f"{name!r} may vary in shape, but is served at the example's, [{served}]")
         self._rows[name] = leaf.sizes[0]
         self._add_input(leaf, "dense", (len(self._dense),))
-        self._dense.append(DenseFeature(name, shape, leaf.dtype_name))
+        self._dense.append(DenseFeature(name, shape, leaf.dtype_name, width=width))
 
     def _add_sparse(self, member: Member[_Leaf], argument: str, names: list[str]) -> None:
         parts, keys = member.parts, len(names)

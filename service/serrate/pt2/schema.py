@@ -120,6 +120,7 @@ class Export(Struct):
     graph_module: GraphModule
     range_constraints: dict[str, Range]
     torch_version: str = "unknown"
+    guards_code: list[str] = []
 
 
 class Payload(Struct):

@@ -14,6 +14,9 @@ class SizeRange:
     max: int | None
     example: int | None
     """In the example inputs. None where the size depends on data."""
+    symbol: str | None = None
+    step: int = 1
+    """What it grows by when the symbol grows by 1."""
 
     @property
     def fixed(self) -> bool:
@@ -33,7 +36,7 @@ def read_size(size: Union, ranges: Mapping[str, Range]) -> SizeRange:
         ) from None
     bounds = ranges.get(symbol or "", Range())
     most = shift if not scale else None if bounds.max_val is None else scale * bounds.max_val + shift
-    return SizeRange(scale * (bounds.min_val or 0) + shift, most, example_of(size))
+    return SizeRange(scale * (bounds.min_val or 0) + shift, most, example_of(size), symbol, scale)
 
 
 def example_of(size: Union) -> int | None:

@@ -48,6 +48,7 @@ def _document(rows: Rows, model: Described, packed: bool) -> dict[str, Any]:
         else:
             inputs[name] = column | {"lengths": spell(name, rows.lengths[first:last], {})}
     for dense, array in zip(model.signature.dense, rows.dense, strict=True):
+        array = np.clip(array, *model.ends[dense.name]) if dense.name in model.ends else array
         if dense.name in rows.shared:
             shared[dense.name] = spell(dense.name, np.asarray(array[0]))
         else:

@@ -27,6 +27,8 @@ class Described:
     limits: Limits
     words: dict[str, str | None]
     """For each feature that takes strings, a word of its vocabulary, or None where any string will do."""
+    ends: dict[str, tuple[float | None, float | None]]
+    """The rules `min` and `max`, of each feature that has either."""
 
 
 class Target:
@@ -110,13 +112,16 @@ def described(page: dict[str, Any]) -> Described:
     """From what `GET /models/NAME` gives."""
     sparse, dense, batch = [], [], page["batch"]
     words: dict[str, str | None] = {}
+    ends: dict[str, tuple[float | None, float | None]] = {}
     for name, entry in page["features"].items():
         rules = entry["rules"]
         if entry["kind"] == "sparse":
             feature = msgspec.convert(entry | {"name": name}, SparseFeature)
             sparse.append(replace(feature, max_length=rules.get("max_length", feature.max_length)))
-        else:
+        elif "length_of" not in rules:
             dense.append(msgspec.convert(entry | {"name": name}, DenseFeature))
+        if "min" in rules or "max" in rules:
+            ends[name] = rules.get("min"), rules.get("max")
         if "hash" in rules:
             words[name] = None
         elif "vocabulary_size" in rules:
@@ -127,7 +132,7 @@ def described(page: dict[str, Any]) -> Described:
     ]
     shapes = Shapes(batch["min_rows"], batch["max_rows"], tuple(bounds), batch["rows_independent"])
     signature = Signature(tuple(sparse), tuple(dense), shapes=shapes)
-    return Described(page["name"], signature, msgspec.convert(page["limits"], Limits), words)
+    return Described(page["name"], signature, msgspec.convert(page["limits"], Limits), words, ends)
 
 
 def _features_in(argument: str, sparse: list[SparseFeature]) -> tuple[int, ...]:

@@ -47,6 +47,11 @@ def _rules(feature: Feature, rules: FeatureRules) -> dict[str, Any]:
         "max_length": rules.max_length,
         "keep": rules.keep,
         "default": rules.default,
+        "min": rules.min,
+        "max": rules.max,
+        "pad": rules.pad,
+        "pad_id": rules.pad_id if rules.pad else None,
+        "length_of": rules.length_of,
     }
     return {key: value for key, value in shown.items() if value is not None}
 

@@ -80,7 +80,9 @@ class Model:
         self.metrics = ModelMetrics(info.name, info.version)
         self.scheduler = scheduler(self.metrics)
         self.recorder: Recorder | None = None
-        self.inline_rows = INLINE_SCORES // max(1, sum(math.prod(output.shape) for output in info.signature.outputs))
+        self.inline_rows = INLINE_SCORES // max(
+            1, sum(abs(math.prod(output.shape)) for output in info.signature.outputs)
+        )
         """The most rows whose scores are quick to encode."""
         self.users = 0
         """Requests that hold this model. It stays loaded until the last has its answer."""

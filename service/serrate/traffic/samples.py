@@ -1,6 +1,7 @@
 """Made-up rows that a signature admits. They check passes and back ends and warm them up, and decide nothing."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from serrate.signature import DenseFeature, Signature
 
 _STRETCH = 300  # ids
 _PLAIN_IDS = 1000
+_WIDER = 6  # steps
 
 
 def sample(signature: Signature, rng: np.random.Generator, rows: int, longest: int = 4) -> Rows:
@@ -52,6 +54,22 @@ def sample_rows(signature: Signature, rng: np.random.Generator, lengths: Ints, p
     for feature, array in zip(signature.dense, rows.dense, strict=True):
         array[:] = _dense(feature, rng, len(array), positive).reshape(array.shape)
     return rows
+
+
+def other_widths(signature: Signature) -> Iterator[Signature]:
+    """With the free widths at their least, and then somewhat above the example's."""
+
+    def least(feature: DenseFeature) -> int:
+        assert feature.width
+        return feature.width.min
+
+    def wider(feature: DenseFeature) -> int:
+        assert feature.width
+        size = feature.shape[0] + _WIDER * feature.width.step
+        return min(size, feature.width.max or size)
+
+    if signature.free_widths:
+        yield from map(signature.at_widths, (least, wider))
 
 
 def sharing(rows: Rows, signature: Signature, shared: frozenset[str], requests: int) -> Rows:

@@ -1,6 +1,5 @@
 """The last step of both readers: limits, id ranges and list lengths are checked here, on the flat arrays."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,7 +49,6 @@ class Assembler:
             Bounds(f) if f.ranges or self.rules.get(f.name, NO_RULES).vocabulary is not None else None
             for f in signature.dense
         ]
-        self._dense_sizes = {feature.name: math.prod(feature.shape) for feature in signature.dense}
         self._most_cells = max(HARMLESS_CELLS, limits.max_ids)
         self.most_rows = min(limits.max_rows, self._most_cells // max(1, len(signature.sparse)))
         self._output_names = [output.name for output in signature.outputs]
@@ -69,7 +67,7 @@ class Assembler:
 
     def admit_defaults(self, values: int) -> None:
         if values > (limit := self._most_cells):
-            raise TooLarge(f"the request needs {values} default values or more, and the limit is {limit}; split it")
+            raise TooLarge(f"the request needs {values} padding or default values, and the limit is {limit}; split it")
 
     def assemble(self, rows: Rows, paths: Paths, uses: RuleUses, unsigned: Array | None = None) -> Rows:
         """Check and finish `rows`, whose dense arrays are as `to_dense` made them: flat, and one row if shared.
@@ -89,18 +87,20 @@ class Assembler:
         if ids and not repairer:
             self._check_ids(rows, paths)
         if rows.shared:
-            self.admit_rows(count, sum(self._dense_sizes.get(name, 0) for name in rows.shared))
+            pairs = zip(self.signature.dense, rows.dense, strict=True)
+            self.admit_rows(count, sum([array.size for feature, array in pairs if feature.name in rows.shared]))
         dense = []
         for feature, bounds, array in zip(self.signature.dense, self._dense_bounds, rows.dense, strict=True):
             if repairer:
                 array = repairer.replace_dense_ids(feature.name, array, uses)
             if bounds:
                 array = checked_dense_ids(bounds, array, paths).astype(feature.array_dtype, copy=False)
-            shape = (count, *feature.shape)
+            shape = (-1, *feature.shape[1:]) if feature.width and array.size else feature.shape
             if count != 1 and feature.name in rows.shared:
-                dense.append(np.broadcast_to(array.reshape(feature.shape), shape))
+                row = array.reshape(shape)
+                dense.append(np.broadcast_to(row, (count, *row.shape)))
             else:
-                dense.append(array.reshape(shape))
+                dense.append(array.reshape((count, *shape)))
         rows.dense = tuple(dense)
         return rows
 

@@ -74,7 +74,8 @@ class Bounds:
     """One feature's ranges as arrays. Each is (columns,), or has no dimension where all columns are alike."""
 
     def __init__(self, feature: Feature) -> None:
-        self.feature, self.ranges = feature, ranges_of(feature)
+        self.feature = feature
+        self.ranges = ranges_of(feature)[: feature.period if isinstance(feature, DenseFeature) else 1]
         self.is_float, self._alike = feature.dtype in EXACT_UP_TO, len(set(self.ranges)) <= 1
         ranges, held = (self.ranges[:1] or (None,)) if self._alike else self.ranges, dtype_range(feature.dtype)
         plain = ANY_ID if feature.dtype == "uint64" else held

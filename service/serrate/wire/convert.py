@@ -1,7 +1,6 @@
-"""The feature rules that need a value as it was sent: words, the sign of a 64-bit id, and gaps."""
+"""The feature rules that need a value as it was sent: words, the sign of a 64-bit id, limits, and gaps."""
 
 import hashlib
-import math
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +9,7 @@ import numpy as np
 
 from serrate.errors import IdOutOfRange, InvalidRequest
 from serrate.rows import Array, Ints
-from serrate.rules import NO_RULES, OutOfRange, Rules
+from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules
 from serrate.signature import DenseFeature, IdRange
 from serrate.wire.bounds import UINT64, Bounds, Feature, bounds_of, dtype_range, from_zero, wrap, wrap_all
 from serrate.wire.numbers import INT64, Locate, Numbers, pack_ids, to_dense, to_ids
@@ -45,19 +44,23 @@ class Converter:
 
     def dense(self, sent: Numbers, feature: DenseFeature, locate: Locate, positions: Ints | None = None) -> Array:
         """Whole rows, flat, as `to_dense` gives them, or else the values at `positions` in such rows."""
-        if feature.name not in self.rules:
+        rules = self.rules.get(feature.name)
+        if rules is None:
             return to_dense(sent, feature, locate)
-        if self.has_default(feature) and not isinstance(sent, np.ndarray):
+        if rules.default is not None and not isinstance(sent, np.ndarray):
             given = [position for position, number in enumerate(sent) if number is not None]
             if len(given) < len(sent):
-                positions = np.array(given, INT64)
-                part = self.dense([sent[at] for at in given], feature, lambda i: locate(given[i]), positions)
-                return self.fill(feature, len(sent) // math.prod(feature.shape), positions, part)
-        if "int" not in feature.dtype:
-            return to_dense(sent, feature, locate)
-        ids = self.ids(sent, feature, locate, positions)
-        # An unknown word fits no dtype, so it stays int64 until the policy has replaced it.
-        return ids if self.rules[feature.name].vocabulary is not None else to_dense(ids, feature, locate)
+                positions = np.arange(len(sent)) if positions is None else positions
+                part = self.dense([sent[at] for at in given], feature, lambda i: locate(given[i]), positions[given])
+                self.admit(feature, "default", len(sent) - len(given))
+                values: Array = np.array(rules.default, part.dtype)[positions % len(rules.default)]
+                values[given] = part
+                return values
+        if "int" in feature.dtype:
+            sent = self.ids(sent, feature, locate, positions)
+            if rules.vocabulary is not None:
+                return sent  # an unknown word fits no dtype, so it stays int64 until the policy has replaced it
+        return within_limits(to_dense(sent, feature, locate), feature, rules, locate)
 
     def has_default(self, feature: DenseFeature) -> bool:
         return self.rules.get(feature.name, NO_RULES).default is not None
@@ -65,13 +68,31 @@ class Converter:
     def fill(self, feature: DenseFeature, rows: int, positions: Ints, given: Array) -> Array:
         """`rows` rows, flat, which hold `given` at `positions` and the default everywhere else."""
         default = np.array(self.rules[feature.name].default, given.dtype)
-        gaps = rows * len(default) - len(given)
-        self._defaults += gaps
-        self._admit_defaults(self._defaults)
-        self.uses[feature.name, "default"] += gaps
+        self.admit(feature, "default", rows * len(default) - len(given))
         values = np.tile(default, rows)
         values[positions] = given
         return values
+
+    def admit(self, feature: DenseFeature, rule: str, values: int) -> None:
+        """Call before a rule makes values that were not sent."""
+        self._defaults += values
+        self._admit_defaults(self._defaults)
+        self.uses[feature.name, rule] += values
+
+
+def within_limits(values: Array, feature: DenseFeature, rules: FeatureRules, locate: Locate) -> Array:
+    """A float limit is rounded as the values were, so 0.1 is within `max = 0.1`."""
+    if rules.min is None and rules.max is None:
+        return values
+    inside = np.ones(len(values), np.bool_) if rules.min is None else values >= rules.min
+    if rules.max is not None:
+        inside &= values <= rules.max
+    if np.count_nonzero(inside) == len(inside):
+        return values
+    first = int(inside.argmin())
+    ends = [f"{words} {end}" for words, end in (("at least", rules.min), ("at most", rules.max)) if end is not None]
+    message = f"feature {feature.name!r} must be {' and '.join(ends)}; found {values[first]!s}"
+    raise InvalidRequest(message, locate(first))
 
 
 def congruent(ids: Ints, unsigned: Array, bounds: Bounds, positions: Ints | None) -> Ints:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from serrate.errors import InvalidRequest, MalformedBody, TooLarge
-from serrate.rules import Rules
+from serrate.rules import NO_RULES, Rules
 from serrate.signature import Signature
 from serrate.wire.assemble import Assembler
 from serrate.wire.general import GeneralReader
@@ -39,7 +39,10 @@ class Decoder:
         self._native: NativeReader | None = None
         # These two measure no depth, so they serve only where all that they take is within the limit.
         within_depth = limits.max_depth >= max([5, *(3 + len(feature.shape) for feature in signature.dense)])
-        if within_depth and not any(found.takes_words for found in self._assembler.rules.values()):
+        # A dense list of the feature's own shape needs no padding, but it may have to be cut or counted.
+        own = self._assembler.rules
+        cuts = any(own.get(feature.name, NO_RULES).max_length for feature in signature.dense)
+        if within_depth and not cuts and not any(found.takes_words or found.length_of for found in own.values()):
             with suppress(ValueError):  # a feature's name that msgspec can't match
                 self._strict = StrictReader(signature, self._assembler)
             if native and self._strict and NativeReader.suits(signature):

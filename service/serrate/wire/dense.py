@@ -43,15 +43,22 @@ def read_dense_cells(
                 raise wrong_shape(feature, f"shape {list(array.shape)}", cell_path(row))
             cell = array.reshape(feature.shape).tolist()
         level.append(cell)
-    for depth, size in enumerate(feature.shape):
+    return tensor_of(flattened(level, feature.shape, feature, cell_path), len(cells), feature, cell_path, convert)
+
+
+def flattened(
+    level: Sequence[Any], shape: tuple[int, ...], feature: DenseFeature, cell_path: Callable[[int], str]
+) -> Sequence[Any]:
+    """The numbers in cells that are each nested lists of that shape."""
+    for depth, size in enumerate(shape):
         items: list[Any] = []
         for position, item in enumerate(level):
             listed = item if isinstance(item, list | tuple) else (item,)
             if len(listed) != size:
-                raise wrong_shape(feature, shown(item), path_within(feature.shape[:depth], cell_path, position))
+                raise wrong_shape(feature, shown(item), path_within(shape[:depth], cell_path, position))
             items += listed
         level = items
-    return tensor_of(level, len(cells), feature, cell_path, convert)
+    return level
 
 
 def read_cells_with_gaps(

@@ -10,13 +10,16 @@ import numpy as np
 
 from serrate.errors import InvalidRequest, UnknownFeature
 from serrate.rows import Rows
+from serrate.rules import NO_RULES
 from serrate.signature import DenseFeature, Signature, SparseFeature
 from serrate.wire.assemble import Assembler, Paths
 from serrate.wire.convert import Converter
 from serrate.wire.dense import Tensor, missing, read_dense_cells, read_dense_column
 from serrate.wire.jagged import FLAT_FIELDS, Bags, read_array, read_cells, read_flat_column
 from serrate.wire.kjt import read_kjt
+from serrate.wire.lengths import Claims, lengths_of, read_claim_cells, read_claim_column
 from serrate.wire.numbers import is_array
+from serrate.wire.padded import Lists, read_list_cells, read_list_column, takes_lists, widths_of
 from serrate.wire.request import Request
 from serrate.wire.wording import below, nearest, require_known_fields, shown
 
@@ -27,7 +30,10 @@ NO_INTS = np.empty(0, np.int64)
 class GeneralReader:
     def __init__(self, signature: Signature, assembler: Assembler) -> None:
         self.signature, self.assembler = signature, assembler
-        self.features = signature.features
+        self.features, rules = signature.features, assembler.rules
+        self.listed = {f.name for f in signature.dense if takes_lists(f, rules.get(f.name, NO_RULES))}
+        self.counted = {name: own.length_of for name, own in rules.items() if own.length_of is not None}
+        """From a length feature to the one whose lists it counts."""
         self.kjts: dict[str, dict[str, SparseFeature]] = {}  # by argument, then by key
         for feature in signature.sparse:
             if feature.kjt is not None:
@@ -74,6 +80,8 @@ class Reading(Paths):
         self.convert = Converter(reader.assembler.rules, reader.assembler.admit_defaults)
         self.sparse: dict[str, Bags] = {}
         self.dense: dict[str, Tensor] = {}
+        self.lists: dict[str, Lists] = {}  # dense features that still lack their width
+        self.claims: dict[str, Claims] = {}  # length features that are still unchecked
         self.places: dict[str, str] = {}  # the path at which each feature was given
         self.shared: frozenset[str] = frozenset()
         self.rows: int | None = None
@@ -125,8 +133,7 @@ class Reading(Paths):
             if isinstance(named, SparseFeature):
                 self._add_column(named, self._read_sparse_column(column, named, path), path)
             else:
-                self.dense[name] = read_dense_column(column, named, path, self.convert)
-                self.agree_on_rows(self.dense[name].rows, path)
+                self._add_dense_column(named, column, path)
 
     def agree_on_rows(self, rows: int, path: str) -> None:
         if self.rows is None:
@@ -140,12 +147,7 @@ class Reading(Paths):
         signature, rows = self.reader.signature, self.rows
         if rows is None:
             raise InvalidRequest("with every column left out, 'rows' must give the number of rows", "rows")
-        for dense in signature.dense:
-            if dense.name not in self.dense:
-                path = f"{self.container}.{dense.name}"
-                if rows and not self.convert.has_default(dense):
-                    raise missing(dense, path)
-                self.dense[dense.name] = read_dense_column([None] * rows, dense, path, self.convert)
+        self._finish_dense(rows)
         columns, first = [], 0
         index = np.empty((rows, len(signature.sparse)), np.int64)
         for f, feature in enumerate(signature.sparse):
@@ -196,8 +198,40 @@ class Reading(Paths):
     def _add_cells(self, feature: SparseFeature | DenseFeature, cells: list[Any], path: Callable[[int], str]) -> None:
         if isinstance(feature, SparseFeature):
             self.sparse[feature.name] = read_cells(cells, feature, path, self.convert)
+        elif feature.name in self.reader.listed:
+            self.lists[feature.name] = read_list_cells(cells, feature, path, self.convert)
+        elif feature.name in self.reader.counted:
+            self.claims[feature.name] = read_claim_cells(cells, feature, path)
         else:
             self.dense[feature.name] = read_dense_cells(cells, feature, path, self.convert)
+
+    def _add_dense_column(self, feature: DenseFeature, column: object, path: str) -> None:
+        name, admit_rows = feature.name, partial(self.agree_on_rows, path=path)
+        if name in self.reader.listed:
+            self.lists[name] = read_list_column(column, feature, path, self.convert, admit_rows, self._admit_ids)
+        elif name in self.reader.counted:
+            self.claims[name] = read_claim_column(column, feature, path)
+            admit_rows(self.claims[name].tensor.rows)
+        else:
+            self.dense[name] = read_dense_column(column, feature, path, self.convert)
+            admit_rows(self.dense[name].rows)
+
+    def _finish_dense(self, rows: int) -> None:
+        """Fill in the features that were left out, pad the lists, and count them."""
+        features, counted = self.reader.signature.dense, self.reader.counted
+        for feature in features:
+            if feature.name not in self.dense and feature.name not in self.lists and feature.name not in counted:
+                path = f"{self.container}.{feature.name}"
+                if rows and not self.convert.has_default(feature):
+                    raise missing(feature, path)
+                self._add_dense_column(feature, [None] * rows, path)
+        widths = dict(zip(self.lists, widths_of(list(self.lists.values())), strict=True))
+        self.dense |= {name: lists.tensor(widths[name]) for name, lists in self.lists.items()}
+        for feature in (feature for feature in features if feature.name in counted):
+            name, source, claims = feature.name, counted[feature.name], self.claims.get(feature.name)
+            self.dense[name] = lengths_of(self.lists[source], widths[source], feature, claims, self.convert)
+            alike = source in self.shared and (claims is None or name in self.shared)
+            self.shared = self.shared | {name} if alike else self.shared - {name}
 
     def _add_column(self, feature: SparseFeature, bags: Bags, path: str) -> None:
         self.agree_on_rows(bags.rows, path)

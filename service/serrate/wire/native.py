@@ -16,7 +16,7 @@ class NativeReader:
         self._assembler, self._dense = assembler, signature.dense
         self._names = [feature.name for feature in signature.sparse] + [feature.name for feature in signature.dense]
         self._outputs = [output.name for output in signature.outputs]
-        self._all_float32 = all(feature.dtype == "float32" for feature in signature.dense)
+        self._as_read = {f.name for f in signature.dense if f.dtype == "float32" and f.name not in assembler.rules}
         # Words and gaps never get this far, so this converter counts nothing and threads may share it.
         self._converter = Converter(assembler.rules, assembler.admit_defaults)
         self._parse = extension.native.Reader(
@@ -41,7 +41,7 @@ class NativeReader:
             rows.shared = frozenset([self._names[at] for at in shared])
         uses: RuleUses = {}
         try:
-            if not self._all_float32:
+            if len(self._as_read) < len(dense):
                 rows.dense = tuple(map(self._converted, self._dense, dense))
             self._assembler.assemble(rows, NO_PATHS, uses, values < 0 if unsigned else None)
         except RequestError:
@@ -50,4 +50,4 @@ class NativeReader:
         return Request(rows, names, packed, uses)
 
     def _converted(self, feature: DenseFeature, values: Array) -> Array:
-        return values if feature.dtype == "float32" else self._converter.dense(values, feature, nowhere)
+        return values if feature.name in self._as_read else self._converter.dense(values, feature, nowhere)

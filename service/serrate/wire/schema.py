@@ -11,6 +11,7 @@ import numpy as np
 from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules
 from serrate.signature import DenseFeature, IdRange, Output, Signature, SparseFeature
 from serrate.wire.bounds import ANY_ID, Feature, dtype_range, from_zero, id_range, max_length, overlap, ranges_of, wrap
+from serrate.wire.padded import SPAN_FIELDS, longest, takes_lists
 from serrate.wire.request import Limits
 
 Schema: TypeAlias = dict[str, Any]
@@ -37,7 +38,9 @@ def request_schema(signature: Signature, limits: Limits, rules: Rules | None = N
     for feature in signature.sparse:
         columns[feature.name] = any_of(columns[feature.name], flat_form([feature], rules), NULL)
     for dense in signature.dense:
-        columns[dense.name] = or_null(columns[dense.name])
+        own = rules.get(dense.name, NO_RULES)
+        flat = [flat_list_form(dense, own)] if takes_lists(dense, own) and len(dense.shape) == 1 else []
+        columns[dense.name] = any_of(columns[dense.name], *flat, NULL)
     for spelled in (cells, columns):
         spelled |= {f.alias: spelled[f.name] | {"deprecated": True} for f in signature.sparse if f.alias}
     for argument in dict.fromkeys(feature.kjt for feature in signature.sparse if feature.kjt is not None):
@@ -52,7 +55,7 @@ def request_schema(signature: Signature, limits: Limits, rules: Rules | None = N
     options = {name: or_null(schema) for name, schema in options.items()}  # null reads as left out
     instances = array(closed(cells), maxItems=limits.max_rows)
     return {
-        "description": "A dense feature with no default is required, in every row or in `shared`.",
+        "description": "A dense feature that no rule fills is required, in every row or in `shared`.",
         "oneOf": [
             {"title": "By row"} | closed({"instances": instances, "inputs": NULL} | options, "instances"),
             {"title": "By column"} | closed({"inputs": closed(columns), "instances": NULL} | options, "inputs"),
@@ -70,19 +73,20 @@ def example_request(signature: Signature, rules: Rules | None = None) -> dict[st
     """A small request that the model takes."""
     shapes, sparse, rules = signature.shapes, signature.sparse, rules or {}
     rows = 1 if shapes.rows_independent else max(1, shapes.min_rows)
-    longest = [2**62 if most is None else most for most in map(max_length, sparse)]
-    longest = [rules.get(f.name, NO_RULES).max_length or most for f, most in zip(sparse, longest, strict=True)]
-    lengths = [[min(max(1, f.min_length), most) for f, most in zip(sparse, longest, strict=True)] for _ in range(rows)]
+    caps = [2**62 if most is None else most for most in map(max_length, sparse)]
+    caps = [rules.get(f.name, NO_RULES).max_length or most for f, most in zip(sparse, caps, strict=True)]
+    lengths = [[min(max(1, f.min_length), most) for f, most in zip(sparse, caps, strict=True)] for _ in range(rows)]
     for bound in shapes.id_counts:
         total = sum(row[f] for row in lengths for f in bound.features)
         wanted = total if shapes.rows_independent else max(total, bound.min)  # padding supplies the rest
         change = (wanted if bound.max is None else min(wanted, bound.max)) - total
         for row in lengths:
             for f in bound.features:
-                length = min(max(row[f] + change, sparse[f].min_length), longest[f])
+                length = min(max(row[f] + change, sparse[f].min_length), caps[f])
                 change -= length - row[f]
                 row[f] = length
-    dense = {f.name: example_dense(f, rules.get(f.name, NO_RULES)) for f in signature.dense}
+    sent = [f for f in signature.dense if rules.get(f.name, NO_RULES).length_of is None]
+    dense = {f.name: example_dense(f, rules.get(f.name, NO_RULES)) for f in sent}
     return {
         "instances": [
             dense | {f.name: example_cell(f, n, rules.get(f.name, NO_RULES)) for f, n in zip(sparse, row, strict=True)}
@@ -102,6 +106,8 @@ def example_dense(feature: DenseFeature, rules: FeatureRules) -> Any:
     kind = feature.array_dtype.kind
     number, plain = {"f": (float, 0.5), "b": (bool, True)}.get(kind, (int, 1))
     numbers = [number(min(max(1, ids.min), ids.max)) if ids else plain for ids in ranges_of(feature)]
+    numbers = [each if rules.min is None else max(each, number(rules.min)) for each in numbers]
+    numbers = [each if rules.max is None else min(each, number(rules.max)) for each in numbers]
     row = example_words(feature, rules) if rules.takes_words else numbers
     return np.array(row, object).reshape(feature.shape).tolist()
 
@@ -170,8 +176,26 @@ def sparse_cell(feature: SparseFeature, rules: FeatureRules) -> Schema:
 def dense_cell(feature: DenseFeature, rules: FeatureRules) -> Schema:
     ranges = ranges_of(feature) or (None,)
     values = {ids: dense_value(feature, ids, rules) for ids in set(ranges)}
-    cell = nested([values[ids] for ids in ranges], feature.shape)
+    if takes_lists(feature, rules):
+        cell = list_cell(feature, rules, [values[ids] for ids in ranges])
+    else:
+        cell = nested([values[ids] for ids in ranges], feature.shape)
+    if rules.length_of is not None:
+        return or_null(cell) | {"description": f"Leave it out: it is filled with the length of `{rules.length_of}`."}
     return cell if rules.default is None else any_of(cell, NULL)
+
+
+def list_cell(feature: DenseFeature, rules: FeatureRules, values: list[Schema]) -> Schema:
+    """`values` has a schema for each column. Which one an item lands in depends on the list's length."""
+    size, most = max(1, len(values) // max(1, feature.shape[0])), longest(feature, rules)
+    choices = [list({repr(value): value for value in values[column::size]}.values()) for column in range(size)]
+    item = nested([own[0] if len(own) == 1 else any_of(*own) for own in choices], feature.shape[1:])
+    least = feature.width.min if feature.width and not rules.pad else 0
+    cell = array(item, minItems=least) | ({} if rules.keep or most is None else {"maxItems": most})
+    notes = [f"A short list is padded on the {rules.pad} with {rules.pad_id}."] if rules.pad else []
+    notes += [f"Of a long one, the {rules.keep} {most} items stay."] if rules.keep else []
+    cell |= {"description": " ".join(notes) or "All the rows of a request have the same length."}
+    return any_of(cell, item) if least <= 1 and set(feature.shape[1:]) <= {1} else cell
 
 
 def dense_value(feature: DenseFeature, ids: IdRange | None, rules: FeatureRules) -> Schema:
@@ -183,6 +207,8 @@ def dense_value(feature: DenseFeature, ids: IdRange | None, rules: FeatureRules)
         value = any_of({"type": "boolean"}, integer(*valid))
     else:
         value = one_id(valid, rules) if ids or rules.takes_words else integer(*valid)
+    if limits := {key: end for key, end in (("minimum", rules.min), ("maximum", rules.max)) if end is not None}:
+        value = {"allOf": [value, limits]}
     return value if rules.default is None else any_of(value, NULL)
 
 
@@ -211,6 +237,11 @@ def flat_form(features: list[SparseFeature], rules: Rules, **more: Schema) -> Sc
     return closed(fields | more, "values") | any_of(*spans)
 
 
+def flat_list_form(feature: DenseFeature, rules: FeatureRules) -> Schema:
+    form = flat_form([], {}, values=array(dense_value(feature, None, rules)))
+    return form | {"properties": {field: form["properties"][field] for field in SPAN_FIELDS}}
+
+
 def whole_kjt(features: list[SparseFeature], rules: Rules) -> Schema:
     keys = array({"enum": [f.name if f.key is None else f.key for f in features]}) | {"uniqueItems": True}
     per_key = or_null(array(COUNTS))
@@ -223,5 +254,5 @@ def output_entry(output: Output) -> Schema:
     if "float" in output.dtype:
         entry = {"type": ["number", "null"]}
     for size in reversed(output.shape):
-        entry = array(entry, minItems=size, maxItems=size)
+        entry = array(entry) if size < 0 else array(entry, minItems=size, maxItems=size)
     return array(entry) if output.jagged else entry

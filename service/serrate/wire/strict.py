@@ -231,6 +231,6 @@ def dense_array(
         return convert(np.frombuffer(packed, np.uint64 if type(packed) is Unsigned else INT64), feature, nowhere)
     array = np.frombuffer(struct.pack(f"{len(column)}{dtype.char}", *column), dtype)
     # One sum shows that a few numbers are all finite in any dtype, far sooner than NumPy can.
-    if len(column) <= FEW_NUMBERS and sum(map(abs, column)) < FLOAT16_MAX:
+    if convert is to_dense and len(column) <= FEW_NUMBERS and sum(map(abs, column)) < FLOAT16_MAX:
         return array
-    return to_dense(array, feature, nowhere)
+    return convert(array, feature, nowhere)

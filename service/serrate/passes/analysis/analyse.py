@@ -102,6 +102,8 @@ class _Analysis:
         group = self._signature.dense if spec.part == "dense" else self._signature.sparse
         found = Facts(ROW, features=frozenset(group[at].name for at in features), per_request=spec.per_request)
         match spec.part:
+            case "dense" if self._signature.dense[features[0]].width:
+                return replace(found, axis=MIXED)  # see `passes/widths.py`
             case "dense" if example.dtype is not torch.bool:
                 columns = torch.arange(*self._first_columns[features[0] :][:2]).view(example.shape[1:])
                 zeros = torch.zeros(example.shape, dtype=torch.int64)

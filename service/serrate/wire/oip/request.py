@@ -143,7 +143,7 @@ def _arrays(inputs: list[Input], tensors: Tensors, binary: memoryview) -> dict[s
         if datatype not in DATATYPES:
             raise InvalidRequest(f"datatype is {shown(datatype)}; use one of {', '.join(DATATYPES)}", path)
         shape = list(map(int, tensor.shape))
-        column_shape = _column_shape(shape, tensors.inputs[name], path)
+        column_shape = _column_shape(shape, tensors.inputs[name], name in tensors.listed, path)
         size = _supported(tensor.parameters, path).binary_data_size
         if size is None and tensor.data is not None:
             elements = from_json(tensor.data, datatype, shape, path)
@@ -159,12 +159,14 @@ def _arrays(inputs: list[Input], tensors: Tensors, binary: memoryview) -> dict[s
     return arrays
 
 
-def _column_shape(shape: list[int], slot: InputSlot, path: str) -> tuple[int, ...]:
+def _column_shape(shape: list[int], slot: InputSlot, any_width: bool, path: str) -> tuple[int, ...]:
     """The shape that the decoder takes. Clients differ on last dimensions of 1, which say nothing."""
     is_dense = isinstance(slot.feature, DenseFeature)
     if not is_dense and slot.part is None and len(shape) == 2 and shape[1]:
         return tuple(shape)  # several ids in each row
-    entry = slot.feature.shape if isinstance(slot.feature, DenseFeature) else ()
+    entry = slot.feature.shape if isinstance(slot.feature, DenseFeature) and slot.part is None else ()
+    if any_width:
+        entry = (shape[1] if len(shape) > 1 else 1, *entry[1:])
     if not shape or _trimmed(shape[1:]) != _trimmed(list(entry)):
         raise InvalidRequest(f"expected shape {[-1, *entry]}, where -1 is any size; found {shape}", path)
     return (shape[0], *entry)

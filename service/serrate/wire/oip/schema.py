@@ -57,7 +57,8 @@ def example_infer_request(tensors: Tensors, signature: Signature, rules: Rules) 
         if part is not None:
             bags = [cell if isinstance(cell, dict) else {"values": cell} for cell in data]
             data = [len(b["values"]) for b in bags] if part == "lengths" else [i for b in bags for i in b[part]]
-        inputs.append(listed | {"shape": [len(data), *listed["shape"][1:]], "data": data})
+        sizes = [len(data[0]) if size == -1 else size for size in listed["shape"][1:]]
+        inputs.append(listed | {"shape": [len(data), *sizes], "data": data})
     return {"inputs": inputs}
 
 

@@ -7,6 +7,7 @@ from serrate.rules import NO_RULES, Rules
 from serrate.signature import DenseFeature, Signature, SparseFeature
 from serrate.wire.jagged import FLAT_FIELDS
 from serrate.wire.numbers import PACKED_DTYPES
+from serrate.wire.padded import SPAN_FIELDS, takes_lists
 
 DATATYPE_OF = {name: name.upper().replace("FLOAT", "FP") for name in PACKED_DTYPES}
 """The protocol's name for each of NumPy's."""
@@ -29,11 +30,14 @@ class Tensors:
     def __init__(self, signature: Signature, rules: Rules) -> None:
         self._signature, self._rules = signature, rules
         self.inputs = {name: InputSlot(feature, None, name) for name, feature in signature.features.items()}
+        self.listed = {f.name for f in signature.dense if takes_lists(f, rules.get(f.name, NO_RULES))}
+        """The dense features that take lists of more than one length."""
         self.parts: dict[str, dict[str, str]] = {}
         """For each name of a list feature, the name of the tensor that holds each field of its flat form."""
         for name, feature in signature.features.items():
-            if isinstance(feature, SparseFeature):
-                parts = self.parts[name] = {part: free_name(f"{name}_{part}", self.inputs) for part in FLAT_FIELDS}
+            if isinstance(feature, SparseFeature) or (name in self.listed and len(feature.shape) == 1):
+                fields = FLAT_FIELDS if isinstance(feature, SparseFeature) else SPAN_FIELDS
+                parts = self.parts[name] = {part: free_name(f"{name}_{part}", self.inputs) for part in fields}
                 self.inputs |= {tensor: InputSlot(feature, part, name) for part, tensor in parts.items()}
 
         taken = {output.name for output in signature.outputs}
@@ -55,14 +59,16 @@ class Tensors:
             listed += [_entry(parts["lengths"], "INT64")]
             listed += [_entry(parts["weights"], "FP32")] if sparse.weighted else []
         for dense in self._signature.dense:
-            listed.append(_entry(dense.name, self._datatype(dense.name, dense.array_dtype.name), dense.shape))
+            shape = (-1, *dense.shape[1:]) if dense.name in self.listed else dense.shape
+            if self._rules.get(dense.name, NO_RULES).length_of is None:
+                listed.append(_entry(dense.name, self._datatype(dense.name, dense.array_dtype.name), shape))
         return listed
 
     def listed_outputs(self) -> list[dict[str, Any]]:
         return [_entry(name, slot.datatype, slot.shape) for name, slot in self.outputs.items()]
 
     def spellings(self) -> dict[str, str]:
-        """For each sparse feature, in words, the tensors that may stand for it."""
+        """For each list feature, in words, the tensors that may stand for it."""
         return {name: self.spelling(name) for name in self.parts if self._signature.features[name].name == name}
 
     def spelling(self, name: str) -> str:
