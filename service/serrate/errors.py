@@ -11,6 +11,13 @@ class LoadError(SerrateError):
     """A model can't be served."""
 
 
+class ImpureModel(LoadError):
+    """A model's scores depend on more than the request. Its arguments are the cause and the advice."""
+
+    def __str__(self) -> str:
+        return "{}: {}, then export again".format(*self.args)
+
+
 class ConfigError(SerrateError):
     """A setting or a config file is wrong."""
 
@@ -89,8 +96,8 @@ def drop_traceback(error: BaseException) -> None:
         drop_traceback(cause)
 
 
-def changes_its_state(weight: str) -> str:
-    return (
-        f"it writes to {weight!r} as it runs, so one request would change the next one's score: "
-        "call model.eval(), or take the write out of forward, then export again"
+def changes_its_state(weight: str) -> ImpureModel:
+    return ImpureModel(
+        f"it writes to {weight!r} as it runs, so one request would change the next one's score",
+        "call model.eval(), or take the write out of forward",
     )

@@ -23,7 +23,18 @@ def counting(m, x):
     return x * m.calls
 
 
+def remembering(m, x):
+    return x + m.total.add_(x.sum())
+
+
 CAUSES = {
+    "dropout in any mode": (lambda: Model(lambda m, x: nn.functional.dropout(x)), "random.*`self.training`"),
+    "a write": (lambda: Model(remembering, total=nn.Buffer(torch.zeros(1))), "writes to 'total'"),
+    "a quantised tensor": (
+        lambda: holding(scale=torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)),
+        "scale is a quantised tensor",
+    ),
+    "TorchScript": (lambda: torch.jit.trace(nn.Linear(2, 1), torch.ones(2, 2)), "is TorchScript"),
     "randn": (lambda: Model(lambda m, x: x + torch.randn_like(x)), "randn_like.* draws random numbers"),
     "Python's random": (lambda: Model(lambda m, x: x * random.random()), "differently each time"),
     "a counter": (lambda: Model(counting, calls=0), "differently each time"),
@@ -38,7 +49,7 @@ CAUSES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*quantiz.* deprecated")
+@pytest.mark.filterwarnings("ignore:.*(quantiz|jit).* deprecated")
 @pytest.mark.parametrize("name", CAUSES)
 def test_a_refusal_names_the_true_cause(name, tmp_path):
     build, cause = CAUSES[name]
@@ -50,6 +61,12 @@ def test_a_refusal_names_the_true_cause(name, tmp_path):
 def test_len_is_the_advice_where_it_is_the_fault(tmp_path):
     with pytest.raises(ExportError, match=r"became a constant. `len\(x\)`"):
         serrate.export(Model(lambda m, x: x.view(len(x), 2) * 2), torch.ones(2, 2), tmp_path / "model.pt2")
+
+
+def test_ids_that_are_tied_to_the_rows_are_named(tmp_path):
+    model = Model(lambda m, path_values, path_lengths: path_values.view(path_lengths.shape[0], 5) * 2)
+    with pytest.raises(ExportError, match="ties the number of ids to the number of rows"):
+        serrate.export(model, (torch.arange(5), torch.tensor([5])), tmp_path / "model.pt2")
 
 
 def test_an_operator_that_a_bare_server_lacks_is_reported(serve, tmp_path):

@@ -132,6 +132,7 @@ TAGS = (torch.tensor([1, 2, 3]), torch.tensor([0, 3]))
     ("is_taken", "where"),
     [
         (lambda rows, ids: rows > 2000, "2001 rows"),
+        (lambda rows, ids: rows < 4, "3 rows"),
         (lambda rows, ids: rows == 64, "64 rows"),
         (lambda rows, ids: rows % 128 == 0, "128 rows"),
         (lambda rows, ids: rows * rows > 10**6, "1001 rows"),

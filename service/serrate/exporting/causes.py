@@ -33,8 +33,8 @@ def tracing_error(error: Exception) -> ExportError:
         )
     elif "specialized" in str(error):
         cause = (
-            "the number of rows or of ids became a constant. `len(x)`, `int()` and a loop over rows do that, as does "
-            f"a tensor of a fixed batch size; `x.shape[0]` does not. {_report(error)}"
+            "the number of rows or of ids became a constant. `len(x)`, `int()` and a loop over rows do that, as do "
+            "a tensor of a fixed batch size and an `if` on one exact size; `x.shape[0]` does not"
         )
     else:
         cause = _report(error)

@@ -87,11 +87,8 @@ def _look_up(collection: Any, features: KeyedJaggedTensor) -> KeyedTensor:
 
 
 def _regroup(regroup: Any, keyed_tensors: list[KeyedTensor]) -> dict[str, Tensor]:
-    """The same result from plain slices. TorchRec's own way builds fbgemm's tables on its first call.
-
-    Of two tensors with one key, the first counts, as in fbgemm.
-    """
-    pooled = {key: tensor for keyed in reversed(keyed_tensors) for key, tensor in keyed.to_dict().items()}
+    """The same result from plain slices. TorchRec's own way builds fbgemm's tables on its first call."""
+    pooled = {key: tensor for keyed in keyed_tensors for key, tensor in keyed.to_dict().items()}
     groups = [torch.cat([pooled[key] for key in group], dim=1) for group in regroup._groups]
     return dict(zip(regroup._keys, regroup.embedding_cast(groups), strict=True))
 

@@ -4,7 +4,8 @@ Where `forward` asks about a size, as in `if x.shape[0] > 500`, torch traces one
 it calls a guard. torch's own operators add guards too, mostly harmless ones. Only a trial tells which is which.
 """
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import Any, NamedTuple
@@ -71,6 +72,12 @@ def size_guards(program: ExportedProgram, example: Example, inputs: dict[Path, A
                 if line or outside not in found:
                     found[outside] = SizeGuard(inside, outside, line)
     return list(found.values())
+
+
+def tied_size(guards: Sequence[SizeGuard]) -> Size | None:
+    """A size with rows and ids from which neither can move alone, up or down."""
+    ways = Counter(guard.inside for guard in guards if guard.inside.rows and guard.inside.ids)
+    return next((size for size, count in ways.items() if count == 2 * len(size.counts)), None)
 
 
 def _sides(guard: Any, symbols: dict[Any, _Symbol], traced: dict[Group, int]) -> Iterator[tuple[Size, Size]]:

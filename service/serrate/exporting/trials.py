@@ -76,10 +76,10 @@ class Trials:
     def __iter__(self) -> Iterator[Trial]:
         large = min(LARGE_ROWS, row_capacity(self._signature) or LARGE_ROWS)
         given, rows = self._example.features, self._example.rows
-        yield self._trial("the example", given.take(torch.arange(min(rows, large))), Kind.GIVEN)
-        for guard in self._guards:
+        for guard in self._guards:  # first, since a failure here has a line to blame
             yield self._trial(str(guard.inside), self._of_size(guard.inside), Kind.EDGE)
             yield replace(self._trial(str(guard.outside), self._of_size(guard.outside), Kind.EDGE), beyond=guard)
+        yield self._trial("the example", given.take(torch.arange(min(rows, large))), Kind.GIVEN)
         yield self._trial(f"the example repeated to {large} rows", given.take(torch.arange(large) % rows), Kind.GIVEN)
         for name, count, shortest, longest in (
             ("one row with no ids", 1, 0, 0),

@@ -17,6 +17,8 @@ def twin_of(model: nn.Module, share: bool = True) -> nn.Module:
     """On the CPU and in evaluation mode. With `share`, big tensors that are on the CPU already are not copied."""
     if not isinstance(model, nn.Module):
         raise ExportError(f"the model is a {type(model).__name__}; give a torch.nn.Module")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ExportError("the model is TorchScript, which torch.export can't trace; give the module it was made from")
     for name, module in model.named_modules():
         if fault := _module_fault(module):
             raise ExportError(f"{name or 'the model'} {fault}")
@@ -70,6 +72,8 @@ def _tensor_fault(tensor: Tensor) -> str | None:
         return "belongs to a lazy module that has never run, so it has no values; load the trained weights first"
     if tensor.is_meta:
         return "is on the meta device, so it has no values; load the trained weights first"
+    if tensor.is_quantized:
+        return f"is a quantised tensor ({tensor.dtype}), which torch.export can't trace; keep its dequantize() instead"
     if tensor.layout != torch.strided:
         return (
             f"is a sparse tensor ({tensor.layout}), which an archive can't hold; compute what the model derives from "

@@ -11,11 +11,11 @@ from torch import fx, nn
 from serrate.batching.collate import collate, concatenate
 from serrate.batching.pieces import Budget
 from serrate.config import BackendName, Settings
-from serrate.errors import LoadError, RequestError
+from serrate.errors import ImpureModel, LoadError, RequestError
 from serrate.exporting import ExportError
 from serrate.exporting.causes import failing_as
 from serrate.exporting.example import Example, is_torchrec, is_torchrec_value, run
-from serrate.exporting.size_guards import SizeGuard
+from serrate.exporting.size_guards import SizeGuard, tied_size
 from serrate.exporting.torch_private import leaves
 from serrate.exporting.trials import Kind, Trial, Trials, as_array
 from serrate.ir.nodes import argument, aten, calls, packet
@@ -51,8 +51,7 @@ def verify(archive: Path, model: nn.Module, example: Example, guards: Sequence[S
     try:
         loaded = load(job_for(archive, settings))
     except LoadError as error:
-        reason = str(error).removeprefix(f"can't load {archive}: ")
-        raise ExportError(f"serrate can't serve this model: {reason}") from error
+        raise ExportError(f"serrate can't serve this model: {_reason(error, archive, guards)}") from error
     with open_archive(archive, None) as opened:
         notes, ids = _bare_server_notes(opened), _named_ids(read_program(opened).program.graph)
     tolerance = max((HALF_TOLERANCES.get(p.dtype, FULL_TOLERANCE) for p in model.parameters()), default=FULL_TOLERANCE)
@@ -66,6 +65,20 @@ def verify(archive: Path, model: nn.Module, example: Example, guards: Sequence[S
         for guard in guards
         if guard.line and not _can_try(guard)
     ]
+
+
+def _reason(error: LoadError, archive: Path, guards: Sequence[SizeGuard]) -> str:
+    """The loader's, with what only the exporter knows."""
+    if isinstance(error.__cause__, ImpureModel):
+        cause = error.__cause__.args[0]
+        return f"{cause}. It does so in evaluation mode: take that out of forward, or do it only if `self.training`"
+    reason = str(error).removeprefix(f"can't load {archive}: ")
+    if size := tied_size(guards):
+        reason += (
+            f". It ties the number of ids to the number of rows ({size}): "
+            "give lists of one length as a tensor of the shape (rows, length)"
+        )
+    return reason
 
 
 def _compare(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
-from serrate.errors import LoadError, changes_its_state
+from serrate.errors import ImpureModel, changes_its_state
 from serrate.ir.nodes import WEIGHT, argument, aten, calls, nodes_in, packet, place_of
 from serrate.ir.private import is_operator, parameters
 from serrate.ir.program import Draft, Program
@@ -30,13 +30,12 @@ def freeze_state(program: Program) -> Program:
     for node in calls(draft.graph):
         for root in (views.root(written) for written in _written_by(node)):
             if WEIGHT in root.meta:
-                raise LoadError(changes_its_state(root.meta[WEIGHT]))
+                raise changes_its_state(root.meta[WEIGHT])
     for node in (node for graph in (draft.graph, *branches) for node in calls(graph) if _draws(node)):
         in_training = argument(node, "train") or argument(node, "training") or argument(node, "dropout_p")
         advice = "call model.eval()" if in_training else "take that out of forward"
-        raise LoadError(
-            f"{place_of(node)} draws random numbers, so it scores the same rows differently each time: "
-            f"{advice}, then export again"
+        raise ImpureModel(
+            f"{place_of(node)} draws random numbers, so it scores the same rows differently each time", advice
         )
     return draft.finish()
 

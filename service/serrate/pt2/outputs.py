@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from serrate.errors import LoadError, changes_its_state
+from serrate.errors import changes_its_state
 from serrate.ir.outputs import OutputSpec
 from serrate.pt2 import schema
 from serrate.pt2.trees import Member, members
@@ -24,7 +24,7 @@ def read_outputs(module: schema.GraphModule, graph: fx.Graph, results: list[Any]
             leaves.append(len(tensors) if "as_tensor" in detail["arg"] else None)
             tensors += [result] if "as_tensor" in detail["arg"] else []
         elif kind != "user_input_mutation":
-            raise LoadError(changes_its_state(detail.get("buffer_name") or detail.get("parameter_name") or kind))
+            raise changes_its_state(detail.get("buffer_name") or detail.get("parameter_name") or kind)
     graph.output((tuple(tensors), ()))
     call = module.call("")
     assert call is not None
