@@ -38,7 +38,7 @@ def by_place(m, h, item):
 
 
 @pytest.mark.parametrize(
-    "forward", [by_place, *(pytest.param(each, marks=pytest.mark.slow) for each in (mean, attention))]
+    "forward", [mean, *(pytest.param(each, marks=pytest.mark.slow) for each in (by_place, attention))]
 )
 def test_each_width_scores_as_eager_in_a_batch_of_two_requests(tmp_path, forward):
     layers = {"layer": nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), "head": nn.Linear(8, 1)}

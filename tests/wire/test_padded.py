@@ -33,7 +33,7 @@ def free(name, least=2, most=6, step=1, symbol="w"):
 
 
 def request(document, *dense, encoding=Encoding.JSON, **rules):
-    return Decoder(model(*dense), Limits(max_ids=10), rules).decode(encoded(document, encoding), encoding)
+    return Decoder(model(*dense), Limits(max_ids=100), rules).decode(encoded(document, encoding), encoding)
 
 
 def columns(document, *dense, **rules):
@@ -178,9 +178,10 @@ def test_a_length_that_is_filled_in_keeps_to_its_own_limits():
     assert refusal(InvalidRequest, {"inputs": {"h": [[1], []]}}, HISTORY, LENGTH, **rules)[1] == "inputs.h[1]"
 
 
-def test_padding_counts_towards_the_limit():
+def test_padding_and_free_widths_count_towards_the_limit():
     wide = DenseFeature("h", (2**19,), "int64")
     assert "padding" in refusal(TooLarge, {"inputs": {"h": [[]] * 3}}, wide, h=RIGHT)[0]
+    assert "102 ids" in refusal(TooLarge, {"inputs": {"h": [[1] * 6] * 17}}, free("h"))[0]
 
 
 def test_a_free_width_takes_any_within_its_bounds_and_pads_none_without_a_rule():

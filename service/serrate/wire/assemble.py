@@ -102,6 +102,8 @@ class Assembler:
             else:
                 dense.append(array.reshape((count, *shape)))
         rows.dense = tuple(dense)
+        if self.signature.free_widths:
+            self.admit_ids(rows.lookups(self.signature))
         return rows
 
     def pick_outputs(self, names: Sequence[Any]) -> tuple[str, ...]:
