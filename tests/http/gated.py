@@ -9,10 +9,12 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
 import serrate
+from serrate.exporting import ExportWarning
 from tests.http import gate_operator
 from tests.http.gate_operator import CROWD, FAIL, HOLD, LOSE, ROWS_THAT_FIT
 from tests.server import serving
@@ -48,7 +50,8 @@ def _archive():
     atexit.register(shutil.rmtree, folder)
     ids, offsets = torch.arange(5), torch.tensor([0, 2, 2, 3, 5])
     history, items = JaggedTensor(ids, torch.ones(5), offsets=offsets), JaggedTensor(ids + 1, offsets=offsets.clone())
-    return serrate.export(Toy(), (torch.ones(4), history, items), Path(folder, "toy.pt2"))
+    with pytest.warns(ExportWarning, match="serrate_tests::gate"):
+        return serrate.export(Toy(), (torch.ones(4), history, items), Path(folder, "toy.pt2"))
 
 
 def copy_toy(path):
