@@ -142,10 +142,11 @@ def test_tables_of_every_type_are_lookups_on_rows_that_stay_small(tmp_path, quan
 
 @pytest.mark.slow
 @each_route
-def test_32_bit_ids_and_half_results_are_served(tmp_path, quantise, export):
-    model = quantise(bags(), output_dtype=torch.float16)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_32_bit_ids_and_half_results_are_served(tmp_path, quantise, export, dtype):
+    model = quantise(bags(), output_dtype=dtype)
     served = load(export(model, (kjt(draw(6), dtype=torch.int32),), tmp_path / "model.pt2"))
-    assert_fused_and_as_eager(served, model, tolerance=2e-3)
+    assert_fused_and_as_eager(served, model, tolerance=torch.finfo(dtype).eps)
 
 
 @pytest.mark.slow
@@ -181,6 +182,19 @@ def test_fbgemms_module_is_served_by_itself(tmp_path):
     model = Model(lambda m, f_values, f_offsets: m.tables(f_values, f_offsets), tables=batched())
     served = load(serrate.export(model, LIST, tmp_path / "model.pt2"))
     assert (served.report.path, served.signature.sparse[0].ids) == ("fused", 10)
+    assert_close(score(served, {"inputs": {"f": [[1, 9], [], [3, 3, 0]]}})[0]["output"], model(*LIST))
+
+
+def test_quantised_results_are_refused_as_such(tmp_path):
+    with pytest.raises(ExportError, match="sparse: its quantised tables give INT8 vectors"):
+        serrate.export(for_inference(bags(), output_dtype=torch.int8), (kjt(draw(6)),), tmp_path / "model.pt2")
+
+
+@pytest.mark.slow
+def test_ids_that_the_model_computes_read_the_same_rows(tmp_path):
+    model = Model(lambda m, f_values, f_offsets: m.tables(f_values * f_values % 7, f_offsets), tables=batched())
+    served = load(serrate.export(model, LIST, tmp_path / "model.pt2"))
+    assert served.report.path == "plain"
     assert_close(score(served, {"inputs": {"f": [[1, 9], [], [3, 3, 0]]}})[0]["output"], model(*LIST))
 
 

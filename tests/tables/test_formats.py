@@ -11,6 +11,7 @@ from serrate.config import TableDtype
 from serrate.engine.device import CPU, Staging
 from serrate.errors import LoadError
 from tests.exports import Model, assert_close, flat, load, offsets, save, score, starts
+from tests.server import serving
 from tests.shared import shared_export
 
 LISTS = [[1, 2, 99], [], [4], [5, 6] * 10]
@@ -63,6 +64,16 @@ def test_rows_that_a_format_can_hold_keep_their_scores_in_every_kind_of_lookup(t
     assert served.report.weight_bytes == 100 * sum(row_bytes[:2]) + 4 * sum(row_bytes[2:])
     column = {"values": flat(LISTS).tolist(), "lengths": [3, 0, 1, 20], "weights": arguments["f_weights"].tolist()}
     assert_close(score(served, {"inputs": {"f": column, "user": [3, 0, 1, 3]}})[0]["output"], model(**arguments))
+
+
+@pytest.mark.slow
+def test_a_server_holds_its_tables_as_int4(tmp_path):
+    model = bag_model("mean")
+    with serving(save(tmp_path / "model.pt2", model, ARGUMENTS), "--table-dtype", "int4", "--no-compile") as server:
+        found = server.predict({"inputs": {"f": LISTS}})["output"]
+    packed = torch.ops.quantized.embedding_bag_4bit_prepack(model.bag.weight.data)
+    model.bag.weight.data = torch.ops.quantized.embedding_bag_4bit_unpack(packed)
+    assert_close(found, model(**ARGUMENTS))
 
 
 def packed_bags(bits, rows, **options):

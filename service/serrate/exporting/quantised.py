@@ -32,7 +32,7 @@ def repack_tables(model: nn.Module) -> None:
 
     modules: dict[str, Any] = dict(model.named_modules())
     for name, module in modules.items():
-        if hasattr(module, "_emb_modules") and hasattr(module, "register_tbes"):  # one of TorchRec's collections
+        if _is_collection(module):
             module._emb_modules = [replacement(each, name) for each in module._emb_modules]
             module.tbes = nn.ModuleList(module._emb_modules)
             # These are views of the old tables, which the archive would hold too.
@@ -40,6 +40,17 @@ def repack_tables(model: nn.Module) -> None:
         for own, child in list(module.named_children()):
             if isinstance(child, fbgemms):
                 setattr(module, own, replacement(child, f"{name}.{own}".removeprefix(".")))
+
+
+def result_dtypes(model: nn.Module) -> set[torch.dtype]:
+    """Of the vectors that its quantised collections give. fbgemm may round the last bit of one another way."""
+    collections: list[Any] = list(filter(_is_collection, model.modules()))
+    return {collection.output_dtype() for collection in collections}
+
+
+def _is_collection(module: nn.Module) -> bool:
+    """One of `torchrec.quant`, which is not imported because fbgemm's tables are used without TorchRec too."""
+    return hasattr(module, "_emb_modules") and hasattr(module, "register_tbes")
 
 
 class _Tables(nn.Module):

@@ -15,6 +15,7 @@ from serrate.errors import ImpureModel, LoadError, RequestError
 from serrate.exporting import ExportError
 from serrate.exporting.causes import failing_as
 from serrate.exporting.example import Example, is_torchrec, is_torchrec_value, run
+from serrate.exporting.quantised import result_dtypes
 from serrate.exporting.size_guards import SizeGuard, tied_size
 from serrate.exporting.torch_private import leaves
 from serrate.exporting.trials import Kind, Trial, Trials, as_array
@@ -54,7 +55,8 @@ def verify(archive: Path, model: nn.Module, example: Example, guards: Sequence[S
         raise ExportError(f"serrate can't serve this model: {_reason(error, archive, guards)}") from error
     with open_archive(archive, None) as opened:
         notes, ids = _bare_server_notes(opened), _named_ids(read_program(opened).program.graph)
-    tolerance = max((HALF_TOLERANCES.get(p.dtype, FULL_TOLERANCE) for p in model.parameters()), default=FULL_TOLERANCE)
+    dtypes = {parameter.dtype for parameter in model.parameters()} | result_dtypes(model)
+    tolerance = max((HALF_TOLERANCES.get(dtype, FULL_TOLERANCE) for dtype in dtypes), default=FULL_TOLERANCE)
     budget = Budget(loaded.signature, settings)
     for trial in Trials(example, loaded.signature, [guard for guard in guards if _can_try(guard)], ids):
         _compare(
