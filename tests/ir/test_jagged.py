@@ -68,7 +68,10 @@ def assert_matches_fbgemms(name, *given):
 @pytest.mark.parametrize("name", sorted(OPERATORS))
 def test_an_operator_keeps_narrow_dtypes_as_fbgemms_does(name):
     def narrow(tensor):
-        return tensor.half() if tensor.is_floating_point() else tensor if "pooled" in name else tensor.int()
+        """As far as fbgemm has a kernel for it."""
+        if tensor.is_floating_point():
+            return tensor if name == "permute_1D_sparse_data" else tensor.half()
+        return tensor if "pooled" in name else tensor.int()
 
     for given in arguments(3)[name]:
         assert_matches_fbgemms(name, *pytree.tree_map_only(torch.Tensor, narrow, given))
