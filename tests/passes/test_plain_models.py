@@ -229,6 +229,12 @@ def test_nested_arguments_and_results_get_flat_names(tmp_path):
     assert served.report.warnings == ("the result 'extra.loss' has no entry per row, so it is left out",)
 
 
+def test_a_flat_score_for_each_id_is_refused_as_such(tmp_path):
+    model = Model(lambda m, f_values, f_offsets: m.table(f_values).sum(1), table=nn.Embedding(10, 3))
+    with pytest.raises(LoadError, match="an entry for each id"):
+        loaded(tmp_path, model, bags(EXAMPLE))
+
+
 def test_a_dense_model_with_attention_and_norms_is_served(tmp_path):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     model = Model(lambda m, x: m.norm(m.layer(x).mean(1)), layer=layer, norm=nn.BatchNorm1d(8))

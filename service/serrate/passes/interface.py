@@ -39,6 +39,8 @@ def select_outputs(program: Program, reference: Reference) -> Program:
         notes.append(
             Note("outputs", f"the result {output.name!r} has no entry per row, so it is left out", warning=True)
         )
+    if not kept and any(facts(program.results.tensors[each.values]).axis.kind == "id" for each in program.outputs):
+        raise LoadError("its results have an entry for each id, and no lengths: pool them, or return a JaggedTensor")
     if not kept:
         raise LoadError("none of its results has an entry per row: return scores, and not a loss")
     draft = Draft(program.noting(*notes))
