@@ -1,7 +1,9 @@
-"""Models of public libraries, from `../shared/zoo`."""
+"""Models of public libraries, from `../shared/zoo`, and the traps that recreate public bug reports."""
 
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -62,3 +64,9 @@ def test_a_padded_model_scores_ragged_lists_with_no_length_as_eager(tmp_path, na
                 found = model.predict(instances=rows)
                 for output, expected in case["outputs"].items():
                     assert_close(found[output], expected, spec["tolerance"])
+
+
+@pytest.mark.slow
+def test_every_trap_scores_as_eager_or_is_refused_where_it_may_be(tmp_path):
+    subprocess.run([sys.executable, "-B", shared("traps", "make.py"), tmp_path], check=True, capture_output=True)
+    check("zoo.py", "--exports", tmp_path)
