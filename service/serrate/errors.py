@@ -1,4 +1,4 @@
-"""Everything that can go wrong, by kind. Only `serrate.http` knows which status each one gets."""
+"""Everything that can go wrong, by kind."""
 
 from typing import ClassVar
 
@@ -30,6 +30,8 @@ class RequestError(SerrateError):
     """One request gets no scores. `path` points into it, where there is such a place."""
 
     code: ClassVar[str]
+    status: ClassVar[int]
+    """In HTTP. The metrics count every protocol's requests by it."""
 
     def __init__(self, message: str, path: str | None = None) -> None:
         super().__init__(message)
@@ -37,51 +39,77 @@ class RequestError(SerrateError):
 
 
 class MalformedBody(RequestError):
-    code = "malformed_body"
+    code, status = "malformed_body", 400
 
 
 class ModelNotFound(RequestError):
-    code = "model_not_found"
+    code, status = "model_not_found", 404
 
 
 class TooLarge(RequestError):
-    code = "too_large"
+    code, status = "too_large", 413
 
 
 class UnsupportedMediaType(RequestError):
-    code = "unsupported_media_type"
+    code, status = "unsupported_media_type", 415
 
 
 class UnknownFeature(RequestError):
-    code = "unknown_feature"
+    code, status = "unknown_feature", 422
 
 
 class MissingFeature(RequestError):
-    code = "missing_feature"
+    code, status = "missing_feature", 422
 
 
 class IdOutOfRange(RequestError):
-    code = "id_out_of_range"
+    code, status = "id_out_of_range", 422
 
 
 class InvalidRequest(RequestError):
-    code = "invalid_request"
+    code, status = "invalid_request", 422
 
 
 class Overloaded(RequestError):
-    code = "overloaded"
+    code, status = "overloaded", 429
 
 
 class ModelError(RequestError):
-    code = "model_error"
+    code, status = "model_error", 500
 
 
 class NotReady(RequestError):
-    code = "not_ready"
+    code, status = "not_ready", 503
 
 
 class DeadlineExceeded(RequestError):
-    code = "deadline_exceeded"
+    code, status = "deadline_exceeded", 504
+
+
+class Unauthorized(RequestError):
+    code, status = "unauthorized", 401
+
+
+class RouteNotFound(RequestError):
+    code, status = "route_not_found", 404
+
+
+class MethodNotAllowed(RequestError):
+    code, status = "method_not_allowed", 405
+
+
+class UploadTimeout(RequestError):
+    code, status = "upload_timeout", 408
+
+
+class CallerLeft(RequestError):
+    """Nobody hears this one; it is there to be counted."""
+
+    code, status = "caller_left", 499
+
+
+class InternalError(RequestError):
+    code, status = "internal_error", 500
 
 
 def drop_traceback(error: BaseException) -> None:

@@ -1,4 +1,5 @@
 import asyncio
+import math
 import threading
 import time
 from contextlib import closing
@@ -28,13 +29,19 @@ TOY = SIGNATURES["any batch"]
 ON_LOOP, ON_THREAD = 1e9, 0
 
 
+async def score(scheduler, rows, deadline=math.inf):
+    ended = asyncio.get_running_loop().create_future()
+    scheduler.submit(rows, deadline, ended.set_result)
+    return await ended
+
+
 def volleys(engine, *groups, **settings):
     """Each group of requests arrives at once, after the last is answered. Gives all their scores or errors."""
 
     async def send():
         answers = []
         for group in groups:
-            answers += await asyncio.gather(*map(scheduler.score, group), return_exceptions=True)
+            answers += await asyncio.gather(*(score(scheduler, rows) for rows in group), return_exceptions=True)
         return [answer if isinstance(answer, Exception) else as_lists(answer.scores) for answer in answers]
 
     with closing(Scheduler(engine.signature, engine, Settings(**settings), lambda *_: None)) as scheduler:
@@ -143,20 +150,38 @@ def test_a_batch_runs_on_the_loop_only_once_its_size_is_known_to_be_quick(inline
     assert [thread is threading.current_thread() for thread in threads] == on_loop
 
 
-def test_requests_are_scored_at_once_only_as_far_as_they_make_one_quick_batch():
-    costs = Costs()
+def test_a_crowd_runs_on_the_loop_where_the_line_says_that_it_is_fast():
+    costs, threads = Costs(), []
     for count in (1, 100, 10_000):
         costs.record(count, 0, count / 1000)
     costs.record = lambda *_: None  # a row goes on taking a millisecond
-    requests = [toy_rows(TOY, 1, x=x) for x in range(12)]
-    with closing(Scheduler(TOY, ToyEngine(TOY), Settings(inline_ms=7), lambda *_: None, costs)) as scheduler:
-        assert list(map(as_lists, scheduler.score_now(requests).scores)) == list(map(toy_scores, requests[:6]))
-        assert scheduler.score_now([toy_rows(TOY, 100)]) is None
-        assert scheduler.score_now([toy_rows(TOY, 2)]) is None  # a request of a size that has never run
+    engine = ToyEngine(TOY, lambda rows: threads.append(threading.current_thread()))
+
+    async def send():
+        for count in (6, 12):
+            await asyncio.gather(*(score(scheduler, toy_rows(TOY, 1)) for _ in range(count)))
+
+    with closing(Scheduler(TOY, engine, Settings(inline_ms=7, target_ms=1e5), lambda *_: None, costs)) as scheduler:
+        asyncio.run(send())
+    assert [thread is threading.current_thread() for thread in threads] == [True, False]
+
+
+@pytest.mark.parametrize("count", [0, 1, INLINE_CELLS])
+def test_a_cancelled_request_neither_runs_nor_hears_anything(count):
+    engine, heard = ToyEngine(TOY), []
+
+    async def send():
+        scheduler.submit(toy_rows(TOY, count), math.inf, heard.append).cancel()
+        await asyncio.get_running_loop().shutdown_default_executor()  # where a large one is cut up
+        await score(scheduler, toy_rows(TOY, 2))
+
+    with closing(Scheduler(TOY, engine, Settings(), lambda *_: None)) as scheduler:
+        asyncio.run(send())
+    assert (engine.batches, heard) == ([2], [])
 
 
 def test_a_request_past_its_deadline_never_runs():
     engine = ToyEngine(TOY)
-    with closing(Scheduler(TOY, engine, Settings(), lambda *_: None)) as scheduler, pytest.raises(DeadlineExceeded):
-        asyncio.run(scheduler.score(toy_rows(TOY, 1), deadline=0))
+    with closing(Scheduler(TOY, engine, Settings(), lambda *_: None)) as scheduler:
+        assert type(asyncio.run(score(scheduler, toy_rows(TOY, 1), deadline=0))) is DeadlineExceeded
     assert engine.batches == []

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 from contextlib import suppress
 from http.client import HTTPResponse
 
@@ -10,6 +11,7 @@ import pytest
 from tests.server import serving
 
 BODY = json.dumps({"instances": [{"price": 1, "item": 2}]}).encode()
+LARGE = json.dumps({"shared": {"price": 1}, "inputs": {}, "rows": 100_000}).encode()
 
 
 @pytest.fixture(scope="module")
@@ -108,11 +110,65 @@ def test_what_is_not_http_gets_400_and_is_closed(line, sent):
     assert (status, body["code"], line.recv(1)) == (400, "malformed_body", b"")
 
 
-def test_endless_headers_are_cut_off(line):
-    line.sendall(b"POST /predict HTTP/1.1\r\nX-Long: ")
+def test_endless_headers_get_413_and_are_cut_off(line):
+    line.sendall(b"POST /predict HTTP/1.1\r\nX-Long: " + b"x" * 500_000)
+    assert answer(line)[0] == 413
     with pytest.raises(ConnectionError):  # noqa: PT012
-        for _ in range(4000):
+        while True:
             line.sendall(b"x" * 16384)
+
+
+@pytest.mark.parametrize("headers", [(), ("X-Timeout-Ms: 60000",), ("Connection: close",)])
+@pytest.mark.parametrize("body", [BODY, BODY.ljust(1_000_000), LARGE], ids=["small", "long", "slow"])
+def test_a_caller_who_half_closes_is_answered(line, headers, body):
+    line.sendall(post(*headers, body=body))
+    line.shutdown(socket.SHUT_WR)
+    assert (answer(line)[0], line.recv(1)) == (200, b"")
+
+
+def test_a_caller_who_pipelines_and_half_closes_gets_every_answer(line):
+    line.sendall(post(body=LARGE) + b"GET /health/live HTTP/1.1\r\n\r\n" + post())
+    line.shutdown(socket.SHUT_WR)
+    assert [found[:3] for found in all_of(line).split(b"HTTP/1.1 ")] == [b"", b"200", b"200", b"200"]
+
+
+@pytest.mark.parametrize(("path", "status"), [(b"/predict", 413), (b"/models/none/predict", 404), (b"/models", 405)])
+def test_a_large_body_that_is_refused_gets_its_answer_though_the_connection_closes(line, path, status):
+    line.sendall(post("Connection: close", body=bytes(20_000_000)).replace(b"/predict", path))
+    assert (answer(line)[0], line.recv(1)) == (status, b"")
+
+
+@pytest.mark.parametrize("pause", [0, 0.05], ids=["at once", "in two parts"])
+@pytest.mark.parametrize("header", [b"Content-Length: 20\r\n", b"Content-Length: 0\r\n", b""])
+def test_a_content_length_that_is_too_short_or_missing_is_named(line, header, pause):
+    sent = b"POST /predict HTTP/1.1\r\n%b\r\n%b" % (header, BODY)
+    first = len(sent) - len(BODY) + 20 * (b"20" in header) if pause else len(sent)
+    line.sendall(sent[:first])
+    time.sleep(pause)
+    line.sendall(sent[first:])
+    status, body = answer(line)
+    assert (status, body["code"]) == (400, "malformed_body")
+    assert "Content-Length" in body["error"]
+
+
+def test_a_body_that_ends_before_its_content_length_is_told_so(line):
+    line.sendall(post(length=len(BODY) + 1))
+    line.shutdown(socket.SHUT_WR)
+    status, body = answer(line)
+    assert (status, body["code"]) == (400, "malformed_body")
+    assert f"{len(BODY)} bytes" in body["error"]
+
+
+def test_a_good_request_is_answered_before_the_nonsense_after_it(line):
+    line.sendall(post() + b"hello\r\n\r\n")
+    assert [found[:3] for found in all_of(line).split(b"HTTP/1.1 ")] == [b"", b"200", b"400"]
+
+
+@pytest.mark.parametrize("path", ["/health/ready", "/health/live", "/v2/health/ready", "/models", "/models/none"])
+def test_head_is_get_without_the_body(server, path):
+    head, get = server.client.head(path), server.client.get(path)
+    assert (head.status_code, head.content) == (get.status_code, b"")
+    assert head.headers["Content-Length"] == get.headers["Content-Length"]
 
 
 @pytest.mark.parametrize("sent", [b"POST /pre", post()[:-1]], ids=["in the head", "in the body"])
@@ -134,7 +190,7 @@ def test_a_trickle_gets_408_too(line):
 
 
 def test_a_caller_who_never_reads_is_dropped(server, line):
-    line.sendall(post(body=json.dumps({"shared": {"price": 1}, "inputs": {}, "rows": 100_000}).encode()) * 20)
+    line.sendall(post(body=LARGE) * 20)
     state = lambda: line.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0]  # noqa: E731
     with suppress(ConnectionError):
         server.wait_for(lambda: line.send(b"\r\n") and state() != 1, seconds=30)

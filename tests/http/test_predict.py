@@ -9,8 +9,6 @@ from http.client import HTTPConnection
 import msgpack
 import pytest
 
-from serrate.errors import RequestError
-from serrate.http.status import STATUS
 from tests.http.gated import CROWD, FAIL, HOLD, MIN_ROWS, ROWS_THAT_FIT, gated
 
 BODY_LIMIT = 300_000
@@ -58,10 +56,6 @@ def held(server, *queued):
         connections += [stack.enter_context(start(server, x)) for x in queued]
         server.wait_for(lambda: server.metric("serrate_queue_depth") == len(queued))
         yield connections
-
-
-def test_every_kind_of_error_has_a_status():
-    assert {kind.code for kind in RequestError.__subclasses__()} == set(STATUS)
 
 
 def test_a_full_queue_gets_429_and_those_in_it_get_their_scores(server):

@@ -14,11 +14,11 @@ import pytest
 
 from serrate.config import Settings
 from serrate.errors import IdOutOfRange
-from serrate.http.keys import Keys
-from serrate.http.predict import PredictRoutes
+from serrate.http.asgi import PredictRoutes
 from serrate.processes.link import EngineEnd, FrontEnd
+from serrate.serving.call import INLINE_BODY_BYTES, Gateway
 from serrate.serving.catalogue import Catalogue
-from serrate.serving.model import INLINE_BODY_BYTES, Model, ModelInfo
+from serrate.serving.model import Model, ModelInfo
 from tests.batching.toy import REPORT, ToyEngine, toy_rows, toy_signature
 
 GOOD, BAD_ID = ({"instances": [{"x": 1, "items": [item]}]} for item in (1, 100))
@@ -73,7 +73,7 @@ async def serving_toy(layout, before=lambda rows: None, overlaps=False, inline_m
         await EngineEnd(back).open(far)
         await until(lambda: len(front))
     try:
-        yield PredictRoutes(front or back, settings, Keys(()), None), model
+        yield PredictRoutes(Gateway(front or back, settings), None), model
         assert_no_frame_is_in_a_cycle()
     finally:
         if layout == "split":
@@ -141,14 +141,14 @@ def test_a_request_that_fails_in_the_engine_is_freed(layout, status, kind, optio
 
 @pytest.mark.parametrize(("status", "others", "headers"), [(429, 2, {}), (504, 1, {b"x-timeout-ms": b"20"})])
 def test_a_request_that_a_busy_engine_never_runs_is_freed(layout, status, others, headers):
-    release = threading.Event()
+    holding, release = threading.Event(), threading.Event()
 
     async def scenario():
-        async with serving_toy(layout, lambda rows: release.wait(60)) as (routes, model):
+        async with serving_toy(layout, lambda rows: holding.set() or release.wait(60)) as (routes, model):
             ahead = []
             for queued in range(others):  # the first holds the engine, and the second fills the queue
-                ahead.append(asyncio.create_task(model.scheduler.score(toy_rows(model.signature, 1))))
-                await until(lambda queued=queued: not model.scheduler.free and model.scheduler.depth == queued)
+                ahead.append(asyncio.create_task(model.score(toy_rows(model.signature, 1))))
+                await until(lambda queued=queued: holding.is_set() and model.scheduler.depth == queued)
             try:
                 assert await status_of(routes, GOOD, headers) == status
             finally:

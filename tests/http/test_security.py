@@ -10,7 +10,7 @@ import pytest
 
 from serrate.config import Settings
 from serrate.errors import ConfigError
-from serrate.http.keys import read_keys
+from serrate.serving.keys import read_keys
 from tests.cli.test_serve import complaint
 from tests.http.gated import FAIL, gated
 from tests.http.test_predict import refusal, row

@@ -2,12 +2,10 @@
 
 import asyncio
 import logging
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate
+from collections.abc import Callable
+from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from serrate.batching.collate import Flag, concatenate
 from serrate.batching.cost import CostModel, Costs
@@ -38,20 +36,39 @@ class Scored(NamedTuple):
     collate: float
     run: float
 
-    @classmethod
-    def since(cls, start: float, scores: Scores, collate: float, run: float) -> "Scored":
-        """The rest of the time was spent in the queue. Pieces that overlap may add up to more than all of it."""
-        return cls(scores, max(0.0, perf_counter() - start - collate - run), collate, run)
+
+Done = Callable[[Scored | RequestError], None]
+"""Hears how a request ended: once, on the event loop, and never before `submit` has returned. It must not raise."""
 
 
-@dataclass(slots=True, eq=False)
+class Ticket(Protocol):
+    def cancel(self) -> object:
+        """Give up the place in the queue. `Done` is then not called."""
+
+
 class _Job:
-    done: asyncio.Future[None]
-    deadline: float
-    rows_left: int
-    scores: dict[int, Scores] = field(default_factory=dict)  # of the pieces that have run, by their first row
-    collate: float = 0.0
-    run: float = 0.0
+    __slots__ = ("collate", "deadline", "done", "queue", "rows_left", "run", "scores", "start")
+
+    def __init__(self, queue: "Queue[_Job]", rows: int, deadline: float, done: Done) -> None:
+        self.queue, self.rows_left, self.deadline = queue, rows, deadline
+        self.done: Done | None = done
+        self.scores: dict[int, Scores] = {}  # of the pieces that have run, by their first row
+        self.start, self.collate, self.run = perf_counter(), 0.0, 0.0
+
+    def cancel(self) -> None:
+        self.done = None
+        self.queue.withdraw(self)
+
+    def succeed(self, scores: Scores, now: float) -> None:
+        """The time that no batch took was spent in the queue. Pieces that overlap may add up to more than all of it."""
+        if done := self.done:
+            self.done = None
+            done(Scored(scores, max(0.0, now - self.start - self.collate - self.run), self.collate, self.run))
+
+    def fail(self, error: RequestError) -> None:
+        if done := self.done:
+            self.cancel()
+            done(error)
 
 
 class Scheduler:
@@ -75,6 +92,7 @@ class Scheduler:
         self._inline_seconds = settings.inline_ms / 1000
         self._runner = Runner(signature, engine, self._costs, on_batch)
         self._step_due = False
+        self._running = 0.0  # the seconds that the batches off the loop are expected to take
         self._threaded: set[asyncio.Task[None]] = set()  # one for each batch that is off the loop
         self.fault: str | None = None
         """Why the engine will never run again, once that is so."""
@@ -84,59 +102,52 @@ class Scheduler:
         return len(self._queue)
 
     @property
-    def wait(self) -> float:
-        """The seconds that a request would wait if it came now."""
-        return (self._line.per_row * self._queue.rows + self._line.per_id * self._queue.ids) * self._slowdown
+    def cost(self) -> CostModel:
+        """What a request adds to the wait of those after it."""
+        line, slowdown = self._line, self._slowdown
+        return CostModel(line.fixed * slowdown * self._budget.alone, line.per_row * slowdown, line.per_id * slowdown)
 
     @property
-    def free(self) -> bool:
-        """Whether `score_now` may run anything: the engine is idle, and only rows and ids bound a batch."""
-        return not (self._step_due or self._threaded or self.fault or self._budget.alone or self._budget.ceilings)
+    def wait(self) -> float:
+        """The seconds that a request would wait if it came now."""
+        line, queue = self._line, self._queue
+        seconds = line.per_row * queue.rows + line.per_id * queue.ids + self._running
+        return (seconds + line.fixed * len(queue) if self._budget.alone else seconds) * self._slowdown
 
-    def score_now(self, requests: Sequence[Rows]) -> Ran | None:
-        """Runs as many of the first `requests` as make one quick batch. None if it can't; `score` then says why."""
-        if not self.free:
-            return None
-        self._keep_current(perf_counter())
-        rows = list(accumulate([len(each.index) for each in requests]))
-        ids = list(accumulate([each.lookups(self._signature) for each in requests]))
-        count = len(requests)
-        if self._signature.free_widths:
-            widths = [each.widths(self._signature) for each in requests]
-            count = next((at for at, own in enumerate(widths) if own != widths[0]), count)
-        while count and not self._is_quick(rows[count - 1], ids[count - 1], count):
-            count //= 2
-        try:
-            return self._runner.run_here(requests[:count]) if count else None
-        except Exception:
-            return None
-
-    async def score(self, rows: Rows, deadline: float = math.inf) -> Scored:
-        """Raises a `RequestError`. `deadline` is by `perf_counter`. Cancelling gives up the place in the queue."""
+    def submit(self, rows: Rows, deadline: float, done: Done) -> Ticket:
+        """Raises a `RequestError` for rows that it can't queue. `deadline` is by `perf_counter`."""
         if self.fault:
             raise NotReady(self.fault)
-        if not len(rows):
-            return Scored(no_scores(self._signature), 0.0, 0.0, 0.0)
-        start, loop, cut = perf_counter(), asyncio.get_running_loop(), self._budget.cut
-        pieces = cut(rows) if rows.index.size <= INLINE_CELLS else await asyncio.to_thread(cut, rows)
-        job = _Job(loop.create_future(), deadline, len(rows))
-        self._queue.add(job, pieces, deadline)
-        self._step_soon()  # not at once: every request read in this turn of the loop joins the batch
-        try:
-            await job.done
-        except asyncio.CancelledError:
-            self._queue.withdraw(job)
-            raise
-        scores = concatenate([job.scores[first] for first in sorted(job.scores)])
-        return Scored.since(start, scores, job.collate, job.run)
+        job = _Job(self._queue, len(rows.index), deadline, done)
+        if not job.rows_left:
+            asyncio.get_running_loop().call_soon(job.succeed, no_scores(self._signature), job.start)
+        elif rows.index.size <= INLINE_CELLS:
+            self._queue.add(job, self._budget.cut(rows), deadline)
+            if not self._step_due:
+                self._step_soon()  # not at once: every request read in this turn of the loop joins the batch
+        else:
+            cutting = asyncio.get_running_loop().run_in_executor(None, self._budget.cut, rows)
+            cutting.add_done_callback(partial(self._queue_when_cut, job))
+        return job
 
     def close(self) -> None:
         self._runner.close()
 
-    def _is_quick(self, rows: int, ids: int, requests: int) -> bool:
-        """A crowd is judged by the line. Its size's own mean, once too high, would never get a run to correct it."""
-        seconds = (requests > 1 and self._line.seconds(rows, ids)) or self._costs.predict(rows, ids)
-        return seconds < self._inline_seconds and rows <= self._budget.rows and ids <= self._budget.ids
+    def _queue_when_cut(self, job: _Job, cutting: asyncio.Future[list[Piece]]) -> None:
+        try:
+            pieces = cutting.result()
+            if job.done:
+                self._queue.add(job, pieces, job.deadline)
+                self._step_soon()
+        except Exception as error:
+            drop_traceback(error)
+            job.fail(error if isinstance(error, RequestError) else TooLarge("there is no memory to split the request"))
+
+    def _is_fast(self, turn: Turn[_Job]) -> bool:
+        """A crowd is judged by the line, since its size may be rare, and that size's own mean stale."""
+        rows, ids = turn.rows, turn.ids
+        seconds = (len(turn.pieces) > 1 and self._line.seconds(rows, ids)) or self._costs.predict(rows, ids)
+        return seconds < self._inline_seconds
 
     def _step_soon(self) -> None:
         if not self._step_due and (not self._threaded or self._may_send_ahead()):
@@ -152,11 +163,11 @@ class Scheduler:
         turn = self._queue.next_turn(now)
         self._time(turn, now)
         for job in turn.expired:
-            self._fail(job, DeadlineExceeded("the request's time ran out while it was queued"))
+            job.fail(DeadlineExceeded("the request's time ran out while it was queued"))
         if self.fault:
             for job in turn.callers:
-                self._fail(job, NotReady(self.fault))
-        elif turn.pieces and (self._threaded or self._costs.predict(turn.rows, turn.ids) >= self._inline_seconds):
+                job.fail(NotReady(self.fault))
+        elif turn.pieces and (self._threaded or not self._is_fast(turn)):
             self._threaded.add(asyncio.create_task(self._run_on_thread(turn)))
         elif turn.pieces:
             self._run_inline(turn)
@@ -195,6 +206,7 @@ class Scheduler:
 
     async def _run_on_thread(self, turn: Turn[_Job]) -> None:
         timeout = self._hang_seconds * len(self._threaded)  # it may wait for the batch before it
+        self._running += (cost := self._line.seconds(turn.rows, turn.ids))
         try:
             ran = await self._runner.run_on_thread(map(Piece.take, turn.pieces), timeout)
         except Exception as error:
@@ -202,19 +214,22 @@ class Scheduler:
         else:
             self._deliver(turn, ran)
         self._threaded -= {asyncio.current_task()}
+        self._running = self._running - cost if self._threaded else 0.0
         self._go_on()
 
     def _deliver(self, turn: Turn[_Job], ran: Ran) -> None:
-        for job, piece, scores in zip(turn.callers, turn.pieces, ran.scores, strict=True):
+        now, (outcomes, collate, run) = perf_counter(), ran
+        for job, piece, scores in zip(turn.callers, turn.pieces, outcomes, strict=True):
             if isinstance(scores, Flag):
-                self._fail(job, scores.error(piece.first))
+                job.fail(scores.error(piece.first))
                 continue
-            job.scores[piece.first] = scores
             job.rows_left -= piece.rows
-            job.collate += ran.collate
-            job.run += ran.run
-            if not job.rows_left and not job.done.done():
-                job.done.set_result(None)
+            job.collate += collate
+            job.run += run
+            if job.rows_left or job.scores:
+                job.scores[piece.first] = scores
+            if not job.rows_left:
+                job.succeed(concatenate([job.scores[at] for at in sorted(job.scores)]) if job.scores else scores, now)
 
     def _blame(self, turn: Turn[_Job], error: Exception) -> None:
         """A lost device fails everybody. Otherwise the requests run again apart, and only the culprit fails."""
@@ -223,23 +238,23 @@ class Scheduler:
             self.fault = f"the engine is lost, and needs a restart: {_first_line(error)}"
             log.error("%s", self.fault)
             for job in turn.callers:
-                self._fail(job, NotReady(self.fault))
+                job.fail(NotReady(self.fault))
         elif isinstance(error, MemoryError):
             self._make_smaller(turn)
         elif len(turn.callers) > 1:
             for job, piece in zip(reversed(turn.callers), reversed(turn.pieces), strict=True):
                 self._retry(job, [piece])
         elif isinstance(error, RequestError):
-            self._fail(turn.callers[0], error)
+            turn.callers[0].fail(error)
         else:
             cause = f"{type(error).__name__}: {_first_line(error)}"
             log.error("the model failed on %d rows: %s", turn.rows, type(error).__name__)  # its message may hold ids
-            self._fail(turn.callers[0], ModelError(f"the model failed on this request: {cause}"))
+            turn.callers[0].fail(ModelError(f"the model failed on this request: {cause}"))
 
     def _make_smaller(self, turn: Turn[_Job]) -> None:
         job = turn.callers[0]
         if turn.rows == 1 or self._budget.alone:
-            self._fail(job, TooLarge("there is no memory to score this, and it can't be split further; send less"))
+            job.fail(TooLarge("there is no memory to score this, and it can't be split further; send less"))
             return
         self._budget.halve(turn.rows, turn.ids, perf_counter())
         log.warning("no memory for a batch of %d rows, so batches now end at %d", turn.rows, self._budget.rows)
@@ -247,17 +262,12 @@ class Scheduler:
             try:
                 self._retry(job, self._budget.cut(piece.take(), piece.first))
             except RequestError as error:
-                self._fail(job, error)
+                job.fail(error)
 
     def _retry(self, job: _Job, pieces: list[Piece]) -> None:
         """`pieces` take the place of one that failed."""
-        if not job.done.done():
+        if job.done:
             self._queue.retry_alone(job, pieces, job.deadline)
-
-    def _fail(self, job: _Job, error: RequestError) -> None:
-        self._queue.withdraw(job)
-        if not job.done.done():
-            job.done.set_exception(error)
 
 
 def _first_line(error: Exception) -> str:

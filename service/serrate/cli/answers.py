@@ -87,11 +87,10 @@ class Answerer:
             return b"\n"
         if isinstance(job.request, RequestError):
             return await self._blame(job, job.request)
-        try:
-            scores = (await self._model.scheduler.score(job.request.rows)).scores
-        except RequestError as error:
-            return await self._blame(job, error)
-        outputs = plain_outputs({name: scores[name] for name in job.request.outputs or scores})
+        scored = await self._model.score(job.request.rows)
+        if isinstance(scored, RequestError):
+            return await self._blame(job, scored)
+        outputs = plain_outputs({name: scored.scores[name] for name in job.request.outputs or scored.scores})
         answers = [outputs]
         if job.by_row:
             answers = [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]

@@ -13,11 +13,11 @@ from serrate.cli.summary import summary
 from serrate.config import LogFormat, Settings
 from serrate.errors import ConfigError, LoadError
 from serrate.host import raise_open_file_limit, usable_cpus
-from serrate.http.keys import read_keys
 from serrate.http.server import listen, url_of
 from serrate.processes.layout import count_gpus, lay_out
 from serrate.processes.supervisor import Supervisor
 from serrate.ray.cluster import LOCAL, connect, require_ray
+from serrate.serving.keys import read_keys
 from serrate.serving.model import ModelInfo
 from serrate.serving.repository import scan
 from serrate.telemetry.logs import configure_logs, printable

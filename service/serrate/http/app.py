@@ -1,4 +1,4 @@
-"""The whole ASGI app: the predict routes in front, and FastAPI for all the others."""
+"""The FastAPI app, which has every route but those that score."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
@@ -8,16 +8,14 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serrate import __version__
-from serrate.config import Settings
-from serrate.errors import NotReady, RequestError
-from serrate.http.keys import Keys
+from serrate.errors import MethodNotAllowed, NotReady, RequestError, RouteNotFound
 from serrate.http.open_inference import PREFIX, add_open_inference
-from serrate.http.openapi import complete
-from serrate.http.predict import PredictRoutes
-from serrate.http.status import MethodNotAllowed, RouteNotFound, error_reply
+from serrate.http.openapi import OPEN_ROUTES, complete
+from serrate.http.replies import error_reply
+from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.description import describe
 from serrate.telemetry.prometheus import MEDIA_TYPE
@@ -27,11 +25,12 @@ Metrics = Callable[[], Awaitable[bytes]]
 """Fetches the whole server's Prometheus text."""
 
 
-def create_app(catalogue: Catalogue, settings: Settings, metrics: Metrics) -> ASGIApp:
-    keys = Keys(settings.api_key)
+def create_app(gateway: Gateway, metrics: Metrics) -> ASGIApp:
+    catalogue = gateway.catalogue
 
     async def authorize(request: Request) -> None:
-        keys.require(request.scope["path"], dict(request.headers.raw))
+        if request.scope["path"] not in OPEN_ROUTES:
+            gateway.keys.require(dict(request.headers.raw))
 
     api = FastAPI(
         title="serrate", version=__version__, redoc_url=None, openapi_url=None, dependencies=[Depends(authorize)]
@@ -40,8 +39,13 @@ def create_app(catalogue: Catalogue, settings: Settings, metrics: Metrics) -> AS
     _add_operations(api, catalogue, metrics)
     add_open_inference(api, catalogue)
     _add_errors(api)
-    _add_docs(api, catalogue, bool(settings.api_key))
-    return PredictRoutes(catalogue, settings, keys, api)
+    _add_docs(api, catalogue, bool(gateway.settings.api_key))
+
+    async def with_head(scope: Scope, receive: Receive, send: Send) -> None:
+        """HEAD is GET, and whoever writes the answer leaves its body out."""
+        await api(dict(scope, method="GET") if scope.get("method") == "HEAD" else scope, receive, send)
+
+    return with_head
 
 
 # Every route is `async`, so that it reads the catalogue and the metrics on the loop that writes them.

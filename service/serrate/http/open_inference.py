@@ -1,35 +1,16 @@
-"""The routes of the Open Inference Protocol. `PredictRoutes` admits and counts an inference as it does any other."""
+"""The Open Inference Protocol's routes for health and metadata. `predict.py` has the one that scores."""
 
-import re
-from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
 
 from serrate import __version__
 from serrate.errors import NotReady
-from serrate.http.status import CONTENT_TYPE, Reply, server_timing
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
-from serrate.wire.oip.request import decode_request
-from serrate.wire.oip.response import encode_response
-from serrate.wire.request import Encoding
 
 PREFIX = "/v2"
-INFER_ROUTE = re.compile(rf"{PREFIX}/models/([^/]+)(?:/versions/([^/]+))?/infer")
-JSON_SIZE = b"inference-header-content-length"
 BINARY = "application/octet-stream"
-
-
-async def infer(model: Model, headers: dict[bytes, bytes], body: bytes, deadline: float) -> Reply:
-    """Content-Type is not read: clients send binary tensors under any, or under none."""
-    decode = partial(decode_request, model.tensors, model.decoder, headers.get(JSON_SIZE))
-    answer, stages = await model.respond(body, decode, partial(encode_response, model.tensors), deadline)
-    if answer.json_size is None:
-        described = [CONTENT_TYPE[Encoding.JSON]]
-    else:
-        described = [(b"content-type", BINARY.encode()), (JSON_SIZE, b"%d" % answer.json_size)]
-    return Reply(200, [*described, server_timing(stages)], answer.body)
 
 
 def add_open_inference(api: FastAPI, catalogue: Catalogue) -> None:

@@ -5,10 +5,16 @@ from collections.abc import Collection
 from typing import Any
 from urllib.parse import quote
 
-from serrate.errors import ModelNotFound, NotReady
-from serrate.http.keys import OPEN_ROUTES
+from serrate.errors import (
+    CallerLeft,
+    MethodNotAllowed,
+    ModelNotFound,
+    NotReady,
+    RequestError,
+    RouteNotFound,
+    Unauthorized,
+)
 from serrate.http.open_inference import BINARY, PREFIX
-from serrate.http.status import STATUS, CallerLeft, MethodNotAllowed, RouteNotFound, Unauthorized
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
 from serrate.wire.oip.schema import example_infer_request, infer_request_schema, infer_response_schema
@@ -31,6 +37,9 @@ KEY_SCHEMES = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
 }
+OPEN_ROUTES = frozenset({"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready", "/metrics"})
+"""They need no key."""
+STATUS = {kind.code: kind.status for kind in RequestError.__subclasses__()}
 SCORING_CODES = STATUS.keys() - {CallerLeft.code, MethodNotAllowed.code, RouteNotFound.code, Unauthorized.code}
 
 

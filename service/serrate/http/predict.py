@@ -1,147 +1,126 @@
-"""The routes that score, as plain ASGI: a FastAPI route would cost more than a small model does."""
+"""The routes that score: serrate's own, and the Open Inference Protocol's. They are HTTP's kinds of `Call`."""
 
-import asyncio
-import logging
 import math
 import re
-import secrets
-import traceback
-from time import perf_counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from starlette.types import ASGIApp, Receive, Scope, Send
-
-from serrate.config import Settings
-from serrate.errors import DeadlineExceeded, InvalidRequest, RequestError, drop_traceback
-from serrate.http.bodies import Bodies
-from serrate.http.keys import Keys
-from serrate.http.open_inference import INFER_ROUTE, infer
+from serrate.errors import InvalidRequest, MalformedBody, MethodNotAllowed, RequestError
+from serrate.http.open_inference import BINARY, PREFIX
 from serrate.http.openapi import MILLISECONDS
-from serrate.http.status import (
-    CONTENT_TYPE,
-    STATUS,
-    CallerLeft,
-    InternalError,
-    MethodNotAllowed,
-    Reply,
-    error_reply,
-    server_timing,
-)
-from serrate.serving.catalogue import Catalogue
+from serrate.http.replies import CONTENT_TYPE, Headers, error_reply, server_timing
+from serrate.rows import Scores
+from serrate.serving.call import Call, Gateway, R
 from serrate.serving.model import Model
+from serrate.telemetry.metrics import Stages
+from serrate.wire.encode import encode_scores
 from serrate.wire.media import request_encoding, response_encoding
+from serrate.wire.oip.request import InferRequest, decode_request
+from serrate.wire.oip.response import encode_response
+from serrate.wire.request import Encoding, Request
 
-log = logging.getLogger(__name__)
+JSON_SIZE = b"inference-header-content-length"
+_TIMEOUT = re.compile(MILLISECONDS.encode())
 
-ROUTE = re.compile(r"(?:/models/([^/]+)(?:/versions/([^/]+))?)?/predict")
-TIMEOUT = re.compile(MILLISECONDS.encode())
-UNPRINTABLE = re.compile(rb"[^ -~]")
-REQUEST_ID_BYTES = 200
-
-Headers = dict[bytes, bytes]
+Respond = Callable[[int, Headers, bytes], None]
+"""Sends a status, headers and a body."""
+Encoded = tuple[Headers, bytes]
 
 
-class PredictRoutes:
-    """Answers predict and infer, and passes other routes on to `rest`. A request's task is cancelled if it is left."""
+class HttpCall(Call[R, Encoded]):
+    overrun = False
+    """Whether bytes that are no request followed the body."""
 
-    def __init__(self, catalogue: Catalogue, settings: Settings, keys: Keys, rest: ASGIApp) -> None:
-        self._catalogue, self._keys, self._rest = catalogue, keys, rest
-        self._bodies, self._log_all = Bodies(catalogue, settings), settings.access_log
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = (
-            ROUTE.fullmatch(scope["path"]) or INFER_ROUTE.fullmatch(scope["path"]) if scope["type"] == "http" else None
-        )
-        if route is None:
-            await self._rest(scope, receive, send)
-            return
-        headers: Headers = dict(scope["headers"])
-        if route.re is INFER_ROUTE:
-            headers.pop(b"accept", None)  # that protocol's errors are always JSON
-        if request_id := headers.get(b"x-request-id"):
-            headers[b"x-request-id"] = printable_id(request_id)
-        if scope["method"] == "POST":
-            reply = await self._answer(scope, route, headers, receive)
+    def start(self, route: "Route", method: bytes, respond: Respond) -> None:
+        self._respond = respond
+        if method == b"POST":
+            self.begin(route.name, route.version, declared_size(self.headers))
         else:
-            reply = error_reply(MethodNotAllowed("send rows to this route with POST"), headers.get(b"accept"))
-            reply.headers.append((b"allow", b"POST"))
-        reply.headers.append((b"content-length", b"%d" % len(reply.body)))
-        if request_id := headers.get(b"x-request-id"):
-            reply.headers.append((b"x-request-id", request_id))
-        await send({"type": "http.response.start", "status": reply.status, "headers": reply.headers})
-        await send({"type": "http.response.body", "body": reply.body})
+            self.ended = True
+            self.refuse(MethodNotAllowed("send rows to this route with POST"))
 
-    async def _answer(self, scope: Scope, route: re.Match[str], headers: Headers, receive: Receive) -> Reply:
-        """Scores or an error, counted either way."""
-        start, model, status, code = scope.get("arrived") or perf_counter(), None, 200, None
-        charges: list[int] = []
-        try:
-            self._keys.require(scope["path"], headers)
-            model = self._catalogue.resolve(*route.groups())
-            model.users += 1
-            timeout = _timeout(headers[b"x-timeout-ms"]) if b"x-timeout-ms" in headers else math.inf
-            model.admit(perf_counter() - start, timeout)
-            predicting = self._predict(model, route, headers, receive, charges, start + timeout)
-            return await (predicting if timeout == math.inf else asyncio.wait_for(predicting, timeout))
-        except asyncio.CancelledError:
-            status, code = STATUS[CallerLeft.code], CallerLeft.code
-            raise
-        except Exception as caught:
-            error = _as_request_error(caught, headers)
-            drop_traceback(caught)
-            status, code = STATUS[error.code], error.code
-            return error_reply(error, headers.get(b"accept"))
-        finally:
-            seconds = perf_counter() - start
-            (model.metrics if model else self._catalogue.unrouted).record_request(status, seconds, code)
-            if model:
-                model.users -= 1
-                if charges:
-                    self._bodies.release(model, charges)
-            if self._log_all or status == 500:
-                _log_request(model, headers, status, code, seconds)
+    def timeout(self) -> float:
+        if (text := self.headers.get(b"x-timeout-ms")) is None:
+            return math.inf
+        if not _TIMEOUT.fullmatch(text):
+            raise InvalidRequest(f"X-Timeout-Ms must be a number of milliseconds, not {text[:40].decode('latin-1')!r}")
+        return float(text) / 1000
 
-    async def _predict(
-        self,
-        model: Model,
-        route: re.Match[str],
-        headers: Headers,
-        receive: Receive,
-        charges: list[int],
-        deadline: float,
-    ) -> Reply:
-        body = await self._bodies.read(model, headers, receive, charges)
-        if route.re is INFER_ROUTE:
-            return await infer(model, headers, body, deadline)
-        encoding = request_encoding(headers.get(b"content-type"), body)
-        answer_in = response_encoding(headers.get(b"accept"), encoding)
-        answer, stages = await model.predict(body, encoding, answer_in, deadline)
-        return Reply(200, [CONTENT_TYPE[answer_in], server_timing(stages)], answer)
+    def answer(self, encoded: Encoded, stages: Stages) -> None:
+        headers, body = encoded
+        headers.append(server_timing(stages))
+        self._send(200, headers, body)
 
+    def refuse(self, error: RequestError) -> None:
+        status, headers, body = error_reply(self._explained(error), self.headers.get(b"accept"))
+        self._send(status, [*headers, (b"allow", b"POST")] if status == 405 else headers, body)
 
-def printable_id(request_id: bytes) -> bytes:
-    return UNPRINTABLE.sub(b"?", request_id[:REQUEST_ID_BYTES]).strip()
+    def _send(self, status: int, headers: Headers, body: bytes) -> None:
+        headers.append((b"content-length", b"%d" % len(body)))
+        if self.request_id:
+            headers.append((b"x-request-id", self.request_id))
+        self._respond(status, headers, body)
 
-
-def _timeout(text: bytes) -> float:
-    if not TIMEOUT.fullmatch(text):
-        raise InvalidRequest(f"X-Timeout-Ms must be a number of milliseconds, not {text[:40].decode('latin-1')!r}")
-    return float(text) / 1000
-
-
-def _as_request_error(error: Exception, headers: Headers) -> RequestError:
-    if isinstance(error, RequestError):
+    def _explained(self, error: RequestError) -> RequestError:
+        """A body that is cut short is most often the fault of its header."""
+        if not isinstance(error, MalformedBody) or b"transfer-encoding" in self.headers:
+            return error
+        if b"content-length" not in self.headers:
+            return MalformedBody("the request has no Content-Length, so it has no body; send the body's size in bytes")
+        if self.overrun or "truncated" in str(error) or not declared_size(self.headers):
+            cause = "more bytes follow it" if self.overrun else "if it is longer"
+            return MalformedBody(
+                f"{error}; Content-Length ends it at {declared_size(self.headers)} bytes, and {cause}: "
+                "send its size in bytes, not in characters"
+            )
         return error
-    if isinstance(error, TimeoutError) and b"x-timeout-ms" in headers:
-        return DeadlineExceeded(f"no answer within the {headers[b'x-timeout-ms'].decode()} ms of X-Timeout-Ms")
-    # An exception's message may quote a feature's value, so the log gets only its type and its place.
-    where = "".join(traceback.format_tb(error.__traceback__))
-    log.error("a request met a fault in serrate: %s", type(error).__name__, extra={"fields": {"traceback": where}})
-    return InternalError("the server met a fault of its own, which is in its log")
 
 
-def _log_request(model: Model | None, headers: Headers, status: int, code: str | None, seconds: float) -> None:
-    """A request with no id gets one, which its answer carries."""
-    request_id = headers[b"x-request-id"] = headers.get(b"x-request-id") or secrets.token_hex(8).encode()
-    fields = {"request_id": request_id.decode(), "status": status, "code": code, "ms": round(seconds * 1e3, 3)}
-    fields |= {"model": model.name, "version": model.version} if model else {}
-    log.log(logging.ERROR if status == 500 else logging.INFO, "predict", extra={"fields": fields})
+class PredictCall(HttpCall[Request]):
+    def decode(self, model: Model, body: bytes) -> Request:
+        self._encoding = encoding = request_encoding(self.headers.get(b"content-type"), body)
+        return model.decoder.decode(body, encoding)
+
+    def encode(self, model: Model, scores: Scores, request: Request) -> Encoded:
+        encoding = response_encoding(self.headers.get(b"accept"), self._encoding)
+        return [CONTENT_TYPE[encoding]], encode_scores(model.name, model.version, scores, request, encoding)
+
+
+class InferCall(HttpCall[InferRequest]):
+    def decode(self, model: Model, body: bytes) -> InferRequest:
+        """Content-Type is not read: clients send binary tensors under any, or under none."""
+        return decode_request(model.tensors, model.decoder, self.headers.get(JSON_SIZE), body)
+
+    def encode(self, model: Model, scores: Scores, request: InferRequest) -> Encoded:
+        body, json_size = encode_response(model.tensors, model.name, model.version, scores, request)
+        if json_size is None:
+            return [CONTENT_TYPE[Encoding.JSON]], body
+        return [(b"content-type", BINARY.encode()), (JSON_SIZE, b"%d" % json_size)], body
+
+    def refuse(self, error: RequestError) -> None:
+        self.headers.pop(b"accept", None)  # this protocol's errors are always JSON
+        super().refuse(error)
+
+
+class Route(NamedTuple):
+    call: Callable[[Gateway, dict[bytes, bytes]], HttpCall[Any]]
+    name: str | None
+    version: str | None
+
+
+_ROUTES: dict[re.Pattern[str], type[PredictCall] | type[InferCall]] = {
+    re.compile(r"(?:/models/([^/]+)(?:/versions/([^/]+))?)?/predict"): PredictCall,
+    re.compile(rf"{PREFIX}/models/([^/]+)(?:/versions/([^/]+))?/infer"): InferCall,
+}
+
+
+def route_of(path: str) -> Route | None:
+    """None for a path that scores nothing."""
+    return next(
+        (Route(call, *found.groups()) for form, call in _ROUTES.items() if (found := form.fullmatch(path))), None
+    )
+
+
+def declared_size(headers: dict[bytes, bytes]) -> int:
+    """The HTTP parser has checked it, but allows more leading zeros than `int` does."""
+    return int(headers.get(b"content-length", b"").strip().lstrip(b"0") or 0)

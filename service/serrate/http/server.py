@@ -11,9 +11,8 @@ import uvicorn
 from serrate.config import Settings
 from serrate.errors import ConfigError
 from serrate.http.app import Metrics, create_app
-from serrate.http.connection import Connection
-from serrate.http.express import Express
-from serrate.serving.catalogue import Catalogue
+from serrate.http.connection import Connection, Site
+from serrate.serving.call import Gateway
 
 BACKLOG = 4096
 
@@ -37,10 +36,10 @@ def url_of(listener: socket.socket, tls: bool) -> str:
 class Server(uvicorn.Server):
     """Without `keep_alive`, every connection closes after one answer."""
 
-    def __init__(self, catalogue: Catalogue, settings: Settings, metrics: Metrics, keep_alive: bool = True) -> None:
-        self._app = create_app(catalogue, settings, metrics)
+    def __init__(self, gateway: Gateway, metrics: Metrics, keep_alive: bool = True) -> None:
+        app, catalogue, settings = create_app(gateway, metrics), gateway.catalogue, gateway.settings
         config = uvicorn.Config(
-            self._app,
+            app,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -48,7 +47,7 @@ class Server(uvicorn.Server):
             server_header=False,
         )
         super().__init__(config)
-        self._express = Express(catalogue, settings)
+        self._site = Site(gateway, app, self.server_state)
         self._catalogue, self._stall_seconds, self._keep_alive = catalogue, settings.stall_seconds, keep_alive
         self._tls, self._drain_seconds = _tls_context(settings), settings.drain_seconds
 
@@ -81,7 +80,7 @@ class Server(uvicorn.Server):
 
     async def _take(self, connection: socket.socket) -> None:
         keep_alive = self._keep_alive and not self.should_exit
-        protocol = Connection(self._app, self._express, self.server_state, self._stall_seconds, keep_alive)
+        protocol = Connection(self._site, keep_alive)
         handshake = self._stall_seconds if self._tls else None
         with suppress(OSError):  # the caller left, or failed the handshake
             loop = asyncio.get_running_loop()

@@ -4,30 +4,28 @@ The engine offers its models, and the front mirrors them. An offered model stays
 a request that began on an old version ends on it.
 """
 
-import asyncio
 import itertools
-import math
 import socket
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from serrate.batching.runner import Ran
-from serrate.batching.scheduler import Scored
+from serrate.batching.cost import CostModel
+from serrate.batching.scheduler import Done, Scored, Ticket
 from serrate.config import Settings
 from serrate.errors import ModelError, NotReady, RequestError, drop_traceback
 from serrate.processes.channel import Channel
 from serrate.rows import Array, Column, Rows
 from serrate.serving.catalogue import Catalogue, Problem
 from serrate.serving.model import Model, ModelInfo
-from serrate.serving.tasks import Tasks
+from serrate.signature import Signature
 from serrate.telemetry.metrics import ModelMetrics
 
 LOST = "the engine stopped, and is being restarted"
+MAX_HOLD_UP_SECONDS = 0.05
 Packed = tuple[tuple[int, ...], str, bytes] | None
 
 
@@ -41,9 +39,9 @@ class Offer:
 
 class EngineEnd:
     def __init__(self, catalogue: Catalogue) -> None:
-        self._catalogue, self._channel, self._tasks = catalogue, Channel(self._hear, self._close), Tasks()
+        self._catalogue, self._channel = catalogue, Channel(self._hear, self._close)
         self._offered: dict[int, Model] = {}
-        self._running: dict[int, asyncio.Task[None]] = {}
+        self._running: dict[int, Ticket] = {}
 
     async def open(self, end: socket.socket) -> None:
         self._catalogue.watchers.append(self._offer)
@@ -64,29 +62,34 @@ class EngineEnd:
             case ("score", number, key, deadline, arrays, shared):
                 values, weights, lengths, features, index, *dense = map(_unpack, arrays)
                 rows = Rows(values, weights, lengths, features, index, tuple(dense), shared)
-                self._running[number] = self._tasks.start(self._score(number, self._offered[key], rows, deadline))
+                self._submit(number, self._offered[key], rows, deadline)
             case ("cancel", number) if number in self._running:
                 self._running.pop(number).cancel()
             case ("release", key):
                 self._offered.pop(key).users -= 1
 
-    async def _score(self, number: int, model: Model, rows: Rows, deadline: float) -> None:
-        answer: Any
+    def _submit(self, number: int, model: Model, rows: Rows, deadline: float) -> None:
+        """`perf_counter`, and so the deadline, is one clock for the host."""
         try:
-            scores, *seconds = await model.scheduler.score(rows, deadline)  # `perf_counter` is one clock for the host
-            answer = [(name, _pack(values), _pack(lengths)) for name, (values, lengths) in scores.items()], *seconds
+            self._running[number] = model.submit(rows, deadline, partial(self._answer, number, model))
         except RequestError as error:
             drop_traceback(error)
-            answer = error
+            self._answer(number, model, error)
         except Exception as error:  # unanswered, the caller would wait for ever
-            answer = ModelError(f"the engine failed on this request: {type(error).__name__}")
-        del self._running[number]
-        self._channel.send((number, answer, model.scheduler.wait))
+            self._answer(number, model, ModelError(f"the engine failed on this request: {type(error).__name__}"))
+
+    def _answer(self, number: int, model: Model, outcome: Scored | RequestError) -> None:
+        self._running.pop(number, None)
+        answer: Any = outcome
+        if isinstance(outcome, Scored):
+            columns = [(name, _pack(values), _pack(lengths)) for name, (values, lengths) in outcome.scores.items()]
+            answer = columns, outcome.collate, outcome.run
+        self._channel.send((number, answer, model.wait, *model.scheduler.cost))
 
     def _close(self) -> None:
         self._catalogue.watchers.remove(self._offer)
-        for task in self._running.values():
-            task.cancel()
+        while self._running:
+            self._running.popitem()[1].cancel()
         while self._offered:
             self._offered.popitem()[1].users -= 1
 
@@ -96,7 +99,7 @@ class FrontEnd:
         self._catalogue, self._settings = catalogue, settings
         self.channel = Channel(self._hear, self._close)
         self.numbers = itertools.count()
-        self.waiting: dict[int, asyncio.Future[tuple[Any, float]]] = {}
+        self.waiting: dict[int, _Sent] = {}
         self.fault: str | None = None
         self._models: dict[int, Model] = {}
 
@@ -106,13 +109,13 @@ class FrontEnd:
     def _hear(self, message: Any) -> None:
         if isinstance(message, Offer):
             self._mirror(message)
-        elif (answer := self.waiting.get(message[0])) and not answer.done():
-            answer.set_result(message[1:])
+        elif sent := self.waiting.get(message[0]):
+            sent.remote.hear(sent, *message[1:])
 
     def _mirror(self, offer: Offer) -> None:
         known = self._models
         self._models = {
-            key: known.get(key) or Model(info, partial(_Remote, self, key), self._settings)
+            key: known.get(key) or Model(info, partial(_Remote, self, key, info.signature), self._settings)
             for key, info, _ in offer.models
         }
         for key, info, _ in offer.models:
@@ -122,22 +125,33 @@ class FrontEnd:
 
     def _close(self) -> None:
         self.fault = LOST
-        for answer in self.waiting.values():
-            if not answer.done():
-                answer.set_result((NotReady(LOST), 0.0))
+        while self.waiting:
+            sent = next(iter(self.waiting.values()))
+            sent.remote.hear(sent, NotReady(LOST), 0.0)
         if not set(self._catalogue).isdisjoint(self._models.values()):  # a newer link may have taken over
             self._catalogue.update({}, [], LOST)
 
 
-class _Remote:
-    """A scheduler in the engine's process, as a front sees it."""
+class _Sent(NamedTuple):
+    remote: "_Remote"
+    number: int
+    start: float
+    seconds: float  # what it was expected to add to the wait
+    done: Done
 
-    def __init__(self, link: FrontEnd, key: int, _: ModelMetrics) -> None:
-        self._link, self._key = link, key
-        self._outstanding, self._wait = 0, 0.0
+    def cancel(self) -> None:
+        self.remote.withdraw(self)
+
+
+class _Remote:
+    """A scheduler in the engine's process, as a front sees it. Each answer brings news of its wait and its costs."""
 
     depth = 0  # the engine's process counts it
-    free = False  # every request waits for that process
+
+    def __init__(self, link: FrontEnd, key: int, signature: Signature, _: ModelMetrics) -> None:
+        self._link, self._key, self._signature = link, key, signature
+        self._outstanding, self._own_wait, self._engines_wait = 0, 0.0, 0.0
+        self.cost = CostModel()
 
     @property
     def fault(self) -> str | None:
@@ -145,37 +159,44 @@ class _Remote:
 
     @property
     def wait(self) -> float:
-        """As of the last answer. With nothing outstanding no news would ever come, so the next request finds out."""
-        return self._wait if self._outstanding else 0.0
+        """With nothing outstanding no news would ever come, so the next request finds out."""
+        return max(self._own_wait, self._engines_wait) if self._outstanding else 0.0
 
-    def score_now(self, requests: Sequence[Rows]) -> Ran | None:
-        return None
-
-    async def score(self, rows: Rows, deadline: float = math.inf) -> Scored:
-        link, start = self._link, perf_counter()
+    def submit(self, rows: Rows, deadline: float, done: Done) -> Ticket:
+        link = self._link
         if link.fault:
             raise NotReady(link.fault)
-        number = next(link.numbers)
+        # Others pass a request that is split, so it holds them up for a moment at most.
+        seconds = min(self.cost.seconds(len(rows), rows.lookups(self._signature)), MAX_HOLD_UP_SECONDS)
+        sent = _Sent(self, next(link.numbers), perf_counter(), seconds, done)
         arrays = list(map(_pack, (rows.values, rows.weights, rows.lengths, rows.features, rows.index, *rows.dense)))
-        link.channel.send(("score", number, self._key, deadline, arrays, rows.shared))
-        link.waiting[number] = asyncio.get_running_loop().create_future()
+        link.channel.send(("score", sent.number, self._key, deadline, arrays, rows.shared))
+        link.waiting[sent.number] = sent
         self._outstanding += 1
-        try:
-            answer, self._wait = await link.waiting[number]
-        except asyncio.CancelledError:
-            link.channel.send(("cancel", number))
-            raise
-        finally:
-            self._outstanding -= 1
-            del link.waiting[number]
-        if isinstance(answer, RequestError):
-            raise answer
-        columns, _, collate, run = answer
-        scores = {name: Column(_unpack(values), _unpack(lengths)) for name, values, lengths in columns}
-        return Scored.since(start, scores, collate, run)
+        self._own_wait += seconds
+        return sent
+
+    def hear(self, sent: _Sent, answer: Any, wait: float, *cost: float) -> None:
+        self._forget(sent)
+        self._engines_wait, self.cost = wait, CostModel(*cost)
+        if not isinstance(answer, RequestError):
+            columns, collate, run = answer
+            scores = {name: Column(_unpack(values), _unpack(lengths)) for name, values, lengths in columns}
+            answer = Scored(scores, max(0.0, perf_counter() - sent.start - collate - run), collate, run)
+        sent.done(answer)
+
+    def withdraw(self, sent: _Sent) -> None:
+        if sent.number in self._link.waiting:
+            self._forget(sent)
+            self._link.channel.send(("cancel", sent.number))
 
     def close(self) -> None:
         self._link.channel.send(("release", self._key))
+
+    def _forget(self, sent: _Sent) -> None:
+        del self._link.waiting[sent.number]
+        self._outstanding -= 1
+        self._own_wait = self._own_wait - sent.seconds if self._outstanding else 0.0
 
 
 def _pack(array: Array | None) -> Packed:

@@ -19,6 +19,7 @@ from serrate.processes.channel import Channel
 from serrate.processes.link import EngineEnd, FrontEnd
 from serrate.processes.messages import CALLER, CannotStart, Health, Poll, Scrape, Serving, Start, Status, Stop
 from serrate.serving.archive import gpu_snapshot
+from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.recording import Recording
 from serrate.serving.tasks import Tasks
@@ -60,7 +61,7 @@ class Process:
         self._catalogue.default = settings.default_model
         self._catalogue.watchers.append(self._on_change)
         if start.role != "engine":
-            self._server = Server(self._catalogue, settings, self._metrics)
+            self._server = Server(Gateway(self._catalogue, settings), self._metrics)
             self._serving = asyncio.create_task(self._server.run_until_drained())
             if settings.profile_dir or settings.feature_metrics:
                 self._recording = Recording(self._catalogue, settings)

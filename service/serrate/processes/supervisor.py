@@ -21,6 +21,7 @@ from serrate.processes.child import Child
 from serrate.processes.layout import ProcessSpec
 from serrate.processes.listener import Listener
 from serrate.processes.messages import CALLER, LINK, CannotStart, Health, Poll, Scrape, Serving, Status
+from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import ModelInfo
 from serrate.serving.recording import require_writable
@@ -46,7 +47,7 @@ class Supervisor:
         self._fronts = [child for child in self._children if child.spec.role != "engine"]
         self._engines = [child for child in self._children if child.spec.role == "engine"]
         self._catalogue = Catalogue()  # stays empty
-        self._server = Server(self._catalogue, settings, self._metrics, keep_alive=False)
+        self._server = Server(Gateway(self._catalogue, settings), self._metrics, keep_alive=False)
         self._tasks, self._polls, self._turns = Tasks(), itertools.count(1), itertools.count()
         self._stopping, self._hurry, self._news = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._health = Health()

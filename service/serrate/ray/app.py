@@ -10,8 +10,8 @@ from ray import serve
 
 from serrate.config import Settings, flag_of, key_of
 from serrate.errors import ConfigError
-from serrate.http.keys import read_keys
 from serrate.ray.replica import Replica
+from serrate.serving.keys import read_keys
 
 REQUESTS_FOR_EACH_REPLICA = 32  # Serve's default of 2 would add a replica where a fuller batch would do
 QUIET = {"log_level": "WARNING", "enable_access_log": False}

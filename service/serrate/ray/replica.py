@@ -17,8 +17,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from serrate.config import Settings
 from serrate.errors import NotReady
 from serrate.http.app import create_app
+from serrate.http.asgi import PredictRoutes
 from serrate.ray.cluster import keep_replica_on_loopback
 from serrate.serving.archive import gpu_snapshot
+from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import ModelInfo
 from serrate.serving.watcher import Watcher
@@ -44,7 +46,8 @@ class Replica:
             await asyncio.sleep(0.05)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return _BehindProxy(create_app(self._catalogue, self._settings, self._metrics))
+        gateway = Gateway(self._catalogue, self._settings)
+        return _BehindProxy(PredictRoutes(gateway, create_app(gateway, self._metrics)))
 
     def check_health(self) -> None:
         """Serve replaces a replica for which this raises."""

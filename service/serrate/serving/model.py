@@ -1,39 +1,30 @@
-"""One loaded version of a model: a request's body in, its answer's body out."""
+"""One loaded version of a model: its decoder, its queue and its metrics."""
 
 import asyncio
 import itertools
 import math
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from time import perf_counter
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Protocol, Self
 
-from serrate.batching.cost import Costs
-from serrate.batching.runner import Ran
-from serrate.batching.scheduler import Scheduler, Scored
+from serrate.batching.cost import CostModel, Costs
+from serrate.batching.scheduler import Done, Scheduler, Scored, Ticket
 from serrate.config import Settings
-from serrate.errors import Overloaded
+from serrate.errors import RequestError
 from serrate.report import Report
-from serrate.rows import Rows, Scores
+from serrate.rows import Rows
 from serrate.rules import Rules
+from serrate.serving.admission import Load
 from serrate.signature import Signature
-from serrate.telemetry.metrics import ModelMetrics, Stages
+from serrate.telemetry.metrics import ModelMetrics
 from serrate.traffic.recorder import Recorder
 from serrate.wire.decode import Decoder
-from serrate.wire.encode import encode_scores
 from serrate.wire.oip.tensors import Tensors
-from serrate.wire.request import Encoding, Limits, Request
+from serrate.wire.request import Limits
 
 if TYPE_CHECKING:
     from serrate.engine.engine import Engine
-
-T = TypeVar("T")
-R = TypeVar("R", bound=Request)
-
-# Past these sizes, decoding and encoding take milliseconds, and leave the event loop.
-INLINE_BODY_BYTES = 128 * 1024
-INLINE_SCORES = 20_000
 
 _keys = itertools.count()
 
@@ -63,9 +54,8 @@ class Scorer(Protocol):
     @property
     def wait(self) -> float: ...
     @property
-    def free(self) -> bool: ...
-    def score_now(self, requests: Sequence[Rows]) -> Ran | None: ...
-    async def score(self, rows: Rows, deadline: float = math.inf) -> Scored: ...
+    def cost(self) -> CostModel: ...
+    def submit(self, rows: Rows, deadline: float, done: Done) -> Ticket: ...
     def close(self) -> None: ...
 
 
@@ -80,15 +70,11 @@ class Model:
         self.metrics = ModelMetrics(info.name, info.version)
         self.scheduler = scheduler(self.metrics)
         self.recorder: Recorder | None = None
-        self.inline_rows = INLINE_SCORES // max(
-            1, sum(abs(math.prod(output.shape)) for output in info.signature.outputs)
-        )
-        """The most rows whose scores are quick to encode."""
+        self.load = Load()
         self.users = 0
         """Requests that hold this model. It stays loaded until the last has its answer."""
-        self._target, self._most_users = settings.target_ms / 1000, settings.max_queue
-        self._thread = ThreadPoolExecutor(1, "serrate-wire")  # its own, so that another model's flood can't hold it up
-        self._off_loop = 0
+        self.thread = ThreadPoolExecutor(1, "serrate-wire")
+        """For large bodies. It is its own, so that another model's flood can't hold it up."""
 
     @property
     def report(self) -> Report:
@@ -100,70 +86,29 @@ class Model:
         """A model whose engine is in this process."""
         return cls(info, lambda m: Scheduler(info.signature, engine, settings, m.record_batch, costs), settings)
 
-    def admit(self, waited: float, timeout: float) -> None:
-        """Refuse, before any work is spent on it, a request that would wait for longer than is of use."""
-        wait = self.scheduler.wait
-        if waited + wait > self._target or wait > timeout:
-            raise Overloaded(f"the request would wait about {(waited + wait) * 1e3:.0f} ms; try again shortly")
-        if self.users > 2 * self._most_users:
-            raise Overloaded(f"the model has {self.users} requests in hand; try again shortly")
+    @property
+    def wait(self) -> float:
+        return self.scheduler.wait
 
-    def predict(
-        self, body: bytes, encoding: Encoding, answer_in: Encoding, deadline: float = math.inf
-    ) -> Coroutine[None, None, tuple[bytes, Stages]]:
-        """`respond`, in serrate's own format."""
-        return self.respond(
-            body,
-            lambda body: self.decoder.decode(body, encoding),
-            lambda name, version, scores, request: encode_scores(name, version, scores, request, answer_in),
-            deadline,
-        )
+    def submit(self, rows: Rows, deadline: float, done: Done) -> Ticket:
+        """The one way to a score, for every protocol and layout. Raises a `RequestError` if the rows can't queue.
 
-    async def respond(
-        self, body: bytes, decode: Callable[[bytes], R], encode: Callable[[str, str, Scores, R], T], deadline: float
-    ) -> tuple[T, Stages]:
-        """The one path of every protocol. Raises a `RequestError`. `deadline` is by `perf_counter`."""
-        start = perf_counter()
-        if len(body) <= INLINE_BODY_BYTES:
-            request = decode(body)
-        else:
-            request = await self.off_loop(decode, body)
-        decoded = perf_counter()
-
-        scores, queue, collate, run = await self.scheduler.score(request.rows, deadline)
-        scored = perf_counter()
-        self.note(request)
-
-        if sum([column.values.size for column in scores.values()]) <= INLINE_SCORES:
-            answer = encode(self.name, self.version, scores, request)
-        else:
-            answer = await asyncio.to_thread(encode, self.name, self.version, scores, request)
-        stages = Stages(decoded - start, queue, collate, run, perf_counter() - scored)
-        self.metrics.record_stages(stages)
-        return answer, stages
-
-    def note(self, request: Request) -> None:
-        """Count a request that has been scored."""
+        `deadline` is by `perf_counter`. All that is submitted in one turn of the event loop is batched together.
+        """
+        ticket = self.scheduler.submit(rows, deadline, done)
         if self.recorder:
-            self.recorder.offer(request.rows)
-        if request.rule_uses:
-            self.metrics.record_rules(request.rule_uses)
+            self.recorder.offer(rows)
+        return ticket
 
-    async def off_loop(self, read: Callable[..., T], *arguments: Any) -> T:
-        """Read a large body on the model's thread, unless a crowd of them has already kept it waiting too long."""
-        overdue = perf_counter() + self._target
-
-        def read_in_time() -> T:
-            if self._off_loop > 2 and perf_counter() > overdue:
-                raise Overloaded(f"{self._off_loop} large bodies are waiting to be read; try again shortly")
-            return read(*arguments)
-
-        self._off_loop += 1
+    async def score(self, rows: Rows) -> Scored | RequestError:
+        """`submit`, for a coroutine that has no deadline and is never cancelled."""
+        ended: asyncio.Future[Scored | RequestError] = asyncio.get_running_loop().create_future()
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, read_in_time)
-        finally:
-            self._off_loop -= 1
+            self.submit(rows, math.inf, ended.set_result)
+        except RequestError as error:
+            return error
+        return await ended
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False)
+        self.thread.shutdown(wait=False)
         self.scheduler.close()

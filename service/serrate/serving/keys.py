@@ -5,10 +5,7 @@ import hmac
 
 from serrate.config import Settings
 from serrate.config_files.toml import read_text
-from serrate.errors import ConfigError
-from serrate.http.status import Unauthorized
-
-OPEN_ROUTES = frozenset({"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready", "/metrics"})
+from serrate.errors import ConfigError, Unauthorized
 
 
 def read_keys(settings: Settings) -> tuple[str, ...]:
@@ -28,14 +25,11 @@ class Keys:
     def __init__(self, keys: tuple[str, ...]) -> None:
         self._digests = [hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in keys]
 
-    def admit(self, headers: dict[bytes, bytes]) -> bool:
+    def require(self, headers: dict[bytes, bytes]) -> None:
         if not self._digests:
-            return True
+            return
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         given = headers.get(b"x-api-key") or (token if scheme.lower() == b"bearer" else b"")
         digest = hashlib.sha256(given.strip()).digest()
-        return bool(sum(hmac.compare_digest(digest, known) for known in self._digests))
-
-    def require(self, path: str, headers: dict[bytes, bytes]) -> None:
-        if path not in OPEN_ROUTES and not self.admit(headers):
+        if not sum(hmac.compare_digest(digest, known) for known in self._digests):
             raise Unauthorized("send a valid API key as 'Authorization: Bearer KEY' or as 'X-API-Key: KEY'")

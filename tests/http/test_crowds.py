@@ -1,4 +1,4 @@
-"""The express lane gives the answers that the queue gives. `--inline-ms 0` closes it."""
+"""Requests of every kind that arrive in one turn of the loop get the answers that they get alone."""
 
 import json
 import re
@@ -43,10 +43,9 @@ REQUESTS = [
 
 
 @pytest.fixture(scope="module")
-def servers(tmp_path_factory):
-    with ExitStack() as stack:
-        flags = ["--api-key", "sesame", "--target-ms", 1e6, "--inline-ms"]
-        yield [stack.enter_context(gated(tmp_path_factory.mktemp("lane"), *flags, ms)) for ms in (1e5, 0)]
+def server(tmp_path_factory):
+    with gated(tmp_path_factory.mktemp("crowd"), "--api-key", "sesame", "--target-ms", 1e6, "--inline-ms", 1e5) as own:
+        yield own
 
 
 def on_the_wire(path, headers, document):
@@ -73,11 +72,11 @@ def answers(server, requests):
 
 
 def read(connection):
-    """What must not depend on the lane, and the timing."""
+    """What must not depend on the company."""
     with closing(HTTPResponse(connection)) as reply:
         reply.begin()
         headers = {name: name in ("date", "server-timing") or value for name, value in reply.getheaders()}
-        return (reply.status, headers, reply.read()), reply.getheader("server-timing")
+        return reply.status, headers, reply.read()
 
 
 def counts(server):
@@ -86,58 +85,48 @@ def counts(server):
 
 
 @pytest.mark.parametrize("culprits", [[], [("/predict", KEY | {"x-request-id": "1"}, row(FAIL))]])
-def test_a_crowd_of_good_and_bad_requests_gets_the_same_answers_and_counts_in_either_lane(servers, culprits):
-    before = list(map(counts, servers))
-    express, queued = ([answer for answer, _ in answers(server, REQUESTS + culprits)] for server in servers)
-    assert express == queued
-    assert [json.loads(body)["outputs"]["score"] for _, _, body in express[:6]] == [[5008 + x] for x in range(6)]
-    added = [counts(server) - earlier for server, earlier in zip(servers, before, strict=True)]
-    assert added[0].tolist() == added[1].tolist()
-    assert added[0].all()
+def test_a_crowd_of_good_and_bad_requests_gets_the_answers_and_counts_that_each_gets_alone(server, culprits):
+    before, together = counts(server), answers(server, REQUESTS + culprits)
+    between, alone = counts(server), [answers(server, [request])[0] for request in REQUESTS + culprits]
+    assert together == alone
+    assert [json.loads(body)["outputs"]["score"] for _, _, body in together[:6]] == [[5008 + x] for x in range(6)]
+    assert (between - before).tolist() == (counts(server) - between).tolist()
+    assert (between - before).all()
 
 
-def test_only_the_express_lane_gives_the_requests_of_one_turn_one_mean_timing(servers):
-    for server, in_express in zip(servers, (True, False), strict=True):
-        answers(server, REQUESTS[:6])  # so that the engine has run a batch of this size
-        timings = {timing for _, timing in answers(server, REQUESTS[:6])}
-        assert (len(timings) == 1) is in_express
+def test_a_crowd_is_one_batch_whatever_its_headers_and_protocols(server):
+    tensors = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}]}
+    kinds = [{"x-timeout-ms": "60000"}, {"content-type": MSGPACK}, {"accept": MSGPACK}, {}]
+    requests = [*(("/predict", KEY | own, row(1)) for own in kinds), ("/v2/models/toy/infer", KEY, tensors)]
+    before = server.metric("serrate_batch_requests_count")
+    assert [status for status, _, _ in answers(server, requests)] == [200] * len(requests)
+    assert server.metric("serrate_batch_requests_count") - before == len(requests) + 1  # each connection's first too
 
 
-def test_pipelined_requests_are_answered_in_order_whichever_lane_each_takes(servers):
+def test_pipelined_requests_are_answered_in_order_whether_scored_or_refused(server):
     requests = [REQUESTS[at] for at in (0, 13, 1, 14, 2)]
     last = ("/predict", KEY | {"connection": "close"}, row(3))
-    with socket.create_connection(("127.0.0.1", servers[0].port), 60) as connection, connection.makefile("rb") as file:
+    with socket.create_connection(("127.0.0.1", server.port), 60) as connection, connection.makefile("rb") as file:
         connection.sendall(b"".join(on_the_wire(*request) for request in [*requests, last]))
         found = re.findall(rb'"score":\[(\d+)|(id_out_of_range)', file.read())
     assert list(map(b"".join, found)) == [b"5008", b"8014", b"5009", b"id_out_of_range", b"5010", b"5011"]
 
 
 @pytest.mark.parametrize("pause", [0.001, 0.2])
-def test_a_body_may_follow_its_head_soon_or_late(servers, pause):
+def test_a_body_may_follow_its_head_soon_or_late(server, pause):
     request = on_the_wire(*REQUESTS[1])
-    with socket.create_connection(("127.0.0.1", servers[0].port), 60) as connection:
+    with socket.create_connection(("127.0.0.1", server.port), 60) as connection:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for _ in range(3):
             connection.sendall(request[:-20])
             time.sleep(pause)
             connection.sendall(request[-20:])
-            (_, _, body), _ = read(connection)
+            _, _, body = read(connection)
             assert json.loads(body)["outputs"]["score"] == [5009]
 
 
-def test_a_length_may_have_any_number_of_leading_zeros(servers):
+def test_a_length_may_have_any_number_of_leading_zeros(server):
     request = on_the_wire(*REQUESTS[1]).replace(b"content-length: ", b"content-length: " + b"0" * 5000)
-    for server in servers:
-        with socket.create_connection(("127.0.0.1", server.port), 60) as connection:
-            connection.sendall(request)
-            (_, _, body), _ = read(connection)
-        assert json.loads(body)["outputs"]["score"] == [5009]
-
-
-def test_callers_with_other_headers_dont_get_a_batch_each_once_the_lanes_time_is_up(tmp_path):
-    requests = [("/predict", {"accept": f"*/*; n={n}"}, row(n)) for n in range(200)]
-    with gated(tmp_path, "--inline-ms", 1e5, "--target-ms", 10) as server:
-        found = answers(server, requests)
-        batches = server.metric("serrate_batch_requests_count") - len(requests)  # less each connection's first
-    assert {status for (status, _, _), _ in found} <= {200, 429}
-    assert batches < 100
+    with socket.create_connection(("127.0.0.1", server.port), 60) as connection:
+        connection.sendall(request)
+        assert json.loads(read(connection)[2])["outputs"]["score"] == [5009]

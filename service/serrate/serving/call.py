@@ -1,0 +1,235 @@
+"""One request, from its head to its answer, in any protocol.
+
+A call is driven by callbacks, since a task and its futures would cost more than scoring a row does.
+"""
+
+import asyncio
+import logging
+import math
+import re
+import secrets
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import partial
+from time import perf_counter, thread_time
+from typing import Any, Generic, TypeVar
+
+from serrate.batching.scheduler import Scored, Ticket
+from serrate.config import Settings
+from serrate.errors import DeadlineExceeded, InternalError, Overloaded, RequestError, drop_traceback
+from serrate.rows import Scores
+from serrate.serving.admission import UNCOUNTED_BYTES, Admission, Claim
+from serrate.serving.catalogue import Catalogue
+from serrate.serving.keys import Keys
+from serrate.serving.model import Model
+from serrate.telemetry.metrics import Stages
+from serrate.wire.media import decompress
+from serrate.wire.request import Request
+
+log = logging.getLogger(__name__)
+
+R = TypeVar("R", bound=Request)
+A = TypeVar("A")
+
+# Past these sizes, the work takes milliseconds, and leaves the event loop.
+INLINE_BODY_BYTES = 128 * 1024
+INLINE_GZIP_BYTES = 2048  # gzip grows a thousandfold at most
+INLINE_SCORES = 20_000
+
+REQUEST_ID_BYTES = 200
+_UNPRINTABLE = re.compile(rb"[^ -~]")
+
+
+class Gateway:
+    """What all the calls of one process share, whatever their protocol."""
+
+    def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
+        self.catalogue, self.settings = catalogue, settings
+        self.keys, self.admission = Keys(settings.api_key), Admission(settings)
+        catalogue.watchers.append(self._count_models)
+        self._count_models()
+
+    def _count_models(self) -> None:
+        self.admission.models = len(self.catalogue)
+
+
+class Call(ABC, Generic[R, A]):
+    """A protocol calls `begin`, then `grow` while the body arrives, then `submit`. None of them raises.
+
+    The call ends in exactly one `answer` or `refuse`, perhaps from within one of those. After that, they do nothing.
+    """
+
+    # Most calls leave these as they are, so the class holds them.
+    ended = False
+    request_id: bytes | None = None
+    """Safe to echo. A call that is logged gets one if it had none."""
+    _model: Model | None = None
+    _claim: Claim | None = None
+    _deadline = math.inf
+    _timer: asyncio.TimerHandle | None = None
+    _waiting_for: Ticket | None = None
+
+    def __init__(self, gateway: Gateway, headers: dict[bytes, bytes]) -> None:
+        """The names of `headers` are in lower case."""
+        self._gateway, self.headers, self._arrived = gateway, headers, perf_counter()
+        if b"x-request-id" in headers:
+            self.request_id = _UNPRINTABLE.sub(b"?", headers[b"x-request-id"][:REQUEST_ID_BYTES]).strip()
+
+    # What a protocol gives.
+
+    @abstractmethod
+    def timeout(self) -> float:
+        """Seconds, or infinity. May raise a `RequestError`."""
+
+    @abstractmethod
+    def decode(self, model: Model, body: bytes) -> R:
+        """On any thread. Raises a `RequestError`."""
+
+    @abstractmethod
+    def encode(self, model: Model, scores: Scores, request: R) -> A:
+        """On any thread."""
+
+    @abstractmethod
+    def answer(self, encoded: A, stages: Stages) -> None: ...
+
+    @abstractmethod
+    def refuse(self, error: RequestError) -> None: ...
+
+    # What it calls.
+
+    def begin(self, name: str | None, version: str | None, size: int) -> None:
+        """Check the key, find the model, and admit the request. `size` is its body's, or 0 if that is not known."""
+        gateway, now = self._gateway, self._arrived
+        try:
+            gateway.keys.require(self.headers)
+            self._model = model = gateway.catalogue.resolve(name, version)
+            model.users += 1
+            timeout = self.timeout()
+            self._claim = gateway.admission.admit(model, size, timeout, now)
+            if timeout != math.inf:
+                self._deadline = now + timeout
+                self._timer = asyncio.get_running_loop().call_later(timeout, self._run_out_of_time)
+        except Exception as error:
+            self.fail(error)
+
+    def grow(self, received: int) -> None:
+        if model := self._model:
+            try:
+                self._claim = self._gateway.admission.grow(model, self._claim, received, self._arrived)
+            except RequestError as error:
+                self.fail(error)
+
+    def submit(self, body: bytes, compression: bytes | None = None) -> None:
+        """The body is whole. `compression` is as in Content-Encoding."""
+        limit = self._gateway.admission.max_body_bytes
+        if len(body) > UNCOUNTED_BYTES or len(body) > limit:
+            self.grow(len(body))
+        if not (model := self._model):
+            return
+        try:
+            if compression is None and len(body) <= INLINE_BODY_BYTES:
+                start = perf_counter()
+                self._queue(model, self.decode(model, body), start, perf_counter() - start)
+            elif compression is None:
+                self._off_loop(model.thread, partial(self._decode_large, model, body, perf_counter()), self._queue)
+            elif len(body) <= INLINE_GZIP_BYTES:
+                self.submit(decompress(body, compression, limit))
+            else:
+                self._off_loop(model.thread, lambda: [decompress(body, compression, limit)], self.submit)
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        """End it now, and give up whatever it waits for. With `CallerLeft`, this is how to cancel it."""
+        if not self.ended:
+            refusal = error if isinstance(error, RequestError) else _internal(error)
+            if self._waiting_for:
+                self._waiting_for.cancel()
+            self._end(refusal.status, refusal.code)
+            self.refuse(refusal)
+        drop_traceback(error)
+
+    # The rest of the way.
+
+    def _decode_large(self, model: Model, body: bytes, start: float) -> tuple[Model, R, float, float]:
+        """Admission goes by estimates, and a crowd of bodies that are slow to decode can outrun them."""
+        if perf_counter() - start > self._gateway.settings.target_ms / 500 and model.load.undecoded > 2 * len(body):
+            raise Overloaded("too many large bodies are waiting to be read; try again shortly")
+        began = thread_time()
+        return model, self.decode(model, body), start, thread_time() - began
+
+    def _queue(self, model: Model, request: R, start: float, work: float) -> None:
+        """Decoding was asked for at `start`, and took `work` seconds of the time since."""
+        self._request, self._decoding = request, perf_counter() - start
+        if self._claim:
+            cost = model.scheduler.cost.seconds(len(request.rows), request.rows.lookups(model.signature))
+            self._gateway.admission.note_decoded(self._claim, work + cost)
+        self._waiting_for = model.submit(request.rows, self._deadline, self._scored)
+
+    def _scored(self, outcome: Scored | RequestError) -> None:
+        if isinstance(outcome, RequestError):
+            return self.fail(outcome)
+        model, scores, start, size = self._model, outcome.scores, perf_counter(), 0
+        assert model
+        for column in scores.values():
+            size += column.values.size
+        try:
+            if size <= INLINE_SCORES:
+                return self._finish(model, self.encode(model, scores, self._request), outcome, start)
+            encode = partial(self.encode, model, scores, self._request)
+            return self._off_loop(None, lambda: (model, encode(), outcome, start), self._finish)
+        except Exception as error:
+            return self.fail(error)
+
+    def _finish(self, model: Model, encoded: A, scored: Scored, start: float) -> None:
+        stages = Stages(self._decoding, scored.queue, scored.collate, scored.run, perf_counter() - start)
+        model.metrics.record_stages(stages)
+        if self._request.rule_uses:
+            model.metrics.record_rules(self._request.rule_uses)
+        self._end(200, None)
+        self.answer(encoded, stages)
+
+    def _off_loop(self, thread: Executor | None, work: Callable[[], Any], then: Callable[..., None]) -> None:
+        """`work` gives the arguments of `then`."""
+
+        def resume(working: asyncio.Future[Any]) -> None:
+            try:
+                if not working.cancelled() and (arguments := working.result()) and not self.ended:
+                    then(*arguments)
+            except Exception as error:
+                self.fail(error)
+
+        self._waiting_for = working = asyncio.get_running_loop().run_in_executor(thread, work)
+        working.add_done_callback(resume)
+
+    def _run_out_of_time(self) -> None:
+        self.fail(DeadlineExceeded(f"no answer within the request's {(self._deadline - self._arrived) * 1e3:g} ms"))
+
+    def _end(self, status: int, code: str | None) -> None:
+        gateway, model, seconds = self._gateway, self._model, perf_counter() - self._arrived
+        self.ended, self._model, self._waiting_for = True, None, None
+        (model.metrics if model else gateway.catalogue.unrouted).record_request(status, seconds, code)
+        if model:
+            model.users -= 1
+        if self._claim:
+            gateway.admission.release(self._claim)
+            self._claim = None
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if gateway.settings.access_log or status == 500:
+            self.request_id = self.request_id or secrets.token_hex(8).encode()
+            fields = {"request_id": self.request_id.decode(), "status": status, "code": code}
+            fields |= {"ms": round(seconds * 1e3, 3)} | (
+                {"model": model.name, "version": model.version} if model else {}
+            )
+            log.log(logging.ERROR if status == 500 else logging.INFO, "predict", extra={"fields": fields})
+
+
+def _internal(error: BaseException) -> InternalError:
+    """An exception's message may quote a feature's value, so the log gets only its type and its place."""
+    where = "".join(traceback.format_tb(error.__traceback__))
+    log.error("a request met a fault in serrate: %s", type(error).__name__, extra={"fields": {"traceback": where}})
+    return InternalError("the server met a fault of its own, which is in its log")
