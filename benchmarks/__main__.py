@@ -52,11 +52,10 @@ def build_parser(quick: bool) -> ArgumentParser:
 
     own = command("operations", "operations", "overload, version swaps, and the memory of two workers")
     some_of(own, "parts", operations.PARTS)
-    number(own, "rounds", 1, "how often each overload is run")
-    number(own, "seconds", 4, "the length of a run of wrk; an open-loop run is twice as long")
+    number(own, "rounds", 5, "how often each one-row rate is taken")
+    number(own, "seconds", 3, "the length of a run that measures capacity; a flood is twice as long")
     number(own, "swaps", 50, "how many new versions arrive")
     number(own, "swap-rate", 300, "requests a second meanwhile")
-    own.add_argument("--target-ms", nargs="+", type=int, default=[1000, 100], help="serrate's latency targets")
 
     own = command("sharding", "sharding", "a 4 GB model in one process, and with its tables sharded on Ray")
     number(own, "shards", 4, "how many actors hold the tables")

@@ -42,7 +42,7 @@ def _export_plain(model: nn.Module, dense: Tensor, sparse: KeyedJaggedTensor, pa
 def _traffic(stored: Stored, model: nn.Module, workload: Workload) -> dict[str, Any]:
     shape, draw = stored.shape, np.random.default_rng(1)
     bodies = [workload.body(shape, draw) for _ in range(workload.bodies)]
-    stored.bodies_file(workload).write_bytes(b"".join(b"%d\n%b" % (len(body), body) for body in bodies))
+    stored.write_bodies(workload, bodies)
     documents = [parse(body) for body in bodies[:CHECKED_BODIES]]
     shared = documents[0].get("shared", {})
     repeated = (workload.rows - 1) * sum(len(shared.get(key, ())) for key in shape.keys)

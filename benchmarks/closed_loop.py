@@ -18,8 +18,9 @@ class Sample:
     errors: int
 
 
-def measure(url: str, bodies: Path, connections: int, seconds: int) -> Sample:
+def measure(url: str, bodies: Path, connections: int, seconds: int, headers: dict[str, str] | None = None) -> Sample:
     command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=20s", f"--script={SCRIPT}"]
+    command += [f"--header={name}: {value}" for name, value in (headers or {}).items()]
     output = subprocess.run([*command, f"{url}/predict", "--", bodies], capture_output=True, text=True, check=True)
     found = json.loads(output.stdout.splitlines()[-1])
     rate = found["good"] / found["microseconds"] * 1e6

@@ -4,10 +4,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from benchmarks.entrants import ENTRANTS, Figures
-from benchmarks.open_loop import Run, offer, percentile
-from benchmarks.report import Failures, say, table
+from benchmarks.report import Failures, percentile, say, table
+from serrate.replay.outcome import Outcome
 
-Curves = dict[str, dict[int, Run]]
+Curves = dict[str, dict[int, Outcome]]
 """By entrant, and by the requests a second that it was offered."""
 
 
@@ -18,7 +18,7 @@ def run(figures: dict[str, Figures], options: Namespace, failures: Failures) -> 
             if rate < own.busy_rate:  # past its capacity a queue only grows
                 with failures.apart(f"{name} at {rate} a second"), own.server.awake():
                     bodies = own.server.model.bodies(own.workload)
-                    curves[name][rate] = offer(own.server.port, bodies, rate, options.seconds)
+                    curves[name][rate] = own.server.offer(bodies, rate, options.seconds)
     say("Poisson arrivals, timed from when each request was due, at the rates that are within a server's capacity.")
     header = ["server", "offered/s", "requests", "unscored", "median ms", "p99 ms"]
     table(
@@ -29,9 +29,10 @@ def run(figures: dict[str, Figures], options: Namespace, failures: Failures) -> 
     say(f"![Latency against load]({options.plot.name})")
 
 
-def _cells(found: Run) -> list[str]:
-    times = [percentile(found.latencies_ms, 50), percentile(found.latencies_ms, 99), percentile(found.late_ms, 99)]
-    return [f"{len(found.answers):,}", str(found.unscored), *(f"{ms:.2f}" for ms in times), f"{found.cpu_share:.0%}"]
+def _cells(found: Outcome) -> list[str]:
+    times = [percentile(found.latencies, 50), percentile(found.latencies, 99), percentile(found.late, 99)]
+    counts = [f"{len(found.late):,}", str(found.errors.total())]
+    return [*counts, *(f"{1e3 * seconds:.2f}" for seconds in times), f"{found.cpu_share:.0%}"]
 
 
 def _plot(curves: Curves, path: Path) -> None:
@@ -42,7 +43,7 @@ def _plot(curves: Curves, path: Path) -> None:
     panels = figure.subplots(1, 2, sharey=True)
     for panel, rank, title in zip(panels, (50, 99), ("Median", "p99"), strict=True):
         for name, runs in curves.items():
-            latencies = [percentile(found.latencies_ms, rank) for found in runs.values()]
+            latencies = [1e3 * percentile(found.latencies, rank) for found in runs.values()]
             panel.loglog(list(runs), latencies, marker="o", label=ENTRANTS[name].title.replace("`", ""))
         panel.set(title=title, xlabel="one-row requests a second, Poisson arrivals")
         panel.grid(which="both", alpha=0.2)

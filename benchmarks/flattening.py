@@ -19,6 +19,10 @@ def is_json(body: bytes) -> bool:
     return body.startswith(b"{")
 
 
+def content_type(body: bytes) -> str:
+    return "application/json" if is_json(body) else "application/msgpack"
+
+
 def parse(body: bytes) -> Document:
     return (msgspec.json if is_json(body) else msgspec.msgpack).decode(body)
 

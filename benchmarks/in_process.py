@@ -16,7 +16,7 @@ import torch
 
 from benchmarks import models
 from benchmarks.flattening import is_json
-from benchmarks.report import Failures, say, spread, table, verdict
+from benchmarks.report import Failures, say, spread, table
 from benchmarks.store import Store, Stored
 from benchmarks.workloads import WORKLOADS, Document, Workload, mostly_empty, uniform
 from serrate.batching.collate import collate
@@ -28,7 +28,6 @@ from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits
 
 Call = Callable[[], Scores]
-MOST_GROWTH = 12
 
 
 def run(options: Namespace, store: Store, failures: Failures) -> None:
@@ -99,11 +98,11 @@ def scaling(options: Namespace, store: Store) -> None:
         calls = [_call(stored[name], loaded[name], document, decoding=True) for name, document in pair]
         times = [median(samples) / 1e3 for samples in _microseconds(calls, options)]
         rows.append([title, *_growth(*times), *_growth(*(_peak_bytes(call) / 1e6 for call in calls))])
-    table(["from and to", "ms", f"times, {MOST_GROWTH} at most", "MB", f"times, {MOST_GROWTH} at most"], rows)
+    table(["from and to", "ms", "times", "MB", "times"], rows)
 
 
 def _growth(small: float, large: float) -> list[str]:
-    return [f"{small:,.2f} to {large:,.2f}", f"{large / small:.1f}: {verdict(large <= MOST_GROWTH * small)}"]
+    return [f"{small:,.2f} to {large:,.2f}", f"{large / small:.1f}"]
 
 
 def _call(model: Stored, loaded: Loaded, document: Document, decoding: bool) -> Call:

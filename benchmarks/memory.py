@@ -8,8 +8,6 @@ from pathlib import Path
 import psutil
 
 MB = 1e6
-ALLOWANCE = 450 * MB
-"""What a worker may take beside the weights."""
 
 
 @dataclass

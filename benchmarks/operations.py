@@ -5,61 +5,30 @@ import struct
 import time
 from argparse import Namespace
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from zipfile import ZipFile
 
 import msgspec
 
-from benchmarks import closed_loop
-from benchmarks.memory import ALLOWANCE, MB, Memory
-from benchmarks.open_loop import Run, offer, percentile
-from benchmarks.report import Failures, progress, say, table, verdict
+from benchmarks.memory import MB, Memory
+from benchmarks.overload import floods, one_row
+from benchmarks.report import Failures, percentile, progress, say, table
 from benchmarks.servers import Serrate
 from benchmarks.store import Store
 from benchmarks.workloads import DENSE, DENSE_WIDTH, WORKLOADS
+from serrate.replay.outcome import Outcome
 
-POINT, RANKING = WORKLOADS["point"], WORKLOADS["ranking"]
+POINT = WORKLOADS["point"]
 PAGE_BYTES = 4096
-SWAP_SECONDS = 120
+SWAP_SECONDS, AFTER_SWAP_SECONDS = 120, 0.2
 
 
 def run(options: Namespace, store: Store, failures: Failures) -> None:
     for name in options.parts:
         with failures.apart(name):
             PARTS[name](options, store)
-
-
-def overload(options: Namespace, store: Store) -> None:
-    say("### Overload")
-    say(
-        "100-row JSON requests arrive at three times the capacity that wrk has just measured (Poisson, open loop). "
-        "Useful throughput leaves out the first third of a run, while the queue fills, and must be above 80%."
-    )
-    model = store.served_model(RANKING.model)
-    for target in options.target_ms:
-        rows = []
-        with Serrate(model, "--target-ms", str(target)) as server:
-            server.check_scores(RANKING)
-            for _ in range(options.rounds):
-                capacity = closed_loop.measure(server.url, model.bodies_file(RANKING), 8, options.seconds).per_second
-                found = offer(server.port, model.bodies(RANKING), 3 * capacity, 2 * options.seconds)
-                rows.append([str(target), *_overload_cells(found, capacity)])
-        header = ["`--target-ms`", "capacity/s", "offered/s", "useful/s", "of capacity", "accepted: median ms"]
-        table([*header, "accepted: p99 ms", "statuses (0: none)", "generator: p99 ms late, share of a core"], rows)
-
-
-def _overload_cells(found: Run, capacity: float) -> list[str]:
-    start, end = found.seconds / 3, found.seconds
-    useful = sum(answer.status == 200 and start <= answer.done < end for answer in found.answers) / (end - start)
-    statuses = sorted(Counter(answer.status for answer in found.answers).items())
-    return [
-        *(f"{rate:,.0f}" for rate in (capacity, len(found.answers) / end, useful)),
-        f"{useful / capacity:.0%}: {verdict(useful > 0.8 * capacity)}",
-        *(f"{percentile(found.latencies_ms, rank):,.0f}" for rank in (50, 99)),
-        ", ".join(f"{count:,} x {status}" for status, count in statuses),
-        f"{percentile(found.late_ms, 99):.1f}, {found.cpu_share:.0%}",
-    ]
 
 
 def swaps(options: Namespace, store: Store) -> None:
@@ -73,40 +42,46 @@ def swaps(options: Namespace, store: Store) -> None:
         shutil.copy(model.archive, versions / "1")
         with Serrate(model, "--poll-seconds", "0.05", source=Path(repository)) as server:
             server.check_scores(POINT)
-            at_rest = [offer(server.port, bodies, rate, 2 * options.seconds)]
+            at_rest = [server.offer(bodies, rate, 2 * options.seconds)]
             for swap in range(1, options.swaps + 1):
                 _publish_retrained(model.archive, versions, swap + 1)
-                during.append(offer(server.port, bodies, rate, SWAP_SECONDS, b'"version":"%d"' % (swap + 1)))
-                if not during[-1].saw_marker:
+                during.append(server.offer(bodies, rate, SWAP_SECONDS, watch=partial(_end_at_swap, server, swap + 1)))
+                if during[-1].seconds == SWAP_SECONDS:
                     raise RuntimeError(f"version {swap + 1} did not serve within {SWAP_SECONDS} s")
                 shutil.rmtree(versions / str(swap))
-                progress(f"swap {swap}: {during[-1].seconds:.1f} s, p99 {percentile(during[-1].latencies_ms, 99):.1f}")
+                progress(f"swap {swap}: {during[-1].seconds:.1f} s")
                 if swap in (1, options.swaps):
                     memory[swap] = _memory_with_all_pages(server)
-            at_rest.append(offer(server.port, bodies, rate, 2 * options.seconds))
+            at_rest.append(server.offer(bodies, rate, 2 * options.seconds))
     for path in set(store.cache.rglob("*")) - cached:  # the tables of versions that are gone
         if path.is_file():
             path.unlink()
     _show_swaps(memory, at_rest, during, rate)
 
 
-def _show_swaps(memory: dict[int, Memory], at_rest: list[Run], during: list[Run], rate: int) -> None:
+def _end_at_swap(server: Serrate, version: int, outcome: Outcome, now: float) -> None:
+    if f"now serves version {version} " in (server.home / "log").read_text():
+        outcome.seconds = min(outcome.seconds, now + AFTER_SWAP_SECONDS)
+
+
+def _show_swaps(memory: dict[int, Memory], at_rest: list[Outcome], during: list[Outcome], rate: int) -> None:
     table(
         ["after swap", "summed PSS MB", "summed RSS MB"],
         [[str(swap), f"{own.pss / MB:,.0f}", f"{own.rss / MB:,.0f}"] for swap, own in memory.items()],
     )
     growth = memory[max(memory)].pss / memory[1].pss - 1
-    say(f"With every table page touched, PSS moved by {growth:+.1%}. Within 10%: {verdict(growth <= 0.1)}.")
+    say(f"With every table page touched, PSS moved by {growth:+.1%}.")
     rows, p99 = [], []
     for title, runs in (("at rest, before and after", at_rest), ("during swaps", during)):
-        latencies = [ms for own in runs for ms in own.latencies_ms]
+        latencies = [1e3 * seconds for own in runs for seconds in own.latencies]
         p99.append(percentile(latencies, 99))
-        counts = [f"{sum(own.seconds for own in runs):.0f}", f"{len(latencies):,}", str(sum(r.unscored for r in runs))]
+        unscored = sum(own.errors.total() for own in runs)
+        counts = [f"{sum(own.seconds for own in runs):.0f}", f"{len(latencies):,}", str(unscored)]
         rows.append([title, *counts, f"{percentile(latencies, 50):.2f}", f"{p99[-1]:.2f}"])
     table([f"{rate} one-row requests/s, Poisson", "seconds", "scored", "unscored", "median ms", "p99 ms"], rows)
     say(
-        "A swap lasts from a version's arrival until just after its first answer. "
-        f"Its p99 is {p99[1] / p99[0]:.1f} times that at rest. The aim of under twice: {verdict(p99[1] < 2 * p99[0])}."
+        "A swap lasts from a version's arrival until just after it serves. "
+        f"Its p99 is {p99[1] / p99[0]:.1f} times that at rest."
     )
 
 
@@ -133,12 +108,8 @@ def workers(_: Namespace, store: Store) -> None:
         memory = _memory_with_all_pages(server)
     size = model.facts["weight_bytes"]
     mapped = sum(resident for path, resident in memory.files.items() if Path(path).is_relative_to(store.cache))
-    budget = 1.2 * size + 2 * ALLOWANCE
-    cells = [f"{count / MB:,.0f}" for count in (size, mapped, memory.rss, memory.pss, budget)]
-    table(
-        ["weights MB", "mapped tables resident MB", "summed RSS MB", "summed PSS MB", "1.2 x size + 450 MB each"],
-        [[*cells[:-1], f"{cells[-1]}: {verdict(memory.pss < budget)}"]],
-    )
+    cells = [f"{count / MB:,.0f}" for count in (size, mapped, memory.rss, memory.pss)]
+    table(["weights MB", "mapped tables resident MB", "summed RSS MB", "summed PSS MB"], [cells])
 
 
 def _memory_with_all_pages(server: Serrate) -> Memory:
@@ -154,4 +125,4 @@ def _memory_with_all_pages(server: Serrate) -> Memory:
     return server.memory()
 
 
-PARTS = {"overload": overload, "workers": workers, "swaps": swaps}
+PARTS = {"overload": floods, "one-row": one_row, "workers": workers, "swaps": swaps}

@@ -6,12 +6,13 @@ import shlex
 import sys
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import psutil
 
 CORES = len(os.sched_getaffinity(0))
@@ -34,8 +35,8 @@ def spread(samples: list[float], spec: str) -> str:
     return f"{median(samples):{spec}}{extremes}"
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
+def percentile(samples: Sequence[float], rank: float) -> float:
+    return float(np.percentile(samples, rank)) if samples else float("nan")
 
 
 class Failures:

@@ -5,8 +5,8 @@ function init(args)
   local file = assert(io.open(args[1], "rb"))
   for length in file:lines() do
     local body = file:read(tonumber(length))
-    local kind = body:sub(1, 1) == "{" and "application/json" or "application/msgpack"
-    requests[#requests + 1] = wrk.format("POST", nil, { ["Content-Type"] = kind }, body)
+    wrk.headers["Content-Type"] = body:sub(1, 1) == "{" and "application/json" or "application/msgpack"
+    requests[#requests + 1] = wrk.format("POST", nil, nil, body)
   end
 end
 

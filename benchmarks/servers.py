@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
@@ -17,11 +18,14 @@ import httpx
 import numpy as np
 import psutil
 
-from benchmarks.flattening import parse
+from benchmarks.flattening import content_type, parse
 from benchmarks.memory import Memory, memory_of
-from benchmarks.open_loop import content_type
 from benchmarks.store import Stored
 from benchmarks.workloads import WORKLOADS, Workload
+from serrate.host import raise_open_file_limit
+from serrate.replay.load import Load, Watcher
+from serrate.replay.outcome import Outcome
+from serrate.replay.target import Target
 
 START_SECONDS = 300
 ROOT = Path(__file__).parent.parent
@@ -75,6 +79,26 @@ class Server:
         with ThreadPoolExecutor(len(bodies)) as pool:
             found = [self.scores(bodies[0]), *pool.map(self.scores, bodies)]
         np.testing.assert_allclose(found, [expected[0], *expected], rtol=1e-4, atol=1e-4, strict=True)
+
+    def offer(
+        self,
+        bodies: list[bytes],
+        rate: float,
+        seconds: float,
+        headers: dict[str, str] | None = None,
+        watch: Watcher = lambda *_: None,
+    ) -> Outcome:
+        """Poisson arrivals, from the generator of `serrate replay`. wrk has no such mode."""
+        raise_open_file_limit()
+        head = "".join(f"{name}: {value}\r\n" for name, value in ({"Host": "127.0.0.1"} | (headers or {})).items())
+        head = f"POST /predict HTTP/1.1\r\n{head}Content-Type: {content_type(bodies[0])}\r\n"
+        requests = [f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body for body in bodies]
+        return Load(Target(self.url), cycle(requests), seconds, timeout=10, connections=2000, seed=0).offer(rate, watch)
+
+    def set_paused(self, paused: bool) -> None:
+        for process in self._processes():
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGSTOP if paused else signal.SIGCONT)
 
     def memory(self) -> Memory:
         return memory_of(self._processes())
@@ -141,18 +165,13 @@ class Peer(Server):
             variables,
             lambda: len(list(self.home.glob("*.loaded"))) >= workers and bool(self.scores(body)),
         )
-        self._signal(signal.SIGSTOP)
+        self.set_paused(True)
 
     @contextmanager
     def awake(self) -> Iterator[None]:
-        self._signal(signal.SIGCONT)
+        self.set_paused(False)
         time.sleep(0.1)  # for the timers that fell due
         try:
             yield
         finally:
-            self._signal(signal.SIGSTOP)
-
-    def _signal(self, number: signal.Signals) -> None:
-        for process in self._processes():
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
+            self.set_paused(True)

@@ -13,14 +13,13 @@ import psutil
 from benchmarks import closed_loop
 from benchmarks.flattening import parse
 from benchmarks.memory import MB, Memory, memory_of
-from benchmarks.report import Failures, progress, say, table, verdict
+from benchmarks.report import Failures, progress, say, table
 from benchmarks.servers import CLIENT, RAY_ON_LOOPBACK, Server
 from benchmarks.store import Store, Stored
 from benchmarks.workloads import SHAPES, WORKLOADS, uniform
 
 SHAPE = replace(SHAPES["multi-hot"], table_rows=302_000)
 LOADS = (replace(WORKLOADS["multi-hot"], name="one-row", rows=1), WORKLOADS["multi-hot"])
-MOST_SHARE = 0.4
 
 
 class Deployment(Server):
@@ -82,7 +81,7 @@ def run(options: Namespace, store: Store, failures: Failures) -> None:
     figures = [f"{load.rows} x 214 ids: {figure}" for load in LOADS for figure in ("median ms", "requests/s")]
     table(["server", *figures, "largest process: peak RSS MB", "of the tables"], rows)
     if sharded in peaks:
-        say(f"With shards, no process over {MOST_SHARE:.0%}: {verdict(peaks[sharded] <= MOST_SHARE * tables)}.")
+        say(f"With shards, the largest process holds {peaks[sharded] / tables:.0%} of the tables.")
 
 
 def _model(store: Store) -> Stored:

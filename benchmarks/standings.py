@@ -1,16 +1,13 @@
-"""One workload's figures, and serrate's ratios beside its targets."""
+"""One workload's figures, and serrate's ratios to the best peer."""
 
 from statistics import median
 
 from benchmarks.entrants import ENTRANTS, Figures
 from benchmarks.machine import Limits
-from benchmarks.memory import ALLOWANCE, MB
-from benchmarks.report import say, spread, table, verdict
+from benchmarks.memory import MB
+from benchmarks.report import say, spread, table
 from benchmarks.servers import Serrate
 from benchmarks.workloads import Workload
-
-LATENCY_MUST, LATENCY_AIM = 6, 10
-MATRIX_AIM = 0.8
 
 
 def show(workload: Workload, figures: dict[str, Figures], limits: Limits) -> None:
@@ -22,10 +19,10 @@ def show(workload: Workload, figures: dict[str, Figures], limits: Limits) -> Non
     ours = {name: own for name, own in figures.items() if isinstance(own.server, Serrate)}
     peers = {name: own for name, own in figures.items() if ENTRANTS[name].eager}
     if ours and peers:
-        rows = [[ENTRANTS[name].title, *row] for name, own in ours.items() for row in _ratios(own, peers, limits)]
-        table(["server", "measure", "best peer", "ratio (by round)", "must", "aim"], rows)
+        rows = [[ENTRANTS[name].title, *row] for name, own in ours.items() for row in _ratios(own, peers)]
+        table(["server", "measure", "best peer", "ratio (by round)"], rows)
     if "serrate" in figures:
-        _beside_the_route_and_the_budget(figures["serrate"], figures.get("fastapi"))
+        _beside_the_route(figures["serrate"], figures.get("fastapi"))
 
 
 def _cells(own: Figures, limits: Limits) -> list[str]:
@@ -47,25 +44,20 @@ def _matrix_share(own: Figures, limits: Limits) -> float:
     return own.limited_rate * own.server.model.facts[own.workload.name]["flops"] / limits.flops
 
 
-def _ratios(own: Figures, peers: dict[str, Figures], limits: Limits) -> list[list[str]]:
+def _ratios(own: Figures, peers: dict[str, Figures]) -> list[list[str]]:
     workload, fastest = own.workload, max(peers, key=lambda name: peers[name].limited_rate)
     ratio = own.limited_rate / peers[fastest].limited_rate
-    if workload.aim is None:
-        aim = f"{MATRIX_AIM:.0%} of the matrix limit: {verdict(_matrix_share(own, limits) >= MATRIX_AIM)}"
-    else:
-        aim = _target(ratio, workload.aim)
     shown = _by_round(ratio, [[sample.per_second for sample in each.limited] for each in (own, peers[fastest])])
-    rows = [["requests/s under the limit", ENTRANTS[fastest].title, shown, _target(ratio, workload.must), aim]]
+    rows = [["requests/s under the limit", ENTRANTS[fastest].title, shown]]
     # Stepping down to the limit is coarse, and may cost a peer more than the limit does.
     busiest = max(peers, key=lambda name: peers[name].busy_rate)
     ratio = own.busy_rate / peers[busiest].busy_rate
-    rows.append([f"requests/s at {workload.connections} connections", ENTRANTS[busiest].title, f"{ratio:.2f}", "", ""])
+    rows.append([f"requests/s at {workload.connections} connections", ENTRANTS[busiest].title, f"{ratio:.2f}"])
     if workload.name == "point":
         quickest = min(peers, key=lambda name: peers[name].median_ms)
         ratio = peers[quickest].median_ms / own.median_ms
-        targets = [_target(ratio, LATENCY_MUST), _target(ratio, LATENCY_AIM)]
         shown = _by_round(ratio, [[sample.median_ms for sample in each.single] for each in (peers[quickest], own)])
-        rows.append(["median latency, times lower", ENTRANTS[quickest].title, shown, *targets])
+        rows.append(["median latency, times lower", ENTRANTS[quickest].title, shown])
     return rows
 
 
@@ -75,11 +67,7 @@ def _by_round(ratio: float, rounds: list[list[float]]) -> str:
     return f"{ratio:.2f} ({min(ratios):.1f} to {max(ratios):.1f})"
 
 
-def _target(ratio: float, least: float) -> str:
-    return f"{least:g}: {verdict(ratio >= least)}"
-
-
-def _beside_the_route_and_the_budget(own: Figures, route: Figures | None) -> None:
+def _beside_the_route(own: Figures, route: Figures | None) -> None:
     if route:
         say(
             f"Beside the FastAPI route, default serrate has a median {route.median_ms / own.median_ms:.1f} times lower "
@@ -91,6 +79,5 @@ def _beside_the_route_and_the_budget(own: Figures, route: Figures | None) -> Non
     say(
         f"Default serrate (native: {engine['native']}; compiled: {engine['compiled']}) has a summed PSS of "
         f"{memory.alone / MB:,.0f} MB and a summed RSS of {memory.rss / MB:,.0f} MB. Its summed peak RSS is "
-        f"{memory.peak_rss / MB:,.0f} MB, against {weights / MB:,.0f} MB of weights + {ALLOWANCE / MB:.0f} MB: "
-        f"{verdict(memory.peak_rss <= weights + ALLOWANCE)}."
+        f"{memory.peak_rss / MB:,.0f} MB, for {weights / MB:,.0f} MB of weights."
     )

@@ -43,6 +43,10 @@ class Stored:
         """Each body follows a line that gives its length."""
         return self.folder / f"{workload.name}.bodies"
 
+    def write_bodies(self, workload: Workload, bodies: list[bytes]) -> Path:
+        self.bodies_file(workload).write_bytes(b"".join(b"%d\n%b" % (len(body), body) for body in bodies))
+        return self.bodies_file(workload)
+
     def bodies(self, workload: Workload) -> list[bytes]:
         with self.bodies_file(workload).open("rb") as file:
             return [file.read(int(line)) for line in file]

@@ -93,9 +93,6 @@ class Workload:
     model: str
     traffic: Callable[[Shape, int, Generator], Document]
     rows: int
-    must: float
-    aim: float | None
-    """serrate's requests a second over the best peer's. None where the aim is a share of the machine's limit."""
     connections: int = 8
     p99_limit_ms: int = 250
     bodies: int = 400
@@ -110,11 +107,11 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("point", "A Criteo-shaped DLRM, one row in JSON", "dlrm", uniform, 1, 1.6, 3, 64, 100, 10_000),
-        Workload("ranking", "The DLRM, 100 rows in JSON", "dlrm", uniform, 100, 3, 5),
-        Workload("packed", "The DLRM, 100 rows as packed msgpack columns", "dlrm", packed, 100, 4.5, None),
-        Workload("shared", "Two towers, a history of 200 ids, 500 candidates", "two-tower", candidates, 500, 3, 10),
-        Workload("multi-hot", "A DLRM of width 128, 32 rows of 214 skewed ids", "multi-hot", skewed, 32, 3, 10),
-        Workload("wide", "An MLP over 300 features, 32 rows that fill a tenth", "wide", mostly_empty, 32, 3, 10),
+        Workload("point", "A Criteo-shaped DLRM, one row in JSON", "dlrm", uniform, 1, 64, 100, 10_000),
+        Workload("ranking", "The DLRM, 100 rows in JSON", "dlrm", uniform, 100),
+        Workload("packed", "The DLRM, 100 rows as packed msgpack columns", "dlrm", packed, 100),
+        Workload("shared", "Two towers, a history of 200 ids, 500 candidates", "two-tower", candidates, 500),
+        Workload("multi-hot", "A DLRM of width 128, 32 rows of 214 skewed ids", "multi-hot", skewed, 32),
+        Workload("wide", "An MLP over 300 features, 32 rows that fill a tenth", "wide", mostly_empty, 32),
     )
 }

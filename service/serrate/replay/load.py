@@ -21,7 +21,7 @@ SENDS_IN_A_ROW = 32  # a sender that is behind must still read answers
 FIRST_CONNECTIONS = 8
 
 Watcher = Callable[[Outcome, float], None]
-"""Gets the outcome so far and the seconds gone, a few times a second."""
+"""Gets the outcome so far and the seconds gone, a few times a second. It may shorten `Outcome.seconds`."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ class Load:
                 await asyncio.wait_for(pool.prepare(FIRST_CONNECTIONS), self.timeout)
             start, cpu_start = perf_counter(), process_time()
             due = now = chores = 0.0
-            while (sending := due < self.seconds and now < self.seconds + self.timeout) or outcome.in_flight:
+            while (sending := due < outcome.seconds and now < outcome.seconds + self.timeout) or outcome.in_flight:
                 for _ in range(SENDS_IN_A_ROW * sending):
-                    if (late := perf_counter() - start - due) < 0 or due >= self.seconds:
+                    if (late := perf_counter() - start - due) < 0 or due >= outcome.seconds:
                         break
                     outcome.late.append(late)
                     pool.send(due, next(self.requests))
@@ -60,11 +60,11 @@ class Load:
                     chores = now + CHORES_SECONDS
                     pool.expire(now - self.timeout)
                     watch(outcome, now)
-                wake = min(due, chores) if sending and due < self.seconds else now + 0.01
+                wake = min(due, chores) if sending and due < outcome.seconds else now + 0.01
                 await asyncio.sleep(wake - (perf_counter() - start))
                 now = perf_counter() - start
             outcome.cpu_share, outcome.held_back = (process_time() - cpu_start) / now, pool.held_back
-            outcome.unsent = round(max(0.0, self.seconds - due) * rate)
+            outcome.unsent = round(max(0.0, outcome.seconds - due) * rate)
         finally:
             await pool.close()
         return outcome
