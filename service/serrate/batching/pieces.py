@@ -7,6 +7,7 @@ from operator import le
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from serrate.batching.collate import require_exact_fit, row_capacity, runs_alone
@@ -20,8 +21,7 @@ LEAST_ROWS, LEAST_IDS = 16, 4096
 RECOVER_SECONDS = 60.0
 
 
-@dataclass(slots=True)
-class Piece:
+class Piece(Struct, gc=False):
     """A request, or a run of its rows. Nothing is copied until `take`."""
 
     source: Rows
@@ -78,13 +78,15 @@ class Budget:
 
         `first` is where they begin in their request.
         """
-        count, ids, widths = len(rows), rows.lookups(self.signature), rows.widths(self.signature)
+        count, ids, widths = len(rows.index), rows.lookups(self.signature), rows.widths(self.signature)
+        fits = count == 1 or (count <= self.rows and ids <= self.ids)
         if self.alone:
             require_exact_fit(rows, self.signature)
+        if self.alone or (fits and not self._bounds):
             return [Piece(rows, None, count, ids, (), first, widths)]
         loads = [ceiling.loads(rows) for ceiling in self._bounds]
         bounded = tuple([int(load.sum()) for load in loads])
-        if count == 1 or (count <= self.rows and ids <= self.ids and all(map(le, bounded, self.ceilings))):
+        if fits and (count == 1 or all(map(le, bounded, self.ceilings))):
             return [Piece(rows, None, count, ids, bounded, first, widths)]
         return self._split(rows, loads, first)
 

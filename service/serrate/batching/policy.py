@@ -1,9 +1,8 @@
 """Who waits, and who goes in the next batch. Pure logic: no I/O, and no clock of its own."""
 
-from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterable
+from collections import OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from itertools import islice
 from operator import add, gt
 from typing import Generic, TypeVar
 
@@ -31,7 +30,8 @@ class Queue(Generic[Caller]):
     def __init__(self, budget: Budget, capacity: int) -> None:
         self._budget = budget
         self._capacity = capacity
-        self._waiting: OrderedDict[Caller, tuple[deque[Piece], float, int, int]] = OrderedDict()
+        self._waiting: OrderedDict[Caller, tuple[list[Piece], float, int, int]] = OrderedDict()
+        """Each one's pieces (the next is last), deadline, and share of `rows` and `ids`."""
         self.rows = self.ids = 0
         """The work ahead of a newcomer. Of a split request only the first few pieces count, since others pass it."""
         self._suspects: set[Caller] = set()  # their next piece runs by itself
@@ -45,10 +45,10 @@ class Queue(Generic[Caller]):
         budget = self._budget
         return bool(self._waiting) and (budget.alone or self.rows >= budget.rows or self.ids >= budget.ids)
 
-    def add(self, caller: Caller, pieces: Iterable[Piece], deadline: float) -> None:
+    def add(self, caller: Caller, pieces: list[Piece], deadline: float) -> None:
         if len(self._waiting) >= self._capacity:
             raise Overloaded(f"the queue is full, with {self._capacity} requests waiting; try again shortly")
-        self._enter(caller, deque(pieces), deadline)
+        self._enter(caller, pieces[::-1], deadline)
 
     def withdraw(self, caller: Caller) -> None:
         """Forget whatever `caller` still has waiting."""
@@ -57,7 +57,7 @@ class Queue(Generic[Caller]):
 
     def retry_alone(self, caller: Caller, pieces: list[Piece], deadline: float) -> None:
         """Put a caller's part of a failed batch back at the front. Its first piece runs by itself."""
-        self._enter(caller, deque([*pieces, *self._leave(caller)]), deadline)
+        self._enter(caller, self._leave(caller) + pieces[::-1], deadline)
         self._waiting.move_to_end(caller, last=False)
         self._suspects.add(caller)
 
@@ -73,7 +73,7 @@ class Queue(Generic[Caller]):
             if deadline <= now:
                 turn.expired.append(caller)
                 continue
-            piece, alone = pieces[0], budget.alone or caller in self._suspects
+            piece, alone = pieces[-1], budget.alone or caller in self._suspects
             if piece.widths and turn.pieces and piece.widths != turn.pieces[0].widths:
                 continue
             rows, ids = turn.rows + piece.rows, turn.ids + piece.ids
@@ -83,7 +83,7 @@ class Queue(Generic[Caller]):
             if turn.pieces and (alone or full):
                 break
             turn.callers.append(caller)
-            turn.pieces.append(pieces.popleft())
+            turn.pieces.append(pieces.pop())
             turn.rows, turn.ids = rows, ids
             if alone:
                 self._suspects.discard(caller)
@@ -91,19 +91,20 @@ class Queue(Generic[Caller]):
         for caller in turn.expired:
             self.withdraw(caller)
         for caller in turn.callers:
-            deadline = waiting[caller][1]
-            if pieces := self._leave(caller):
+            pieces, deadline, rows, ids = waiting.pop(caller)
+            self.rows, self.ids = self.rows - rows, self.ids - ids
+            if pieces:
                 self._enter(caller, pieces, deadline)
         return turn
 
-    def _enter(self, caller: Caller, pieces: deque[Piece], deadline: float) -> None:
+    def _enter(self, caller: Caller, pieces: list[Piece], deadline: float) -> None:
         rows = ids = 0
-        for piece in islice(pieces, PIECES_AHEAD):
+        for piece in pieces[-PIECES_AHEAD:]:
             rows, ids = rows + piece.rows, ids + piece.ids
         self._waiting[caller] = pieces, deadline, rows, ids
         self.rows, self.ids = self.rows + rows, self.ids + ids
 
-    def _leave(self, caller: Caller) -> deque[Piece]:
-        pieces, _, rows, ids = self._waiting.pop(caller, None) or (deque(), 0, 0, 0)
+    def _leave(self, caller: Caller) -> list[Piece]:
+        pieces, _, rows, ids = self._waiting.pop(caller, None) or ([], 0, 0, 0)
         self.rows, self.ids = self.rows - rows, self.ids - ids
         return pieces

@@ -5,7 +5,9 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
+
+from msgspec import Struct
 
 from serrate.batching.collate import Flag, concatenate
 from serrate.batching.cost import CostModel, Costs
@@ -28,7 +30,7 @@ INLINE_CELLS = 50_000
 MOST_SLOWDOWN = 8.0
 
 
-class Scored(NamedTuple):
+class Scored(Struct, gc=False):
     """A request's scores, and its seconds in each stage. A batch's time counts in full for each request in it."""
 
     scores: Scores

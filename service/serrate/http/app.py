@@ -14,7 +14,7 @@ from serrate import __version__
 from serrate.errors import MethodNotAllowed, NotReady, RequestError, RouteNotFound
 from serrate.http.open_inference import PREFIX, add_open_inference
 from serrate.http.openapi import OPEN_ROUTES, complete
-from serrate.http.replies import error_reply
+from serrate.http.replies import error_reply, to_pairs
 from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.description import describe
@@ -112,7 +112,7 @@ def _add_errors(api: FastAPI) -> None:
     async def refuse(request: Request, error: RequestError) -> Response:
         accept = None if request.scope["path"].startswith(PREFIX) else dict(request.headers.raw).get(b"accept")
         status, headers, body = error_reply(error, accept)
-        return Response(body, status, {name.decode(): value.decode() for name, value in headers})
+        return Response(body, status, {name.decode(): value.decode() for name, value in to_pairs(headers)})
 
     @api.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:

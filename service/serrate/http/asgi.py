@@ -6,7 +6,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serrate.errors import CallerLeft
 from serrate.http.predict import route_of
-from serrate.http.replies import Reply
+from serrate.http.replies import Reply, to_pairs
 from serrate.serving.call import Gateway
 
 
@@ -38,5 +38,5 @@ class PredictRoutes:
             reply = await replies.get()
         finally:
             call.fail(CallerLeft("the caller left"))
-        await send({"type": "http.response.start", "status": reply.status, "headers": reply.headers})
+        await send({"type": "http.response.start", "status": reply.status, "headers": to_pairs(reply.headers)})
         await send({"type": "http.response.body", "body": reply.body})

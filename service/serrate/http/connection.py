@@ -19,7 +19,7 @@ from uvicorn.server import ServerState
 
 from serrate.errors import CallerLeft, MalformedBody, Overloaded, RequestError, TooLarge, UploadTimeout
 from serrate.http.backoff import Backoff
-from serrate.http.exchange import Exchange, head_of, path_of
+from serrate.http.exchange import Exchange, answer_of, path_of
 from serrate.http.predict import Route, declared_size, route_of
 from serrate.http.replies import Headers, error_reply
 from serrate.serving.call import Gateway
@@ -230,8 +230,7 @@ class Connection(asyncio.Protocol):
         self._advance()
 
     def _write(self, status: int, headers: Headers, body: bytes, keep_alive: bool) -> None:
-        answer = head_of(status, self._site.state.default_headers + headers, keep_alive) + body
-        self._transport.write(answer[self._sent_early :])
+        self._transport.write(answer_of(status, headers, body, keep_alive)[self._sent_early :])
         self._heard, self._sent_early = monotonic(), 0
 
     def _decline_upgrade(self, rest: bytes) -> None:
@@ -255,7 +254,7 @@ class Connection(asyncio.Protocol):
             return
         if not (self._arriving and self._arriving.answered):
             status, headers, body = error_reply(error, None)
-            self._write(status, [*headers, (b"content-length", b"%d" % len(body))], body, keep_alive=False)
+            self._write(status, b"%bcontent-length: %d\r\n" % (headers, len(body)), body, keep_alive=False)
         self._close()
 
     def _close(self) -> None:

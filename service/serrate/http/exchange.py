@@ -1,6 +1,9 @@
 """One HTTP request, as its connection holds it until it has been answered."""
 
+from email.utils import formatdate
+from functools import lru_cache
 from http import HTTPStatus
+from time import time
 from typing import Any
 from urllib.parse import unquote
 
@@ -8,21 +11,19 @@ from httptools import HttpRequestParser, parse_url
 from starlette.types import ASGIApp, Message
 
 from serrate.http.predict import HttpCall
-from serrate.http.replies import Headers, Reply
+from serrate.http.replies import Headers, Reply, from_pairs
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 
 
 class Exchange:
-    # Most exchanges leave these as they are, so the class holds them.
-    started = complete = submitted = answered = invited = False
-    call: HttpCall[Any] | None = None
-
     def __init__(self, parser: HttpRequestParser, url: bytes, headers: dict[bytes, bytes]) -> None:
         """The parser has just read the head."""
         self.method, self.url, self.headers = parser.get_method(), url, headers
         self.keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
         self.chunks: list[bytes] = []
+        self.started = self.complete = self.submitted = self.answered = self.invited = False
+        self.call: HttpCall[Any] | None = None
 
     @property
     def awaits_invitation(self) -> bool:
@@ -50,7 +51,8 @@ class Exchange:
             "headers": list(self.headers.items()),
         }
         await app(scope, receive, send)
-        return Reply(messages[0]["status"], messages[0]["headers"], b"".join(m.get("body", b"") for m in messages))
+        body = b"".join(message.get("body", b"") for message in messages)
+        return Reply(messages[0]["status"], from_pairs(messages[0]["headers"]), body)
 
 
 def path_of(url: bytes) -> str:
@@ -58,6 +60,11 @@ def path_of(url: bytes) -> str:
     return unquote((parse_url(url).path or b"/").decode("latin-1"))
 
 
-def head_of(status: int, headers: Headers, keep_alive: bool) -> bytes:
-    lines = b"\r\n".join(map(b": ".join, headers))
-    return b"%b%b\r\n%b\r\n" % (_STATUS_LINES[status], lines, b"" if keep_alive else b"connection: close\r\n")
+def answer_of(status: int, headers: Headers, body: bytes, keep_alive: bool) -> bytes:
+    last = b"\r\n" if keep_alive else b"connection: close\r\n\r\n"
+    return b"".join((_STATUS_LINES[status], _date(time() // 1), headers, last, body))
+
+
+@lru_cache(maxsize=1)
+def _date(second: float) -> Headers:
+    return b"date: %b\r\n" % formatdate(second, usegmt=True).encode()

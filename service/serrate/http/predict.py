@@ -48,18 +48,16 @@ class HttpCall(Call[R, Encoded]):
 
     def answer(self, encoded: Encoded, stages: Stages) -> None:
         headers, body = encoded
-        headers.append(server_timing(stages))
-        self._send(200, headers, body)
+        self._send(200, headers + server_timing(stages), body)
 
     def refuse(self, error: RequestError) -> None:
         status, headers, body = error_reply(self._explained(error), self.headers.get(b"accept"))
-        self._send(status, [*headers, (b"allow", b"POST")] if status == 405 else headers, body)
+        self._send(status, headers + b"allow: POST\r\n" if status == 405 else headers, body)
 
     def _send(self, status: int, headers: Headers, body: bytes) -> None:
-        headers.append((b"content-length", b"%d" % len(body)))
         if self.request_id:
-            headers.append((b"x-request-id", self.request_id))
-        self._respond(status, headers, body)
+            headers += b"x-request-id: %b\r\n" % self.request_id
+        self._respond(status, b"%bcontent-length: %d\r\n" % (headers, len(body)), body)
 
     def _explained(self, error: RequestError) -> RequestError:
         """A body that is cut short is most often the fault of its header."""
@@ -83,7 +81,7 @@ class PredictCall(HttpCall[Request]):
 
     def encode(self, model: Model, scores: Scores, request: Request) -> Encoded:
         encoding = response_encoding(self.headers.get(b"accept"), self._encoding)
-        return [CONTENT_TYPE[encoding]], encode_scores(model.name, model.version, scores, request, encoding)
+        return CONTENT_TYPE[encoding], encode_scores(model.name, model.version, scores, request, encoding)
 
 
 class InferCall(HttpCall[InferRequest]):
@@ -94,8 +92,8 @@ class InferCall(HttpCall[InferRequest]):
     def encode(self, model: Model, scores: Scores, request: InferRequest) -> Encoded:
         body, json_size = encode_response(model.tensors, model.name, model.version, scores, request)
         if json_size is None:
-            return [CONTENT_TYPE[Encoding.JSON]], body
-        return [(b"content-type", BINARY.encode()), (JSON_SIZE, b"%d" % json_size)], body
+            return CONTENT_TYPE[Encoding.JSON], body
+        return b"content-type: %b\r\n%b: %d\r\n" % (BINARY.encode(), JSON_SIZE, json_size), body
 
     def refuse(self, error: RequestError) -> None:
         self.headers.pop(b"accept", None)  # this protocol's errors are always JSON

@@ -22,6 +22,7 @@ from serrate.errors import DeadlineExceeded, InternalError, Overloaded, RequestE
 from serrate.rows import Scores
 from serrate.serving.admission import UNCOUNTED_BYTES, Admission, Claim
 from serrate.serving.catalogue import Catalogue
+from serrate.serving.deadlines import Deadlines
 from serrate.serving.keys import Keys
 from serrate.serving.model import Model
 from serrate.telemetry.metrics import Stages
@@ -38,6 +39,7 @@ INLINE_BODY_BYTES = 128 * 1024
 INLINE_GZIP_BYTES = 2048  # gzip grows a thousandfold at most
 INLINE_SCORES = 20_000
 
+ENDLESS_SECONDS = 1e9
 REQUEST_ID_BYTES = 200
 _UNPRINTABLE = re.compile(rb"[^ -~]")
 
@@ -48,6 +50,7 @@ class Gateway:
     def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
         self.catalogue, self.settings = catalogue, settings
         self.keys, self.admission = Keys(settings.api_key), Admission(settings)
+        self.deadlines = Deadlines()
         catalogue.watchers.append(self._count_models)
         self._count_models()
 
@@ -61,19 +64,15 @@ class Call(ABC, Generic[R, A]):
     The call ends in exactly one `answer` or `refuse`, perhaps from within one of those. After that, they do nothing.
     """
 
-    # Most calls leave these as they are, so the class holds them.
-    ended = False
-    request_id: bytes | None = None
-    """Safe to echo. A call that is logged gets one if it had none."""
-    _model: Model | None = None
-    _claim: Claim | None = None
-    _deadline = math.inf
-    _timer: asyncio.TimerHandle | None = None
-    _waiting_for: Ticket | None = None
-
     def __init__(self, gateway: Gateway, headers: dict[bytes, bytes]) -> None:
         """The names of `headers` are in lower case."""
         self._gateway, self.headers, self._arrived = gateway, headers, perf_counter()
+        self.ended, self._deadline = False, math.inf
+        self._model: Model | None = None
+        self._claim: Claim | None = None
+        self._waiting_for: Ticket | None = None
+        self.request_id: bytes | None = None
+        """Safe to echo. A call that is logged gets one if it had none."""
         if b"x-request-id" in headers:
             self.request_id = _UNPRINTABLE.sub(b"?", headers[b"x-request-id"][:REQUEST_ID_BYTES]).strip()
 
@@ -108,9 +107,9 @@ class Call(ABC, Generic[R, A]):
             model.users += 1
             timeout = self.timeout()
             self._claim = gateway.admission.admit(model, size, timeout, now)
-            if timeout != math.inf:
+            if timeout < ENDLESS_SECONDS:
                 self._deadline = now + timeout
-                self._timer = asyncio.get_running_loop().call_later(timeout, self._run_out_of_time)
+                gateway.deadlines.add(self._deadline, self._run_out_of_time)
         except Exception as error:
             self.fail(error)
 
@@ -216,9 +215,8 @@ class Call(ABC, Generic[R, A]):
         if self._claim:
             gateway.admission.release(self._claim)
             self._claim = None
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
+        if self._deadline != math.inf:
+            gateway.deadlines.discard(self._deadline, self._run_out_of_time)
         if gateway.settings.access_log or status == 500:
             self.request_id = self.request_id or secrets.token_hex(8).encode()
             fields = {"request_id": self.request_id.decode(), "status": status, "code": code}

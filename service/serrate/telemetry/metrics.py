@@ -167,7 +167,9 @@ class ModelMetrics(RequestMetrics):
             yield "serrate_stage_duration_seconds", (stage,), numbers
         for feature_and_rule, count in self._rule_uses.items():
             yield "serrate_feature_rules_total", feature_and_rule, [count]
-        for counted, numbers in zip(("requests", "rows", "ids"), self._sizes.numbers() + self._ids.numbers(), strict=True):
+        for counted, numbers in zip(
+            ("requests", "rows", "ids"), self._sizes.numbers() + self._ids.numbers(), strict=True
+        ):
             yield f"serrate_batch_{counted}", (), numbers
         yield "serrate_padding_rows_total", (), [self._padding]
         yield "serrate_engine_busy_seconds_total", (), [self._busy]
