@@ -17,10 +17,10 @@ from serrate.http.server import listen, url_of
 from serrate.processes.layout import count_gpus, lay_out
 from serrate.processes.supervisor import Supervisor
 from serrate.ray.cluster import LOCAL, connect, require_ray
-from serrate.serving.keys import read_keys
 from serrate.serving.model import ModelInfo
 from serrate.serving.repository import scan
 from serrate.telemetry.logs import configure_logs, printable
+from serrate.telemetry.tracing import check_tracing
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def serve_until_stopped(source: Path, settings: Settings) -> None:
     _require_models(source)
     configure_logs(settings.log_format, "supervisor")
     raise_open_file_limit()
-    settings = replace(settings, api_key=read_keys(settings), api_keys_file=None)  # so that every process has the same
+    check_tracing()
     if address := settings.ray or (LOCAL if settings.shards else None):
         _serve_on_ray(source, replace(settings, ray=address), address)
     else:

@@ -27,7 +27,8 @@ def summary(infos: Sequence[ModelInfo], url: str, seconds: float, roles: Sequenc
             *(f"  {label:8} {text}" for label, text in _facts(info)),
         ]
     lines.append(f"More at {url}/docs  {url}/models  {url}/metrics")
-    return "\n".join([*map(printable, lines), "Try it:", f"  {_curl(infos[0], url, bool(settings.api_key))}"])
+    keyed = bool(settings.api_key or settings.api_keys_file)
+    return "\n".join([*map(printable, lines), "Try it:", f"  {_curl(infos[0], url, keyed)}"])
 
 
 def _facts(info: ModelInfo) -> list[tuple[str, str]]:

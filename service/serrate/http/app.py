@@ -39,7 +39,7 @@ def create_app(gateway: Gateway, metrics: Metrics) -> ASGIApp:
     _add_operations(api, catalogue, metrics)
     add_open_inference(api, catalogue)
     _add_errors(api)
-    _add_docs(api, catalogue, bool(gateway.settings.api_key))
+    _add_docs(api, catalogue, bool(gateway.keys))
 
     async def with_head(scope: Scope, receive: Receive, send: Send) -> None:
         """HEAD is GET, and whoever writes the answer leaves its body out."""

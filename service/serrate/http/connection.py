@@ -315,3 +315,31 @@ class Connection(asyncio.Protocol):
             self._end_with(UploadTimeout(f"the request stalled or came too slowly for {stall:g} seconds"))
         elif quiet > KEEP_ALIVE_SECONDS:
             transport.close()
+
+
+class SpareConnection(Connection):
+    """One that a process takes when it is short of file descriptors. It gets one answer, and no scores."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site, keep_alive=False)
+        self._lost = asyncio.Event()
+
+    @property
+    def being_answered(self) -> bool:
+        return self._task is not None
+
+    async def until_lost(self) -> None:
+        """Cancelling this closes it."""
+        try:
+            await self._lost.wait()
+        finally:
+            self._transport.abort()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        self._lost.set()
+
+    def _start(self, exchange: Exchange) -> None:
+        super()._start(exchange)
+        if exchange.call:
+            exchange.call.fail(Overloaded("the server has too many connections open; try again shortly"))

@@ -2,19 +2,22 @@
 
 import asyncio
 import socket
-import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from time import monotonic
 
 import uvicorn
 
-from serrate.config import Settings
 from serrate.errors import ConfigError
 from serrate.http.app import Metrics, create_app
-from serrate.http.connection import Connection, Site
+from serrate.http.connection import Connection, Site, SpareConnection
+from serrate.http.descriptors import Descriptors
 from serrate.serving.call import Gateway
+from serrate.serving.credentials import tls_context
 
 BACKLOG = 4096
+NO_ROOM_SECONDS = 0.005
+SPARE_SECONDS = 0.1  # after this, a spare connection gives way to one that is waiting
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -49,10 +52,27 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._site = Site(gateway, app, self.server_state)
         self._catalogue, self._stall_seconds, self._keep_alive = catalogue, settings.stall_seconds, keep_alive
-        self._tls, self._drain_seconds = _tls_context(settings), settings.drain_seconds
+        self._drain_seconds, self._descriptors = settings.drain_seconds, Descriptors()
+        self._spares: dict[asyncio.Task[None], tuple[SpareConnection, float]] = {}  # each with when it came
+
+    def make_room(self) -> bool:
+        """Call it before accepting each connection. If it says no, ask again in `NO_ROOM_SECONDS`."""
+        if self._descriptors.has_room(can_free_one=bool(self._spares)):
+            return True
+        for task, (spare, since) in self._spares.items():
+            if monotonic() - since > SPARE_SECONDS and not spare.being_answered:
+                task.cancel()
+        return False
 
     def take(self, connection: socket.socket) -> None:
-        task = asyncio.create_task(self._take(connection))
+        if self._descriptors.scarce:
+            spare = SpareConnection(self._site)
+            task = asyncio.create_task(self._take(connection, spare))
+            self._spares[task] = spare, monotonic()
+            task.add_done_callback(self._spares.pop)
+        else:
+            keep_alive = self._keep_alive and not self.should_exit
+            task = asyncio.create_task(self._take(connection, Connection(self._site, keep_alive)))
         self.server_state.tasks.add(task)
         task.add_done_callback(self.server_state.tasks.discard)
 
@@ -78,28 +98,16 @@ class Server(uvicorn.Server):
         """Signals are for the process to handle, not for uvicorn."""
         yield
 
-    async def _take(self, connection: socket.socket) -> None:
-        keep_alive = self._keep_alive and not self.should_exit
-        protocol = Connection(self._site, keep_alive)
-        handshake = self._stall_seconds if self._tls else None
+    async def _take(self, connection: socket.socket, protocol: Connection) -> None:
+        certificate = self._site.gateway.certificate
         with suppress(OSError):  # the caller left, or failed the handshake
-            loop = asyncio.get_running_loop()
-            await loop.connect_accepted_socket(
-                lambda: protocol, connection, ssl=self._tls, ssl_handshake_timeout=handshake
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: protocol,
+                connection,
+                ssl=tls_context(certificate) if certificate else None,
+                ssl_handshake_timeout=self._stall_seconds if certificate else None,
             )
             if self.should_exit:
                 protocol.shutdown()
-
-
-def _tls_context(settings: Settings) -> ssl.SSLContext | None:
-    if settings.tls_cert is None:
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")  # never prompt for one
-    except OSError as error:
-        files = " and ".join(str(file) for file in (settings.tls_cert, settings.tls_key) if file)
-        raise ConfigError(
-            f"can't use {files} for TLS ({error}); give a PEM certificate and its unencrypted key"
-        ) from None
-    return context
+            if isinstance(protocol, SpareConnection):
+                await protocol.until_lost()

@@ -14,6 +14,7 @@ from serrate.processes.channel import Channel
 from serrate.processes.layout import ProcessSpec
 from serrate.processes.messages import Poll, Start, Status, Stop
 from serrate.processes.restarts import Restarts
+from serrate.serving.credentials import CredentialFiles
 from serrate.telemetry.metrics import Snapshot, add_up, counters_of
 
 log = logging.getLogger(__name__)
@@ -22,8 +23,10 @@ SUSPECT_AFTER_SECONDS = 5.0
 
 
 class Child:
-    def __init__(self, spec: ProcessSpec, source: Path, on_message: Callable[["Child", Any], None]) -> None:
-        self.spec, self._source, self._on_message = spec, source, on_message
+    def __init__(
+        self, spec: ProcessSpec, source: Path, files: CredentialFiles, on_message: Callable[["Child", Any], None]
+    ) -> None:
+        self.spec, self._source, self._files, self._on_message = spec, source, files, on_message
         self.restarts = Restarts()
         self.process: asyncio.subprocess.Process | None = None
         self.status = Status(0, "the model is still loading", {})
@@ -111,7 +114,8 @@ class Child:
             await channel.open(messages)
             # Nothing is awaited from here to `on_start`, so `Start` comes first, and no pair is linked twice.
             self._sockets, self._channel = sockets, channel
-            self.send(Start(self.spec.name, self.spec.role, self._source, self.spec.settings, self._has_served))
+            spec = self.spec
+            self.send(Start(spec.name, spec.role, self._source, spec.settings, self._files.current, self._has_served))
             if self._stopping.is_set():
                 self.stop()
             on_start(self)

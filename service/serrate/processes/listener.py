@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
-from serrate.http.server import BACKLOG
+from serrate.http.server import BACKLOG, NO_ROOM_SECONDS
+from serrate.telemetry.logs import SELDOM
 
 log = logging.getLogger(__name__)
 
 
 class Listener:
-    def __init__(self, port: socket.socket) -> None:
+    def __init__(self, port: socket.socket, make_room: Callable[[], bool]) -> None:
+        self._make_room = make_room
         self._socket, self._readable, self._closing = port, asyncio.Event(), False
 
     async def arrivals(self) -> AsyncIterator[socket.socket]:
@@ -26,11 +28,13 @@ class Listener:
                 self._readable.clear()
             try:
                 for _ in range(BACKLOG):
+                    while not self._make_room() and not self._closing:
+                        await asyncio.sleep(NO_ROOM_SECONDS)
                     yield self._socket.accept()[0]
             except BlockingIOError:
                 pass
             except OSError as error:
-                log.error("can't accept a connection: %s", error.strerror)
+                log.error("can't accept a connection: %s", error.strerror, extra=SELDOM)
                 await asyncio.sleep(0.1)
         self._socket.close()
 

@@ -14,17 +14,19 @@ from typing import Any, NoReturn
 import uvloop
 
 from serrate.errors import SerrateError
-from serrate.http.server import Server
+from serrate.http.server import NO_ROOM_SECONDS, Server
 from serrate.processes.channel import Channel
 from serrate.processes.link import EngineEnd, FrontEnd
 from serrate.processes.messages import CALLER, CannotStart, Health, Poll, Scrape, Serving, Start, Status, Stop
 from serrate.serving.archive import gpu_snapshot
 from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
+from serrate.serving.credentials import Credentials
 from serrate.serving.recording import Recording
 from serrate.serving.tasks import Tasks
 from serrate.serving.watcher import Watcher
 from serrate.telemetry.logs import configure_logs
+from serrate.telemetry.tracing import start_tracing
 
 log = logging.getLogger("serrate.processes.main")
 
@@ -49,6 +51,8 @@ class Process:
             self._server.drain()
             self._report(0)  # so that it is dealt no more connections
             await self._serving
+            if self._gateway.tracer:
+                await asyncio.to_thread(self._gateway.tracer.close)
         if self._recording:
             await self._recording.finish()
         self._report(0)
@@ -61,7 +65,9 @@ class Process:
         self._catalogue.default = settings.default_model
         self._catalogue.watchers.append(self._on_change)
         if start.role != "engine":
-            self._server = Server(Gateway(self._catalogue, settings), self._metrics)
+            self._gateway = Gateway(self._catalogue, settings, start.credentials)
+            self._gateway.tracer = start_tracing()
+            self._server = Server(self._gateway, self._metrics)
             self._serving = asyncio.create_task(self._server.run_until_drained())
             if settings.profile_dir or settings.feature_metrics:
                 self._recording = Recording(self._catalogue, settings)
@@ -97,6 +103,8 @@ class Process:
                 self._catalogue.leaving, self._catalogue.not_live = not_ready, not_live
             case Scrape(number, text) if not (waiting := self._scrapes.pop(number)).done():
                 waiting.set_result(text)
+            case Credentials():
+                self._gateway.keys, self._gateway.certificate = message
             case Stop():
                 self._stop.set()
 
@@ -117,10 +125,16 @@ class Process:
     def _take_sockets(self) -> None:
         """All that are waiting: on a busy loop, one for each turn would keep a burst of callers out for long."""
         with suppress(BlockingIOError):
-            while (received := socket.recv_fds(self._sockets, 1, 1))[0]:
-                for descriptor in received[1]:
+            while not self._server or self._server.make_room():  # without room, the kernel would drop the socket
+                kind, descriptors, _, _ = socket.recv_fds(self._sockets, 1, 1)
+                if not kind:
+                    return
+                for descriptor in descriptors:
                     os.set_inheritable(descriptor, False)
-                    self._take_socket(received[0], socket.socket(fileno=descriptor))
+                    self._take_socket(kind, socket.socket(fileno=descriptor))
+            loop = asyncio.get_running_loop()
+            loop.remove_reader(self._sockets)
+            loop.call_later(NO_ROOM_SECONDS, loop.add_reader, self._sockets, self._take_sockets)
 
     def _take_socket(self, kind: bytes, taken: socket.socket) -> None:
         if kind == CALLER and self._server:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from serrate.config import Settings
 from serrate.serving.catalogue import Problem
+from serrate.serving.credentials import Credentials
 from serrate.serving.model import ModelInfo
 from serrate.telemetry.metrics import Snapshot
 
@@ -22,6 +23,8 @@ class Start:
     role: Role
     source: Path
     settings: Settings
+    credentials: Credentials
+    """Whenever they change, they are sent again as a message of their own."""
     has_served: bool
     """An earlier process of this name was ready, so one that can load nothing has failed."""
 

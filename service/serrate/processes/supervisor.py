@@ -23,6 +23,7 @@ from serrate.processes.listener import Listener
 from serrate.processes.messages import CALLER, LINK, CannotStart, Health, Poll, Scrape, Serving, Status
 from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
+from serrate.serving.credentials import CredentialFiles
 from serrate.serving.model import ModelInfo
 from serrate.serving.recording import require_writable
 from serrate.serving.tasks import Tasks
@@ -43,11 +44,13 @@ class Supervisor:
         if settings.profile_dir:
             require_writable(settings.profile_dir)
         self._settings, self._on_ready = settings, on_ready
-        self._children = [Child(spec, source, self._hear) for spec in specs]
+        self._files = CredentialFiles(settings)
+        self._children = [Child(spec, source, self._files, self._hear) for spec in specs]
         self._fronts = [child for child in self._children if child.spec.role != "engine"]
         self._engines = [child for child in self._children if child.spec.role == "engine"]
         self._catalogue = Catalogue()  # stays empty
-        self._server = Server(Gateway(self._catalogue, settings), self._metrics, keep_alive=False)
+        self._gateway = Gateway(self._catalogue, settings, self._files.current)
+        self._server = Server(self._gateway, self._metrics, keep_alive=False)
         self._tasks, self._polls, self._turns = Tasks(), itertools.count(1), itertools.count()
         self._stopping, self._hurry, self._news = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._health = Health()
@@ -61,9 +64,11 @@ class Supervisor:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         on_listening()
         running = {child: asyncio.create_task(child.keep_running(self._link)) for child in self._children}
-        serving, listener = asyncio.create_task(self._server.run_until_drained()), Listener(port)
+        serving = asyncio.create_task(self._server.run_until_drained())
+        listener = Listener(port, self._server.make_room)
         dealing = asyncio.create_task(self._deal(listener))
         self._tasks.start(self._watch())
+        self._tasks.start(self._follow_credentials())
         await self._stopping.wait()
 
         self._tell_health()
@@ -147,6 +152,14 @@ class Supervisor:
                 child.poll(seconds)
             self._tell_health()
             await asyncio.sleep(seconds)
+
+    async def _follow_credentials(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            if await asyncio.to_thread(self._files.refresh):
+                self._gateway.keys, self._gateway.certificate = credentials = self._files.current
+                for child in self._fronts:
+                    child.send(credentials)
 
     def _tell_health(self) -> None:
         groups = filter(None, (self._engines, self._fronts))

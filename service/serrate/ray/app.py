@@ -11,7 +11,7 @@ from ray import serve
 from serrate.config import Settings, flag_of, key_of
 from serrate.errors import ConfigError
 from serrate.ray.replica import Replica
-from serrate.serving.keys import read_keys
+from serrate.serving.credentials import read_credentials
 
 REQUESTS_FOR_EACH_REPLICA = 32  # Serve's default of 2 would add a replica where a fuller batch would do
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
@@ -44,7 +44,8 @@ def build(args: dict[str, Any]) -> serve.Application:
 def application(source: Path, settings: Settings) -> serve.Application:
     """Every node must find the model at `source`."""
     require_supported(settings)
-    settings = replace(settings, api_key=read_keys(settings), api_keys_file=None, threads=settings.threads or 1)
+    credentials = read_credentials(settings)  # here, since other nodes may lack the file
+    settings = replace(settings, threads=settings.threads or 1)
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="serrate",
@@ -62,7 +63,7 @@ def application(source: Path, settings: Settings) -> serve.Application:
         max_constructor_retry_count=1,  # for the first replica only: a bad archive would be loaded twenty times
         logging_config=QUIET,
     )
-    bound: serve.Application = deployment.bind(source.absolute(), settings)
+    bound: serve.Application = deployment.bind(source.absolute(), settings, credentials)
     return bound
 
 

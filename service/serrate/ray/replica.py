@@ -22,15 +22,17 @@ from serrate.ray.cluster import keep_replica_on_loopback
 from serrate.serving.archive import gpu_snapshot
 from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
+from serrate.serving.credentials import Credentials
 from serrate.serving.model import ModelInfo
 from serrate.serving.watcher import Watcher
 from serrate.telemetry.logs import configure_logs
 from serrate.telemetry.prometheus import exposition
+from serrate.telemetry.tracing import start_tracing
 from serrate.telemetry.usage import usage_of
 
 
 class Replica:
-    async def __init__(self, source: Path, settings: Settings) -> None:  # type: ignore[misc]
+    async def __init__(self, source: Path, settings: Settings, credentials: Credentials) -> None:  # type: ignore[misc]
         """Serve awaits this, and sends no request until the models are warm."""
         self._id = serve.get_replica_context().replica_id.unique_id
         configure_logs(settings.log_format, f"replica-{self._id}")
@@ -40,13 +42,15 @@ class Replica:
         elif settings.device == "auto":
             settings = replace(settings, device="cpu")
         self._settings, self._catalogue = settings, Catalogue(settings.default_model)
+        self._credentials = credentials
         self._following = asyncio.create_task(Watcher(source, settings, self._catalogue).run(must_serve=True))
         while self._catalogue.unavailable:
             self.check_health()
             await asyncio.sleep(0.05)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        gateway = Gateway(self._catalogue, self._settings)
+        gateway = Gateway(self._catalogue, self._settings, self._credentials)
+        gateway.tracer = start_tracing()
         return _BehindProxy(PredictRoutes(gateway, create_app(gateway, self._metrics)))
 
     def check_health(self) -> None:

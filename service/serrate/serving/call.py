@@ -14,7 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import partial
 from time import perf_counter, thread_time
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from serrate.batching.scheduler import Scored, Ticket
 from serrate.config import Settings
@@ -22,12 +22,16 @@ from serrate.errors import DeadlineExceeded, InternalError, Overloaded, RequestE
 from serrate.rows import Scores
 from serrate.serving.admission import UNCOUNTED_BYTES, Admission, Claim
 from serrate.serving.catalogue import Catalogue
+from serrate.serving.credentials import Credentials, read_credentials
 from serrate.serving.deadlines import Deadlines
-from serrate.serving.keys import Keys
 from serrate.serving.model import Model
 from serrate.telemetry.metrics import Stages
+from serrate.telemetry.tracing import trace_id_in
 from serrate.wire.media import decompress
 from serrate.wire.request import Request
+
+if TYPE_CHECKING:
+    from serrate.telemetry.spans import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +51,10 @@ _UNPRINTABLE = re.compile(rb"[^ -~]")
 class Gateway:
     """What all the calls of one process share, whatever their protocol."""
 
-    def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
-        self.catalogue, self.settings = catalogue, settings
-        self.keys, self.admission = Keys(settings.api_key), Admission(settings)
+    def __init__(self, catalogue: Catalogue, settings: Settings, credentials: Credentials | None = None) -> None:
+        self.catalogue, self.settings, self.admission = catalogue, settings, Admission(settings)
+        self.keys, self.certificate = credentials or read_credentials(settings)
+        self.tracer: Tracer | None = None
         self.deadlines = Deadlines()
         catalogue.watchers.append(self._count_models)
         self._count_models()
@@ -72,7 +77,7 @@ class Call(ABC, Generic[R, A]):
         self._claim: Claim | None = None
         self._waiting_for: Ticket | None = None
         self.request_id: bytes | None = None
-        """Safe to echo. A call that is logged gets one if it had none."""
+        """Safe to echo. A call that is logged or traced gets one if it had none."""
         if b"x-request-id" in headers:
             self.request_id = _UNPRINTABLE.sub(b"?", headers[b"x-request-id"][:REQUEST_ID_BYTES]).strip()
 
@@ -102,7 +107,8 @@ class Call(ABC, Generic[R, A]):
         """Check the key, find the model, and admit the request. `size` is its body's, or 0 if that is not known."""
         gateway, now = self._gateway, self._arrived
         try:
-            gateway.keys.require(self.headers)
+            if gateway.keys:
+                self._key_name = gateway.keys.require(self.headers)
             self._model = model = gateway.catalogue.resolve(name, version)
             model.users += 1
             timeout = self.timeout()
@@ -187,7 +193,7 @@ class Call(ABC, Generic[R, A]):
         model.metrics.record_stages(stages)
         if self._request.rule_uses:
             model.metrics.record_rules(self._request.rule_uses)
-        self._end(200, None)
+        self._end(200, None, stages)
         self.answer(encoded, stages)
 
     def _off_loop(self, thread: Executor | None, work: Callable[[], Any], then: Callable[..., None]) -> None:
@@ -206,7 +212,7 @@ class Call(ABC, Generic[R, A]):
     def _run_out_of_time(self) -> None:
         self.fail(DeadlineExceeded(f"no answer within the request's {(self._deadline - self._arrived) * 1e3:g} ms"))
 
-    def _end(self, status: int, code: str | None) -> None:
+    def _end(self, status: int, code: str | None, stages: Stages | None = None) -> None:
         gateway, model, seconds = self._gateway, self._model, perf_counter() - self._arrived
         self.ended, self._model, self._waiting_for = True, None, None
         (model.metrics if model else gateway.catalogue.unrouted).record_request(status, seconds, code)
@@ -217,12 +223,22 @@ class Call(ABC, Generic[R, A]):
             self._claim = None
         if self._deadline != math.inf:
             gateway.deadlines.discard(self._deadline, self._run_out_of_time)
-        if gateway.settings.access_log or status == 500:
-            self.request_id = self.request_id or secrets.token_hex(8).encode()
-            fields = {"request_id": self.request_id.decode(), "status": status, "code": code}
-            fields |= {"ms": round(seconds * 1e3, 3)} | (
-                {"model": model.name, "version": model.version} if model else {}
-            )
+        if gateway.settings.access_log or gateway.tracer or status == 500:
+            self._log_and_trace(model, status, code, seconds, stages)
+
+    def _log_and_trace(
+        self, model: Model | None, status: int, code: str | None, seconds: float, stages: Stages | None
+    ) -> None:
+        tracer = self._gateway.tracer
+        self.request_id = self.request_id or secrets.token_hex(8).encode()
+        fields = {"request_id": self.request_id.decode(), "status": status, "code": code, "ms": round(seconds * 1e3, 3)}
+        if model:
+            fields |= {"model": model.name, "version": model.version}
+        if self._key_name:
+            fields["key_name"] = self._key_name
+        if trace_id := tracer.record(self.headers, fields, seconds, stages) if tracer else trace_id_in(self.headers):
+            fields["trace_id"] = trace_id
+        if self._gateway.settings.access_log or status == 500:
             log.log(logging.ERROR if status == 500 else logging.INFO, "predict", extra={"fields": fields})
 
 
