@@ -73,6 +73,7 @@ class Call(ABC, Generic[R, A]):
         """The names of `headers` are in lower case."""
         self._gateway, self.headers, self._arrived = gateway, headers, perf_counter()
         self.ended, self._deadline = False, math.inf
+        self._key_name: str | None = None
         self._model: Model | None = None
         self._claim: Claim | None = None
         self._waiting_for: Ticket | None = None
