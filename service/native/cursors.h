@@ -5,13 +5,14 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <string>
 #include <string_view>
 
 namespace serrate {
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "words and packed arrays are copied as they are");
 
-// The body is wrong, or spelled in a way that is left to the readers in Python.
+// The body is wrong, or spelled in a way that is left to the general reader.
 struct Unusual {};
 
 inline void expect(bool holds) {
@@ -45,7 +46,7 @@ protected:
 
 class Json : Bytes {
 public:
-    using Bytes::Bytes;
+    explicit Json(std::string_view body) : Bytes(body.substr(body.substr(0, 3) == "\xef\xbb\xbf" ? 3 : 0)) {}
 
     Next next() {
         const uint8_t byte = token();
@@ -55,7 +56,7 @@ public:
     template <class Item>
     void list(Item item) { items('[', ']', item); }
 
-    // `entry` gets each key, and takes its value.
+    // `entry` gets each key, and takes its value. The key lasts only until it does.
     template <class Entry>
     void map(Entry entry) {
         items('{', '}', [&] {
@@ -66,6 +67,8 @@ public:
     }
 
     void null() { token(), expect(take(4) == "null"); }
+
+    bool at_boolean() { return token() == 't' || token() == 'f'; }
 
     bool boolean() {
         const bool truth = token() == 't';
@@ -109,12 +112,11 @@ public:
         return value;
     }
 
-    // One with an escape is unusual. Its bytes are not checked, since they count only if they equal a name.
+    // It lasts until the next call. Its bytes are not checked, since they count only if they equal a name.
     std::string_view text() {
         expect(skip('"'));
-        const char* at = at_;
-        while (at < end_ && *at != '"' && *at != '\\' && uint8_t(*at) >= ' ') at++;
-        const std::string_view found = take(at - at_);
+        std::string_view found = plain_text();
+        if (peek() == '\\') found = unescape(found);
         expect(take(1) == "\"");
         return found;
     }
@@ -133,6 +135,48 @@ private:
     }
 
     bool skip(char wanted) { return token() == wanted && ++at_; }
+
+    std::string_view plain_text() {
+        const char* at = at_;
+        while (at < end_ && *at != '"' && *at != '\\' && uint8_t(*at) >= ' ') at++;
+        return take(at - at_);
+    }
+
+    [[gnu::noinline]] std::string_view unescape(std::string_view start) {
+        static constexpr std::string_view LETTERS = "\"\\/bfnrt", MEANINGS = "\"\\/\b\f\n\r\t";
+        unescaped_ = start;
+        while (peek() == '\\') {
+            const char letter = take(2)[1];
+            if (letter == 'u') add_utf8(code_point());
+            else expect(LETTERS.find(letter) != LETTERS.npos), unescaped_ += MEANINGS[LETTERS.find(letter)];
+            unescaped_ += plain_text();
+        }
+        return unescaped_;
+    }
+
+    // What follows `\u`: one UTF-16 unit, or a surrogate pair.
+    uint32_t code_point() {
+        const uint32_t high = four_hex_digits();
+        if (high < 0xd800 || high > 0xdfff) return high;
+        expect(high < 0xdc00 && take(2) == "\\u");
+        const uint32_t low = four_hex_digits();
+        expect(low >= 0xdc00 && low <= 0xdfff);
+        return 0x10000 + ((high - 0xd800) << 10) + (low - 0xdc00);
+    }
+
+    uint32_t four_hex_digits() {
+        const char* first = take(4).data();
+        uint32_t value = 0;
+        expect(std::from_chars(first, at_, value, 16).ptr == at_);
+        return value;
+    }
+
+    void add_utf8(uint32_t point) {
+        static constexpr uint8_t LEADS[] = {0, 0xc0, 0xe0, 0xf0};
+        int following = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
+        unescaped_ += char(LEADS[following] | point >> 6 * following);
+        while (following--) unescaped_ += char(0x80 | (point >> 6 * following & 0x3f));
+    }
 
     bool at_exponent() const { return peek() == 'e' || peek() == 'E'; }
 
@@ -180,6 +224,8 @@ private:
         while (skip(','));
         expect(skip(close));
     }
+
+    std::string unescaped_;
 };
 
 class Msgpack : Bytes {
@@ -205,11 +251,9 @@ public:
 
     void null() { expect(big_endian(1) == 0xc0); }
 
-    bool boolean() {
-        const uint8_t tag = big_endian(1);
-        expect(tag == 0xc2 || tag == 0xc3);
-        return tag == 0xc3;
-    }
+    bool at_boolean() const { return peek() == 0xc2 || peek() == 0xc3; }
+
+    bool boolean() { return expect(at_boolean()), big_endian(1) == 0xc3; }
 
     Integer integer() {
         const uint8_t tag = big_endian(1);

@@ -51,17 +51,18 @@ struct PyReader {
     using Dense = std::tuple<std::string, std::vector<size_t>, std::string>;
 
     PyReader(const std::vector<std::pair<std::string, bool>>& sparse, const std::vector<Dense>& dense,
-             std::vector<std::string> outputs, size_t most_rows)
-        : reader(features_of(sparse, dense), sparse.size(), std::move(outputs), most_rows) {
+             std::vector<std::string> outputs, size_t max_rows, size_t max_ids)
+        : reader(features_of(sparse, dense), sparse.size(), std::move(outputs), max_rows, max_ids) {
         for (const auto& feature : dense) is_single.push_back(std::get<2>(feature) == "float32");
     }
 
     static std::vector<Feature> features_of(const std::vector<std::pair<std::string, bool>>& sparse,
                                             const std::vector<Dense>& dense) {
         std::vector<Feature> features;
-        for (const auto& [name, weighted] : sparse) features.push_back({name, weighted, true, {}});
+        for (const auto& [name, weighted] : sparse) features.push_back({name, weighted, Kind::integers, {}});
         for (const auto& [name, shape, dtype] : dense) {
-            features.push_back({name, false, dtype.find("int") != dtype.npos, shape});
+            const Kind number = dtype.find("int") != dtype.npos ? Kind::integers : Kind::floats;
+            features.push_back({name, false, dtype == "bool" ? Kind::booleans : number, shape});
         }
         return features;
     }
@@ -79,16 +80,18 @@ struct PyReader {
         py::tuple dense(parsed.dense.size());
         for (size_t d = 0; d < parsed.dense.size(); d++) {
             Numbers& numbers = parsed.dense[d];
-            const bool integral = reader.features[reader.sparse + d].integral;
+            const bool integral = reader.features[reader.sparse + d].kind != Kind::floats;
             const auto array = is_single[d] ? singles(numbers.floats)
                                : integral   ? array_of(numbers.integers)
                                             : array_of(numbers.floats);
             if (!array) return py::none();
-            dense[d] = *array;
+            dense[d] = numbers.is_unsigned ? array->attr("view")("uint64") : py::object(*array);
         }
+        py::object unsigned_ids = py::none();
+        if (!parsed.unsigned_ids.empty()) unsigned_ids = array_of(parsed.unsigned_ids).attr("view")("bool");
         return py::make_tuple(array_of(parsed.values), weights, array_of(parsed.lengths), array_of(parsed.features),
                               array_of(parsed.index, {parsed.rows, reader.sparse}), dense, parsed.shared,
-                              parsed.outputs, parsed.packed, parsed.unsigned_ids);
+                              parsed.outputs, parsed.packed, unsigned_ids);
     }
 
     Reader reader;
@@ -172,12 +175,13 @@ void add_operation(Steps& steps, std::string_view name, Triple a, Triple b) {
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
-    if (!kernels_run_here()) throw py::import_error("this processor lacks AVX2 or FMA");
-
     py::class_<PyReader>(module, "Reader")
         .def(py::init<std::vector<std::pair<std::string, bool>>, std::vector<PyReader::Dense>, std::vector<std::string>,
-                      size_t>())
+                      size_t, size_t>())
         .def("read", &PyReader::read);
+
+    module.attr("HAS_KERNELS") = kernels_run_here();
+    if (!kernels_run_here()) return;  // all the above is compiled for any processor
 
     py::class_<PyPooling>(module, "Pooling")
         .def(py::init<Array<float>, std::vector<std::pair<size_t, size_t>>, bool>())

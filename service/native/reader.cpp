@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "cursors.h"
 
@@ -12,23 +13,75 @@ constexpr int64_t NO_BAG = -1;
 
 // The fields of a packed array.
 struct Packed {
-    std::optional<std::string_view> dtype, data;
+    bool has_dtype = false, has_data = false, has_shape = false;
+    std::string dtype;
+    std::string_view data;
     std::optional<std::vector<size_t>> shape;
+};
+
+struct Float16 {
+    uint16_t bits;
+
+    explicit operator double() const {
+        const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+        expect(exponent < 31);  // finite
+        const double size = double(int64_t(exponent ? fraction + 1024 : fraction * 2) << exponent) * 0x1p-25;
+        return bits >> 15 ? -size : size;
+    }
+};
+
+struct Boolean {
+    uint8_t byte;
+
+    explicit operator int64_t() const { return byte != 0; }
 };
 
 // `push_back` of a temporary goes through a call that is not inlined.
 inline void push(std::vector<int64_t>& into, const int64_t value) { into.push_back(value); }
 
+// Returns how many numbers there were, which is at most `limit`.
 template <class Sent, class Held>
-void append(std::string_view data, std::vector<Held>& into) {
-    expect(data.size() % sizeof(Sent) == 0);
+size_t append(std::string_view data, std::vector<Held>& into, size_t limit) {
     const size_t first = into.size(), count = data.size() / sizeof(Sent);
+    expect(data.size() % sizeof(Sent) == 0 && count <= limit);
     into.resize(first + count);
     for (size_t i = 0; i < count; i++) {
         Sent value;
         std::memcpy(&value, data.data() + i * sizeof value, sizeof value);
         into[first + i] = Held(value);
+        if constexpr (std::is_integral_v<Sent> && std::is_floating_point_v<Held>) {
+            expect(std::abs(into[first + i]) < 0x1p53);  // or it would be rounded twice on its way to a float32
+        }
     }
+    return count;
+}
+
+// As `append`. Floats are not taken as integers.
+template <class Held>
+size_t unpack(const Packed& packed, std::vector<Held>& into, size_t limit) {
+    expect(packed.has_data);
+    const std::string_view dtype = packed.dtype, data = packed.data;
+    if constexpr (std::is_floating_point_v<Held>) {
+        if (dtype == "float32") return append<float>(data, into, limit);
+        if (dtype == "float64") return append<double>(data, into, limit);
+        if (dtype == "float16") return append<Float16>(data, into, limit);
+    }
+    if (dtype == "int64") return append<int64_t>(data, into, limit);
+    if (dtype == "int32") return append<int32_t>(data, into, limit);
+    if (dtype == "int16") return append<int16_t>(data, into, limit);
+    if (dtype == "int8") return append<int8_t>(data, into, limit);
+    if (dtype == "uint64") return append<uint64_t>(data, into, limit);
+    if (dtype == "uint32") return append<uint32_t>(data, into, limit);
+    if (dtype == "uint16") return append<uint16_t>(data, into, limit);
+    expect(dtype == "uint8");
+    return append<uint8_t>(data, into, limit);
+}
+
+// An array of one dimension.
+template <class Held>
+void unpack_run(const Packed& packed, std::vector<Held>& into, size_t limit) {
+    const size_t size = unpack(packed, into, limit);
+    expect(!packed.shape || packed.shape == std::vector{size});
 }
 
 // One body's reading. Each method takes one value from the cursor.
@@ -43,19 +96,19 @@ public:
     }
 
     void envelope() {
-        bool by_row = false, by_column = false, shared = false, outputs = false, packed = false;
+        bool by_row = false, by_column = false;
+        struct { bool instances, inputs, shared, outputs, packed, rows; } seen{};
         std::optional<size_t> stated;
         in_.map([&](std::string_view key) {
-            if (key == "instances") once(by_row), in_.list([&] { instance(); });
-            else if (key == "inputs") once(by_column), each_feature([&](size_t f) { column(f); });
-            else if (key == "shared") once(shared), each_feature([&](size_t f) { shared_cell(f); });
-            else if (key == "outputs") once(outputs), in_.list([&] { output(); }), expect(!out_.outputs.empty());
-            else if (key == "packed") once(packed), out_.packed = in_.boolean();
-            else expect(key == "rows" && !stated), stated = count();
+            if (key == "instances") field(seen.instances, [&] { by_row = true, in_.list([&] { instance(); }); });
+            else if (key == "inputs") field(seen.inputs, [&] { by_column = true, columns(); });
+            else if (key == "shared") field(seen.shared, [&] { each_feature([&](size_t f) { shared_cell(f); }); });
+            else if (key == "outputs") field(seen.outputs, [&] { outputs(); });
+            else if (key == "packed") field(seen.packed, [&] { out_.packed = in_.boolean(); });
+            else expect(key == "rows"), field(seen.rows, [&] { stated = count(); });
         });
         in_.end();
         expect(by_row != by_column && out_.rows && stated.value_or(out_.rows) == out_.rows);
-        expect(!(out_.unsigned_ids && negative_ids_));
         finish(by_column);
     }
 
@@ -64,11 +117,18 @@ private:
     struct Place {
         size_t last_map = 0;  // in which its name stood, counting from 1
         size_t own_rows = 0;
-        bool shared = false;
+        bool shared = false, has_column = false;
         int64_t bag = NO_BAG;  // its shared one, or its column's first
     };
 
     static void once(bool& seen) { expect(!seen), seen = true; }
+
+    // A field that may be null, which is as if it were left out.
+    template <class Value>
+    void field(bool& seen, Value value) {
+        once(seen);
+        in_.next() == Next::null ? in_.null() : value();
+    }
 
     template <class Value>
     void each_feature(Value value) {
@@ -87,7 +147,7 @@ private:
     }
 
     void instance() {
-        expect(++out_.rows <= model_.most_rows);
+        expect(++out_.rows <= model_.max_rows);
         const size_t first = out_.index.size();
         out_.index.resize(first + width_, NO_BAG);
         each_feature([&](size_t f) {
@@ -104,19 +164,26 @@ private:
         cell(f);
     }
 
+    void columns() {
+        each_feature([&](size_t f) { field(places_[f].has_column, [&] { column(f); }); });
+    }
+
     void column(size_t f) {
         size_t rows = 0;
         places_[f].bag = out_.lengths.size();
-        if (in_.next() == Next::list) in_.list([&] { expect(++rows <= model_.most_rows), cell(f); });
+        if (in_.next() == Next::list) in_.list([&] { expect(++rows <= model_.max_rows), cell(f); });
         else rows = f < width_ ? flat_column(f) : packed_dense_column(f);
-        expect(rows && rows <= model_.most_rows && (!out_.rows || rows == out_.rows));
+        expect(rows && rows <= model_.max_rows && (!out_.rows || rows == out_.rows));
         places_[f].own_rows = out_.rows = rows;
     }
 
-    void output() {
-        const auto found = std::find(model_.outputs.begin(), model_.outputs.end(), in_.text());
-        expect(found != model_.outputs.end() && out_.outputs.size() < model_.outputs.size());
-        out_.outputs.push_back(found - model_.outputs.begin());
+    void outputs() {
+        in_.list([&] {
+            const auto found = std::find(model_.outputs.begin(), model_.outputs.end(), in_.text());
+            expect(found != model_.outputs.end() && out_.outputs.size() < model_.outputs.size());
+            out_.outputs.push_back(found - model_.outputs.begin());
+        });
+        expect(!out_.outputs.empty());
     }
 
     // One row's value.
@@ -135,17 +202,25 @@ private:
 
     [[gnu::always_inline]] void id() {
         const Integer id = in_.integer();
-        if (int64_t(id.bits) < 0) (id.negative ? negative_ids_ : out_.unsigned_ids) = true;
+        expect(out_.values.size() < model_.max_ids);
+        if (int64_t(id.bits) < 0 && !id.negative) mark_unsigned(out_.values.size());
         push(out_.values, id.bits);
+    }
+
+    void mark_unsigned(size_t position) {
+        auto& marks = out_.unsigned_ids;
+        if (position >= marks.size()) marks.resize(2 * position + 64);  // `finish` cuts it to size
+        marks[position] = true;
     }
 
     void weighted_cell(size_t f) {
         bool values = false, weights = false;
         in_.map([&](std::string_view key) {
-            if (key == "values") once(values), in_.list([&] { id(); });
-            else expect(key == "weights"), once(weights), in_.list([&] { out_.weights.push_back(in_.number()); });
+            if (key == "values") once(values), ids();
+            else expect(key == "weights"), field(weights, [&] { weight_run(f); });
         });
-        expect(values && weights && model_.features[f].weighted && out_.weights.size() == out_.values.size());
+        expect(values);
+        check_weights();
     }
 
     // The bags that have no feature yet are `f`'s.
@@ -160,50 +235,63 @@ private:
             size_t items = 0;
             in_.list([&] { expect(++items <= shape[depth]), dense_cell(feature, depth + 1, into); });
             expect(items == shape[depth]);
-        } else if (feature.integral) {
-            const Integer value = in_.integer();
-            expect(value.negative == (int64_t(value.bits) < 0));
-            into.integers.push_back(value.bits);
-        } else {
+        } else if (feature.kind == Kind::floats) {
             into.floats.push_back(in_.number());
+        } else if (feature.kind == Kind::booleans && in_.at_boolean()) {
+            push(into.integers, in_.boolean());
+        } else {
+            const Integer value = in_.integer();
+            if (int64_t(value.bits) < 0) (value.negative ? into.is_signed : into.is_unsigned) = true;
+            expect(!(into.is_signed && into.is_unsigned));
+            push(into.integers, value.bits);
         }
     }
 
     // A flat form, or a packed array with an id for each row. Returns its rows.
     size_t flat_column(size_t f) {
         const size_t first_id = out_.values.size(), first_bag = out_.lengths.size();
-        bool values = false, counts = false, offsets = false, weights = false;
+        struct { bool values, lengths, offsets, weights; } seen{};
+        bool counted = false, by_offsets = false;
         Packed packed;
         in_.map([&](std::string_view key) {
-            if (key == "values") once(values), ids();
-            else if (key == "lengths" || key == "offsets") once(counts), offsets = key == "offsets", lengths();
-            else if (key == "weights") once(weights), weight_run();
+            if (key == "values") once(seen.values), ids();
+            else if (key == "lengths") field(seen.lengths, [&] { once(counted), counts(); });
+            else if (key == "offsets") field(seen.offsets, [&] { once(counted), counts(), by_offsets = true; });
+            else if (key == "weights") field(seen.weights, [&] { weight_run(f); });
             else packed_field(key, packed);
         });
-        if (values || counts || weights) {
-            expect(out_.lengths.size() - first_bag <= model_.most_rows + 1);
-            expect(values && counts && !packed.dtype && !packed.data && !packed.shape);
-            expect(!weights || (model_.features[f].weighted && out_.weights.size() == out_.values.size()));
-            check_lengths(first_bag, out_.values.size() - first_id, offsets);
+        if (seen.values || seen.lengths || seen.offsets || seen.weights) {
+            expect(seen.values && counted && !packed.has_dtype && !packed.has_data && !packed.has_shape);
+            check_weights();
+            check_lengths(first_bag, out_.values.size() - first_id, by_offsets);
         } else {
-            packed_ids(packed);
-            expect(out_.values.size() - first_id <= model_.most_rows);
+            packed_ids(packed, model_.max_rows);
             out_.lengths.resize(first_bag + out_.values.size() - first_id, 1);
         }
         end_bags(f);
         return out_.lengths.size() - first_bag;
     }
 
-    void ids() { in_.next() == Next::list ? in_.list([&] { id(); }) : packed_ids(packed_array()); }
+    void ids() { in_.next() == Next::list ? in_.list([&] { id(); }) : packed_ids(packed_array(), model_.max_ids); }
 
-    void lengths() {
-        if (in_.next() == Next::list) in_.list([&] { out_.lengths.push_back(count()); });
-        else unpack_run(packed_array(), out_.lengths);
+    // A column's lengths or offsets.
+    void counts() {
+        size_t room = model_.max_rows + 1;
+        if (in_.next() == Next::list) in_.list([&] { expect(room--), push(out_.lengths, count()); });
+        else unpack_run(packed_array(), out_.lengths, room);
     }
 
-    void weight_run() {
-        if (in_.next() == Next::list) in_.list([&] { out_.weights.push_back(in_.number()); });
-        else unpack_run(packed_array(), out_.weights);
+    void weight_run(size_t f) {
+        expect(model_.features[f].weighted);
+        size_t room = model_.max_ids - out_.weights.size();
+        if (in_.next() == Next::list) in_.list([&] { expect(room--), out_.weights.push_back(in_.number()); });
+        else unpack_run(packed_array(), out_.weights, room);
+        unchecked_weights_ = true;
+    }
+
+    // If the form that just ended had weights, it had one for each id.
+    void check_weights() {
+        expect(!std::exchange(unchecked_weights_, false) || out_.weights.size() == out_.values.size());
     }
 
     // The counts from `first` on must share out exactly `ids`. Offsets become lengths.
@@ -231,20 +319,23 @@ private:
     }
 
     void packed_field(std::string_view key, Packed& packed) {
-        if (key == "dtype" && !packed.dtype) packed.dtype = in_.text();
-        else if (key == "data" && !packed.data) packed.data = in_.binary();
-        else {
-            expect(key == "shape" && !packed.shape);
-            auto& shape = packed.shape.emplace();
-            in_.list([&] { expect(shape.size() < 32), shape.push_back(count()); });
-        }
+        if (key == "dtype") once(packed.has_dtype), packed.dtype = in_.text();
+        else if (key == "data") once(packed.has_data), packed.data = in_.binary();
+        else expect(key == "shape"), field(packed.has_shape, [&] { packed.shape = shape(); });
     }
 
-    void packed_ids(const Packed& packed) {
+    std::vector<size_t> shape() {
+        std::vector<size_t> sizes;
+        in_.list([&] { expect(sizes.size() < 32), sizes.push_back(count()); });
+        return sizes;
+    }
+
+    void packed_ids(const Packed& packed, size_t limit) {
         const size_t first = out_.values.size();
-        unpack_run(packed, out_.values);
-        if (std::any_of(out_.values.begin() + first, out_.values.end(), [](int64_t id) { return id < 0; })) {
-            (packed.dtype == "uint64" ? out_.unsigned_ids : negative_ids_) = true;
+        unpack_run(packed, out_.values, std::min(limit, model_.max_ids - first));
+        if (packed.dtype != "uint64") return;
+        for (size_t i = first; i < out_.values.size(); i++) {
+            if (out_.values[i] < 0) mark_unsigned(i);
         }
     }
 
@@ -252,10 +343,17 @@ private:
         const Feature& feature = model_.features[f];
         const Packed packed = packed_array();
         Numbers& into = out_.dense[f - width_];
-        expect(packed.dtype != "uint64");
-        const size_t size = feature.integral ? unpack(packed, into.integers) : unpack(packed, into.floats);
-        size_t each = 1;
+        size_t each = 1, size;
         for (size_t length : feature.shape) each *= length;
+        const size_t limit = each * model_.max_rows;
+        if (feature.kind == Kind::floats) {
+            size = unpack(packed, into.floats, limit);
+        } else if (feature.kind == Kind::booleans && packed.dtype == "bool") {
+            size = append<Boolean>(packed.data, into.integers, limit);
+        } else {
+            size = unpack(packed, into.integers, limit);
+            into.is_unsigned = packed.dtype == "uint64";
+        }
         expect(each && size % each == 0);
         std::vector<size_t> shape = feature.shape;
         shape.insert(shape.begin(), size / each);
@@ -263,44 +361,18 @@ private:
         return size / each;
     }
 
-    template <class Held>
-    static void unpack_run(const Packed& packed, std::vector<Held>& into) {
-        const size_t size = unpack(packed, into);
-        expect(!packed.shape || packed.shape == std::vector{size});
-    }
-
-    // Returns how many numbers there were. Floats are only taken as floats, and integers as integers.
-    template <class Held>
-    static size_t unpack(const Packed& packed, std::vector<Held>& into) {
-        expect(packed.dtype && packed.data);
-        const std::string_view dtype = *packed.dtype, data = *packed.data;
-        const size_t before = into.size();
-        if constexpr (std::is_floating_point_v<Held>) {
-            if (dtype == "float32") append<float>(data, into);
-            else expect(dtype == "float64"), append<double>(data, into);
-        } else {
-            if (dtype == "int64" || dtype == "uint64") append<int64_t>(data, into);
-            else if (dtype == "int32") append<int32_t>(data, into);
-            else if (dtype == "uint32") append<uint32_t>(data, into);
-            else if (dtype == "int16") append<int16_t>(data, into);
-            else if (dtype == "uint16") append<uint16_t>(data, into);
-            else if (dtype == "int8") append<int8_t>(data, into);
-            else expect(dtype == "uint8"), append<uint8_t>(data, into);
-        }
-        return into.size() - before;
-    }
-
     // Gives every row a bag for every feature: its own, the shared one, or an empty one.
     void finish(bool by_column) {
         const size_t rows = out_.rows;
         for (size_t f = 0; f < places_.size(); f++) {
             Place& place = places_[f];
-            expect(place.shared ? !place.own_rows : f < width_ || place.own_rows == rows);
+            expect(place.shared ? !place.own_rows && !place.has_column : f < width_ || place.own_rows == rows);
             if (place.shared || place.own_rows == rows) continue;
             place.bag = out_.lengths.size();
             out_.lengths.push_back(0);
             end_bags(f);
         }
+        if (!out_.unsigned_ids.empty()) out_.unsigned_ids.resize(out_.values.size());
         out_.index.resize(rows * width_, NO_BAG);
         for (size_t row = 0; row < rows; row++) {
             for (size_t f = 0; f < width_; f++) {
@@ -316,13 +388,18 @@ private:
     const size_t width_;
     std::vector<Place> places_;
     size_t maps_ = 0;
-    bool negative_ids_ = false;
+    bool unchecked_weights_ = false;
 };
 
 }  // namespace
 
-Reader::Reader(std::vector<Feature> given, size_t sparse, std::vector<std::string> outputs, size_t most_rows)
-    : features(std::move(given)), sparse(std::min(sparse, features.size())), outputs(outputs), most_rows(most_rows) {
+Reader::Reader(std::vector<Feature> given, size_t sparse, std::vector<std::string> outputs, size_t max_rows,
+               size_t max_ids)
+    : features(std::move(given)),
+      sparse(std::min(sparse, features.size())),
+      outputs(std::move(outputs)),
+      max_rows(max_rows),
+      max_ids(max_ids) {
     for (size_t f = 0; f < features.size(); f++) {
         positions[features[f].name] = f;
         weighted |= features[f].weighted;

@@ -9,19 +9,20 @@
 
 namespace serrate {
 
+enum class Kind { floats, integers, booleans };
+
 struct Feature {
     std::string name;
     bool weighted;              // of a sparse one
-    bool integral;              // of a dense one
+    Kind kind;                  // of a dense one's values
     std::vector<size_t> shape;  // of a dense one's row
 };
 
-// A run of numbers, in whichever of the two vectors suits them.
+// A dense feature's values, in whichever of the two vectors suits them. Booleans are integers.
 struct Numbers {
     std::vector<int64_t> integers;
     std::vector<double> floats;
-
-    size_t size() const { return integers.size() + floats.size(); }
+    bool is_unsigned = false, is_signed = false;  // some were sent from 2^63 up, or below 0; never both
 };
 
 // As in `serrate.rows.Rows`, but dense values are flat, and one row where they are shared.
@@ -32,23 +33,24 @@ struct Parsed {
     std::vector<Numbers> dense;
     std::vector<size_t> shared, outputs;  // positions in `Reader::features` and in `Reader::outputs`
     bool packed = false;
-    bool unsigned_ids = false;  // some are from 2^63 up, and then none was sent as a negative number
+    std::vector<uint8_t> unsigned_ids;  // which `values` were sent from 2^63 up; empty if none was
 };
 
 // Any number of threads may share one.
 class Reader {
 public:
     // The first `sparse` features are the sparse ones.
-    Reader(std::vector<Feature> features, size_t sparse, std::vector<std::string> outputs, size_t most_rows);
+    Reader(std::vector<Feature> features, size_t sparse, std::vector<std::string> outputs, size_t max_rows,
+           size_t max_ids);
     Reader(const Reader&) = delete;
 
-    // False where the body is wrong, too large or unusual.
+    // False where the body is wrong or unusual, and as soon as a count passes its limit.
     bool read(std::string_view body, bool json, Parsed& parsed) const;
 
     const std::vector<Feature> features;
     const size_t sparse;
     const std::vector<std::string> outputs;
-    const size_t most_rows;
+    const size_t max_rows, max_ids;
     bool weighted = false;
     std::unordered_map<std::string_view, size_t> positions;
 };

@@ -14,15 +14,21 @@ class Reader:
         sparse: Sequence[tuple[str, bool]],  # name, weighted
         dense: Sequence[tuple[str, Sequence[int], str]],  # name, shape, dtype
         outputs: Sequence[str],
-        most_rows: int,
+        max_rows: int,
+        max_ids: int,
         /,
     ) -> None: ...
     def read(
         self, body: bytes, json: bool, /
-    ) -> tuple[Ints, Array | None, Ints, Ints, Ints, tuple[Array, ...], list[int], list[int], bool, bool] | None:
-        """The first six fields of `Rows`; the shared features and the outputs, by position; `packed`; and whether the
-        negative ids were sent as unsigned numbers. Dense values are flat: finite float32, or else float64 or int64.
+    ) -> (
+        tuple[Ints, Array | None, Ints, Ints, Ints, tuple[Array, ...], list[int], list[int], bool, Array | None] | None
+    ):
+        """The first six fields of `Rows`; the shared features and the outputs, by position; `packed`; and a mask of the
+        ids that were sent from 2^63 up, if any. Dense values are flat: finite float32, float64, int64 or uint64.
         """
+
+HAS_KERNELS: bool
+"""Whether this processor runs the classes below. If not, the module lacks them."""
 
 class Pooling:
     def __init__(self, matrix: Array, slots: Sequence[tuple[int, int]], mean: bool, /) -> None:

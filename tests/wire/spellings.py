@@ -1,11 +1,14 @@
 """Random models and rows, and the ways to write them. A row holds (ids, weights) or an array for each feature."""
 
+import json
+import re
 from itertools import accumulate
 
 import msgspec
 import numpy as np
 
 from serrate.signature import DenseFeature, Output, Signature, SparseFeature
+from serrate.wire.general import FIELDS
 from serrate.wire.request import Encoding
 
 DTYPES = ["float32", "float32", "float16", "float64", "bfloat16", "int64", "int32", "uint8", "bool"]
@@ -13,6 +16,20 @@ DTYPES = ["float32", "float32", "float16", "float64", "bfloat16", "int64", "int3
 
 def encoded(document, encoding):
     return (msgspec.json if encoding is Encoding.JSON else msgspec.msgpack).encode(document)
+
+
+def escaped(rng, document):
+    """JSON with some of the characters in its strings escaped."""
+
+    def spell(character):
+        units = character.encode("utf-16-be").hex(" ", 2).split()
+        coded = "".join("\\u" + rng.choice([unit, unit.upper()]) for unit in units)
+        return rng.choice([coded, json.dumps(character)[1:-1], json.dumps(character, ensure_ascii=False)[1:-1]])
+
+    def string(found):
+        return '"' + "".join(map(spell, json.loads(found[0]))) + '"' if rng.random() < 0.3 else found[0]
+
+    return re.sub(r'"(?:[^"\\]|\\.)*"', string, json.dumps(document)).encode()
 
 
 def packed(values, dtype, shaped=False):
@@ -91,7 +108,7 @@ def meaning(rows, signature):
 
 
 class Speller:
-    """Chooses among spellings at random. Without `rare`, it keeps to those that the strict reader must take."""
+    """Chooses among spellings at random. Without `rare`, it keeps to those that the native reader must take."""
 
     def __init__(self, rng, signature, encoding, rare):
         self.rng, self.signature, self.rare, self.binary = rng, signature, rare, encoding is Encoding.MSGPACK
@@ -101,6 +118,8 @@ class Speller:
 
     def request(self, rows, shared):
         document = {"shared": {name: self.cell(rows[0][name]) for name in sorted(shared)}} if shared else {}
+        if self.rng.random() < 0.3:
+            document = dict.fromkeys(self.rng.sample(FIELDS, 3)) | document
         own = [name for name in self.features if name not in shared]
         self.rng.shuffle(own)
         if self.rng.random() < 0.5 or not (own or self.rare):
@@ -126,7 +145,7 @@ class Speller:
         ids, weights = [self.id(i) for i in value[0]], value[1]
         if any(weight != 1 for weight in weights):
             return {"values": ids, "weights": weights}
-        return self.rng.choice([ids, ids[0] if len(ids) == 1 else ids or None, {"values": ids} if self.rare else ids])
+        return self.rng.choice([ids, ids[0] if len(ids) == 1 else ids or None, {"values": ids}])
 
     def run(self, numbers, *dtypes):
         return packed(numbers, self.rng.choice(dtypes)) if self.binary and self.rng.random() < 0.5 else numbers
@@ -148,7 +167,8 @@ class Speller:
         values = [i for ids, _ in cells for i in hole + ids]
         lengths = [len(ids) for ids, _ in cells]
         offsets = list(accumulate([length + len(hole) for length in lengths], initial=len(hole)))
-        column = {"values": self.run(values, "int64")}
+        column = dict.fromkeys(["lengths", "offsets", "weights"] if self.rng.random() < 0.2 else [])
+        column["values"] = self.run(values, "int64")
         if form != "offsets":
             column["lengths"] = self.run(lengths, "int64", "int32", "uint8")
         if form != "lengths":

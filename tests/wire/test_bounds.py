@@ -13,7 +13,6 @@ from serrate.rules import NO_RULES, FeatureRules, OutOfRange
 from serrate.signature import DenseFeature, IdRange, Output, Signature, SparseFeature
 from serrate.traffic.profile import Dense, Profile, Sparse, misfits
 from serrate.traffic.synthesis import Synthesizer
-from serrate.wire.assemble import Assembler
 from serrate.wire.bounds import ranges_of
 from serrate.wire.convert import hash_of
 from serrate.wire.decode import Decoder
@@ -22,7 +21,6 @@ from serrate.wire.oip.schema import example_infer_request
 from serrate.wire.oip.tensors import Tensors
 from serrate.wire.request import Encoding, Limits
 from serrate.wire.schema import example_request, request_schema
-from serrate.wire.strict import StrictReader
 from tests.wire.spellings import Speller, encoded, meaning
 
 MODULO, FALLBACK, TOP = FeatureRules(OutOfRange.MODULO), FeatureRules(OutOfRange.FALLBACK), 2**64 - 1
@@ -40,16 +38,13 @@ def decoded(signature, row, rules=None):
     """One row of the only feature, on which all readers that take it agree."""
     document, rules = {"instances": [{"x": row}]}, rules and {"x": rules}
     body, decoder = encoded(document, Encoding.JSON), Decoder(signature, Limits(), rules)
-    strict = (
-        None if rules and rules["x"].takes_words else StrictReader(signature, Assembler(signature, Limits(), rules))
-    )
-    fast = [decoder.decode_quickly(body, Encoding.JSON), strict and strict.read(body, Encoding.JSON)]
+    fast = decoder.decode_quickly(body, Encoding.JSON)
     try:
         expected = meaning(decoder.decode_document(document).rows, signature)
     except RequestError:
-        assert fast == [None, None]
+        assert fast is None
         raise
-    assert all(meaning(request.rows, signature) == expected for request in fast if request)
+    assert fast is None or meaning(fast.rows, signature) == expected
     return expected[0]["x"][0] if signature.sparse else expected[0]["x"]
 
 
@@ -126,12 +121,11 @@ def test_every_reader_holds_every_column_to_its_range(encoding):
         decoder = Decoder(signature, Limits(), rules)
         body = encoded(Speller(rng, signature, encoding, rare=False).request(sent, frozenset()), encoding)
         native = decoder.decode_quickly(body, encoding)
-        strict = StrictReader(signature, Assembler(signature, Limits(), rules)).read(body, encoding)
         columns = {name: [row[name][0] if name[0] == "s" else row[name] for row in sent] for name in sent[0]}
         validator = jsonschema.Draft202012Validator(request_schema(signature, Limits(), rules))
         assert validator.is_valid({"inputs": columns}) == (not refused), seed
         if refused:
-            assert native is strict is None, seed
+            assert native is None, seed
             with pytest.raises(IdOutOfRange):
                 open_inference(signature, rules, decoder, sent)
             with pytest.raises(IdOutOfRange) as caught:
@@ -140,11 +134,11 @@ def test_every_reader_holds_every_column_to_its_range(encoding):
             outcomes["refused"] += 1
             continue
         general = decoder.decode_document({"inputs": columns})
-        for request in filter(None, (native, strict, general, open_inference(signature, rules, decoder, sent))):
+        for request in (native, general, open_inference(signature, rules, decoder, sent)):
             assert meaning(request.rows, signature) == expected, seed
             assert request.rule_uses == general.rule_uses, seed
-        outcomes.update(native=bool(native), strict=bool(strict), repaired=bool(general.rule_uses))
-    assert min(outcomes[key] for key in ("refused", "native", "strict", "repaired")) > 50
+        outcomes.update(repaired=bool(general.rule_uses))
+    assert min(outcomes[key] for key in ("refused", "repaired")) > 50
 
 
 def test_examples_and_made_up_requests_are_in_range():

@@ -1,3 +1,4 @@
+import json
 import tracemalloc
 
 import numpy as np
@@ -203,6 +204,24 @@ def test_a_small_body_is_refused_before_it_grows_into_huge_work(signature, docum
         assert tracemalloc.get_traced_memory()[1] < 8_000_000
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("padding", [0, 2**17])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize(
+    ("document", "path"),
+    [
+        (lambda x: row(dense=[1, x]), "instances[1].dense[1]"),
+        (lambda x: {"outputs": ["NaN,]", '"['], "shared": {"dense": [x, x]}}, "shared.dense[0]"),
+        (lambda x: columns(tags=[[1, 2], 3, None, {"values": [1], "weights": [x]}]), "inputs.tags[3].weights[0]"),
+        (lambda x: row() | {"rows": x}, "rows"),
+    ],
+)
+def test_nan_and_infinity_in_json_are_named_with_their_place(document, path, value, padding):
+    with pytest.raises(MalformedBody) as caught:
+        decode(json.dumps(document(value)).encode() + b" " * padding, encoding=Encoding.JSON)
+    assert caught.value.path == path
+    assert f"{path} is {json.dumps(value)}," in str(caught.value)
 
 
 def test_a_low_limit_on_depth_holds_for_valid_requests_too():

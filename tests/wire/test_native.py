@@ -1,4 +1,4 @@
-"""The C++ reader against the ones in Python. `test_properties.py` has more, on damaged requests."""
+"""The C++ reader against the general one. `test_properties.py` and `test_fuzz.py` have more, on damaged requests."""
 
 import json
 import random
@@ -14,7 +14,7 @@ from serrate.wire.assemble import Assembler
 from serrate.wire.decode import Decoder
 from serrate.wire.native import NativeReader
 from serrate.wire.request import Encoding, Limits
-from tests.wire.spellings import Speller, encoded, meaning, random_case
+from tests.wire.spellings import Speller, encoded, escaped, meaning, packed, random_case
 from tests.wire.test_properties import outcome
 
 NUMBERS = Signature((SparseFeature("id"),), (DenseFeature("x", (), "float64"),), (Output("a"),))
@@ -35,18 +35,31 @@ def test_this_install_has_the_extension():
 
 @pytest.mark.parametrize("encoding", Encoding)
 def test_it_takes_the_common_spellings(encoding):
-    taken = 0
-    for seed in range(400):
+    for seed in range(300):
         rng = random.Random(seed)
         signature, rows, shared = random_case(rng)
-        packs_rarely = any(feature.dtype == "float16" for feature in signature.dense) and encoding is Encoding.MSGPACK
-        if NativeReader.suits(signature) and not packs_rarely:
-            body = encoded(Speller(rng, signature, encoding, rare=False).request(rows, shared), encoding)
-            request = reader_for(signature).read(body, encoding)
-            assert request is not None, seed
-            assert (meaning(request.rows, signature), request.rows.shared) == (rows, shared), seed
-            taken += 1
-    assert taken > 250
+        document = Speller(rng, signature, encoding, rare=False).request(rows, shared)
+        body = escaped(rng, document) if encoding is Encoding.JSON and seed % 2 else encoded(document, encoding)
+        request = reader_for(signature).read(body, encoding)
+        assert request is not None, seed
+        assert (meaning(request.rows, signature), request.rows.shared) == (rows, shared), seed
+
+
+def test_it_reads_every_escape_in_names_and_outputs_after_a_byte_order_mark():
+    name = '"\\/\b\f\n\r\t\0\x7f\x80\u07ff\u0800\uffff\U00010000\U0010ffff'
+    reader = reader_for(Signature((SparseFeature(name),), (), (Output(name),)))
+    document = {"instances": [{name: 4}], "outputs": [name]}
+    bodies = [escaped(random.Random(seed), document) for seed in range(30)]
+    for body in [*bodies, json.dumps(document).replace("/", "\\/").encode("utf-8-sig")]:
+        request = reader.read(body, Encoding.JSON)
+        assert (request.rows.values.tolist(), request.outputs) == ([4], (name,))
+
+
+def test_it_reads_every_finite_float16():
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    halves = halves[np.isfinite(halves)]
+    body = encoded({"inputs": {"id": None, "x": packed(halves, "float16")}}, Encoding.MSGPACK)
+    assert reader_for(NUMBERS).read(body, Encoding.MSGPACK).rows.dense[0].tobytes() == halves.astype(float).tobytes()
 
 
 @pytest.mark.parametrize("encoding", Encoding)

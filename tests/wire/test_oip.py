@@ -166,7 +166,7 @@ def test_a_body_that_is_framed_wrongly_is_malformed():
     for wrong in (None, b"0", b"-1", b"ten", b"9" * 5000, b"%d" % (len(body) + 1), b"%d" % (int(header) + 1)):
         assert "Inference-Header-Content-Length" in str(refusal(wrong, body))
     assert "belong to no tensor" in str(refusal(header, body + b"\0"))
-    assert "no NaN" in str(refusal(*framed([X | {"data": [1, 2, 3, np.nan]}])))
+    assert "inputs[0].data[3] is NaN" in str(refusal(*framed([X | {"data": [1, 2, 3, np.nan]}])))
 
 
 def test_a_size_may_be_written_as_a_whole_float():

@@ -5,12 +5,10 @@ import msgspec
 import pytest
 
 from serrate.errors import RequestError
-from serrate.wire.assemble import Assembler
 from serrate.wire.decode import Decoder
 from serrate.wire.encode import encode_error
 from serrate.wire.request import Encoding, Limits
 from serrate.wire.schema import example_request, request_schema
-from serrate.wire.strict import StrictReader
 from tests.wire.spellings import Speller, encoded, meaning, packed, random_case
 
 SEEDS = range(150)
@@ -70,20 +68,9 @@ def test_every_spelling_gives_the_same_rows(encoding):
                 assert request.rows.shared == shared
 
 
-@pytest.mark.parametrize("encoding", Encoding)
-def test_the_strict_reader_takes_the_common_spellings(encoding):
-    for seed in SEEDS:
-        rng = random.Random(seed)
-        signature, rows, shared = random_case(rng)
-        body = encoded(Speller(rng, signature, encoding, rare=False).request(rows, shared), encoding)
-        request = StrictReader(signature, Assembler(signature, Limits())).read(body, encoding)
-        assert request is not None, seed
-        assert meaning(request.rows, signature) == rows, seed
-
-
 @pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("encoding", Encoding)
-def test_all_readers_agree_on_damaged_requests_and_raise_only_request_errors(encoding, native):
+def test_both_readers_agree_on_damaged_requests_and_raise_only_request_errors(encoding, native):
     refused = []
     for seed in SEEDS:
         rng = random.Random(seed)

@@ -9,11 +9,9 @@ import pytest
 from serrate.errors import IdOutOfRange, InvalidRequest, MissingFeature, TooLarge
 from serrate.rules import FeatureRules, OutOfRange
 from serrate.signature import DenseFeature, Signature, SparseFeature
-from serrate.wire.assemble import Assembler
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits
 from serrate.wire.schema import example_request, request_schema
-from serrate.wire.strict import StrictReader
 from tests.wire.spellings import Speller, encoded, meaning, packed, random_case
 
 MODULO, TOP = FeatureRules(OutOfRange.MODULO), 2**64 - 1
@@ -67,13 +65,10 @@ def test_policies_and_caps_hold_in_every_spelling_and_common_ones_stay_fast(enco
             for cap in [rng.choice([None, 1, 2])]
         }
         expected = [row | {f.name: repaired(row[f.name], f, rules[f.name]) for f in sparse} for row in rows]
-        decoder, strict = (
-            Decoder(signature, Limits(), rules),
-            StrictReader(signature, Assembler(signature, Limits(), rules)),
-        )
+        decoder = Decoder(signature, Limits(), rules)
         for rare in (False, True, True):
             document = SignedSpeller(rng, signature, encoding, rare).request(rows, shared)
-            request = (decoder.decode if rare else strict.read)(encoded(document, encoding), encoding)
+            request = (decoder.decode if rare else decoder.decode_quickly)(encoded(document, encoding), encoding)
             general = decoder.decode_document(document)
             assert meaning(request.rows, signature) == meaning(general.rows, signature) == expected, seed
             assert request.rule_uses == general.rule_uses
@@ -86,6 +81,7 @@ def test_policies_and_caps_hold_in_every_spelling_and_common_ones_stay_fast(enco
     [
         ({"f": [TOP, 5]}, [[615], [5]], True),
         ({"f": [[-1, 1005]]}, [[999, 5]], True),
+        ({"f": [[TOP, -1, 5]]}, [[615, 999, 5]], True),
         ({"f": packed([TOP], "uint64")}, [[615]], True),
         ({"f": packed([-1], "int64"), "g": packed([TOP], "uint64")}, [[999]], True),
         ({"f": {"values": packed([TOP, 2**63], "uint64"), "lengths": [2]}}, [[615, 808]], True),
@@ -96,8 +92,8 @@ def test_policies_and_caps_hold_in_every_spelling_and_common_ones_stay_fast(enco
 )
 def test_modulo_is_of_the_number_as_sent(inputs, expected, fast):
     assert ids_of(decode({"inputs": inputs}, SPARSE, f=MODULO, g=MODULO)[0]) == expected
-    strict = StrictReader(SPARSE, Assembler(SPARSE, Limits(), {"f": MODULO, "g": MODULO}))
-    assert (strict.read(encoded({"inputs": inputs}, Encoding.MSGPACK), Encoding.MSGPACK) is not None) == fast
+    decoder = Decoder(SPARSE, Limits(), {"f": MODULO, "g": MODULO})
+    assert (decoder.decode_quickly(encoded({"inputs": inputs}, Encoding.MSGPACK), Encoding.MSGPACK) is not None) == fast
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import msgspec
 
 from serrate.errors import ConfigError, InvalidRequest, MalformedBody, TooLarge
 from serrate.wire.general import FIELDS
+from serrate.wire.parse import not_finite
 
 READ_BYTES = 2**20
 NOT_UTF8 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\x1f\x8b")
@@ -56,7 +57,7 @@ def is_row(text: bytes, features: Collection[str]) -> bool:
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"a line is a JSON object, either a row or a request: {error}") from None
     except (msgspec.DecodeError, ValueError) as error:
-        raise MalformedBody(f"the line is not valid JSON: {error}") from None
+        raise not_finite(text, error) or MalformedBody(f"the line is not valid JSON: {error}") from None
     except RecursionError:
         raise TooLarge("the line is nested too deeply") from None
     return not (_holds_rows(instances) or _holds_columns(inputs))

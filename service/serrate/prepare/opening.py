@@ -54,7 +54,7 @@ class Opened:
             backend, count = start_shards(job.archive, document.remote, document.tables, settings.shards, start)
             self._shards, moved = [backend], size(sum(table.bytes for table in document.tables))
             self.report = replace(self.report, reason=f"{self.report.reason}; {moved} of tables sharded {count} ways")
-        elif self._tables_in_memory and settings.native and not extension.MISSING:
+        elif self._tables_in_memory and settings.native and not extension.NO_KERNELS:
             self._native_lookups = [NativeLookups(prepared.matrices, firsts)]
 
     def engine(self) -> Engine:
@@ -134,4 +134,4 @@ class Opened:
             return "it is turned off"
         if self.device != CPU or self.job.settings.shards:
             return "it runs layers only on the CPU, with the tables in the same process"
-        return extension.MISSING
+        return extension.NO_KERNELS

@@ -56,7 +56,9 @@ class Assembler:
     def admit_rows(self, rows: int, shared_values: int = 0) -> None:
         """Call before making anything with an entry per row. `shared_values` are dense ones that each row repeats."""
         if rows > self.limits.max_rows:
-            raise TooLarge(f"the request has {shown(rows)} rows, and the limit is {self.limits.max_rows}; split it")
+            raise TooLarge(
+                f"the request has {shown(rows)} rows or more, and the limit is {self.limits.max_rows}; split it"
+            )
         cells = rows * (len(self.signature.sparse) + shared_values)
         if cells > (limit := self._most_cells):
             raise TooLarge(f"{rows} rows make {cells} lists and shared values, and the limit is {limit}; split them")

@@ -12,7 +12,7 @@ from serrate.errors import InvalidRequest, MissingFeature
 from serrate.rows import Array, ranges
 from serrate.signature import DenseFeature
 from serrate.wire.convert import Converter
-from serrate.wire.numbers import Locate, is_array, unpack
+from serrate.wire.numbers import Admit, Locate, is_array, unpack
 from serrate.wire.wording import shown
 
 
@@ -71,20 +71,26 @@ def read_cells_with_gaps(
     return Tensor(values, len(cells), partial(path_within, feature.shape, cell_path))
 
 
-def read_dense_column(column: object, feature: DenseFeature, path: str, convert: Converter) -> Tensor:
+def read_dense_column(
+    column: object, feature: DenseFeature, path: str, convert: Converter, admit_rows: Admit
+) -> Tensor:
     def cell_path(row: int) -> str:
         return f"{path}[{row}]"
 
     if isinstance(column, list | tuple):
+        admit_rows(len(column))
         return read_dense_cells(column, feature, cell_path, convert)
     if not is_array(column):
         raise InvalidRequest(f"expected a list with a value per row or a packed array, found {shown(column)}", path)
     array, size = unpack(column, path), math.prod(feature.shape)
     if array.ndim and array.shape[1:] == feature.shape:
-        return tensor_of(array.ravel(), len(array), feature, cell_path, convert)
-    if array.ndim == 1 and size and len(array) % size == 0:
-        return tensor_of(array, len(array) // size, feature, cell_path, convert)
-    raise wrong_shape(feature, f"a column of shape {list(array.shape)}", path)
+        rows = len(array)
+    elif array.ndim == 1 and size and len(array) % size == 0:
+        rows = len(array) // size
+    else:
+        raise wrong_shape(feature, f"a column of shape {list(array.shape)}", path)
+    admit_rows(rows)
+    return tensor_of(array.ravel(), rows, feature, cell_path, convert)
 
 
 def tensor_of(

@@ -16,7 +16,7 @@ from serrate.wire.assemble import Assembler, Paths
 from serrate.wire.convert import Converter
 from serrate.wire.dense import Tensor, missing, read_dense_cells, read_dense_column
 from serrate.wire.jagged import FLAT_FIELDS, Bags, read_array, read_cells, read_flat_column
-from serrate.wire.kjt import read_kjt
+from serrate.wire.kjt import read_kjt, rows_in
 from serrate.wire.lengths import Claims, lengths_of, read_claim_cells, read_claim_column
 from serrate.wire.numbers import is_array
 from serrate.wire.padded import Lists, read_list_cells, read_list_column, takes_lists, widths_of
@@ -38,6 +38,14 @@ class GeneralReader:
         for feature in signature.sparse:
             if feature.kjt is not None:
                 self.kjts.setdefault(feature.kjt, {})[feature.name if feature.key is None else feature.key] = feature
+
+    def feature(self, name: Any, container: str) -> SparseFeature | DenseFeature:
+        if (feature := self.features.get(name)) is None:
+            hint = nearest(name, self.features)
+            if name in self.kjts:
+                hint = "; that is a whole KJT, which can stand only in 'inputs'"
+            raise UnknownFeature(f"the model has no feature {shown(name)}{hint}", below(container, name))
+        return feature
 
     def read(self, document: object) -> Request:
         if not isinstance(document, dict):
@@ -122,6 +130,8 @@ class Reading(Paths):
     def add_inputs(self, inputs: Mapping[Any, Any]) -> None:
         for name, column in inputs.items():
             by_key, path = self.reader.kjts.get(name), below("inputs", name)
+            if isinstance(column, dict):
+                self.reader.assembler.admit_rows(rows_in(column, len(by_key) if by_key else 1))
             if by_key and (name not in self.reader.features or (isinstance(column, dict) and "keys" in column)):
                 for feature, bags in read_kjt(column, by_key, path, self._admit_ids, self.convert):
                     self._claim(feature.name, path)
@@ -184,12 +194,7 @@ class Reading(Paths):
         return self.dense[name].locate(position)
 
     def _claim(self, name: Any, container: str) -> SparseFeature | DenseFeature:
-        feature, path = self.reader.features.get(name), below(container, name)
-        if feature is None:
-            hint = nearest(name, self.reader.features)
-            if name in self.reader.kjts:
-                hint = "; that is a whole KJT, which can stand only in 'inputs'"
-            raise UnknownFeature(f"the model has no feature {shown(name)}{hint}", path)
+        feature, path = self.reader.feature(name, container), below(container, name)
         if (other := self.places.get(feature.name)) is not None:
             raise InvalidRequest(f"feature {feature.name!r} is also given at {other}; give it once", path)
         self.places[feature.name] = path
@@ -197,9 +202,9 @@ class Reading(Paths):
 
     def _add_cells(self, feature: SparseFeature | DenseFeature, cells: list[Any], path: Callable[[int], str]) -> None:
         if isinstance(feature, SparseFeature):
-            self.sparse[feature.name] = read_cells(cells, feature, path, self.convert)
+            self.sparse[feature.name] = read_cells(cells, feature, path, self._admit_ids, self.convert)
         elif feature.name in self.reader.listed:
-            self.lists[feature.name] = read_list_cells(cells, feature, path, self.convert)
+            self.lists[feature.name] = read_list_cells(cells, feature, path, self.convert, self._admit_ids)
         elif feature.name in self.reader.counted:
             self.claims[feature.name] = read_claim_cells(cells, feature, path)
         else:
@@ -210,11 +215,9 @@ class Reading(Paths):
         if name in self.reader.listed:
             self.lists[name] = read_list_column(column, feature, path, self.convert, admit_rows, self._admit_ids)
         elif name in self.reader.counted:
-            self.claims[name] = read_claim_column(column, feature, path)
-            admit_rows(self.claims[name].tensor.rows)
+            self.claims[name] = read_claim_column(column, feature, path, admit_rows)
         else:
-            self.dense[name] = read_dense_column(column, feature, path, self.convert)
-            admit_rows(self.dense[name].rows)
+            self.dense[name] = read_dense_column(column, feature, path, self.convert, admit_rows)
 
     def _finish_dense(self, rows: int) -> None:
         """Fill in the features that were left out, pad the lists, and count them."""
@@ -240,9 +243,10 @@ class Reading(Paths):
     def _read_sparse_column(self, column: object, feature: SparseFeature, path: str) -> Bags:
         if isinstance(column, list | tuple):
             self.agree_on_rows(len(column), path)
-            return read_cells(column, feature, lambda row: f"{path}[{row}]", self.convert)
+            return read_cells(column, feature, lambda row: f"{path}[{row}]", self._admit_ids, self.convert)
         if is_array(column):
-            return read_array(column, feature, path, self.convert)
+            admit_rows = partial(self.agree_on_rows, path=path)
+            return read_array(column, feature, path, admit_rows, self._admit_ids, self.convert)
         if not isinstance(column, dict):
             raise InvalidRequest(f"expected a list with a value per row or a flat form, found {shown(column)}", path)
         require_known_fields(column, FLAT_FIELDS, path)

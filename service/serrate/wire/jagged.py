@@ -12,7 +12,7 @@ from serrate.errors import InvalidRequest
 from serrate.rows import Array, Ints, offsets_of, ranges
 from serrate.signature import SparseFeature
 from serrate.wire.convert import Converter
-from serrate.wire.numbers import Numbers, flat_run, is_array, items_of, to_counts, to_floats, unpack
+from serrate.wire.numbers import Admit, Numbers, flat_run, is_array, items_of, to_counts, to_floats, unpack
 from serrate.wire.wording import require_known_fields
 
 FLAT_FIELDS = ("values", "lengths", "offsets", "weights")
@@ -46,21 +46,24 @@ class Flat:
 
 
 def read_cells(
-    cells: Sequence[Any], feature: SparseFeature, cell_path: Callable[[int], str], convert: Converter
+    cells: Sequence[Any], feature: SparseFeature, cell_path: Callable[[int], str], admit_ids: Admit, convert: Converter
 ) -> Bags:
     """A bag from each cell, which is one row's value."""
     ids: list[Any] = []
     lengths = []
     weighted: dict[int, Array] = {}  # by the position of the cell's first id
+    admitted = 0
     for bag, cell in enumerate(cells):
         if isinstance(cell, dict | np.ndarray):
-            cell, weights = read_long_cell(cell, feature, cell_path(bag))
+            cell, weights = read_long_cell(cell, feature, cell_path(bag), admit_ids)
+            admitted += len(cell)
             if weights is not None:
                 weighted[len(ids)] = weights
         elif not isinstance(cell, list | tuple):
             cell = () if cell is None else (cell,)
         ids += cell
         lengths.append(len(cell))
+    admit_ids(len(ids) - admitted)
 
     def path(bag: int, item: int | None) -> str:
         cell = cells[bag]
@@ -81,14 +84,16 @@ def read_cells(
     return bags
 
 
-def read_long_cell(cell: Any, feature: SparseFeature, path: str) -> tuple[Sequence[Any], Array | None]:
+def read_long_cell(
+    cell: Any, feature: SparseFeature, path: str, admit_ids: Admit
+) -> tuple[Sequence[Any], Array | None]:
     """The ids and weights of a cell that is an object or an array."""
     weights = None
     if is_array(cell):
-        ids = flat_run(cell, path)
+        admit_ids(len(ids := flat_run(cell, path)))
     else:
         require_known_fields(cell, ("values", "weights"), path)
-        ids = flat_run(cell.get("values"), f"{path}.values")
+        admit_ids(len(ids := flat_run(cell.get("values"), f"{path}.values")))
         if (sent := weights_beside(cell, len(ids), [feature], path)) is not None:
             weights = to_floats(sent, "float32", items_of(f"{path}.weights"))
     return ids.tolist() if isinstance(ids, np.ndarray) else ids, weights
@@ -106,11 +111,15 @@ def weights_beside(form: Mapping[Any, Any], ids: int, features: Sequence[SparseF
     return weights
 
 
-def read_array(value: object, feature: SparseFeature, path: str, convert: Converter) -> Bags:
+def read_array(
+    value: object, feature: SparseFeature, path: str, admit_rows: Admit, admit_ids: Admit, convert: Converter
+) -> Bags:
     """A packed column: one id per row, or as many as its second dimension."""
     array = unpack(value, path)
     if array.ndim not in (1, 2) or 0 in array.shape[1:]:
         raise InvalidRequest(f"expected shape [rows] or [rows, ids], found {list(array.shape)}", path)
+    admit_rows(len(array))
+    admit_ids(array.size)
     width = array.shape[1] if array.ndim == 2 else 1
 
     def item_path(bag: int, item: int | None) -> str:
@@ -121,7 +130,7 @@ def read_array(value: object, feature: SparseFeature, path: str, convert: Conver
 
 
 def read_flat_column(
-    form: Mapping[Any, Any], feature: SparseFeature, path: str, admit_ids: Callable[[int], None], convert: Converter
+    form: Mapping[Any, Any], feature: SparseFeature, path: str, admit_ids: Admit, convert: Converter
 ) -> Bags:
     flat, locate = read_flat(form, [feature], path, admit_ids), items_of(f"{path}.values")
     if flat.positions is None:
@@ -133,14 +142,12 @@ def read_flat_column(
     return Bags(ids[flat.positions], flat.weights, flat.lengths, flat.path)
 
 
-def read_flat(
-    form: Mapping[Any, Any], features: Sequence[SparseFeature], path: str, admit_ids: Callable[[int], None]
-) -> Flat:
+def read_flat(form: Mapping[Any, Any], features: Sequence[SparseFeature], path: str, admit_ids: Admit) -> Flat:
     """`values` with `lengths`, `offsets` or both. `admit_ids` may refuse their number before they are gathered."""
     values = flat_run(form.get("values"), f"{path}.values")
     starts, lengths = read_spans(form, len(values), path)
     total = int(lengths.sum())
-    admit_ids(total)
+    admit_ids(max(total, len(values)) if len(values) > KJT_PADDING else total)
     weights, positions = None, None
     if total == 0 and 0 < len(values) <= KJT_PADDING:
         values = ()

@@ -5,19 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from serrate.errors import InvalidRequest, UnknownFeature
+from serrate.errors import InvalidRequest, TooLarge, UnknownFeature
 from serrate.rows import offsets_of
 from serrate.signature import SparseFeature
 from serrate.wire.convert import Converter
 from serrate.wire.jagged import FLAT_FIELDS, KJT_PADDING, Bags, read_flat
-from serrate.wire.numbers import Locate, flat_run, is_array, to_counts, to_ids, unpack
+from serrate.wire.numbers import Admit, Locate, flat_run, is_array, size_of, to_counts, to_ids, unpack
 from serrate.wire.wording import nearest, require_known_fields, shown
 
 KJT_FIELDS = ("keys", *FLAT_FIELDS, "stride_per_key_per_rank", "inverse_indices")
+MAX_RANKS = 2**16
 
 
 def read_kjt(
-    form: object, by_key: Mapping[str, SparseFeature], path: str, admit_ids: Callable[[int], None], convert: Converter
+    form: object, by_key: Mapping[str, SparseFeature], path: str, admit_ids: Admit, convert: Converter
 ) -> Iterator[tuple[SparseFeature, Bags]]:
     """A whole KeyedJaggedTensor, key by key. A variable batch stays as it came: distinct lists and an index."""
     if not isinstance(form, dict):
@@ -54,6 +55,14 @@ def read_kjt(
         first += stride
 
 
+def rows_in(form: Mapping[Any, Any], keys: int) -> int:
+    """At least how many rows a flat form or a KJT speaks of, by the sizes of its fields alone."""
+    indices = form.get("inverse_indices")
+    sizes = [size_of(form.get("lengths")) // keys, (size_of(form.get("offsets")) - 1) // keys]
+    sizes += map(size_of, indices[:keys]) if isinstance(indices, list | tuple) else [size_of(indices) // keys]
+    return max(sizes)
+
+
 def read_keys(keys: object, by_key: Mapping[str, SparseFeature], path: str) -> list[SparseFeature]:
     if not isinstance(keys, list | tuple):
         raise InvalidRequest(f"expected a list of feature names, found {shown(keys)}", path)
@@ -78,6 +87,8 @@ def read_strides(form: Mapping[Any, Any], keys: int, bags: int, path: str) -> li
         return strides
     path = f"{path}.stride_per_key_per_rank"
     per_rank = per_key(form["stride_per_key_per_rank"], keys, path)
+    if any(size_of(ranks) > MAX_RANKS for ranks in per_rank):
+        raise TooLarge(f"a key may have strides for at most {MAX_RANKS} ranks", path)
     strides = [int(to_counts(ranks, bags, f"{path}[{k}]").sum()) for k, ranks in enumerate(per_rank)]
     if sum(strides) != bags:
         raise InvalidRequest(f"the strides add up to {sum(strides)}, but there are {bags} lists", path)

@@ -11,6 +11,7 @@ from serrate.rows import Array
 from serrate.signature import DenseFeature
 from serrate.wire.convert import Converter
 from serrate.wire.dense import Tensor, read_dense_cells, read_dense_column
+from serrate.wire.numbers import Admit
 from serrate.wire.padded import Lists
 
 AS_SENT = Converter({}, lambda _: None)  # with no rules it counts nothing, so threads may share it
@@ -30,10 +31,11 @@ def read_claim_cells(cells: Sequence[Any], feature: DenseFeature, cell_path: Cal
     return Claims(tensor, np.array([cell is None for cell in cells], np.bool_))
 
 
-def read_claim_column(column: object, feature: DenseFeature, path: str) -> Claims:
+def read_claim_column(column: object, feature: DenseFeature, path: str, admit_rows: Admit) -> Claims:
     if isinstance(column, list | tuple):
+        admit_rows(len(column))
         return read_claim_cells(column, feature, lambda row: f"{path}[{row}]")
-    tensor = read_dense_column(column, DenseFeature(feature.name, feature.shape, "int64"), path, AS_SENT)
+    tensor = read_dense_column(column, DenseFeature(feature.name, feature.shape, "int64"), path, AS_SENT, admit_rows)
     return Claims(tensor, np.zeros(tensor.rows, np.bool_))
 
 

@@ -1,14 +1,18 @@
-"""The fastest reader, in C++. Like the strict one, it takes the common spellings and explains nothing."""
+"""The fast reader, in C++. It takes the common spellings and explains nothing: the general reader gets the rest."""
+
+import re
 
 from serrate import extension
-from serrate.errors import RequestError
+from serrate.errors import RequestError, TooLarge
 from serrate.rows import Array, Rows
-from serrate.rules import RuleUses
+from serrate.rules import NO_RULES, RuleUses
 from serrate.signature import DenseFeature, Signature
 from serrate.wire.assemble import NO_PATHS, Assembler
 from serrate.wire.convert import Converter
 from serrate.wire.numbers import nowhere
 from serrate.wire.request import Encoding, Request
+
+SURROGATE = re.compile("[\ud800-\udfff]")  # a name that holds one has no UTF-8
 
 
 class NativeReader:
@@ -24,14 +28,25 @@ class NativeReader:
             [(feature.name, feature.shape, feature.dtype) for feature in signature.dense],
             self._outputs,
             assembler.most_rows,
+            min(assembler.limits.max_ids, 2**62),
         ).read
 
     @staticmethod
-    def suits(signature: Signature) -> bool:
-        return not extension.MISSING and all(feature.dtype != "bool" for feature in signature.dense)
+    def suits(assembler: Assembler) -> bool:
+        signature, rules = assembler.signature, assembler.rules
+        names = [*signature.features, *(output.name for output in signature.outputs)]
+        return not (
+            extension.MISSING
+            or SURROGATE.search("".join(names))
+            or any(own.takes_words or own.length_of for own in rules.values())
+            # A dense list of the feature's own shape needs no padding, but it may have to be cut.
+            or any(rules.get(feature.name, NO_RULES).max_length for feature in signature.dense)
+            # It measures no depth, so all that it takes must be within the limit.
+            or assembler.limits.max_depth < max([6, *(3 + len(feature.shape) for feature in signature.dense)])
+        )
 
     def read(self, body: bytes, encoding: Encoding) -> Request | None:
-        """None where the body needs another reader, if only for its error."""
+        """None where the body needs the general reader, if only for its error. Raises only `TooLarge`."""
         parsed = self._parse(body, encoding is Encoding.JSON)
         if parsed is None:
             return None
@@ -43,7 +58,9 @@ class NativeReader:
         try:
             if len(self._as_read) < len(dense):
                 rows.dense = tuple(map(self._converted, self._dense, dense))
-            self._assembler.assemble(rows, NO_PATHS, uses, values < 0 if unsigned else None)
+            self._assembler.assemble(rows, NO_PATHS, uses, unsigned)
+        except TooLarge:
+            raise
         except RequestError:
             return None
         names = self._assembler.pick_outputs([self._outputs[at] for at in outputs]) if outputs else None

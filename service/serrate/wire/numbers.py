@@ -18,6 +18,8 @@ Numbers: TypeAlias = Sequence[Any] | Array
 """A flat run of values as the caller sent them, still unchecked."""
 Locate: TypeAlias = Callable[[int], str | None]
 """From a position in a flat run to its path in the request."""
+Admit: TypeAlias = Callable[[int], None]
+"""Raises where a number of rows or ids is past its limit. Call it before making anything of that size."""
 
 INT64, FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 INTEGER_NAMES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
@@ -26,10 +28,6 @@ PACKED_DTYPES = {
 }
 DECIMAL = re.compile(r"-?[0-9]{1,20}")
 BFLOAT16_OVERFLOW = 2.0**128 - 2.0**119  # the least magnitude that rounds to infinity
-
-
-class Unsigned(bytes):
-    """Packed ids that were sent as unsigned numbers, which matters to their modulo."""
 
 
 def nowhere(_: int) -> None:
@@ -42,6 +40,16 @@ def items_of(path: str) -> Locate:
 
 def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or (isinstance(value, dict) and ("data" in value or "dtype" in value))
+
+
+def size_of(value: object) -> int:
+    """How many items a list or an array holds, before any is converted or checked. 0 for all else."""
+    if isinstance(value, np.ndarray):
+        return value.size
+    if isinstance(value, dict) and isinstance(data := value.get("data"), bytes | bytearray):
+        name = value.get("dtype")
+        return len(data) // PACKED_DTYPES[name].itemsize if isinstance(name, str) and name in PACKED_DTYPES else 0
+    return len(value) if isinstance(value, list | tuple) else 0
 
 
 def unpack(value: Any, path: str) -> Array:
@@ -84,7 +92,7 @@ def pack_ids(ids: Sequence[Any]) -> bytes:
     try:
         return struct.pack(f"{len(ids)}q", *ids)
     except struct.error:
-        return Unsigned(struct.pack(f"{len(ids)}Q", *ids))
+        return struct.pack(f"{len(ids)}Q", *ids)
 
 
 def to_ids(ids: Numbers, locate: Locate) -> Ints:

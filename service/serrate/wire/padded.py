@@ -16,7 +16,7 @@ from serrate.signature import DenseFeature, Width
 from serrate.wire.convert import Converter
 from serrate.wire.dense import Tensor, flattened, missing, path_within, wrong_shape
 from serrate.wire.jagged import read_flat
-from serrate.wire.numbers import INT64, Numbers, is_array, unpack
+from serrate.wire.numbers import INT64, Admit, Numbers, is_array, unpack
 from serrate.wire.wording import require_known_fields, shown
 
 SPAN_FIELDS = ("values", "lengths", "offsets")
@@ -96,7 +96,7 @@ class Lists:
 
 
 def read_list_cells(
-    cells: Sequence[Any], feature: DenseFeature, cell_path: Callable[[int], str], convert: Converter
+    cells: Sequence[Any], feature: DenseFeature, cell_path: Callable[[int], str], convert: Converter, admit_ids: Admit
 ) -> Lists:
     """A list from each cell."""
     items: list[Any] = []
@@ -108,7 +108,9 @@ def read_list_cells(
             absent.append(row)
             cell = ()
         elif is_array(cell):
-            cell = items_in(unpack(cell, cell_path(row)), feature, cell_path(row))
+            array = unpack(cell, cell_path(row))
+            admit_ids(max(0, array.size - math.prod(feature.shape)))
+            cell = items_in(array, feature, cell_path(row))
         elif not isinstance(cell, list | tuple):
             cell = (cell,)
         items += cell
@@ -128,15 +130,15 @@ def read_list_column(
     feature: DenseFeature,
     path: str,
     convert: Converter,
-    admit_rows: Callable[[int], None],
-    admit_ids: Callable[[int], None],
+    admit_rows: Admit,
+    admit_ids: Admit,
 ) -> Lists:
     def cell_path(row: int) -> str:
         return f"{path}[{row}]"
 
     if isinstance(column, list | tuple):
         admit_rows(len(column))
-        return read_list_cells(column, feature, cell_path, convert)
+        return read_list_cells(column, feature, cell_path, convert, admit_ids)
     if is_array(column):
         array, size = unpack(column, path), math.prod(feature.shape)
         if array.ndim == 1 and size and len(array) % size == 0:  # only the feature's own shape tells the rows apart
@@ -145,6 +147,7 @@ def read_list_column(
             raise wrong_shape(feature, f"a column of shape {list(array.shape)}", path)
         rows, width = array.shape[:2]
         admit_rows(rows)
+        admit_ids(max(0, array.size - rows * size))
         items = array.reshape(rows * width, *feature.shape[1:])
         return Lists(feature, convert, items, np.full(rows, width), indexed(cell_path))
     if not isinstance(column, dict) or len(feature.shape) > 1:

@@ -1,9 +1,11 @@
 """An inference request into checked `Rows`: its tensors become columns, which go through the usual decoder."""
 
 import codecs
+import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -14,12 +16,13 @@ from serrate.signature import DenseFeature
 from serrate.wire.decode import Decoder
 from serrate.wire.oip.data import DATATYPES, from_binary, from_json
 from serrate.wire.oip.tensors import InputSlot, Tensors
+from serrate.wire.parse import not_finite
 from serrate.wire.request import Request
+from serrate.wire.survey import SMALL_BODY
 from serrate.wire.wording import below, nearest, shown
 
 MOST_SIZE, MOST_DIMENSIONS = 2**40, 32
 HEADER_LENGTH = re.compile(rb"\d{1,18}")
-NOT_FINITE = re.compile(rb"[\[,]\s*-?(NaN|Infinity)\s*[\],]")  # as Python's encoders write them
 Size = Annotated[float, Meta(ge=0, le=MOST_SIZE, multiple_of=1)]  # to JSON Schema, 2.0 is an integer too
 
 
@@ -36,10 +39,13 @@ class Parameters(Struct):
     classification: int | None = None
 
 
-class Input(Struct):
+class Shaped(Struct):
     name: str
     datatype: str
     shape: Annotated[list[Size], Meta(max_length=MOST_DIMENSIONS)]
+
+
+class Input(Shaped):
     data: list[Any] | None = None
     parameters: Parameters | None = None
 
@@ -56,6 +62,13 @@ class Head(Struct):
     parameters: Parameters | None = None
 
 
+class Outline(Struct):
+    """A `Head` whose data is skipped."""
+
+    inputs: list[Shaped]
+
+
+Parsed = TypeVar("Parsed", Head, Outline)
 NO_PARAMETERS = Parameters()
 
 
@@ -68,7 +81,12 @@ class InferRequest(Request):
 def decode_request(tensors: Tensors, decoder: Decoder, header_length: bytes | None, body: bytes) -> InferRequest:
     """`header_length` is Inference-Header-Content-Length. Raises only `RequestError`."""
     size = _json_size(header_length, body)
-    head = _parse(body[:size])
+    text = body[:size].removeprefix(codecs.BOM_UTF8)
+    if len(text) > SMALL_BODY:
+        decoder.surveyor.admit_json(text)
+        _admit(_parse(text, Outline).inputs, tensors, decoder)
+    head = _parse(text, Head)
+    _admit(head.inputs, tensors, decoder)
     try:
         wanted = _wanted(head, tensors)
         arrays = _arrays(head.inputs, tensors, memoryview(body)[size:])
@@ -92,18 +110,33 @@ def _json_size(header: bytes | None, body: bytes) -> int:
     return int(header)
 
 
-def _parse(text: bytes) -> Head:
+def _admit(inputs: Sequence[Shaped], tensors: Tensors, decoder: Decoder) -> None:
+    """Holds the tensors to the limits by their shapes, before their elements are read."""
+    rows, ids = 0, 0
+    for tensor in inputs:
+        if (slot := tensors.inputs.get(tensor.name)) and tensor.shape:
+            if slot.part not in ("values", "weights"):
+                rows = max(rows, int(tensor.shape[0]) - (slot.part == "offsets"))
+            size = math.prod(map(int, tensor.shape))
+            if slot.part is None and isinstance(slot.feature, DenseFeature):
+                size = max(0, size - int(tensor.shape[0]) * math.prod(slot.feature.shape))  # of a wider list
+            ids += size if slot.part in (None, "values") else 0
+    decoder.assembler.admit_rows(rows)
+    decoder.assembler.admit_ids(ids)
+
+
+def _parse(text: bytes, kind: type[Parsed]) -> Parsed:
     try:
-        return msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=Head)
+        return msgspec.json.decode(text, type=kind)
     except RecursionError:
         raise TooLarge("the body is nested too deeply") from None
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"the body is not an inference request: {error}") from None
     except (msgspec.DecodeError, ValueError) as error:
+        if named := not_finite(text, error):
+            raise named from None
         hint = ""
-        if NOT_FINITE.search(text):
-            hint = "; JSON has no NaN or Infinity, and features must be finite"
-        elif b'"binary_data_size"' in text:
+        if b'"binary_data_size"' in text:
             hint = "; with binary tensors, Inference-Header-Content-Length must give the size of the JSON"
         raise MalformedBody(f"the body is not valid JSON: {error}{hint}" if text else "the body is empty") from None
 
