@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks import operations, report
 from benchmarks.entrants import ENTRANTS
+from benchmarks.overload import FLOODS
 from benchmarks.store import Store
 from benchmarks.workloads import SHAPES, WORKLOADS
 
@@ -54,6 +55,7 @@ def build_parser(quick: bool) -> ArgumentParser:
     some_of(own, "parts", operations.PARTS)
     number(own, "rounds", 5, "how often each one-row rate is taken")
     number(own, "seconds", 3, "the length of a run that measures capacity; a flood is twice as long")
+    own.add_argument("--rows", nargs="+", type=int, choices=FLOODS, default=[*FLOODS], help="of a flood's requests")
     number(own, "swaps", 50, "how many new versions arrive")
     number(own, "swap-rate", 300, "requests a second meanwhile")
 

@@ -21,7 +21,7 @@ from benchmarks.workloads import WORKLOADS
 from serrate.replay.outcome import Outcome
 
 POINT = WORKLOADS["point"]
-FLOODS = {100: (100, 600), 500: (100, 600), 5000: (1000, 1000)}
+FLOODS = {1: (100, 600), 100: (100, 600), 500: (100, 600), 5000: (1000, 1000)}
 """By a request's rows: its X-Timeout-Ms, and the connections that send it again as soon as they are answered."""
 STALL_SECONDS, STALL_LOAD, SLOW_SECONDS = 0.5, 0.7, 0.05
 _CORES = sorted(os.sched_getaffinity(0))
@@ -34,10 +34,11 @@ def floods(options: Namespace, store: Store) -> None:
         "counted after the first third of the run. A number of connections is wrk's, which try again at once."
     )
     model, lines = store.served_model(POINT.model), []
-    for rows, (timeout, connections) in FLOODS.items():
+    for rows in options.rows:
+        timeout, connections = FLOODS[rows]
         workload = replace(POINT, name=f"{rows} rows", rows=rows)
         draw = np.random.default_rng(rows)
-        bodies = [workload.body(model.shape, draw) for _ in range(max(4, 20_000 // rows))]
+        bodies = [workload.body(model.shape, draw) for _ in range(max(1, 8000 // rows))]
         file = model.write_bodies(workload, bodies)
         with _apart(model) as server:
             before = closed_loop.measure(server.url, file, 4, options.seconds).per_second

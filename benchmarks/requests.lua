@@ -6,8 +6,10 @@ function init(args)
   for length in file:lines() do
     local body = file:read(tonumber(length))
     wrk.headers["Content-Type"] = body:sub(1, 1) == "{" and "application/json" or "application/msgpack"
-    requests[#requests + 1] = wrk.format("POST", nil, nil, body)
+    wrk.method, wrk.body = "POST", body
+    requests[#requests + 1] = wrk.format()
   end
+  if #requests == 1 then request = nil end -- then wrk makes no copy for each connection
 end
 
 function request()

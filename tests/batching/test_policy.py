@@ -68,6 +68,13 @@ def test_others_pass_between_the_pieces_of_a_huge_request():
     assert line.batches() == ["a8", "b1", "a8", "a4"]
 
 
+def test_split_requests_of_one_size_end_one_after_another_and_a_smaller_one_passes():
+    line = Line()
+    for name, count in zip("abc", (32, 32, 16), strict=True):
+        line.add(name, count)
+    assert line.batches() == ["a8", "c8", "a8", "c8", "a8", "a8", "b8", "b8", "b8", "b8"]
+
+
 def sharing(signature, count, feature):
     """Rows that are empty but for one list of 500 ids, which they share."""
     rows = toy_rows(signature, count, *np.eye(2, dtype=int)[feature] * 500)

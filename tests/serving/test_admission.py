@@ -5,7 +5,7 @@ import pytest
 
 from serrate.config import Settings
 from serrate.errors import Overloaded, TooLarge
-from serrate.http.backoff import MAX_PAUSE_SECONDS, REFUSAL_SECONDS, REFUSALS_SHARE, Backoff
+from serrate.http.backoff import MEAN_PAUSE_SECONDS, REFUSAL_SECONDS, REFUSALS_SHARE, Backoff
 from serrate.serving.admission import UNCOUNTED_BYTES, UPLOAD_SECONDS, Admission, Load
 
 MB = 1_000_000
@@ -40,6 +40,17 @@ def test_uploads_are_refused_at_their_heads_and_those_admitted_all_finish():
         assert [gate.grow(model, claim, received, 0.1) for claim in claims] == claims
     gate.release(claims[0])
     assert len(fill(gate, model)) == 1
+
+
+def test_a_large_request_waits_for_all_of_the_large_ones_in_the_queue_and_a_small_one_passes():
+    gate, model = admission(), Model(wait=0.01)
+    for _ in range(3):
+        gate.note_decoded(queued := gate.admit(model, MB, 0.1, 0.0), 0.01)
+    with pytest.raises(Overloaded, match="about 40 ms"):
+        gate.admit(model, MB, 0.05, 0.0)
+    assert gate.admit(model, 100, 0.05, 0.0) is None
+    gate.release(queued)
+    assert gate.admit(model, MB, 0.05, 0.0)
 
 
 def test_a_body_that_is_announced_and_not_sent_holds_no_room_for_long():
@@ -90,6 +101,7 @@ def test_only_a_flood_of_refusals_pauses_their_connections():
     backoff, gap = Backoff(), REFUSAL_SECONDS / REFUSALS_SHARE
     assert not any(backoff.pause_after(100, 10 + 1.1 * gap * at) for at in range(10_000))
     pauses = [backoff.pause_after(100, 100.0) for _ in range(10_000)]
-    assert (pauses[500], pauses[-1]) == (0, MAX_PAUSE_SECONDS)
-    assert pauses == sorted(pauses)
+    assert not any(pauses[:500])
+    shortest, *_, longest = last = sorted(pause / MEAN_PAUSE_SECONDS for pause in pauses[-1000:])
+    assert (shortest, sum(last) / 1000, longest) == pytest.approx((0, 1, 2), abs=0.05)
     assert backoff.pause_after(100, 102.0) == 0

@@ -1,8 +1,10 @@
 """Who waits, and who goes in the next batch. Pure logic: no I/O, and no clock of its own."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import accumulate
 from operator import add, gt
 from typing import Generic, TypeVar
 
@@ -25,7 +27,10 @@ class Turn(Generic[Caller]):
 
 
 class Queue(Generic[Caller]):
-    """First come, first served, but a split request goes to the back after each piece, so that others get through."""
+    """First come, first served, but a split request goes to the back after each piece, so that others get through.
+
+    It yields to an older split request that has no more left: taking turns, a crowd of them would all end late.
+    """
 
     def __init__(self, budget: Budget, capacity: int) -> None:
         self._budget = budget
@@ -34,6 +39,7 @@ class Queue(Generic[Caller]):
         """Each one's pieces (the next is last), deadline, and share of `rows` and `ids`."""
         self.rows = self.ids = 0
         """The work ahead of a newcomer. Of a split request only the first few pieces count, since others pass it."""
+        self._split: dict[Caller, int] = {}  # how many pieces each has left, the oldest first
         self._suspects: set[Caller] = set()  # their next piece runs by itself
 
     def __len__(self) -> int:
@@ -54,6 +60,7 @@ class Queue(Generic[Caller]):
         """Forget whatever `caller` still has waiting."""
         self._leave(caller)
         self._suspects.discard(caller)
+        self._split.pop(caller, None)
 
     def retry_alone(self, caller: Caller, pieces: list[Piece], deadline: float) -> None:
         """Put a caller's part of a failed batch back at the front. Its first piece runs by itself."""
@@ -66,7 +73,7 @@ class Queue(Generic[Caller]):
 
         Padding can change a score, so a piece of other widths than the first keeps its place for a later batch.
         """
-        budget, waiting = self._budget, self._waiting
+        budget, waiting, yielding = self._budget, self._waiting, self._yielding() if self._split else ()
         turn: Turn[Caller] = Turn()
         bounded: tuple[int, ...] = (0,) * len(budget.ceilings)
         for caller, (pieces, deadline, _, _) in waiting.items():
@@ -74,7 +81,7 @@ class Queue(Generic[Caller]):
                 turn.expired.append(caller)
                 continue
             piece, alone = pieces[-1], budget.alone or caller in self._suspects
-            if piece.widths and turn.pieces and piece.widths != turn.pieces[0].widths:
+            if caller in yielding or (piece.widths and turn.pieces and piece.widths != turn.pieces[0].widths):
                 continue
             rows, ids = turn.rows + piece.rows, turn.ids + piece.ids
             if bounded:
@@ -95,9 +102,17 @@ class Queue(Generic[Caller]):
             self.rows, self.ids = self.rows - rows, self.ids - ids
             if pieces:
                 self._enter(caller, pieces, deadline)
+            elif self._split:
+                self._split.pop(caller, None)
         return turn
 
+    def _yielding(self) -> set[Caller]:
+        least = accumulate(self._split.values(), min, initial=sys.maxsize)
+        return {caller for (caller, left), older in zip(self._split.items(), least, strict=False) if left >= older}
+
     def _enter(self, caller: Caller, pieces: list[Piece], deadline: float) -> None:
+        if len(pieces) > 1 or caller in self._split:
+            self._split[caller] = len(pieces)
         rows = ids = 0
         for piece in pieces[-PIECES_AHEAD:]:
             rows, ids = rows + piece.rows, ids + piece.ids

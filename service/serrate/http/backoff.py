@@ -1,23 +1,27 @@
 """Keeps refusals from crowding out the requests that are scored. Pure logic: no I/O, and no clock of its own."""
 
+from random import Random
+
 REFUSAL_SECONDS, SKIP_SECONDS_PER_BYTE = 50e-6, 0.4e-9
 """About what it costs to refuse a request, and to read its body and throw it away."""
 REFUSALS_SHARE = 0.1
 BURST_SECONDS = 0.5
-MAX_PAUSE_SECONDS = 1.0  # what Retry-After asks of the caller anyway
+MEAN_PAUSE_SECONDS = 1.0  # at most; it is what Retry-After asks of the caller anyway
 
 
 class Backoff:
     """Callers who try again at once could fill all of the event loop's time.
 
     So while refusals take more than their share of it, a connection that has had its 429 is not read for a moment.
+    The pauses differ, or the callers would all come back together and leave the engine idle in between.
     """
 
     def __init__(self) -> None:
         self._paid_at = 0.0  # when the refusals so far will have had no more than their share
+        self._draw = Random(0)
 
     def pause_after(self, body_bytes: int, now: float) -> float:
         """Seconds, which are 0 unless there is a flood."""
         cost = REFUSAL_SECONDS + body_bytes * SKIP_SECONDS_PER_BYTE
-        self._paid_at = min(max(self._paid_at, now - BURST_SECONDS) + cost / REFUSALS_SHARE, now + MAX_PAUSE_SECONDS)
-        return max(0.0, self._paid_at - now)
+        self._paid_at = min(max(self._paid_at, now - BURST_SECONDS) + cost / REFUSALS_SHARE, now + MEAN_PAUSE_SECONDS)
+        return max(0.0, self._paid_at - now) * self._draw.uniform(0, 2)

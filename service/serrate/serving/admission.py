@@ -1,5 +1,6 @@
 """Which requests are taken, judged by their heads alone. Pure logic: no I/O, and no clock of its own."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Protocol
@@ -18,11 +19,13 @@ NEWEST_SHARE = 0.1
 
 
 class Load:
-    """One model's work that is not in its queue yet."""
+    """One model's large bodies."""
 
     def __init__(self) -> None:
         self.undecoded = 0
-        """Bytes of admitted bodies."""
+        """Bytes that are admitted, and not in its queue yet."""
+        self.queued: dict[Claim, int] = {}
+        """The bytes of each that is. `wait` counts only its first pieces, all that a small request waits for."""
         self.seconds_per_byte = FIRST_SECONDS_PER_BYTE
         """To decode and score."""
 
@@ -74,9 +77,12 @@ class Admission:
             raise self._too_large()
         load = model.load
         if wait := model.wait + load.undecoded * load.seconds_per_byte:  # an idle model tries anything
-            own = size * load.seconds_per_byte
-            if wait > self._target or wait + own > TIMEOUT_SHARE * timeout:
-                raise Overloaded(f"the request would take about {(wait + own) * 1e3:.0f} ms; try again shortly")
+            seconds = wait + size * load.seconds_per_byte
+            if size > UNCOUNTED_BYTES and timeout < math.inf:
+                ahead = load.undecoded + sum(min(other, size) for other in load.queued.values())
+                seconds = max(seconds, (ahead + size) * load.seconds_per_byte)
+            if wait > self._target or seconds > TIMEOUT_SHARE * timeout:
+                raise Overloaded(f"the request would take about {seconds * 1e3:.0f} ms; try again shortly")
         if model.users > self._max_users:
             raise Overloaded(f"the model has {model.users} requests in hand; try again shortly")
         if size <= UNCOUNTED_BYTES:
@@ -103,11 +109,13 @@ class Admission:
         """Its rows go to the queue. `seconds` is what decoding took, and what scoring will."""
         self._settle(claim)
         load = claim.model.load
+        load.queued[claim] = claim.size
         load.seconds_per_byte += NEWEST_SHARE * (seconds / claim.size - load.seconds_per_byte)
 
     def release(self, claim: Claim) -> None:
         self._reserved.discard(claim)
         self._resize(claim, 0)
+        claim.model.load.queued.pop(claim, None)
 
     def _resize(self, claim: Claim, size: int) -> None:
         model, more = claim.model, size - claim.size
