@@ -30,7 +30,7 @@ _CORES = sorted(os.sched_getaffinity(0))
 def floods(options: Namespace, store: Store) -> None:
     say("### Overload")
     say(
-        "Capacity is by wrk at 4 connections, before and after each run. A multiple of it comes as Poisson arrivals, "
+        "Capacity is by wrk at 4 connections (64 for one row), before and after each run. A multiple of it comes as Poisson arrivals, "
         "counted after the first third of the run. A number of connections is wrk's, which try again at once."
     )
     model, lines = store.served_model(POINT.model), []
@@ -41,7 +41,7 @@ def floods(options: Namespace, store: Store) -> None:
         bodies = [workload.body(model.shape, draw) for _ in range(max(1, 8000 // rows))]
         file = model.write_bodies(workload, bodies)
         with _apart(model) as server:
-            before = closed_loop.measure(server.url, file, 4, options.seconds).per_second
+            before = _capacity(server, file, rows, options.seconds)
             for headers in ({}, {"X-Timeout-Ms": str(timeout)}):
                 for load in (3, 10, None):
                     if load:
@@ -52,7 +52,7 @@ def floods(options: Namespace, store: Store) -> None:
                         flood = closed_loop.measure(server.url, file, connections, 2 * options.seconds, headers)
                         scored, p99, late = flood.per_second, "", None
                         offered = scored + flood.errors / (2 * options.seconds)
-                    after = _capacity_once_idle(server, file, options.seconds)
+                    after = _capacity(server, file, rows, options.seconds)
                     capacity, before = (before + after) / 2, after
                     lines.append(
                         [
@@ -113,9 +113,9 @@ def _steady_rate(found: Outcome) -> float:
     return np.count_nonzero((start <= ends) & (ends < found.seconds)) / (found.seconds - start)
 
 
-def _capacity_once_idle(server: Serrate, bodies: Path, seconds: int) -> float:
-    closed_loop.measure(server.url, bodies, 1, 1)  # meanwhile the flood's connections close
-    return closed_loop.measure(server.url, bodies, 4, seconds).per_second
+def _capacity(server: Serrate, bodies: Path, rows: int, seconds: int) -> float:
+    closed_loop.measure(server.url, bodies, 1, 2)  # meanwhile the last flood's connections close
+    return closed_loop.measure(server.url, bodies, 64 if rows == 1 else 4, seconds).per_second
 
 
 @contextmanager

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from serrate.batching.cost import Costs
+from serrate.batching.cost import CostModel, Costs
 from serrate.batching.pieces import RECOVER_SECONDS, Budget
 from serrate.batching.policy import PIECES_AHEAD, Queue
 from serrate.config import Settings
@@ -72,7 +72,17 @@ def test_split_requests_of_one_size_end_one_after_another_and_a_smaller_one_pass
     line = Line()
     for name, count in zip("abc", (32, 32, 16), strict=True):
         line.add(name, count)
-    assert line.batches() == ["a8", "c8", "a8", "c8", "a8", "a8", "b8", "b8", "b8", "b8"]
+    assert line.batches() == ["a8", "c8", "a8", "c8", "a8", "b8", "a8", "b8", "b8", "b8"]
+
+
+def test_a_split_request_that_would_end_late_does_not_start_while_another_waits():
+    line, cost = Line(), CostModel(per_row=1)
+    line.add("late", 24, deadline=20)
+    line.add("in time", 24, deadline=100)
+    assert line.queue.next_turn(0, cost).expired == ["late"]
+    line.queue.withdraw("in time")
+    line.add("alone", 24, deadline=20)
+    assert line.queue.next_turn(0, cost).callers == ["alone"]
 
 
 def sharing(signature, count, feature):

@@ -1,5 +1,6 @@
 """Who waits, and who goes in the next batch. Pure logic: no I/O, and no clock of its own."""
 
+import math
 import sys
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -8,11 +9,15 @@ from itertools import accumulate
 from operator import add, gt
 from typing import Generic, TypeVar
 
+from serrate.batching.cost import CostModel
 from serrate.batching.pieces import Budget, Piece
 from serrate.errors import Overloaded
 
 Caller = TypeVar("Caller", bound=Hashable)
 PIECES_AHEAD = 4
+TIME_TO_SPARE = 1.5
+"""A split request that keeps another waiting starts only if it has this much more time left than it needs."""
+_FREE = CostModel()
 
 
 @dataclass(slots=True)
@@ -39,7 +44,7 @@ class Queue(Generic[Caller]):
         """Each one's pieces (the next is last), deadline, and share of `rows` and `ids`."""
         self.rows = self.ids = 0
         """The work ahead of a newcomer. Of a split request only the first few pieces count, since others pass it."""
-        self._split: dict[Caller, int] = {}  # how many pieces each has left, the oldest first
+        self._split: dict[Caller, int] = {}  # those with several pieces left, and how many; the oldest first
         self._suspects: set[Caller] = set()  # their next piece runs by itself
 
     def __len__(self) -> int:
@@ -68,7 +73,7 @@ class Queue(Generic[Caller]):
         self._waiting.move_to_end(caller, last=False)
         self._suspects.add(caller)
 
-    def next_turn(self, now: float) -> Turn[Caller]:
+    def next_turn(self, now: float, cost: CostModel = _FREE) -> Turn[Caller]:
         """As much as fits of what is waiting, a piece per caller at most. It never holds out for more.
 
         Padding can change a score, so a piece of other widths than the first keeps its place for a later batch.
@@ -77,7 +82,7 @@ class Queue(Generic[Caller]):
         turn: Turn[Caller] = Turn()
         bounded: tuple[int, ...] = (0,) * len(budget.ceilings)
         for caller, (pieces, deadline, _, _) in waiting.items():
-            if deadline <= now:
+            if deadline <= now or (yielding and not pieces[-1].first and _is_hopeless(pieces, deadline - now, cost)):
                 turn.expired.append(caller)
                 continue
             piece, alone = pieces[-1], budget.alone or caller in self._suspects
@@ -102,8 +107,6 @@ class Queue(Generic[Caller]):
             self.rows, self.ids = self.rows - rows, self.ids - ids
             if pieces:
                 self._enter(caller, pieces, deadline)
-            elif self._split:
-                self._split.pop(caller, None)
         return turn
 
     def _yielding(self) -> set[Caller]:
@@ -111,8 +114,10 @@ class Queue(Generic[Caller]):
         return {caller for (caller, left), older in zip(self._split.items(), least, strict=False) if left >= older}
 
     def _enter(self, caller: Caller, pieces: list[Piece], deadline: float) -> None:
-        if len(pieces) > 1 or caller in self._split:
+        if len(pieces) > 1:
             self._split[caller] = len(pieces)
+        elif self._split:
+            self._split.pop(caller, None)
         rows = ids = 0
         for piece in pieces[-PIECES_AHEAD:]:
             rows, ids = rows + piece.rows, ids + piece.ids
@@ -123,3 +128,9 @@ class Queue(Generic[Caller]):
         pieces, _, rows, ids = self._waiting.pop(caller, None) or ([], 0, 0, 0)
         self.rows, self.ids = self.rows - rows, self.ids - ids
         return pieces
+
+
+def _is_hopeless(pieces: list[Piece], seconds: float, cost: CostModel) -> bool:
+    if len(pieces) == 1 or seconds == math.inf:
+        return False
+    return TIME_TO_SPARE * sum(cost.seconds(piece.rows, piece.ids) for piece in pieces) > seconds

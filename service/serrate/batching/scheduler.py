@@ -162,10 +162,10 @@ class Scheduler:
 
     def _step(self) -> None:
         self._step_due, now = False, perf_counter()
-        turn = self._queue.next_turn(now)
+        turn = self._queue.next_turn(now, self.cost)
         self._time(turn, now)
         for job in turn.expired:
-            job.fail(DeadlineExceeded("the request's time ran out while it was queued"))
+            job.fail(DeadlineExceeded("the request's time ran out while it was queued, or left too little to score it"))
         if self.fault:
             for job in turn.callers:
                 job.fail(NotReady(self.fault))
