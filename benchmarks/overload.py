@@ -30,8 +30,9 @@ _CORES = sorted(os.sched_getaffinity(0))
 def floods(options: Namespace, store: Store) -> None:
     say("### Overload")
     say(
-        "Capacity is by wrk at 4 connections (64 for one row), before and after each run. A multiple of it comes as Poisson arrivals, "
-        "counted after the first third of the run. A number of connections is wrk's, which try again at once."
+        "Capacity is by wrk at 4 connections (64 for one row), before and after each run. A multiple of it comes as "
+        "Poisson arrivals, counted after the first third of the run. A number of connections is wrk's, which try "
+        "again at once."
     )
     model, lines = store.served_model(POINT.model), []
     for rows in options.rows:
@@ -56,7 +57,7 @@ def floods(options: Namespace, store: Store) -> None:
                     capacity, before = (before + after) / 2, after
                     lines.append(
                         [
-                            f"{rows:,} rows, {len(bodies[0]) / 1e3:,.0f} kB",
+                            f"{rows:,} row{'s' * (rows > 1)}, {len(bodies[0]) / 1e3:,.0f} kB",
                             headers.get("X-Timeout-Ms", "none"),
                             f"{load} times" if load else f"{connections:,} connections",
                             *(f"{rate:,.0f}" for rate in (capacity, offered, scored)),
