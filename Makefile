@@ -50,7 +50,7 @@ $(DEMO)/installed: $(BUILD)
 # TorchRec's metadata asks for the CUDA build of fbgemm, so its dependencies are named here instead.
 $(TEST)/installed: $(BUILD)
 	$(PYTHON) -m venv $(TEST)
-	$(TEST)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable ".[otel,ray,test]"
+	$(TEST)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable ".[grpc,otel,ray,test]"
 	$(TEST)/bin/python $(PIP_INSTALL) fbgemm-gpu-cpu tensordict torchmetrics tqdm pyre-extensions
 	$(TEST)/bin/python $(PIP_INSTALL) --no-deps torchrec
 	touch $@

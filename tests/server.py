@@ -31,6 +31,10 @@ class Server:
         """All that it has printed so far, on either stream."""
         return self._log.read_text(errors="replace")
 
+    @property
+    def grpc_address(self):
+        return re.search(r"gRPC at ([\d.]+:\d+)", self.output)[1]
+
     def wait_for(self, condition, seconds=180):
         """The first true value of `condition()`."""
         deadline = time.monotonic() + seconds

@@ -69,11 +69,12 @@ def out_of_bounds(declared: Field[Any], value: Any) -> str | None:
 class Settings:
     host: str = setting("127.0.0.1", "The address to listen on; 0.0.0.0 is every interface.")
     port: int = setting(8000, "The port to listen on; 0 picks a free one.", least=0, most=65535)
+    grpc_port: int | None = setting(None, "A port to serve gRPC on too; 0 picks a free one.", least=0, most=65535)
     api_key: tuple[str, ...] = setting((), "A key that callers must send. Repeatable; commas separate several too.")
     api_keys_file: Path | None = setting(
         None, "A file of such keys, one on each line. It is read again when it changes."
     )
-    tls_cert: Path | None = setting(None, "A PEM certificate, with which the port speaks TLS.")
+    tls_cert: Path | None = setting(None, "A PEM certificate, with which the ports speak TLS.")
     tls_key: Path | None = setting(None, "Its private key, unless the certificate's file holds it.")
     log_format: LogFormat = setting(LogFormat.TEXT, "How log lines are written.")
     access_log: bool = setting(False, "Log every predict request, and not only those that get 500.")

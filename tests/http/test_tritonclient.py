@@ -42,6 +42,10 @@ def tensor(name, array, binary=True):
 
 
 def tensors_of(rows, metadata, binary=True):
+    return [tensor(name, array, binary) for name, array in arrays_of(rows, metadata).items()]
+
+
+def arrays_of(rows, metadata):
     """Every tensor that the metadata lists, in the datatype that it gives."""
     columns = {}
     for name in rows[0]:
@@ -50,10 +54,10 @@ def tensors_of(rows, metadata, binary=True):
             bags = [cell if isinstance(cell, dict) else {"values": cell} for cell in columns[name]]
             columns[f"{name}_lengths"] = [len(bag["values"]) for bag in bags]
             columns |= {f"{name}_{part}": [item for bag in bags for item in bag[part]] for part in bags[0]}
-    return [
-        tensor(each["name"], np.array(columns[each["name"]], triton_to_np_dtype(each["datatype"])), binary)
+    return {
+        each["name"]: np.array(columns[each["name"]], triton_to_np_dtype(each["datatype"]))
         for each in metadata["inputs"]
-    ]
+    }
 
 
 def assert_scores(result, outputs, tolerance):

@@ -12,6 +12,7 @@ import uvloop
 from serrate.cli.summary import summary
 from serrate.config import LogFormat, Settings
 from serrate.errors import ConfigError, LoadError
+from serrate.grpc.port import reserved_port
 from serrate.host import raise_open_file_limit, usable_cpus
 from serrate.http.server import listen, url_of
 from serrate.processes.layout import count_gpus, lay_out
@@ -44,10 +45,10 @@ def _serve_here(source: Path, settings: Settings) -> None:
     if settings.min_replicas > 1 or settings.max_replicas:
         raise ConfigError("--min-replicas and --max-replicas need --ray; without it, use --workers")
     start = monotonic()
-    specs = lay_out(settings, usable_cpus(), count_gpus(settings.device))
-    supervisor = Supervisor(source, settings, specs, announce)
-    with listen(settings.host, settings.port) as listener:
-        url = url_of(listener, tls=settings.tls_cert is not None)
+    with listen(settings.host, settings.port) as listener, reserved_port(settings) as grpc_port:
+        settings, url = replace(settings, grpc_port=grpc_port), url_of(listener, tls=settings.tls_cert is not None)
+        specs = lay_out(settings, usable_cpus(), count_gpus(settings.device))
+        supervisor = Supervisor(source, settings, specs, announce)
         uvloop.run(supervisor.run(listener, lambda: _say_listening(url, source, settings)))
 
 

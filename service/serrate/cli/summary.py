@@ -21,6 +21,8 @@ EXAMPLE_CHARACTERS = 1000
 def summary(infos: Sequence[ModelInfo], url: str, seconds: float, roles: Sequence[str], settings: Settings) -> str:
     processes = " and ".join(f"{count} {role}{'s' * (count > 1)}" for role, count in Counter(roles).items())
     lines = [f"Ready in {seconds:.1f} s at {url}, with {processes}"]
+    if settings.grpc_port:
+        lines.append(f"gRPC at {url.partition('//')[2].rpartition(':')[0]}:{settings.grpc_port}")
     for info in infos:
         lines += [
             f"Serving {info.name}, version {info.version}",

@@ -4,9 +4,9 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from serrate import __version__
 from serrate.errors import NotReady
 from serrate.serving.catalogue import Catalogue
+from serrate.serving.metadata import SERVER, metadata_of
 from serrate.serving.model import Model
 
 PREFIX = "/v2"
@@ -29,14 +29,14 @@ def add_open_inference(api: FastAPI, catalogue: Catalogue) -> None:
         return {"ready": True}
 
     async def server_metadata() -> dict[str, Any]:
-        return {"name": "serrate", "version": __version__, "extensions": ["binary_tensor_data"]}
+        return SERVER
 
     async def model_metadata(name: str) -> dict[str, Any]:
         """The model's tensors, and the versions that serve."""
-        return _metadata(catalogue.resolve(name), [model.version for model in catalogue if model.name == name])
+        return metadata_of(catalogue, name)
 
     async def version_metadata(name: str, version: str) -> dict[str, Any]:
-        return _metadata(catalogue.resolve(name, version), [version])
+        return metadata_of(catalogue, name, version)
 
     async def model_ready(name: str) -> dict[str, Any]:
         return _readiness(catalogue, catalogue.resolve(name))
@@ -62,14 +62,3 @@ def _require_ready(catalogue: Catalogue) -> None:
 def _readiness(catalogue: Catalogue, model: Model) -> dict[str, Any]:
     _require_ready(catalogue)
     return {"name": model.name, "ready": True}
-
-
-def _metadata(model: Model, versions: list[str]) -> dict[str, Any]:
-    return {
-        "name": model.name,
-        "versions": versions,
-        "platform": "pytorch_export",
-        "inputs": model.tensors.listed_inputs(),
-        "outputs": model.tensors.listed_outputs(),
-        "properties": model.tensors.spellings(),
-    }

@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import uvloop
 
@@ -28,6 +28,9 @@ from serrate.serving.watcher import Watcher
 from serrate.telemetry.logs import configure_logs
 from serrate.telemetry.tracing import start_tracing
 
+if TYPE_CHECKING:
+    from serrate.grpc.server import GrpcServer
+
 log = logging.getLogger("serrate.processes.main")
 
 GIL_SWITCH_SECONDS = 0.0005  # at Python's 5 ms, a thread that loads a model would add that much to every request
@@ -39,6 +42,7 @@ class Process:
         self._channel = Channel(self._hear, lambda: self._exit(1))  # no child outlives its supervisor
         self._catalogue = Catalogue()
         self._server: Server | None = None
+        self._grpc: GrpcServer | None = None
         self._recording: Recording | None = None
         self._stop = asyncio.Event()
         self._scrapes: dict[int, asyncio.Future[bytes]] = {}
@@ -50,6 +54,8 @@ class Process:
         if self._server:
             self._server.drain()
             self._report(0)  # so that it is dealt no more connections
+            if self._grpc:
+                await self._grpc.drain()
             await self._serving
             if self._gateway.tracer:
                 await asyncio.to_thread(self._gateway.tracer.close)
@@ -69,6 +75,10 @@ class Process:
             self._gateway.tracer = start_tracing()
             self._server = Server(self._gateway, self._metrics)
             self._serving = asyncio.create_task(self._server.run_until_drained())
+            if settings.grpc_port:
+                from serrate.grpc.server import GrpcServer
+
+                self._grpc = GrpcServer(self._gateway)
             if settings.profile_dir or settings.feature_metrics:
                 self._recording = Recording(self._catalogue, settings)
                 self._tasks.start(self._recording.keep_ticking())
@@ -115,6 +125,12 @@ class Process:
     def _report(self, number: int) -> None:
         if self._role != "front" and self._catalogue.fault:
             self._stop.set()  # only a new process helps
+        if self._grpc and not self._catalogue.not_ready:
+            try:
+                self._grpc.listen()
+            except SerrateError as error:
+                self._channel.send(CannotStart(str(error)))
+                self._exit(1)
         snapshot, device = self._catalogue.snapshot(), self._settings.device
         if self._role != "front" and device.startswith("cuda") and not self._catalogue.not_ready:
             snapshot |= gpu_snapshot(device)

@@ -18,6 +18,7 @@ QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 _NOT_ON_RAY = {
     "tls_cert": "Ray's proxy holds the port; end TLS in front of it",
+    "grpc_port": "Ray's proxy holds the connections",
     "stall_seconds": "Ray's proxy holds the connections",
     "lame_duck_seconds": "Ray's proxy decides when it takes requests",
     "workers": "use --min-replicas and --max-replicas",

@@ -1,4 +1,4 @@
-"""One tensor's elements, from JSON or from bytes, as a flat array. Strings come as an array of objects."""
+"""One tensor's elements, from JSON, bytes or typed contents, as a flat array. Strings come as an array of objects."""
 
 import math
 from collections.abc import Sequence
@@ -38,16 +38,31 @@ def from_json(data: list[Any], datatype: str, shape: Sequence[int], path: str) -
     return np.array(elements, DTYPES[datatype])
 
 
-def from_binary(data: memoryview, datatype: str, shape: Sequence[int], path: str) -> Array:
+def from_binary(data: bytes | memoryview, datatype: str, shape: Sequence[int], path: str) -> Array:
     count = math.prod(shape)
     if datatype == "BYTES":
         return np.array(_strings(data, count, path), object)
     if len(data) != (size := count * DTYPES[datatype].itemsize):
-        message = f"shape {list(shape)} of {datatype} takes {size} bytes, but binary_data_size is {len(data)}"
+        message = f"shape {list(shape)} of {datatype} takes {size} bytes, but its binary data has {len(data)}"
         raise InvalidRequest(message, path)
     if datatype == "BF16":  # the upper half of a float32
         return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
     return np.frombuffer(data, DTYPES[datatype])
+
+
+def from_contents(contents: Sequence[Any], datatype: str, shape: Sequence[int], path: str) -> Array:
+    """gRPC's typed contents, which carry the narrow integers in 32 bits."""
+    if len(contents) != (count := math.prod(shape)):
+        raise InvalidRequest(f"shape {list(shape)} has {count} elements, but the contents have {len(contents)}", path)
+    if datatype == "BYTES":
+        return np.array([_text(data, position, path) for position, data in enumerate(contents)], object)
+    dtype = DTYPES[datatype]
+    if dtype.kind not in "iu" or dtype.itemsize >= 4:
+        return np.asarray(contents, dtype)
+    wide = np.asarray(contents, np.int64)
+    if (changed := wide.astype(dtype) != wide).any():
+        raise _not_of(datatype, contents, int(changed.argmax()), path)
+    return wide
 
 
 def _flat(data: list[Any], shape: Sequence[int], path: str) -> list[Any]:
@@ -65,7 +80,7 @@ def _flat(data: list[Any], shape: Sequence[int], path: str) -> list[Any]:
     return level
 
 
-def _strings(data: memoryview, count: int, path: str) -> list[str]:
+def _strings(data: bytes | memoryview, count: int, path: str) -> list[str]:
     """Each is a length of four bytes, and then that many bytes."""
     strings, end = [], 0
     for position in range(count):
@@ -73,14 +88,18 @@ def _strings(data: memoryview, count: int, path: str) -> list[str]:
         end = start + int.from_bytes(data[end:start], "little")
         if end > len(data):
             raise InvalidRequest(f"the data ends within this string, one of {count}", f"{path}[{position}]")
-        try:
-            strings.append(str(data[start:end], "utf-8"))
-        except UnicodeDecodeError:
-            raise InvalidRequest("this string is not UTF-8", f"{path}[{position}]") from None
+        strings.append(_text(data[start:end], position, path))
     if end != len(data):
         raise InvalidRequest(f"{len(data) - end} bytes are left after the {count} strings of its shape", path)
     return strings
 
 
-def _not_of(datatype: str, elements: list[Any], position: int, path: str) -> InvalidRequest:
+def _text(data: bytes | memoryview, position: int, path: str) -> str:
+    try:
+        return str(data, "utf-8")
+    except UnicodeDecodeError:
+        raise InvalidRequest("this string is not UTF-8", f"{path}[{position}]") from None
+
+
+def _not_of(datatype: str, elements: Sequence[Any], position: int, path: str) -> InvalidRequest:
     return InvalidRequest(f"{shown(elements[position])} is not a value of datatype {datatype}", f"{path}[{position}]")

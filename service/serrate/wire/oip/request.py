@@ -3,7 +3,7 @@
 import codecs
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeVar
 
@@ -71,6 +71,9 @@ class Outline(Struct):
 Parsed = TypeVar("Parsed", Head, Outline)
 NO_PARAMETERS = Parameters()
 
+Elements = Callable[[int, list[int], str], Array]
+"""Reads an input's elements, flat, given its position, its shape and its path. It is called for each input in turn."""
+
 
 @dataclass(slots=True)
 class InferRequest(Request):
@@ -85,11 +88,33 @@ def decode_request(tensors: Tensors, decoder: Decoder, header_length: bytes | No
     if len(text) > SMALL_BODY:
         decoder.surveyor.admit_json(text)
         _admit(_parse(text, Outline).inputs, tensors, decoder)
-    head = _parse(text, Head)
+    head, binary = _parse(text, Head), memoryview(body)[size:]
+
+    def elements(position: int, shape: list[int], path: str) -> Array:
+        nonlocal binary
+        tensor = head.inputs[position]
+        size = (tensor.parameters or NO_PARAMETERS).binary_data_size
+        if size is None and tensor.data is not None:
+            array = from_json(tensor.data, tensor.datatype, shape, path)
+        elif size is None or tensor.data:
+            raise InvalidRequest("give exactly one of 'data' and the parameter 'binary_data_size'", path)
+        elif size > len(binary):
+            raise MalformedBody(f"binary_data_size is {size:.0f}, but only {len(binary)} bytes are left", path)
+        else:
+            array, binary = from_binary(binary[: int(size)], tensor.datatype, shape, path), binary[int(size) :]
+        if binary and position == len(head.inputs) - 1:
+            raise MalformedBody(f"the last {len(binary)} bytes of the body belong to no tensor's binary_data_size")
+        return array
+
+    return decode_tensors(tensors, decoder, head, elements)
+
+
+def decode_tensors(tensors: Tensors, decoder: Decoder, head: Head, elements: Elements) -> InferRequest:
+    """What HTTP and gRPC share. Raises only `RequestError`."""
     _admit(head.inputs, tensors, decoder)
     try:
         wanted = _wanted(head, tensors)
-        arrays = _arrays(head.inputs, tensors, memoryview(body)[size:])
+        arrays = _arrays(head.inputs, tensors, elements)
         request = _decode(arrays, tensors, decoder)
     except RequestError as error:
         if error.path is None:
@@ -163,11 +188,11 @@ def _supported(parameters: Parameters | None, path: str) -> Parameters:
     return parameters
 
 
-def _arrays(inputs: list[Input], tensors: Tensors, binary: memoryview) -> dict[str, Array]:
+def _arrays(inputs: list[Input], tensors: Tensors, elements: Elements) -> dict[str, Array]:
     if not inputs:
         raise InvalidRequest("send at least one tensor, to give the number of rows", "inputs")
     arrays: dict[str, Array] = {}
-    for tensor in inputs:
+    for position, tensor in enumerate(inputs):
         name, datatype, path = tensor.name, tensor.datatype, below("", tensor.name)
         if name not in tensors.inputs:
             raise UnknownFeature(f"the model has no such input tensor{nearest(name, tensors.inputs)}", path)
@@ -177,18 +202,8 @@ def _arrays(inputs: list[Input], tensors: Tensors, binary: memoryview) -> dict[s
             raise InvalidRequest(f"datatype is {shown(datatype)}; use one of {', '.join(DATATYPES)}", path)
         shape = list(map(int, tensor.shape))
         column_shape = _column_shape(shape, tensors.inputs[name], name in tensors.listed, path)
-        size = _supported(tensor.parameters, path).binary_data_size
-        if size is None and tensor.data is not None:
-            elements = from_json(tensor.data, datatype, shape, path)
-        elif size is None or tensor.data:
-            raise InvalidRequest("give exactly one of 'data' and the parameter 'binary_data_size'", path)
-        elif size > len(binary):
-            raise MalformedBody(f"binary_data_size is {size:.0f}, but only {len(binary)} bytes are left", path)
-        else:
-            elements, binary = from_binary(binary[: int(size)], datatype, shape, path), binary[int(size) :]
-        arrays[name] = elements.reshape(column_shape)
-    if binary:
-        raise MalformedBody(f"the last {len(binary)} bytes of the body belong to no tensor's binary_data_size")
+        _supported(tensor.parameters, path)
+        arrays[name] = elements(position, shape, path).reshape(column_shape)
     return arrays
 
 

@@ -20,10 +20,7 @@ class Answer(NamedTuple):
 def encode_response(tensors: Tensors, model: str, version: str, scores: Scores, request: InferRequest) -> Answer:
     outputs, buffers = [], []
     for name, binary in request.wanted.items():
-        slot = tensors.outputs[name]
-        values, lengths = scores[slot.output]
-        array = lengths.astype(np.int64, copy=False) if slot.is_lengths and lengths is not None else values
-        output: dict[str, Any] = {"name": name, "datatype": DATATYPE_OF[array.dtype.name], "shape": array.shape}
+        output, array = output_tensor(tensors, scores, name)
         if binary:
             buffers.append(array.tobytes())
             output["parameters"] = {"binary_data_size": array.nbytes}
@@ -33,6 +30,14 @@ def encode_response(tensors: Tensors, model: str, version: str, scores: Scores, 
     echoed = {} if request.id is None else {"id": request.id}
     head = msgspec.json.encode({"model_name": model, "model_version": version, **echoed, "outputs": outputs})
     return Answer(b"".join([head, *buffers]), len(head) if buffers else None)
+
+
+def output_tensor(tensors: Tensors, scores: Scores, name: str) -> tuple[dict[str, Any], Array]:
+    """Its name, datatype and shape, and its elements."""
+    slot = tensors.outputs[name]
+    values, lengths = scores[slot.output]
+    array = lengths.astype(np.int64, copy=False) if slot.is_lengths and lengths is not None else values
+    return {"name": name, "datatype": DATATYPE_OF[array.dtype.name], "shape": array.shape}, array
 
 
 def _elements(array: Array) -> list[Any]:
