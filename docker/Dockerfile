@@ -25,7 +25,7 @@ RUN python3 -m venv /opt/serrate \
 COPY LICENSE README.md pyproject.toml setup.py ./
 COPY service service
 # pip would go on without the extension if it failed to build.
-RUN pip install --constraint constraints.txt . && python -c 'import serrate._native'
+RUN pip install --constraint constraints.txt '.[grpc]' && python -c 'import serrate._native'
 
 FROM system AS cpu
 
@@ -50,7 +50,8 @@ ENV PATH=/opt/serrate/bin:$PATH \
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 VOLUME /cache
-EXPOSE 8000
+# The second is for `--grpc-port 8001`.
+EXPOSE 8000 8001
 HEALTHCHECK --interval=10s --timeout=10s --start-period=5m CMD ["healthcheck.py", "1"]
 # tini passes signals on, and reaps what a killed worker leaves behind.
 ENTRYPOINT ["tini", "-s", "--", "entrypoint.sh"]

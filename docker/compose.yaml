@@ -10,8 +10,8 @@ services:
       args:
         DEVICE: cpu
         TORCH_INDEX: ${TORCH_INDEX:-}
-    command: [--demo, --feature-metrics]
-    ports: ["127.0.0.1:8000:8000"]
+    command: [--demo, --feature-metrics, --grpc-port, "8001"]
+    ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
     volumes: ["cache:/cache"]
     restart: unless-stopped
 

@@ -54,6 +54,11 @@ def test_grafana_is_given_prometheus_and_opens_on_the_dashboard(services):
     assert outside(grafana, grafana["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]) == dashboard
 
 
+def test_the_grpc_port_is_published(services):
+    command = services["serrate"]["command"]
+    assert int(command[command.index("--grpc-port") + 1]) in [port["target"] for port in services["serrate"]["ports"]]
+
+
 def test_ports_are_open_to_this_machine_alone(services):
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
 

@@ -19,6 +19,7 @@ from tests.programs import program
 from tests.server import PYTHON, serving
 
 DOCKER = Path(__file__).resolve().parents[2] / "docker"
+KSERVE_PORT = 8080  # for a container that lists none
 DOCKERFILE = (DOCKER / "Dockerfile").read_text()
 IMAGE_VARIABLES = dict(re.findall(r"\b(SERRATE_\w+|XDG_CACHE_HOME)=(\S+)", DOCKERFILE))
 (ADAPTER_RULE,) = yaml.safe_load((DOCKER / "k8s/autoscaling/adapter-values.yaml").read_text())["rules"]["custom"]
@@ -78,7 +79,8 @@ def test_a_pod_fits_the_image_and_its_settings(overlay):
     assert {name for name in variables if name.startswith("SERRATE_")} <= known
     assert re.fullmatch(r"serrate:\w+", container["image"])
 
-    (port,) = container["ports"]
+    port, *others = container.get("ports", [{"containerPort": KSERVE_PORT}])
+    assert overlay == "kserve" or others == [{"name": "grpc", "containerPort": int(variables["SERRATE_GRPC_PORT"])}]
     assert port["containerPort"] == int(variables.get("SERRATE_PORT", Settings.port))
     assert {probe["port"] for probe in probes_of(container)} <= {port.get("name"), port["containerPort"]}
     assert pod.get("enableServiceLinks") is False or "SERRATE_PORT" in variables
@@ -104,8 +106,8 @@ def test_the_resources_find_each_other():
     labels = deployment["spec"]["template"]["metadata"]["labels"]
     assert service["spec"]["selector"] == deployment["spec"]["selector"]["matchLabels"] == labels
     assert resources["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"] == labels
-    (port,) = service["spec"]["ports"]
-    assert port["targetPort"] == pod_of("cpu")["containers"][0]["ports"][0]["name"]
+    port, _ = ports = service["spec"]["ports"]
+    assert [each["targetPort"] for each in ports] == [each["name"] for each in pod_of("cpu")["containers"][0]["ports"]]
     monitor = resources["ServiceMonitor"]["spec"]
     assert monitor["selector"]["matchLabels"] == service["metadata"]["labels"]
     assert monitor["endpoints"][0]["port"] == port["name"]
@@ -137,7 +139,8 @@ def running(container, *arguments, variables, **how):
         "SERRATE_LOG_FORMAT": "text",
         "XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"],
     }
-    with serving(*arguments, env=variables_of(container) | outside | variables, **how) as server:
+    assert "SERRATE_GRPC_PORT" in variables_of(container)
+    with serving(*arguments, "--grpc-port", 0, env=variables_of(container) | outside | variables, **how) as server:
         for probe in probes_of(container):
             assert server.status(probe["path"]) == 200
         yield server
@@ -173,4 +176,4 @@ def test_the_kserve_runtime_serves_the_mounted_model_under_the_services_name(tmp
         assert server.client.get("/v2/models/ad-ranker").json()["name"] == "ad-ranker"
         annotations = built("kserve")["ServingRuntime"]["spec"]["annotations"]
         assert server.status(annotations["prometheus.kserve.io/path"]) == 200
-        assert int(annotations["prometheus.kserve.io/port"]) == container["ports"][0]["containerPort"]
+        assert int(annotations["prometheus.kserve.io/port"]) == KSERVE_PORT

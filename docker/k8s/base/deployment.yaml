@@ -32,11 +32,13 @@ spec:
         - name: serrate
           image: serrate
           env:
+            - {name: SERRATE_GRPC_PORT, value: "8001"}
             # Requests still arrive for a few seconds after SIGTERM, until every node has dropped the endpoint.
             - {name: SERRATE_LAME_DUCK_SECONDS, value: "10"}
             - {name: SERRATE_DRAIN_SECONDS, value: "25"}
           ports:
             - {name: http, containerPort: 8000}
+            - {name: grpc, containerPort: 8001}
           # Ten minutes for the first load.
           startupProbe:
             httpGet: {path: /health/ready, port: http}

@@ -5,7 +5,7 @@ metadata:
 spec:
   supportedModelFormats:
     - {name: torch-export, autoSelect: true}
-  protocolVersions: [v2]
+  protocolVersions: [v2, grpc-v2]
   annotations:
     prometheus.kserve.io/port: "8080"
     prometheus.kserve.io/path: /metrics
@@ -25,11 +25,11 @@ spec:
         - {name: MODEL_NAME, value: "{{.Name}}"}
         # This also wins over the SERRATE_PORT=tcp://... that a Service named serrate would set.
         - {name: SERRATE_PORT, value: "8080"}
+        - {name: SERRATE_GRPC_PORT, value: "9000"}
         # They fit the default grace period of 30 seconds.
         - {name: SERRATE_LAME_DUCK_SECONDS, value: "10"}
         - {name: SERRATE_DRAIN_SECONDS, value: "15"}
-      ports:
-        - {containerPort: 8080, protocol: TCP}
+      # No `ports`: Knative allows only one. That is 8080, unless the InferenceService names gRPC's.
       readinessProbe:
         httpGet: {path: /health/ready, port: 8080}
         periodSeconds: 3
