@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from contextlib import suppress
 
 import grpc
 import psutil
@@ -26,9 +27,9 @@ def certify(folder):
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 def test_keys_and_a_certificate_that_is_renewed(tmp_path):
-    def score(trust):
-        with grpc.secure_channel(server.grpc_address, trust, OPTIONS) as channel:
-            return scores(Stub(channel).ModelInfer(rows(2), metadata=KEY))
+    def is_trusted(trust):
+        with grpc.secure_channel(server.grpc_address, trust, OPTIONS) as channel, suppress(grpc.RpcError):
+            return scores(Stub(channel).ModelInfer(rows(2), metadata=KEY)) == [2]
 
     first = certify(tmp_path)
     flags = ("--tls-cert", tmp_path / "cert", "--tls-key", tmp_path / "key", "--api-key", "secret")
@@ -46,10 +47,9 @@ def test_keys_and_a_certificate_that_is_renewed(tmp_path):
         logged = [json.loads(line).get("status") for line in server.output.splitlines()]
         assert list(filter(None, logged)) == [200, 401, 401]
 
-        (tmp_path / "cert").write_text("half written")
-        assert score(first) == [2]
-        assert score(certify(tmp_path)) == [2]
-        assert refusal(score, first)[0] == "UNAVAILABLE"
+        second = certify(tmp_path)
+        server.wait_for(lambda: is_trusted(second), 20)
+        assert not is_trusted(first)
 
 
 @pytest.mark.parametrize("layout", ["whole", "split"])

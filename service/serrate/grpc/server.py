@@ -1,8 +1,6 @@
 """One worker's gRPC server, which shares its event loop and its Gateway with HTTP."""
 
 import asyncio
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import grpc
@@ -20,7 +18,7 @@ INT32_MAX = 2**31 - 1
 
 class GrpcServer:
     def __init__(self, gateway: Gateway) -> None:
-        self._settings = settings = gateway.settings
+        self._gateway, settings = gateway, gateway.settings
         options = {
             "grpc.so_reuseport": 1,
             "grpc.max_receive_message_length": min(settings.max_body_bytes, INT32_MAX),
@@ -38,14 +36,14 @@ class GrpcServer:
         """Call this once the worker is ready, since the kernel deals it callers from then on. Raises `ConfigError`."""
         if self._starting:
             return
-        settings = self._settings
+        settings = self._gateway.settings
         address = address_of(settings.host, settings.grpc_port)
         try:
-            if cert := settings.tls_cert:
-                self._server.add_secure_port(address, _credentials(cert, settings.tls_key or cert))
+            if self._gateway.certificate:
+                self._server.add_secure_port(address, _credentials(self._gateway))
             else:
                 self._server.add_insecure_port(address)
-        except (RuntimeError, OSError):
+        except RuntimeError:
             tls = f", and that {settings.tls_cert} has an RSA or ECDSA key" if settings.tls_cert else ""
             raise ConfigError(f"can't serve gRPC on {address}; check that --grpc-port is free{tls}") from None
         self._starting = asyncio.create_task(self._server.start())
@@ -54,20 +52,18 @@ class GrpcServer:
         """Tells callers to connect anew, and returns once the calls in hand are answered."""
         if self._starting:
             await self._starting
-            await self._server.stop(self._settings.drain_seconds)
+            await self._server.stop(self._gateway.settings.drain_seconds)
 
 
-def _credentials(cert: Path, key: Path) -> grpc.ServerCredentials:
-    """The files are read again for each handshake. While they don't make a pair, gRPC keeps the last that did."""
-    known = key.read_bytes(), cert.read_bytes()
+def _credentials(gateway: Gateway) -> grpc.ServerCredentials:
+    """gRPC asks before each handshake whether the certificate has changed, and takes None for no."""
+    known = None
 
     def changed() -> Any:
-        """A new configuration, or None."""
         nonlocal known
-        with suppress(OSError):
-            if (found := (key.read_bytes(), cert.read_bytes())) != known:
-                known = found
-                return grpc.ssl_server_certificate_configuration([found])
-        return None
+        if not (found := gateway.certificate) or found is known:
+            return None
+        known = found
+        return grpc.ssl_server_certificate_configuration([(found.private_key, found.chain)])
 
-    return grpc.dynamic_ssl_server_credentials(grpc.ssl_server_certificate_configuration([known]), changed)
+    return grpc.dynamic_ssl_server_credentials(changed(), changed)
