@@ -1,5 +1,6 @@
 """Keys, TLS, several processes and the drain, on the gRPC port."""
 
+import asyncio
 import json
 import shutil
 import subprocess
@@ -65,6 +66,10 @@ def test_every_worker_serves_and_a_drain_answers_what_is_in_hand(tmp_path, layou
         held = [(name, each) for name, child in children for each in child.net_connections("tcp")]
         return {(n, c.raddr) for n, c in held if c.laddr.port == port and c.status == psutil.CONN_ESTABLISHED}
 
+    def listening():
+        with connect(server) as channel, suppress(grpc.RpcError):
+            return Stub(channel).ServerLive(service_pb2.ServerLiveRequest()).live
+
     flags = ("--grpc-port", 0, "--workers", 2, "--layout", layout, "--lame-duck-seconds", 1, "--drain-seconds", 60)
     with gated(tmp_path, *flags) as server, connect(server) as channel:
         workers = set()
@@ -78,8 +83,25 @@ def test_every_worker_serves_and_a_drain_answers_what_is_in_hand(tmp_path, layou
         server.wait_for(lambda: "holding" in server.output)
         server.process.terminate()
         assert [each.status for each in watch] == [status.NOT_SERVING]  # it ends as the drain begins
-        assert refusal(stub.ModelInfer, rows(1))[0] == "UNAVAILABLE"
+        server.wait_for(lambda: not listening(), 20)
         server.gate.write_text("open")
         assert scores(held.result()) == [HOLD]
         assert server.process.wait(20) == 0
         assert "Traceback" not in server.output
+
+
+def test_a_drain_under_load_cancels_no_call(tmp_path):
+    async def call_until_refused(stub):
+        while True:
+            try:
+                assert scores(await stub.ModelInfer(rows(2))) == [2]
+            except grpc.RpcError as error:
+                return error.code().name
+
+    async def crowd():
+        async with grpc.aio.insecure_channel(server.grpc_address, OPTIONS) as channel:
+            asyncio.get_running_loop().call_later(0.5, server.process.terminate)
+            return await asyncio.gather(*(call_until_refused(Stub(channel)) for _ in range(32)))
+
+    with gated(tmp_path, "--grpc-port", 0) as server:
+        assert set(asyncio.run(crowd())) == {"UNAVAILABLE"}

@@ -1,6 +1,8 @@
 import json
 import random
 import struct
+import sys
+import tracemalloc
 from itertools import accumulate
 
 import jsonschema
@@ -270,3 +272,18 @@ def test_the_example_fits_the_schema_and_works():
         example = example_infer_request(tensors, signature, {})
         jsonschema.Draft202012Validator(infer_request_schema(tensors)).validate(example)
         assert len(read(None, json.dumps(example).encode(), signature).rows) == 1
+
+
+def test_binary_ids_reach_rows_with_no_python_object_for_each():
+    count = 200_000
+    ids = np.arange(2**30, 2**30 + count)  # too large for Python's shared small integers
+    lengths = tensor("g_lengths", [count])
+    header, body = framed([binary("g_values", ids.tobytes(), "INT64", [count]), lengths])
+    tracemalloc.start()
+    try:
+        rows = read(header, body, SPARSE).rows
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(rows.values, ids)
+    assert peak < count * (8 + sys.getsizeof(2**30))  # what a list of them would take alone

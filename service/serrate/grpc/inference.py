@@ -10,6 +10,7 @@ from serrate.errors import NotReady, RequestError
 from serrate.grpc.call import Context, GrpcCall, headers_of, read, refusal
 from serrate.grpc.codec import target_of
 from serrate.grpc.health import is_ready
+from serrate.grpc.lull import Lull
 from serrate.grpc.messages import INFERENCE, MESSAGES
 from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
@@ -21,10 +22,12 @@ Answer = Callable[[bytes], dict[str, Any]]
 """From a request to the fields of its response."""
 
 
-def inference_service(gateway: Gateway) -> grpc.GenericRpcHandler:
+def inference_service(gateway: Gateway, lull: Lull) -> grpc.GenericRpcHandler:
     catalogue = gateway.catalogue
 
     async def infer(_: object, context: Context) -> bytes:
+        if catalogue.draining:
+            await lull.hold()
         return await GrpcCall(gateway, context).run()
 
     async def describe(method: str, answer: Answer, _: object, context: Context) -> bytes:

@@ -8,6 +8,7 @@ import grpc
 from serrate.errors import ConfigError
 from serrate.grpc.health import HEALTH, health_service
 from serrate.grpc.inference import inference_service
+from serrate.grpc.lull import Lull
 from serrate.grpc.messages import INFERENCE
 from serrate.grpc.port import address_of
 from serrate.grpc.reflection import reflection_services
@@ -27,7 +28,8 @@ class GrpcServer:
             "grpc.server.max_pending_requests": min(2 * settings.max_queue + 1000, INT32_MAX),
             "grpc.server.max_pending_requests_hard_limit": min(2 * settings.max_queue + 3000, INT32_MAX),
         }
-        services = [inference_service(gateway), health_service(gateway.catalogue)]
+        self._lull = Lull()
+        services = [inference_service(gateway, self._lull), health_service(gateway.catalogue)]
         services += reflection_services([INFERENCE, HEALTH])
         self._server = grpc.aio.server(handlers=services, options=list(options.items()))
         self._starting: asyncio.Task[None] | None = None
@@ -52,6 +54,7 @@ class GrpcServer:
         """Tells callers to connect anew, and returns once the calls in hand are answered."""
         if self._starting:
             await self._starting
+            await self._lull.wait()
             await self._server.stop(self._gateway.settings.drain_seconds)
 
 
