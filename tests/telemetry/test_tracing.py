@@ -17,10 +17,12 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from serrate.telemetry.metrics import Stages
 from serrate.telemetry.tracing import check_tracing, start_tracing, trace_id_in
+from tests.grpc.calls import Stub, connect, rows
 from tests.http.gated import FAIL, gated
 from tests.http.test_predict import row
 
 SCORED, FAILED, UNSAMPLED, PARENT = "a1" * 16, "b2" * 16, "c3" * 16, "d4" * 8
+OVER_GRPC = "e5" * 16
 ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"
 
 
@@ -66,16 +68,19 @@ def spans_of(received, trace_id):
 @pytest.mark.slow
 @pytest.mark.parametrize(("layout", "collector"), [("whole", over_grpc), ("split", over_http)])
 def test_a_request_and_its_stages_join_the_callers_trace(tmp_path, layout, collector):
-    received, flags = [], ("--layout", layout, "--access-log", "--log-format", "json")
+    received, flags = [], ("--layout", layout, "--grpc-port", 0, "--access-log", "--log-format", "json")
     requests = [(2, f"00-{SCORED}-{PARENT}-01"), (FAIL, f"00-{FAILED}-{PARENT}-01"), (2, f"00-{UNSAMPLED}-{PARENT}-00")]
     # With so long a delay, spans leave only because the server stops.
     with collector(received) as env, gated(tmp_path, *flags, env=env | {"OTEL_BSP_SCHEDULE_DELAY": "600000"}) as server:
+        with connect(server) as channel:
+            Stub(channel).ModelInfer(rows(2), metadata=[("traceparent", f"00-{OVER_GRPC}-{PARENT}-01")])
         for x, parent in [*requests, (2, "nonsense")]:
             server.client.post("/predict", json=row(x), headers={"traceparent": parent, "tracestate": "shop=7"})
         lines = [json.loads(line) for line in server.output.splitlines()]
 
     *callers, fresh = [line["trace_id"] for line in lines if line["message"] == "predict"]
-    assert callers == [SCORED, FAILED, UNSAMPLED]
+    assert callers == [OVER_GRPC, SCORED, FAILED, UNSAMPLED]
+    assert spans_of(received, OVER_GRPC).keys() == {"predict", *Stages._fields}
     assert attributes(received[0].resource)["service.name"] == "serrate"
     spans = spans_of(received, SCORED)
     request, stages = spans["predict"], [spans[name] for name in Stages._fields]
