@@ -54,7 +54,15 @@ def framed(inputs, **fields):
 
 
 def read(header, body, signature=MODEL, rules=None):
-    return decode_request(Tensors(signature, rules or {}), Decoder(signature, Limits(max_rows=9), rules), header, body)
+    """Small requests take the native reader and large ones the general, so both must agree."""
+    tensors, limits = Tensors(signature, rules or {}), Limits(max_rows=9)
+    request = decode_request(tensors, Decoder(signature, limits, rules), header, body)
+    try:
+        general = decode_request(tensors, Decoder(signature, limits, rules, native=False), header, body)
+    except RequestError as error:
+        pytest.fail(f"only the general reader refuses it: {error}")
+    assert meaning(request.rows, signature) == meaning(general.rows, signature)
+    return request
 
 
 def rows_of(*inputs, signature=SPARSE, **rules):
@@ -281,7 +289,7 @@ def test_binary_ids_reach_rows_with_no_python_object_for_each():
     header, body = framed([binary("g_values", ids.tobytes(), "INT64", [count]), lengths])
     tracemalloc.start()
     try:
-        rows = read(header, body, SPARSE).rows
+        rows = decode_request(Tensors(SPARSE, {}), Decoder(SPARSE, Limits()), header, body).rows
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
