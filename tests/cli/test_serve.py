@@ -89,3 +89,14 @@ def test_an_archive_that_cannot_load_is_one_clear_line(tmp_path):
 def test_the_front_imports_no_torch():
     code = "import sys, serrate.cli.main, serrate.cli.serve; print('torch' in sys.modules)"
     assert subprocess.check_output([PYTHON, "-c", code], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize(
+    ("missing", "native", "cause"),
+    [(None, True, None), (None, False, "--no-native"), ("no compiler", True, "no compiler")],
+)
+def test_the_summary_says_what_it_costs_to_lack_the_extension(missing, native, cause, monkeypatch):
+    monkeypatch.setattr(summary.extension, "MISSING", missing)
+    infos = [ModelInfo("demo", "1", toy_signature(), REPORT)]
+    lines = summary.summary(infos, "http://localhost", 1.0, [], Settings(native=native)).splitlines()
+    assert [cause in line for line in lines if "to decode" in line] == ([True] if cause else [])

@@ -32,6 +32,7 @@ KEYS = dict.fromkeys(map(str, range(MANY // 10)))
 @pytest.fixture(autouse=True)
 def _little_to_spare(monkeypatch):
     monkeypatch.setattr(survey, "SPARE", 100)
+    monkeypatch.setattr(skim, "HARMLESS_BYTES", 0)
 
 
 def refusal(decode, *arguments):
@@ -70,6 +71,7 @@ def kjt(**fields):
         ({"shared": {"f": ZEROS}}, TooLarge, "ids or more"),
         ({"instances": [{"f": LISTS}]}, TooLarge, "lists, objects and keys"),
         ({"instances": [{"unknown": LISTS}]}, TooLarge, "lists, objects and keys"),
+        ({"instances": [{"f": [[]] * 10, "x": "1" * 1000}] * 100}, TooLarge, "lists, objects and keys"),
         ({"instances": [KEYS]}, TooLarge, "lists, objects and keys"),
         ({"outputs": LISTS}, TooLarge, "lists, objects and keys"),
         (LISTS, TooLarge, "lists, objects and keys"),
@@ -128,7 +130,9 @@ def test_a_large_body_that_is_cut_short_is_malformed(encoding):
 
 
 @pytest.mark.parametrize("encoding", Encoding)
-def test_every_spelling_passes_at_the_limit_on_rows(encoding, monkeypatch):
+@pytest.mark.parametrize("harmless_bytes", [0, 2**20])
+def test_every_spelling_passes_at_the_limit_on_rows(encoding, harmless_bytes, monkeypatch):
+    monkeypatch.setattr(skim, "HARMLESS_BYTES", harmless_bytes)
     monkeypatch.setattr(survey, "SMALL_BODY", 0)
     for seed in range(100):
         rng = random.Random(seed)
@@ -150,6 +154,12 @@ def random_tree(rng, depth):
     return {f'"{at}\\': value for at, value in enumerate(values)}, 1 + len(values) + sum(nodes), sum(scalars)
 
 
+def keys_in(tree):
+    if isinstance(tree, dict):
+        return len(tree) + keys_in(list(tree.values()))
+    return sum(map(keys_in, tree)) if isinstance(tree, list) else 0
+
+
 def test_cursors_count_exactly_wherever_their_steps_end(monkeypatch):
     for seed in range(60):
         rng = random.Random(seed)
@@ -160,4 +170,4 @@ def test_cursors_count_exactly_wherever_their_steps_end(monkeypatch):
             assert cursor.at_object()
             found = {key: list(cursor.counts()) for key in cursor.keys()}  # noqa: SIM118
             assert list(found) == list(document)
-            assert found["first"][-1] == (len(tree) * isinstance(tree, list), nodes, scalars), seed
+            assert found["first"][-1] == (len(tree) * isinstance(tree, list), nodes, keys_in(tree), scalars), seed

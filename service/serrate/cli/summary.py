@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from urllib.parse import quote
 
+from serrate import extension
 from serrate.batching.collate import runs_alone
 from serrate.config import Settings
 from serrate.host import size
@@ -28,6 +29,8 @@ def summary(infos: Sequence[ModelInfo], url: str, seconds: float, roles: Sequenc
             f"Serving {info.name}, version {info.version}",
             *(f"  {label:8} {text}" for label, text in _facts(info)),
         ]
+    if cause := extension.MISSING or (None if settings.native else "--no-native turns the extension off"):
+        lines.append(f"Slower: {cause}. Requests take ten times as long to decode, or more, and torch runs the models.")
     lines.append(f"More at {url}/docs  {url}/models  {url}/metrics")
     keyed = bool(settings.api_key or settings.api_keys_file)
     return "\n".join([*map(printable, lines), "Try it:", f"  {_curl(infos[0], url, keyed)}"])

@@ -3,15 +3,20 @@
 Their counts are right up to a body's first mistake, which is also as far as a parser would get.
 """
 
+import io
 import json
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import msgpack
 import numpy as np
 
 STEP = 2**16
 """The bytes between two counts. Other threads can run at least that often."""
+
+HARMLESS_BYTES = 2**20
+"""Counting msgpack is slow, so a body of this size has only its outermost lists measured."""
 
 STRING = rb'"(?:[^"\\]++|\\.)*+"'
 SPACE = rb"[ \t\r\n]*+"
@@ -23,7 +28,8 @@ class Counts(NamedTuple):
 
     items: int  # its own, if it is a list
     nodes: int  # lists, objects and keys, at any depth
-    scalars: int  # all else
+    keys: int
+    scalars: int  # all but the nodes
 
 
 class Malformed(Exception):
@@ -58,7 +64,7 @@ class JsonCursor:
             self._take(self._SCALAR)
             return
         depth, quoted, step = 0, False, 2**10
-        items, nodes, scalars = 1, 0, 1
+        items, nodes, keys, scalars = 1, 0, 0, 1
         while chunk := self._body[self._at : self._at + step]:
             if b"\\" in chunk:  # with escapes blanked, every quote starts or ends a string
                 chunk = chunk.replace(b"\\\\", b"__").replace(b'\\"', b"__")
@@ -76,10 +82,11 @@ class JsonCursor:
                 chunk = chunk[: places[last] + 1]
             commas = marks == ord(",")
             items += int(np.count_nonzero(commas & (depths == 1)))
-            nodes += int(np.count_nonzero(steps > 0) + np.count_nonzero(marks == ord(":")))
+            colons = int(np.count_nonzero(marks == ord(":")))
+            nodes, keys = nodes + int(np.count_nonzero(steps > 0)) + colons, keys + colons
             scalars += int(np.count_nonzero(commas))
             self._at += len(chunk)
-            yield Counts(items if first == b"[" else 0, nodes, scalars)
+            yield Counts(items if first == b"[" else 0, nodes, keys, scalars)
             if ended:
                 return
             depth, step = int(depths[-1]) if len(depths) else depth, min(4 * step, STEP)
@@ -140,24 +147,39 @@ class MsgpackCursor:
     def counts(self) -> Iterator[Counts]:
         """Takes the next value. A list's items are known from its head, and are counted first."""
         kind, size, _ = self._head()
-        items, nodes, scalars, left = size if kind == LIST and size < len(self._body) else 0, 0, 0, 1
+        items = size if kind == LIST and size < len(self._body) else 0
+        nodes, keys, scalars, left = 0, 0, 0, 1
+        if len(self._body) <= HARMLESS_BYTES:
+            self._skip()
+            left = 0
         while left:
-            yield Counts(items, nodes, scalars)
+            yield Counts(items, nodes, keys, scalars)
             stop = self._at + STEP
             while left and self._at < stop:
                 if left >= self._RUN and (numbers := self._NUMBERS.match(self._body, self._at)):
                     left, scalars, self._at = left - self._RUN, scalars + self._RUN, numbers.end()
                     continue
-                kind, size, self._at = self._head()
-                if kind == LIST:
-                    left, nodes = left + size - 1, nodes + 1
-                elif kind == MAP:
-                    left, nodes, scalars = left + 2 * size - 1, nodes + 1 + size, scalars - size
-                else:
-                    left, scalars, self._at = left - 1, scalars + 1, self._at + size
+                for _ in range(min(left, self._RUN)):
+                    kind, size, self._at = self._head()
+                    if kind == LIST:
+                        left, nodes = left + size - 1, nodes + 1
+                    elif kind == MAP:
+                        left, nodes, keys, scalars = left + 2 * size - 1, nodes + 1 + size, keys + size, scalars - size
+                    else:
+                        left, scalars, self._at = left - 1, scalars + 1, self._at + size
             if left > len(self._body) - self._at:
                 raise Malformed
-        yield Counts(items, nodes, scalars)
+        yield Counts(items, nodes, keys, scalars)
+
+    def _skip(self) -> None:
+        stream = io.BytesIO(self._body)
+        stream.seek(self._at)
+        unpacker = msgpack.Unpacker(stream, read_size=2**12)
+        try:
+            unpacker.skip()
+        except (ValueError, msgpack.OutOfData):
+            raise Malformed from None
+        self._at += unpacker.tell()
 
     def _head(self) -> tuple[int, int, int]:
         """The next value's kind, its number of items or of bytes, and where those start."""

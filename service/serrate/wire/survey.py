@@ -33,6 +33,8 @@ class Surveyor:
         shapes, features = [feature.shape for feature in signature.dense], len(signature.features)
         lists = sum(math.prod(shape[:depth]) for shape in shapes for depth in range(len(shape)))
         self.row_nodes = 1 + CELL_NODES * features + WEIGHT_NODES * sum(f.weighted for f in signature.sparse) + lists
+        self.item_nodes = 1 + lists
+        """The lists and objects in a row or a cell that stand under no key."""
         self.max_keys = 256 + COLUMN_KEYS * (features + len(reader.kjts))
         self.spare_nodes = SPARE + self.row_nodes
         if any(feature.name in reader.listed and len(feature.shape) > 1 for feature in signature.dense):
@@ -51,7 +53,7 @@ class Surveyor:
         if len(text) > SMALL_BODY:
             with self._survey(text, Encoding.JSON) as survey:
                 survey.rows = self.assembler.most_rows
-                survey.count(has_rows=False)
+                survey.count(False, survey.rows * (self.item_nodes + len(self.reader.features)))
 
     @contextmanager
     def _survey(self, body: bytes, encoding: Encoding) -> Iterator["Survey"]:
@@ -59,7 +61,7 @@ class Surveyor:
             yield Survey(self, JsonCursor(body) if encoding is Encoding.JSON else MsgpackCursor(body))
         except Malformed:
             parse(body, encoding, msgspec.Raw, self.assembler.limits.max_depth)  # builds nothing
-            raise MalformedBody("the body has a key that is not a valid string") from None
+            raise MalformedBody("the body has a key that is not a valid string, or is nested too deeply") from None
 
 
 class Survey:
@@ -85,14 +87,17 @@ class Survey:
             self.outline((*path, key))
         return None
 
-    def count(self, has_rows: bool) -> None:
+    def count(self, has_rows: bool, inner_lists: int = 0) -> None:
+        """Takes the next value, which may hold `inner_lists` beside those of its rows."""
         surveyor, nodes, scalars = self._surveyor, self._nodes, self._scalars
         for counts in self._cursor.counts():
             if has_rows:
                 surveyor.assembler.admit_rows(counts.items)
                 self.rows = max(self.rows, counts.items)
             self._nodes, self._scalars = nodes + counts.nodes, scalars + counts.scalars
-            if self._nodes > (limit := surveyor.spare_nodes + self.rows * surveyor.row_nodes):
+            keyless = inner_lists + has_rows * counts.items * surveyor.item_nodes
+            room = min(self.rows * surveyor.row_nodes, nodes + 2 * counts.keys + keyless)
+            if self._nodes > (limit := surveyor.spare_nodes + room):
                 raise TooLarge(f"the body has over {limit} lists, objects and keys, more than its rows can use")
             surveyor.assembler.admit_ids((self._scalars - surveyor.spare_scalars) // surveyor.scalars_per_id)
 
