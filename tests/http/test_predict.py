@@ -206,3 +206,10 @@ def test_a_signal_while_loading_ends_the_server_cleanly(tmp_path):
     with gated(tmp_path, loaded=False) as server:
         server.process.terminate()
         assert server.process.wait(30) == 0
+
+
+def test_a_tiny_gzipped_column_of_too_many_rows_gets_413(server):
+    body = gzip.compress(msgpack.packb({"inputs": {"x": [[]] * (BODY_LIMIT - 100)}}))
+    reply = server.client.post("/predict", content=body, headers={"Content-Encoding": "gzip"})
+    assert refusal(reply) == (413, "too_large")
+    assert f"{BODY_LIMIT - 100} rows" in reply.json()["error"]
