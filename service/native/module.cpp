@@ -1,16 +1,10 @@
 // `serrate._native`: what Python sees of the rest. `serrate/_native.pyi` describes it.
-#include <pybind11/numpy.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include <cmath>
 #include <optional>
 
+#include "binding.h"
 #include "pooling.h"
-#include "reader.h"
 #include "steps.h"
 
-namespace py = pybind11;
 using namespace serrate;
 
 namespace {
@@ -19,84 +13,9 @@ template <class T>
 using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
 using Triple = std::tuple<size_t, size_t, size_t>;
 
-// Other threads run during longer work. After shorter work, waiting to get the GIL back could take longer than it did.
-constexpr size_t LONG_BODY_BYTES = 128 * 1024;
-
 void require(bool holds, const char* otherwise) {
     if (!holds) throw py::value_error(otherwise);
 }
-
-// A large vector is handed over, and not copied.
-template <class T>
-py::array array_of(std::vector<T>& numbers, std::vector<size_t> shape) {
-    if (numbers.size() < 1 << 16) return py::array_t<T>(std::move(shape), numbers.data());
-    auto* owned = new std::vector<T>(std::move(numbers));
-    const py::capsule owner(owned, [](void* held) { delete static_cast<std::vector<T>*>(held); });
-    return py::array_t<T>(std::move(shape), owned->data(), owner);
-}
-
-template <class T>
-py::array array_of(std::vector<T>& numbers) { return array_of(numbers, {numbers.size()}); }
-
-// As float32, or nothing where one of them is not finite there.
-std::optional<py::array> singles(const std::vector<double>& numbers) {
-    py::array_t<float> array(numbers.size());
-    float* next = array.mutable_data();
-    bool finite = true;
-    for (double number : numbers) finite &= std::isfinite(*next++ = number);
-    return finite ? std::optional<py::array>(array) : std::nullopt;
-}
-
-struct PyReader {
-    using Dense = std::tuple<std::string, std::vector<size_t>, std::string>;
-
-    PyReader(const std::vector<std::pair<std::string, bool>>& sparse, const std::vector<Dense>& dense,
-             std::vector<std::string> outputs, size_t max_rows, size_t max_ids)
-        : reader(features_of(sparse, dense), sparse.size(), std::move(outputs), max_rows, max_ids) {
-        for (const auto& feature : dense) is_single.push_back(std::get<2>(feature) == "float32");
-    }
-
-    static std::vector<Feature> features_of(const std::vector<std::pair<std::string, bool>>& sparse,
-                                            const std::vector<Dense>& dense) {
-        std::vector<Feature> features;
-        for (const auto& [name, weighted] : sparse) features.push_back({name, weighted, Kind::integers, {}});
-        for (const auto& [name, shape, dtype] : dense) {
-            const Kind number = dtype.find("int") != dtype.npos ? Kind::integers : Kind::floats;
-            features.push_back({name, false, dtype == "bool" ? Kind::booleans : number, shape});
-        }
-        return features;
-    }
-
-    py::object read(const py::bytes& sent, bool json) const {
-        const std::string_view body = sent;
-        Parsed parsed;
-        {
-            std::optional<py::gil_scoped_release> released;
-            if (body.size() > LONG_BODY_BYTES) released.emplace();
-            if (!reader.read(body, json, parsed)) return released.reset(), py::none();
-        }
-        const auto weights = reader.weighted ? singles(parsed.weights) : std::nullopt;
-        if (reader.weighted && !weights) return py::none();
-        py::tuple dense(parsed.dense.size());
-        for (size_t d = 0; d < parsed.dense.size(); d++) {
-            Numbers& numbers = parsed.dense[d];
-            const bool integral = reader.features[reader.sparse + d].kind != Kind::floats;
-            const auto array = is_single[d] ? singles(numbers.floats)
-                               : integral   ? array_of(numbers.integers)
-                                            : array_of(numbers.floats);
-            if (!array) return py::none();
-            dense[d] = numbers.is_unsigned ? array->attr("view")("uint64") : py::object(*array);
-        }
-        py::object unsigned_ids = py::none();
-        if (!parsed.unsigned_ids.empty()) unsigned_ids = array_of(parsed.unsigned_ids).attr("view")("bool");
-        return py::make_tuple(array_of(parsed.values), weights, array_of(parsed.lengths), array_of(parsed.features),
-                              array_of(parsed.index, {parsed.rows, reader.sparse}), dense, parsed.shared,
-                              parsed.outputs, parsed.packed, unsigned_ids);
-    }
-
-    Reader reader;
-    std::vector<bool> is_single;  // by dense feature
-};
 
 struct PyPooling {
     PyPooling(Array<float> matrix, const std::vector<std::pair<size_t, size_t>>& slots, bool mean) : matrix(matrix) {
@@ -175,11 +94,7 @@ void add_operation(Steps& steps, std::string_view name, Triple a, Triple b) {
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
-    py::class_<PyReader>(module, "Reader")
-        .def(py::init<std::vector<std::pair<std::string, bool>>, std::vector<PyReader::Dense>, std::vector<std::string>,
-                      size_t, size_t>())
-        .def("read", &PyReader::read);
-
+    bind_reader(module);
     module.attr("HAS_KERNELS") = kernels_run_here();
     if (!kernels_run_here()) return;  // all the above is compiled for any processor
 

@@ -8,6 +8,9 @@ from serrate.rows import Array, Ints
 Span: TypeAlias = tuple[int, int, int]
 """A buffer, a first column and a number of columns."""
 
+Range: TypeAlias = tuple[int, int]
+"""Both ends are included."""
+
 class Reader:
     def __init__(
         self,
@@ -18,13 +21,26 @@ class Reader:
         max_ids: int,
         /,
     ) -> None: ...
+    def settle_within(
+        self,
+        ids: Sequence[Range],  # by sparse feature
+        lengths: Sequence[Range],
+        columns: Sequence[Sequence[Range]],  # by dense feature; for floats, one from -2^63 is any number
+        blocks: Sequence[tuple[Sequence[int], bool]],  # its dense features, and whether each is one column
+        max_cells: int,
+        /,
+    ) -> None:
+        """From now on, a request that keeps to these is settled: it needs no check or repair."""
+
     def read(
         self, body: bytes, json: bool, /
     ) -> (
-        tuple[Ints, Array | None, Ints, Ints, Ints, tuple[Array, ...], list[int], list[int], bool, Array | None] | None
+        tuple[Ints, Array | None, Ints, Ints, Ints, tuple[Array, ...], list[int], list[int], bool, Array | None, bool]
+        | None
     ):
-        """The first six fields of `Rows`; the shared features and the outputs, by position; `packed`; and a mask of the
-        ids that were sent from 2^63 up, if any. Dense values are flat: finite float32, float64, int64 or uint64.
+        """The first six fields of `Rows`; the shared features and the outputs, by position; `packed`; a mask of the
+        ids that were sent from 2^63 up, if any; and whether it is settled. If so, the dense values are in their
+        blocks. If not, each feature's are flat: finite float32, float64, int64 or uint64.
         """
 
 HAS_KERNELS: bool

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from serrate.dense import DenseBlocks
 from serrate.signature import Signature
 
 Array: TypeAlias = NDArray[Any]
@@ -26,7 +28,7 @@ class Rows:
     lengths: Ints  # (bags,)
     features: Ints  # (bags,) each bag's position in `Signature.sparse`
     index: Ints  # (rows, features) `index[row, f]` is a bag of feature f
-    dense: tuple[Array, ...]  # (rows, *shape) each, in the order of `Signature.dense`
+    dense: DenseBlocks
     shared: frozenset[str] = frozenset()  # features that are the same in all the rows of each request
     requests: list[int] | None = field(default=None, kw_only=True)  # how many rows each has; None if there is only one
 
@@ -61,14 +63,14 @@ class Rows:
             self.lengths[bags],
             self.features[bags],
             index.reshape(chosen.shape),
-            tuple(array[rows] for array in self.dense),
+            self.dense.map(itemgetter(rows)),
             frozenset() if self.requests else self.shared,
         )
 
     def first_rows(self) -> "Rows":
         """The first row of each request. Unlike `take`, it leaves the other rows' bags in place."""
         firsts = offsets_of(np.array(self.requests))[:-1] if self.requests else slice(1)
-        dense = tuple([array[firsts] for array in self.dense])
+        dense = self.dense.map(itemgetter(firsts))
         return Rows(self.values, self.weights, self.lengths, self.features, self.index[firsts], dense)
 
 
@@ -109,7 +111,9 @@ def join(parts: Sequence[Rows]) -> Rows:
         np.concatenate([part.lengths for part in parts]),
         np.concatenate([part.features for part in parts]),
         index,
-        tuple(map(np.concatenate, zip(*[part.dense for part in parts], strict=True))),
+        DenseBlocks(
+            list(map(np.concatenate, zip(*[part.dense.blocks for part in parts], strict=True))), first.dense.layout
+        ),
         shared,
         requests=counts,
     )
@@ -125,7 +129,7 @@ def with_lengths(signature: Signature, lengths: Ints) -> Rows:
         lengths.ravel(),
         np.tile(np.arange(width), count),
         np.arange(count * width).reshape(count, width),
-        tuple(np.zeros((count, *feature.shape), feature.array_dtype) for feature in signature.dense),
+        DenseBlocks.of([np.zeros((count, *feature.shape), feature.array_dtype) for feature in signature.dense]),
     )
 
 

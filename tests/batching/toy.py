@@ -3,6 +3,7 @@
 import numpy as np
 
 from serrate.batching.collate import ids_in
+from serrate.dense import DenseBlocks
 from serrate.report import Report
 from serrate.rows import Column, Rows, with_lengths
 from serrate.signature import DenseFeature, Output, Shapes, Signature, SparseFeature
@@ -38,7 +39,9 @@ def random_rows(signature, rng):
     lengths = least + rng.integers(0, rng.choice([1, 4]), len(features))
     index = np.stack([rng.choice(np.flatnonzero(features == f), count) for f in range(len(bags))], axis=1)
     values, weights = rng.integers(1, 100, lengths.sum()), rng.integers(1, 5, lengths.sum()).astype(np.float32)
-    return Rows(values, weights, lengths, features, index, (rng.integers(0, 9, count).astype(np.float32),))
+    return Rows(
+        values, weights, lengths, features, index, DenseBlocks.of([rng.integers(0, 9, count).astype(np.float32)])
+    )
 
 
 def toy_scores(rows):

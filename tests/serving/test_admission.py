@@ -104,4 +104,4 @@ def test_only_a_flood_of_refusals_pauses_their_connections():
     assert not any(pauses[:500])
     shortest, *_, longest = last = sorted(pause / MEAN_PAUSE_SECONDS for pause in pauses[-1000:])
     assert (shortest, sum(last) / 1000, longest) == pytest.approx((0, 1, 2), abs=0.05)
-    assert backoff.pause_after(100, 102.0) == 0
+    assert backoff.pause_after(100, 103.0) == 0

@@ -52,7 +52,7 @@ def build(sources, folder):
         return target
 
     with ThreadPoolExecutor(2) as pool:
-        objects = list(pool.map(compiled, sorted(sources.glob("*.cpp"), key=lambda path: path.stem != "module")))
+        objects = list(pool.map(compiled, sorted(sources.glob("*.cpp"), key=lambda path: path.stem != "requests")))
     subprocess.run(["g++", "-shared", *SANITIZERS, *objects, "-o", library := folder / "_native.so"], check=True)
     return library
 

@@ -104,7 +104,7 @@ def _padding(rows: Rows, count: int, missing: list[tuple[IdCount, int]], signatu
     places = ranges(np.zeros_like(padding.lengths), padding.lengths)[copied] % own[features[copied]]
     padding.values[:] = np.array([max(feature.min_id, 0) for feature in signature.sparse], np.int64)[features]
     padding.values[copied] = real.values[offsets_of(real.lengths)[real.index[0]][features[copied]] + places]
-    padding.dense = tuple(array.repeat(count, 0) for array in real.dense)
+    padding.dense = real.dense.map(lambda block: block.repeat(count, 0))
     return padding
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from serrate.batching.collate import row_capacity
+from serrate.dense import DenseBlocks
 from serrate.exporting import ExportError
 from serrate.exporting.example import Example, Features, Lists, dotted
 from serrate.exporting.size_guards import Size, SizeGuard
@@ -179,7 +180,7 @@ class Trials:
             rows.values[at] = lists.values.numpy()
             if rows.weights is not None and lists.weights is not None:
                 rows.weights[at] = lists.weights.float().numpy()
-        rows.dense = tuple(as_array(features.dense[path]) for path in self._dense)
+        rows.dense = DenseBlocks.of([as_array(features.dense[path]) for path in self._dense])
         return Trial(name, features, rows, kind)
 
 

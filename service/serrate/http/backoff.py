@@ -6,7 +6,8 @@ REFUSAL_SECONDS, SKIP_SECONDS_PER_BYTE = 50e-6, 0.4e-9
 """About what it costs to refuse a request, and to read its body and throw it away."""
 REFUSALS_SHARE = 0.1
 BURST_SECONDS = 0.5
-MEAN_PAUSE_SECONDS = 1.0  # at most; it is what Retry-After asks of the caller anyway
+MEAN_PAUSE_SECONDS, PAUSE_SECONDS_PER_BYTE = 2.0, 1e-6
+"""The most, for a flood from thousands of connections."""
 
 
 class Backoff:
@@ -23,5 +24,6 @@ class Backoff:
     def pause_after(self, body_bytes: int, now: float) -> float:
         """Seconds, which are 0 unless there is a flood."""
         cost = REFUSAL_SECONDS + body_bytes * SKIP_SECONDS_PER_BYTE
-        self._paid_at = min(max(self._paid_at, now - BURST_SECONDS) + cost / REFUSALS_SHARE, now + MEAN_PAUSE_SECONDS)
+        longest = MEAN_PAUSE_SECONDS + body_bytes * PAUSE_SECONDS_PER_BYTE
+        self._paid_at = min(max(self._paid_at, now - BURST_SECONDS) + cost / REFUSALS_SHARE, now + longest)
         return max(0.0, self._paid_at - now) * self._draw.uniform(0, 2)

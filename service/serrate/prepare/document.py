@@ -8,6 +8,7 @@ from typing import Any, Self
 import msgspec
 import torch
 
+from serrate.dense import DenseBlocks
 from serrate.engine.tuner import Check
 from serrate.ir.program import Program
 from serrate.ir.saving import SavedProgram, open_program
@@ -44,7 +45,7 @@ class SavedCheck(msgspec.Struct):
             return location and location.view(memory).numpy()
 
         values, weights, lengths, features, index, *dense = map(array, self.arrays)
-        rows = Rows(values, weights, lengths, features, index, tuple(dense), shared, requests=self.requests)
+        rows = Rows(values, weights, lengths, features, index, DenseBlocks.of(dense), shared, requests=self.requests)
         return Check(rows, {name: Column(*map(array, both)) for name, both in self.scores.items()})
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from serrate.batching.cost import CostModel
 from serrate.batching.scheduler import Done, Scored, Ticket
 from serrate.config import Settings
+from serrate.dense import DenseBlocks, layout_named
 from serrate.errors import ModelError, NotReady, RequestError, drop_traceback
 from serrate.processes.channel import Channel
 from serrate.rows import Array, Column, Rows
@@ -59,9 +60,9 @@ class EngineEnd:
 
     def _hear(self, message: Any) -> None:
         match message:
-            case ("score", number, key, deadline, arrays, shared):
+            case ("score", number, key, deadline, arrays, layout, shared):
                 values, weights, lengths, features, index, *dense = map(_unpack, arrays)
-                rows = Rows(values, weights, lengths, features, index, tuple(dense), shared)
+                rows = Rows(values, weights, lengths, features, index, DenseBlocks(dense, layout_named(layout)), shared)
                 self._submit(number, self._offered[key], rows, deadline)
             case ("cancel", number) if number in self._running:
                 self._running.pop(number).cancel()
@@ -169,8 +170,10 @@ class _Remote:
         # Others pass a request that is split, so it holds them up for a moment at most.
         seconds = min(self.cost.seconds(len(rows), rows.lookups(self._signature)), MAX_HOLD_UP_SECONDS)
         sent = _Sent(self, next(link.numbers), perf_counter(), seconds, done)
-        arrays = list(map(_pack, (rows.values, rows.weights, rows.lengths, rows.features, rows.index, *rows.dense)))
-        link.channel.send(("score", sent.number, self._key, deadline, arrays, rows.shared))
+        arrays = list(
+            map(_pack, (rows.values, rows.weights, rows.lengths, rows.features, rows.index, *rows.dense.blocks))
+        )
+        link.channel.send(("score", sent.number, self._key, deadline, arrays, rows.dense.layout.key, rows.shared))
         link.waiting[sent.number] = sent
         self._outstanding += 1
         self._own_wait += seconds

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from serrate.dense import DenseBlocks
 from serrate.rows import Array, Ints, Rows, join, with_lengths
 from serrate.signature import DenseFeature, Signature
 
@@ -79,7 +80,7 @@ def sharing(rows: Rows, signature: Signature, shared: frozenset[str], requests: 
         part = rows.take(chosen)
         index = np.where(np.array([f.name in shared for f in signature.sparse], bool), part.index[:1], part.index)
         pairs = zip(signature.dense, part.dense, strict=True)
-        dense = tuple(np.broadcast_to(array[:1], array.shape) if f.name in shared else array for f, array in pairs)
+        dense = DenseBlocks.of([np.broadcast_to(own[:1], own.shape) if f.name in shared else own for f, own in pairs])
         parts.append(replace(part, index=index, dense=dense, shared=shared).take(slice(None)))
     return join(parts)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from serrate.dense import DenseBlocks
 from serrate.rows import Array, Ints, Rows, offsets_of
 from serrate.signature import DenseFeature, IdCount, IdRange, Shapes, Signature
 from serrate.traffic.profile import Dense, Profile, RequestKind, Sizes, Sparse
@@ -73,7 +74,7 @@ class Synthesizer:
             np.broadcast_to(values.draw(rng, 1 if f.name in shared else count), (count, *f.shape))
             for f, values in zip(signature.dense, self._dense, strict=True)
         ]
-        return Rows(self._ids.draw(rng, owners), weights, flat, features, index, tuple(dense), shared)
+        return Rows(self._ids.draw(rng, owners), weights, flat, features, index, DenseBlocks.of(dense), shared)
 
     def _row_count(self, wanted: int) -> int:
         signature, limits = self._signature, self._limits

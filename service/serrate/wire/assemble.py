@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from serrate.dense import DenseBlocks
 from serrate.errors import IdOutOfRange, InvalidRequest, TooLarge
 from serrate.rows import Array, Rows, offsets_of
 from serrate.rules import NO_RULES, Rules, RuleUses
@@ -49,8 +50,8 @@ class Assembler:
             Bounds(f) if f.ranges or self.rules.get(f.name, NO_RULES).vocabulary is not None else None
             for f in signature.dense
         ]
-        self._most_cells = max(HARMLESS_CELLS, limits.max_ids)
-        self.most_rows = min(limits.max_rows, self._most_cells // max(1, len(signature.sparse)))
+        self.most_cells = max(HARMLESS_CELLS, limits.max_ids)
+        self.most_rows = min(limits.max_rows, self.most_cells // max(1, len(signature.sparse)))
         self._output_names = [output.name for output in signature.outputs]
 
     def admit_rows(self, rows: int, shared_values: int = 0) -> None:
@@ -60,7 +61,7 @@ class Assembler:
                 f"the request has {shown(rows)} rows or more, and the limit is {self.limits.max_rows}; split it"
             )
         cells = rows * (len(self.signature.sparse) + shared_values)
-        if cells > (limit := self._most_cells):
+        if cells > (limit := self.most_cells):
             raise TooLarge(f"{rows} rows make {cells} lists and shared values, and the limit is {limit}; split them")
 
     def admit_ids(self, ids: int) -> None:
@@ -68,11 +69,13 @@ class Assembler:
             raise TooLarge(f"the request looks up {ids} ids or more, and the limit is {self.limits.max_ids}; split it")
 
     def admit_defaults(self, values: int) -> None:
-        if values > (limit := self._most_cells):
+        if values > (limit := self.most_cells):
             raise TooLarge(f"the request needs {values} padding or default values, and the limit is {limit}; split it")
 
-    def assemble(self, rows: Rows, paths: Paths, uses: RuleUses, unsigned: Array | None = None) -> Rows:
-        """Check and finish `rows`, whose dense arrays are as `to_dense` made them: flat, and one row if shared.
+    def assemble(
+        self, rows: Rows, flat: Sequence[Array], paths: Paths, uses: RuleUses, unsigned: Array | None = None
+    ) -> Rows:
+        """Check `rows`, and give them their dense features, which are as `to_dense` made them: one row if shared.
 
         `uses` and `unsigned` are as `Repairer` takes them.
         """
@@ -89,10 +92,10 @@ class Assembler:
         if ids and not repairer:
             self._check_ids(rows, paths)
         if rows.shared:
-            pairs = zip(self.signature.dense, rows.dense, strict=True)
+            pairs = zip(self.signature.dense, flat, strict=True)
             self.admit_rows(count, sum([array.size for feature, array in pairs if feature.name in rows.shared]))
         dense = []
-        for feature, bounds, array in zip(self.signature.dense, self._dense_bounds, rows.dense, strict=True):
+        for feature, bounds, array in zip(self.signature.dense, self._dense_bounds, flat, strict=True):
             if repairer:
                 array = repairer.replace_dense_ids(feature.name, array, uses)
             if bounds:
@@ -103,7 +106,7 @@ class Assembler:
                 dense.append(np.broadcast_to(row, (count, *row.shape)))
             else:
                 dense.append(array.reshape((count, *shape)))
-        rows.dense = tuple(dense)
+        rows.dense = DenseBlocks.of(dense)
         if self.signature.free_widths:
             self.admit_ids(rows.lookups(self.signature))
         return rows

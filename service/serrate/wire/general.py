@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from serrate.dense import NO_DENSE
 from serrate.errors import InvalidRequest, UnknownFeature
 from serrate.rows import Rows
 from serrate.rules import NO_RULES
@@ -76,8 +77,9 @@ class GeneralReader:
         else:
             reading.add_inputs(inputs or {})
         joined = reading.join()
+        flat = [reading.dense[feature.name].values for feature in self.assembler.signature.dense]
         uses = dict(+reading.convert.uses)  # without the zeros
-        return Request(self.assembler.assemble(joined, reading, uses), picked, bool(packed), uses)
+        return Request(self.assembler.assemble(joined, flat, reading, uses), picked, bool(packed), uses)
 
 
 class Reading(Paths):
@@ -180,7 +182,7 @@ class Reading(Paths):
             np.concatenate([NO_INTS, *[bags.lengths for bags in columns]]),
             np.arange(len(columns)).repeat(np.array([len(bags.lengths) for bags in columns], np.int64)),
             index,
-            tuple(self.dense[feature.name].values for feature in signature.dense),
+            NO_DENSE,
             self.shared,
         )
 

@@ -3,12 +3,14 @@
 import re
 
 from serrate import extension
+from serrate.dense import NO_DENSE, DenseBlocks, layout_of
 from serrate.errors import RequestError, TooLarge
 from serrate.rows import Array, Rows
-from serrate.rules import NO_RULES, RuleUses
-from serrate.signature import DenseFeature, Signature
+from serrate.rules import NO_RULES, FeatureRules, RuleUses
+from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature
 from serrate.wire.assemble import NO_PATHS, Assembler
-from serrate.wire.convert import Converter
+from serrate.wire.bounds import ANY_ID, dtype_range, id_range, max_length, overlap, ranges_of
+from serrate.wire.convert import UNKNOWN_WORD, Converter
 from serrate.wire.numbers import nowhere
 from serrate.wire.request import Encoding, Request
 
@@ -23,13 +25,25 @@ class NativeReader:
         self._as_read = {f.name for f in signature.dense if f.dtype == "float32" and f.name not in assembler.rules}
         # Words and gaps never get this far, so this converter counts nothing and threads may share it.
         self._converter = Converter(assembler.rules, assembler.admit_defaults)
-        self._parse = extension.native.Reader(
+        reader = extension.native.Reader(
             [(feature.name, feature.weighted) for feature in signature.sparse],
             [(feature.name, feature.shape, feature.dtype) for feature in signature.dense],
             self._outputs,
             assembler.most_rows,
             min(assembler.limits.max_ids, 2**62),
-        ).read
+        )
+        self._parse = reader.read
+        self._layout = layout = layout_of([(feature.shape, feature.array_dtype) for feature in signature.dense])
+        rules = [assembler.rules.get(name, NO_RULES) for name in self._names]
+        rounds = any(feature.dtype == "bfloat16" for feature in signature.dense)
+        if not (signature.free_widths or rounds) and all(own.min is own.max is None for own in rules):
+            reader.settle_within(
+                [(max(least, UNKNOWN_WORD + 1), most) for least, most in map(id_range, signature.sparse)],
+                list(map(_lengths, signature.sparse, rules)),
+                list(map(_columns, signature.dense)),
+                [(own, layout.places[own[0]][1] is not None) for own in layout.members],
+                min(assembler.most_cells, 2**62),
+            )
 
     @staticmethod
     def suits(assembler: Assembler) -> bool:
@@ -50,15 +64,19 @@ class NativeReader:
         parsed = self._parse(body, encoding is Encoding.JSON)
         if parsed is None:
             return None
-        values, weights, lengths, features, index, dense, shared, outputs, packed, unsigned = parsed
-        rows = Rows(values, weights, lengths, features, index, dense)
+        values, weights, lengths, features, index, dense, shared, outputs, packed, unsigned, settled = parsed
+        rows = Rows(
+            values, weights, lengths, features, index, DenseBlocks(dense, self._layout) if settled else NO_DENSE
+        )
         if shared:
             rows.shared = frozenset([self._names[at] for at in shared])
         uses: RuleUses = {}
         try:
-            if len(self._as_read) < len(dense):
-                rows.dense = tuple(map(self._converted, self._dense, dense))
-            self._assembler.assemble(rows, NO_PATHS, uses, unsigned)
+            if not settled:
+                flat = list(map(self._converted, self._dense, dense))
+                self._assembler.assemble(rows, flat, NO_PATHS, uses, unsigned)
+            elif len(values) * len(index) > self._assembler.limits.max_ids:
+                self._assembler.admit_ids(rows.lookups(self._assembler.signature))
         except TooLarge:
             raise
         except RequestError:
@@ -68,3 +86,13 @@ class NativeReader:
 
     def _converted(self, feature: DenseFeature, values: Array) -> Array:
         return values if feature.name in self._as_read else self._converter.dense(values, feature, nowhere)
+
+
+def _lengths(feature: SparseFeature, rules: FeatureRules) -> tuple[int, int]:
+    return feature.min_length, min(most for most in (max_length(feature), rules.max_length, 2**62) if most is not None)
+
+
+def _columns(feature: DenseFeature) -> list[IdRange]:
+    held = dtype_range(feature.dtype)
+    plain = ANY_ID if feature.array_dtype.kind == "f" else overlap(held, ANY_ID)
+    return [overlap(overlap(ids, held), ANY_ID) if ids else plain for ids in ranges_of(feature)]

@@ -1,11 +1,11 @@
 """The host's share of a group of lookups: from a batch's ids to the rows of a matrix, bag by bag."""
 
 from collections.abc import Callable, Mapping
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from serrate.dense import ColumnPicker
 from serrate.ir.lookup import LookupGroup
 from serrate.ir.program import Program
 from serrate.rows import Array, Ints, Rows, offsets_of, ranges
@@ -97,8 +97,7 @@ class _Sequence:
 class _Columns:
     def __init__(self, group: LookupGroup, first_rows: Mapping[str, int]) -> None:
         sources = [source for each in group.lookups for source in each.sources]
-        runs = [(at, [source.column for source in run]) for at, run in groupby(sources, lambda each: each.feature)]
-        self._runs = [(at, _as_slice(np.array(columns))) for at, columns in runs]
+        self._pick = ColumnPicker([(source.feature, source.column or 0) for source in sources])
         self._shifts = np.array([first_rows[e.table.name] + s.offset for e in group.lookups for s in e.sources])
         self._moduli = np.array([source.modulus for source in sources])
         self._hashed = np.flatnonzero(self._moduli)
@@ -106,17 +105,12 @@ class _Columns:
         self._lengths = np.array([len(each.sources) for each in group.lookups]) if pooled else None
 
     def __call__(self, rows: Rows) -> MatrixRead:
-        count, dense = len(rows.index), rows.dense
-        columns = [dense[at].reshape(count, -1)[:, chosen] for at, chosen in self._runs]
+        count, columns = len(rows.index), self._pick(rows.dense)
         ids = np.concatenate(columns, 1, dtype=np.int64, casting="unsafe")  # which cuts a float's fraction off
         if len(self._hashed):
             ids[:, self._hashed] %= self._moduli[self._hashed]
         ids += self._shifts
         return MatrixRead(ids.ravel(), None if self._lengths is None else offsets_of(np.tile(self._lengths, count)))
-
-
-def _as_slice(columns: Ints) -> slice | Ints:
-    return slice(columns[0], columns[-1] + 1) if (np.diff(columns) == 1).all() else columns
 
 
 def _without(read: MatrixRead, row: int) -> MatrixRead:

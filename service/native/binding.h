@@ -1,0 +1,14 @@
+// What the files that face Python have in common.
+#pragma once
+
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+namespace py = pybind11;
+
+namespace serrate {
+
+void bind_reader(py::module_& module);
+
+}  // namespace serrate
