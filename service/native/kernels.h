@@ -1,4 +1,4 @@
-// The arithmetic, in float32. On x86 it needs AVX2 and FMA: ask `kernels_run_here` first.
+// The arithmetic, in float32. It is written once, and compiled for vectors of 8 lanes (AVX2) and of 16 (AVX-512).
 #pragma once
 
 #include <cstddef>
@@ -7,8 +7,6 @@
 #include <vector>
 
 namespace serrate {
-
-bool kernels_run_here();
 
 // Zeros that begin on a cache line.
 using Floats = std::unique_ptr<float[], decltype(&std::free)>;
@@ -23,33 +21,33 @@ struct View {
     View from(size_t row) const { return {(*this)[row], stride}; }
 };
 
+constexpr size_t STRIP = 16;
+
+// The right side of a product, as strips of 16 outputs. Each strip is read whole, the last one too.
+struct Matrix {
+    const float* data;
+    size_t inputs, outputs, input_stride, strip_stride;
+    const float* bias = nullptr;
+    bool relu = false;
+};
+
 // A linear layer, laid out once in the order in which it is read. Its weights must be finite, since zeros are skipped.
 class Linear {
 public:
-    static constexpr size_t PANEL = 64;  // outputs that are worked on together
-
     // `weight` is (outputs, inputs).
     Linear(const float* weight, const float* bias, size_t inputs, size_t outputs, bool relu);
 
-    // Each row of `y` needs room for whole panels.
-    void apply(View x, View y, size_t rows) const;
+    Matrix matrix;
 
-    size_t inputs, outputs;
-    bool relu;
-    Floats weight, bias;  // (strips of 16 outputs, inputs, 16) and (outputs,), filled up to whole panels
+private:
+    Floats weight_, bias_;
 };
 
 struct Pair {
     size_t left, right;
 };
 
-// y[i] is the dot product of the two vectors that pair i names. The pairs come in fours.
-void dot_products(const float* const* vectors, size_t length, const std::vector<Pair>& pairs, float* y);
-
 enum class Operation { add, sub, mul, div, relu, sigmoid, tanh };
-
-// Those of one operand ignore `b`.
-void elementwise(Operation operation, View a, View b, size_t width, View y, size_t rows);
 
 // One row of a table, and the sum that it goes into.
 struct Term {
@@ -58,6 +56,21 @@ struct Term {
     float weight;
 };
 
-void add_up(const std::vector<Term>& terms, size_t width);
+struct Kernels {
+    void (*multiply)(const Matrix& matrix, View x, View y, size_t rows);
+    // The same for a `Linear`, skipping inputs that are zero where that is quicker.
+    void (*apply_layer)(const Matrix& matrix, View x, View y, size_t rows);
+    // y[i] is the dot product of the two vectors that pair i names. The pairs are filled up to a whole strip.
+    void (*dot_products)(const float* const* vectors, size_t length, const Pair* pairs, size_t count, float* y);
+    // Operations of one operand ignore `b`.
+    void (*elementwise)(Operation operation, View a, View b, size_t width, View y, size_t rows);
+    void (*add_up)(const std::vector<Term>& terms, size_t width);
+};
+
+// The widest that the processor runs, or null if it runs none.
+const Kernels* kernels();
+
+// Switches to those of 8 or 16 lanes, if the processor runs them, so that one machine can test both.
+bool use_lanes(size_t lanes);
 
 }  // namespace serrate

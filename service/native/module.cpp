@@ -95,8 +95,10 @@ void add_operation(Steps& steps, std::string_view name, Triple a, Triple b) {
 
 PYBIND11_MODULE(_native, module) {
     bind_reader(module);
-    module.attr("HAS_KERNELS") = kernels_run_here();
-    if (!kernels_run_here()) return;  // all the above is compiled for any processor
+    module.attr("HAS_KERNELS") = kernels() != nullptr;
+    if (!kernels()) return;  // all the above is compiled for any processor
+
+    module.def("use_lanes", use_lanes);
 
     py::class_<PyPooling>(module, "Pooling")
         .def(py::init<Array<float>, std::vector<std::pair<size_t, size_t>>, bool>())

@@ -51,10 +51,10 @@ void Pooling::pool(const Bags& bags, float* pooled) const {
             const size_t id = bags.values[i];
             require(id < height - home.first_row, "an id is outside the tables");
             terms.push_back({matrix + (home.first_row + id) * width, home.sum, bags.weights ? bags.weights[i] : 1});
-            if (terms.size() == TERMS_AT_ONCE) add_up(terms, width), terms.clear();
+            if (terms.size() == TERMS_AT_ONCE) kernels()->add_up(terms, width), terms.clear();
         }
     }
-    add_up(terms, width);
+    kernels()->add_up(terms, width);
 
     for (size_t bag = 0; mean && bag < bags.bags; bag++) {
         if (!homes[bag].sum || bags.lengths[bag] < 2) continue;

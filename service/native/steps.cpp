@@ -57,10 +57,10 @@ void Steps::gather(std::vector<Span> spans) {
 
 void Steps::linear(Span x, Linear layer) {
     check(x);
-    require(x.length == layer.inputs, "a layer's weights do not fit its input");
+    require(x.length == layer.matrix.inputs, "a layer's weights do not fit its input");
     auto held = std::make_shared<const Linear>(std::move(layer));
-    add_step(held->outputs, [x, held](const Views& views, View y, size_t rows) {
-        held->apply(view_of(views, x), y, rows);
+    add_step(held->matrix.outputs, [x, held](const Views& views, View y, size_t rows) {
+        kernels()->apply_layer(held->matrix, view_of(views, x), y, rows);
     });
 }
 
@@ -69,12 +69,12 @@ void Steps::dots(std::vector<Span> vectors, std::vector<Pair> pairs) {
     for (Pair pair : pairs) require(std::max(pair.left, pair.right) < vectors.size(), "a pair is out of range");
     for (Span span : vectors) check(span), require(span.length == vectors[0].length, "two vectors differ in length");
     const size_t width = pairs.size();
-    pairs.resize((width + 3) / 4 * 4);
-    add_step(width, [vectors, pairs](const Views& views, View y, size_t rows) {
+    pairs.resize((width + STRIP - 1) / STRIP * STRIP);
+    add_step(width, [vectors, pairs, width](const Views& views, View y, size_t rows) {
         std::vector<const float*> own(vectors.size());
         for (size_t row = 0; row < rows; row++) {
             for (size_t i = 0; i < own.size(); i++) own[i] = view_of(views, vectors[i])[row];
-            dot_products(own.data(), vectors[0].length, pairs, y[row]);
+            kernels()->dot_products(own.data(), vectors[0].length, pairs.data(), width, y[row]);
         }
     });
 }
@@ -83,7 +83,7 @@ void Steps::apply(Operation operation, Span a, Span b) {
     check(a), check(b);
     require(a.length == b.length, "two operands differ in length");
     add_step(a.length, [operation, a, b](const Views& views, View y, size_t rows) {
-        elementwise(operation, view_of(views, a), view_of(views, b), a.length, y, rows);
+        kernels()->elementwise(operation, view_of(views, a), view_of(views, b), a.length, y, rows);
     });
 }
 
@@ -93,8 +93,8 @@ void Steps::output(Span result) {
 }
 
 void Steps::add_step(size_t width, Work work) {
-    // Whole panels, and a cache line more: rows a power of two apart would all want the same few places in the cache.
-    const size_t room = (width + Linear::PANEL - 1) / Linear::PANEL * Linear::PANEL + 16;
+    // Whole strips, and a cache line more: rows a power of two apart would all want the same few places in the cache.
+    const size_t room = (width + STRIP - 1) / STRIP * STRIP + 16;
     buffers_.push_back({width, {nullptr, std::free}, std::move(work), scratch_width_, room});
     scratch_width_ += room;
 }

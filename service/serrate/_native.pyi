@@ -46,6 +46,9 @@ class Reader:
 HAS_KERNELS: bool
 """Whether this processor runs the classes below. If not, the module lacks them."""
 
+def use_lanes(lanes: int, /) -> bool:
+    """Switch to the kernels of 8 lanes or of 16, and say whether the processor runs them. The widest is the default."""
+
 class Pooling:
     def __init__(self, matrix: Array, slots: Sequence[tuple[int, int]], mean: bool, /) -> None:
         """A slot is a feature and its table's first row. The matrix is not copied."""

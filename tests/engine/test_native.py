@@ -16,6 +16,14 @@ from tests.exports import Model, assert_close, flat, load, save, score, starts
 IDS, WIDTH = 30, 12
 
 
+@pytest.fixture(params=[8, 16], ids=["AVX2", "AVX-512"])
+def lanes(request):
+    if not extension.native.use_lanes(request.param):
+        pytest.skip("this processor lacks them")
+    yield
+    extension.native.use_lanes(16)
+
+
 def interactions(m, x, pooled):
     vectors = torch.stack([m.bottom(x).relu(), *pooled], 1)
     i, j = torch.triu_indices(3, 3, 1)
@@ -97,6 +105,11 @@ def test_it_gives_the_eager_models_scores_at_any_size_whatever_is_shared(tmp_pat
     assert "native" in backends(loaded)
     for count in (1, 2, 7, 121, 500):
         check(loaded, model, request(count, count))
+    extension.native.use_lanes(8)
+    try:
+        check(loaded, model, request(23))
+    finally:
+        extension.native.use_lanes(16)
     for shared in ("x", "xa", "b", "xab"):
         check(loaded, model, request(300, 1, shared))
         check(loaded, model, *[request(count, count, shared) for count in (84, 1, 150, 17)])
@@ -150,6 +163,7 @@ def test_an_infinite_weight_stays_with_torch_where_zero_times_it_is_nan(tmp_path
     assert exported(tmp_path, model).report.routes[0].stages == ("native lookup", "eager")
 
 
+@pytest.mark.usefixtures("lanes")
 @pytest.mark.parametrize("zeros", [0.0, 0.6, 1.0])
 def test_a_linear_layer_of_any_shape_is_right_and_keeps_nan(zeros):
     rng = np.random.default_rng(0)
@@ -167,6 +181,7 @@ def test_a_linear_layer_of_any_shape_is_right_and_keeps_nan(zeros):
         assert_close(steps.run([x])[0], np.maximum(x.astype(float) @ weight.T + bias, 0), 1e-4)
 
 
+@pytest.mark.usefixtures("lanes")
 @pytest.mark.parametrize("width", [1, 8, 19, 48, 64, 128, 255, 384])
 def test_a_lookup_of_any_width_adds_up_bags_of_any_length(width):
     rng, lengths = np.random.default_rng(0), np.array([3, 0, 5000, 1, 7])
