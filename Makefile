@@ -6,7 +6,7 @@ PIP_INSTALL := -m pip install --disable-pip-version-check --constraint constrain
 PYTEST := -m pytest -n 2 --dist loadfile
 BUILD := pyproject.toml constraints.txt setup.py $(wildcard service/native/*)
 
-.PHONY: demo test test-slow test-image lint bench bench-operations bench-engine
+.PHONY: demo test test-slow test-image lint bench bench-libraries bench-operations bench-engine
 
 ## Serve the demo model, from an environment that has no TorchRec. `make demo ARGS="--port 9000"` passes options.
 demo: $(DEMO)/installed
@@ -30,9 +30,13 @@ lint: $(TEST)/installed
 	$(TEST)/bin/mypy
 	$(TEST)/bin/lint-imports
 
-## Measure serrate beside Mosec, LitServe, Ray Serve and FastAPI. Needs wrk. `make bench ARGS=--help` lists the options.
+## Measure serrate beside ONNX Runtime behind FastAPI, Mosec and Triton. Needs wrk. `make bench ARGS=--help` lists the options.
 bench: $(BENCH)/installed
 	$(BENCH)/bin/python -m benchmarks peers $(ARGS)
+
+## serrate.load beside ONNX Runtime, OpenVINO and eager torch.
+bench-libraries: $(BENCH)/installed
+	$(BENCH)/bin/python -m benchmarks libraries $(ARGS)
 
 ## Overload, version swaps, and the memory of two workers. Needs wrk.
 bench-operations: $(TEST)/installed
@@ -55,8 +59,10 @@ $(TEST)/installed: $(BUILD)
 	$(TEST)/bin/python $(PIP_INSTALL) --no-deps torchrec
 	touch $@
 
+# OpenVINO comes without its telemetry package. PyTriton holds the real Triton, whose Python back end needs NumPy 1.
 $(BENCH)/installed: $(BUILD) benchmarks/requirements.txt
 	$(PYTHON) -m venv $(BENCH)
-	$(BENCH)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable . --requirement benchmarks/requirements.txt
-	$(BENCH)/bin/python $(PIP_INSTALL) --no-deps torchrec
+	$(BENCH)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable ".[ray]" --requirement benchmarks/requirements.txt
+	$(BENCH)/bin/python $(PIP_INSTALL) --no-deps torchrec openvino==2026.5.1
+	$(BENCH)/bin/python -m pip install --no-deps --upgrade --target $(BENCH)/pytriton nvidia-pytriton==0.7.0 numpy==1.26.4
 	touch $@

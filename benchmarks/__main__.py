@@ -9,12 +9,13 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks import operations, report
-from benchmarks.entrants import ENTRANTS
+from benchmarks.entrants import ENTRANTS, PEERS
 from benchmarks.overload import FLOODS
 from benchmarks.store import Store
 from benchmarks.workloads import SHAPES, WORKLOADS
 
-QUICK = {"rounds": 1, "trials": 1, "seconds": 1, "swaps": 3}
+QUICK = {"rounds": 1, "seconds": 1, "swaps": 3}
+SERVED = dict.fromkeys(workload.model for workload in WORKLOADS.values())
 
 
 def build_parser(quick: bool) -> ArgumentParser:
@@ -30,26 +31,38 @@ def build_parser(quick: bool) -> ArgumentParser:
         return own
 
     def number(own: ArgumentParser, name: str, default: float, help: str) -> None:
-        own.add_argument(
-            f"--{name}", type=type(default), default=QUICK.get(name, default) if quick else default, help=help
-        )
+        shortened = min(default, QUICK.get(name, default)) if quick else default
+        own.add_argument(f"--{name}", type=type(default), default=shortened, help=help)
 
     def some_of(own: ArgumentParser, name: str, choices: Iterable[str]) -> None:
         own.add_argument(f"--{name}", nargs="+", choices=list(choices), default=list(choices), help="which to run")
 
-    some_of(command("prepare", None, "export and compile the models ahead of time"), "models", SHAPES)
+    some_of(command("prepare", None, "export, convert and compile the models ahead of time"), "models", SERVED)
 
-    own = command("peers", "contest", "serrate beside Mosec, LitServe, Ray Serve and a FastAPI route")
+    own = command("peers", "contest", "serrate beside ONNX Runtime behind FastAPI, Mosec and Triton")
     some_of(own, "workloads", WORKLOADS)
     some_of(own, "servers", ENTRANTS)
-    number(own, "rounds", 5, "how often each figure is taken")
+    number(own, "rounds", 3, "how often each figure is taken")
     number(own, "seconds", 2, "the length of a run under load")
     number(own, "single-seconds", 1, "the length of a run at one connection")
-    number(own, "trials", 3, "how often each number of workers is tried")
-    number(own, "trial-seconds", 1, "the length of a trial, which picks the number of workers")
-    own.add_argument("--workers", nargs="+", type=int, default=[1, 2], help="the numbers of workers to try")
-    own.add_argument("--rates", nargs="*", type=int, default=[100, 300, 1000, 2000, 4000], help="of Poisson arrivals")
+    own.add_argument("--rates", nargs="*", type=int, default=[], help="of Poisson arrivals, for the point workload")
     own.add_argument("--plot", type=Path, default=Path("build/latency.svg"), help="where the plot goes: .svg or .png")
+
+    own = command("tune", "tuning", "choose the peers' settings anew; `peers` does so only where the store has none")
+    some_of(own, "workloads", WORKLOADS)
+    some_of(own, "servers", PEERS)
+
+    own = command("libraries", "libraries", "serrate.load beside ONNX Runtime, OpenVINO and eager torch")
+    some_of(own, "models", [name for name, shape in SHAPES.items() if shape.library == "torch-rechub"])
+    number(own, "candidates", 500, "of one user, with the user shared and not; 0 leaves that out")
+    number(own, "rounds", 5, "how often each figure is taken")
+    number(own, "seconds", 0.1, "the length of a run")
+
+    own = command("archives", "any_archive", "the engine against eager torch, for any archives")
+    own.add_argument("archives", nargs="+", type=Path, help="the models")
+    own.add_argument("--rows", nargs="+", type=int, default=[1, 256], help="the sizes of batch")
+    number(own, "rounds", 5, "how often each figure is taken")
+    number(own, "seconds", 0.03, "the length of a run")
 
     own = command("operations", "operations", "overload, version swaps, and the memory of two workers")
     some_of(own, "parts", operations.PARTS)
@@ -78,14 +91,15 @@ def build_parser(quick: bool) -> ArgumentParser:
 def main() -> None:
     parser = build_parser(quick="--quick" in sys.argv)
     options = parser.parse_args()
-    if options.command in ("peers", "operations", "sharding") and not shutil.which("wrk"):
+    if options.command in ("peers", "tune", "operations", "sharding") and not shutil.which("wrk"):
         parser.error("the load comes from wrk, which is not on PATH; on Debian, `apt-get install wrk`")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no suspended server is left behind
     store, failures = Store(options.folder, options.quick, options.compile), report.Failures()
     if options.command == "prepare":
         for name in options.models:
             with failures.apart(name):
-                (store.served_model if any(own.model == name for own in WORKLOADS.values()) else store.model)(name)
+                store.onnx_model(name)
+                store.served_model(name)
     else:
         report.heading()
         import_module(f"benchmarks.{options.module}").run(options, store, failures)  # late, as some import torch

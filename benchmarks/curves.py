@@ -3,7 +3,8 @@
 from argparse import Namespace
 from pathlib import Path
 
-from benchmarks.entrants import ENTRANTS, Figures
+from benchmarks.entrants import ENTRANTS
+from benchmarks.figures import Figures
 from benchmarks.report import Failures, percentile, say, table
 from serrate.replay.outcome import Outcome
 
@@ -17,7 +18,7 @@ def run(figures: dict[str, Figures], options: Namespace, failures: Failures) -> 
         for name, own in figures.items():
             if rate < own.busy_rate:  # past its capacity a queue only grows
                 with failures.apart(f"{name} at {rate} a second"), own.server.awake():
-                    bodies = own.server.model.bodies(own.workload)
+                    bodies = own.server.traffic().bodies(own.workload)
                     curves[name][rate] = own.server.offer(bodies, rate, options.seconds)
     say("Poisson arrivals, timed from when each request was due, at the rates that are within a server's capacity.")
     header = ["server", "offered/s", "requests", "unscored", "median ms", "p99 ms"]
@@ -44,7 +45,7 @@ def _plot(curves: Curves, path: Path) -> None:
     for panel, rank, title in zip(panels, (50, 99), ("Median", "p99"), strict=True):
         for name, runs in curves.items():
             latencies = [1e3 * percentile(found.latencies, rank) for found in runs.values()]
-            panel.loglog(list(runs), latencies, marker="o", label=ENTRANTS[name].title.replace("`", ""))
+            panel.loglog(list(runs), latencies, marker="o", label=ENTRANTS[name].title)
         panel.set(title=title, xlabel="one-row requests a second, Poisson arrivals")
         panel.grid(which="both", alpha=0.2)
         panel.set_xticks(rates, [f"{rate:,}" for rate in rates])

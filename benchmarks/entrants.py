@@ -1,94 +1,135 @@
-"""Who is compared, and the figures that each one collects on a workload."""
+"""Who is compared, how each peer is started, and the settings that it may be tuned to."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from statistics import median
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import ClassVar
 
-from benchmarks import closed_loop
-from benchmarks.closed_loop import Sample
-from benchmarks.servers import Peer, Serrate, Server
-from benchmarks.store import Stored
+import msgspec
+import numpy as np
+
+from benchmarks.flattening import parse
+from benchmarks.report import CORES
+from benchmarks.servers import CLIENT, Server
+from benchmarks.stored import Stored
+from benchmarks.tensors import Layout, Tensors
 from benchmarks.workloads import Workload
 
-# For each connection. wrk doesn't count what is in flight at the end, which would wrong a slow server in a short run.
-FEWEST_ANSWERS = 2
-LONGEST_RUN_SECONDS = 4
+HEADER_BYTES = 512
+"""Of the JSON in front of Triton's binary tensors. It is padded, since wrk sends the same headers with every body."""
+
+
+@dataclass(frozen=True)
+class PeerSettings:
+    workers: int = CORES
+    threads: int = 1
+    batch: int = 1
+    wait_ms: float = 0
+
+    def __str__(self) -> str:
+        batching = f", batches of {self.batch} within {self.wait_ms:g} ms" if self.batch > 1 else ""
+        return f"{self.workers} x {self.threads} threads{batching}"
+
+
+class Peer(Server):
+    """It is suspended between its turns, since some poll while idle, on the cores of whoever is being timed."""
+
+    def __init__(self, model: Stored, workload: Workload, module: str, settings: PeerSettings) -> None:
+        super().__init__(model)
+        self.workload, self.settings = workload, settings
+        variables = asdict(settings) | {"port": self.port, "folder": model.folder}
+        variables["shape"] = json.dumps(asdict(model.shape))
+        body = self.traffic().bodies(workload)[0]
+        self._start(
+            [f"benchmarks.peers.{module}"],
+            {f"BENCHMARK_{name.upper()}": str(value) for name, value in variables.items()} | {"OMP_NUM_THREADS": "1"},
+            lambda: len(list(self.home.glob("*.loaded"))) >= settings.workers and bool(self.scores(body)),
+        )
+        self.set_paused(True)
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        self.set_paused(False)
+        time.sleep(0.05)  # for the timers that fell due
+        try:
+            yield
+        finally:
+            self.set_paused(True)
+
+
+class Triton(Peer):
+    """Its clients send ready tensors, so it parses no features at all."""
+
+    route = "/v2/models/model/infer"
+    headers: ClassVar[dict[str, str]] = {"Inference-Header-Content-Length": str(HEADER_BYTES)}
+
+    def traffic(self) -> Stored:
+        binary = replace(self.model, folder=self.model.folder / "triton")
+        if not binary.bodies_file(self.workload).exists():
+            binary.folder.mkdir(exist_ok=True)
+            layout, bodies = Layout(self.model.shape), self.model.bodies(self.workload)
+            binary.write_bodies(self.workload, [_binary_request(layout.stack([parse(body)])) for body in bodies])
+        return binary
+
+    def scores(self, body: bytes) -> Sequence[object]:
+        response = CLIENT.post(self.url + self.route, content=body, headers=self.headers).raise_for_status()
+        data = response.content[int(response.headers["Inference-Header-Content-Length"]) :]
+        return (
+            np.frombuffer(data, np.float32)
+            .reshape(np.shape(self.model.facts[self.workload.name]["expected"][0]))
+            .tolist()
+        )
+
+    def stop(self) -> None:
+        super().stop()
+        for region in Path("/dev/shm").glob(f"{self.home.name}*"):
+            region.unlink(missing_ok=True)
+
+
+def _binary_request(tensors: Tensors) -> bytes:
+    inputs = [
+        {
+            "name": name,
+            "shape": [1, *array.shape],
+            "datatype": "FP32" if array.dtype.kind == "f" else "INT64",
+            "parameters": {"binary_data_size": array.nbytes},
+        }
+        for name, array in tensors.items()
+    ]
+    header = msgspec.json.encode({"inputs": inputs, "parameters": {"binary_data_output": True}})
+    return header.ljust(HEADER_BYTES) + b"".join(array.tobytes() for array in tensors.values())
 
 
 @dataclass(frozen=True)
 class Entrant:
     title: str
-    start: Callable[[Stored, int | None], Server]
-    """From a model and a number of workers."""
-    eager: bool = False
-    tuned: bool = True
+    module: str = ""
+    waits_ms: tuple[float, ...] = ()
+    """Those of its batcher that are worth a trial."""
+    server: Callable[[Stored, Workload, str, PeerSettings], Peer] = Peer
+
+    def start(self, model: Stored, workload: Workload, settings: PeerSettings) -> Peer:
+        return self.server(model, workload, self.module, settings)
+
+    def candidates(self, workload: Workload) -> list[PeerSettings]:
+        """Lone rows may gain from batching, and large requests from threads."""
+        if workload.rows > 1:
+            batched = [PeerSettings(batch=2, wait_ms=wait) for wait in self.waits_ms[:1]]
+            return [PeerSettings(), PeerSettings(1, CORES), *batched]
+        batched = [
+            PeerSettings(workers, batch=workload.connections // 2, wait_ms=wait)  # so that one fills while one runs
+            for workers in sorted({1, CORES})
+            for wait in self.waits_ms
+        ]
+        return batched or [PeerSettings()]
 
 
-def _peer(module: str, engine: str = "eager") -> Callable[[Stored, int | None], Server]:
-    return lambda model, workers: Peer(model, module, engine, workers or 1)
-
-
-ENTRANTS = {
-    "fastapi": Entrant("FastAPI route", _peer("fastapi_route"), eager=True),
-    "ray": Entrant("Ray Serve", _peer("ray_server"), eager=True),
-    "litserve": Entrant("LitServe", _peer("litserve_server"), eager=True),
-    "mosec": Entrant("Mosec", _peer("mosec_server"), eager=True),
-    "mosec-serrate": Entrant("Mosec around serrate's engine", _peer("mosec_server", "serrate")),
-    "serrate": Entrant("serrate, default settings", lambda model, _: Serrate(model), tuned=False),
-    "serrate-tuned": Entrant("serrate, best `--workers`", lambda model, n: Serrate(model, "--workers", str(n))),
+PEERS = {
+    "fastapi": Entrant("FastAPI + ONNX Runtime", "fastapi_route"),
+    "mosec": Entrant("Mosec + ONNX Runtime", "mosec_server", (1, 3)),
+    "triton": Entrant("Triton + ONNX Runtime", "triton_server", (0, 1), Triton),
 }
-
-
-@dataclass
-class Figures:
-    """One server's on one workload, with a sample for each round."""
-
-    server: Server
-    workers: int | None
-    workload: Workload
-    single: list[Sample] = field(default_factory=list)
-    busy: list[Sample] = field(default_factory=list)
-    limited: list[Sample] = field(default_factory=list)
-    """Under the p99 limit, unless even one connection is past it."""
-
-    @property
-    def median_ms(self) -> float:
-        return median(sample.median_ms for sample in self.single)
-
-    @property
-    def busy_rate(self) -> float:
-        return median(sample.per_second for sample in self.busy)
-
-    @property
-    def limited_rate(self) -> float:
-        return median(sample.per_second for sample in self.limited)
-
-    def trial(self, seconds: int) -> float:
-        with self.server.awake():
-            self.server.check_scores(self.workload)
-            return self._measure(self.workload.connections, seconds).per_second
-
-    def take_round(self, seconds: int, single_seconds: int) -> None:
-        limit = self.workload.p99_limit_ms
-        with self.server.awake():
-            single = self._measure(1, single_seconds)
-            limited = busy = self._measure(self.workload.connections, seconds)
-            while limited.p99_ms > limit and limited.connections > 1:
-                fewer = int(limited.connections * min(0.75, 0.9 * limit / limited.p99_ms))
-                limited = self._measure(fewer, seconds) if fewer > 1 else single
-        self.single.append(single)
-        self.busy.append(busy)
-        if single.p99_ms <= limit and single.per_second > limited.per_second:  # large batches may cost more a row
-            limited = single
-        self.limited.append(limited)
-
-    def _measure(self, connections: int, seconds: int) -> Sample:
-        """A run in which any request fails is no measurement."""
-        model = self.server.model
-        sample = closed_loop.measure(self.server.url, model.bodies_file(self.workload), connections, seconds)
-        self.server.scores(model.bodies(self.workload)[0])  # waits behind the requests that wrk left
-        if sample.per_second * seconds < FEWEST_ANSWERS * connections and seconds < LONGEST_RUN_SECONDS:
-            return self._measure(connections, 2 * seconds)
-        if sample.errors or not sample.per_second:
-            raise RuntimeError(f"requests failed or got no answer: {sample}")
-        return sample
+ENTRANTS = PEERS | {"serrate": Entrant("serrate")}

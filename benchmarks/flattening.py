@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from benchmarks.workloads import DENSE, DENSE_WIDTH, Document
+from benchmarks.workloads import DENSE, DENSE_WIDTH, Document, Shape
 
 
 class Flat(NamedTuple):
@@ -34,6 +34,17 @@ def row_count(document: Document) -> int:
 def flatten(keys: tuple[str, ...], documents: list[Document]) -> Flat:
     """The documents are all by row, or all by column."""
     return (_by_row if "instances" in documents[0] else _by_column)(keys, documents)
+
+
+def columns(shape: Shape, document: Document) -> dict[str, np.ndarray]:
+    """A torch-rechub model's inputs. A shared feature is repeated for each row."""
+    rows, shared = row_count(document), document.get("shared", {})
+    lists = document.get("inputs") or {
+        name: [row[name] for row in document["instances"]] for name in document["instances"][0]
+    }
+    lists = lists | {name: [value] * rows for name, value in shared.items()}
+    names = (*shape.keys, *shape.numbers, *shape.histories)
+    return {name: np.array(lists[name], np.float32 if name in shape.numbers else np.int64) for name in names}
 
 
 def _by_row(keys: tuple[str, ...], documents: list[Document]) -> Flat:

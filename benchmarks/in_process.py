@@ -3,11 +3,11 @@
 from argparse import Namespace
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from time import perf_counter
 
 import memray
 import msgspec
@@ -17,8 +17,10 @@ import torch
 from benchmarks import models
 from benchmarks.flattening import is_json
 from benchmarks.report import Failures, say, spread, table
-from benchmarks.store import Store, Stored
-from benchmarks.workloads import WORKLOADS, Document, Workload, mostly_empty, uniform
+from benchmarks.store import Store
+from benchmarks.stored import Stored
+from benchmarks.timing import microseconds
+from benchmarks.workloads import SHAPES, WORKLOADS, Document, Workload, fields, mostly_empty, uniform
 from serrate.batching.collate import collate
 from serrate.config import Settings
 from serrate.prepare.job import job_for
@@ -32,7 +34,7 @@ Call = Callable[[], Scores]
 
 def run(options: Namespace, store: Store, failures: Failures) -> None:
     torch.set_num_threads(1)
-    say(f"One thread, nothing compiled. Medians of {options.rounds} rounds, with the lowest and the highest.")
+    say(f"Processor time on one thread. Medians of {options.rounds} rounds, with the lowest and the highest.")
     for name in options.parts:
         with failures.apart(name):
             {"engines": engines, "exports": exports, "scaling": scaling}[name](options, store)
@@ -42,10 +44,10 @@ def engines(options: Namespace, store: Store) -> None:
     say("### With and without the extension")
     say("From a body's bytes to scores, with every body of the workload in turn.")
     rows = []
-    for workload in WORKLOADS.values():
+    for workload in (own for own in WORKLOADS.values() if SHAPES[own.model].library == "torchrec"):
         model = store.model(workload.model)
         calls = [_through(model, workload, native) for native in (False, True)]
-        without, native = _microseconds(calls, options)
+        without, native = microseconds(calls, options)
         rows.append(
             [workload.name, spread(without, ",.0f"), spread(native, ",.0f"), f"{median(without) / median(native):.1f}"]
         )
@@ -75,7 +77,7 @@ def exports(options: Namespace, store: Store) -> None:
     both = {"IR": _load(model.archive), "plain": _load(model.plain_archive)}
     for count in (1, 32, 128):
         document = uniform(model.shape, count, np.random.default_rng(3))
-        ir, plain = _microseconds([_call(model, loaded, document, decoding=False) for loaded in both.values()], options)
+        ir, plain = microseconds([_call(model, loaded, document, decoding=False) for loaded in both.values()], options)
         rows.append([str(count), spread(ir, ",.0f"), spread(plain, ",.0f"), f"{median(plain) / median(ir):.2f}"])
     titles = [f"{name} export ({loaded.report.path}), µs a batch" for name, loaded in both.items()]
     table(["rows", *titles, "plain / IR"], rows)
@@ -86,6 +88,11 @@ def scaling(options: Namespace, store: Store) -> None:
     say("From JSON bytes to scores. Memory is the peak of what a request allocates, by memray.")
     draw, rows = np.random.default_rng(4), []
     stored = {name: store.model(name) for name in ("dlrm", "narrow", "wide")}
+    for name in ("din", "hstu"):
+        stored[name], length = store.model(name), SHAPES[name].history_length
+        stored[f"short {name}"] = store.custom_model(
+            f"{name}-short", replace(SHAPES[name], history_length=length // 10)
+        )
     loaded = {name: _load(model.archive) for name, model in stored.items()}
     dlrm = stored["dlrm"].shape
     pairs = {
@@ -94,9 +101,13 @@ def scaling(options: Namespace, store: Store) -> None:
         "260 to 2,600 ids in each of 100 rows": [("dlrm", uniform(dlrm, 100, draw, length)) for length in (10, 100)],
         "30 to 300 features, 100 rows": [(n, mostly_empty(stored[n].shape, 100, draw)) for n in ("narrow", "wide")],
     }
+    for name in ("din", "hstu"):
+        length, pair = SHAPES[name].history_length, (f"short {name}", name)
+        title = f"{name.upper()}, a shared history of {length // 10} to {length}, 200 candidates"
+        pairs[title] = [(own, fields(stored[own].shape, 200, draw)) for own in pair]
     for title, pair in pairs.items():
         calls = [_call(stored[name], loaded[name], document, decoding=True) for name, document in pair]
-        times = [median(samples) / 1e3 for samples in _microseconds(calls, options)]
+        times = [median(samples) / 1e3 for samples in microseconds(calls, options)]
         rows.append([title, *_growth(*times), *_growth(*(_peak_bytes(call) / 1e6 for call in calls))])
     table(["from and to", "ms", "times", "MB", "times"], rows)
 
@@ -114,22 +125,9 @@ def _call(model: Stored, loaded: Loaded, document: Document, decoding: bool) -> 
         batch = collate([(decoder.decode(body, Encoding.JSON) if decoding else decoded).rows], loaded.signature)
         return batch.split(loaded.engine.score(batch.rows))[0]
 
-    expected = models.scores(torch.load(model.eager, mmap=True, weights_only=False), model.shape, [document])
+    expected = models.scores(torch.load(model.eager, mmap=True, weights_only=False), model.shape, document)
     np.testing.assert_allclose(score()["output"].values, expected, rtol=1e-4, atol=1e-4 * np.abs(expected).max())
     return score
-
-
-def _microseconds(calls: list[Call], options: Namespace) -> list[list[float]]:
-    """A sample of each call for each round. They alternate."""
-    samples: list[list[float]] = [[] for _ in calls]
-    for _ in range(options.rounds):
-        for call, own in zip(calls, samples, strict=True):
-            start, count = perf_counter(), 0
-            while (elapsed := perf_counter() - start) < options.seconds:
-                call()
-                count += 1
-            own.append(1e6 * elapsed / count)
-    return samples
 
 
 def _peak_bytes(call: Call) -> int:

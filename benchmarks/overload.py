@@ -16,7 +16,8 @@ from benchmarks import closed_loop
 from benchmarks.memory import MB
 from benchmarks.report import percentile, say, spread, table
 from benchmarks.servers import Serrate
-from benchmarks.store import Store, Stored
+from benchmarks.store import Store
+from benchmarks.stored import Stored
 from benchmarks.workloads import WORKLOADS
 from serrate.replay.outcome import Outcome
 

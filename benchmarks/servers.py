@@ -6,13 +6,13 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Self
+from typing import ClassVar, Self
 
 import httpx
 import numpy as np
@@ -20,8 +20,8 @@ import psutil
 
 from benchmarks.flattening import content_type, parse
 from benchmarks.memory import Memory, memory_of
-from benchmarks.store import Stored
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.stored import Stored
+from benchmarks.workloads import Workload
 from serrate.host import raise_open_file_limit
 from serrate.replay.load import Load, Watcher
 from serrate.replay.outcome import Outcome
@@ -31,10 +31,12 @@ START_SECONDS = 300
 ROOT = Path(__file__).parent.parent
 # A new connection each time, so that every worker gets its turn.
 CLIENT = httpx.Client(timeout=60, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
-RAY_ON_LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 class Server:
+    route = "/predict"
+    headers: ClassVar[dict[str, str]] = {}
+
     def __init__(self, model: Stored) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port: int = probe.getsockname()[1]
@@ -44,7 +46,8 @@ class Server:
 
     def _start(self, arguments: list[str], variables: dict[str, str], is_ready: Callable[[], bool]) -> None:
         with (self.home / "log").open("w") as log:
-            variables = os.environ | {"HOME": str(self.home), "PYTHONPATH": str(ROOT)} | variables
+            path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+            variables = os.environ | {"HOME": str(self.home), "PYTHONPATH": path} | variables
             self._process = psutil.Popen(
                 [sys.executable, "-m", *arguments],
                 env=variables,
@@ -68,14 +71,18 @@ class Server:
             time.sleep(0.2)
         raise RuntimeError(f"the server ended or did not get ready:\n{(self.home / 'log').read_text()[-3000:]}")
 
-    def scores(self, body: bytes) -> list[list[float]]:
+    def traffic(self) -> Stored:
+        """Where the bodies lie, in the form that this server takes."""
+        return self.model
+
+    def scores(self, body: bytes) -> Sequence[object]:
         response = CLIENT.post(f"{self.url}/predict", content=body, headers={"Content-Type": content_type(body)})
         return parse(response.raise_for_status().content)["outputs"]["output"]
 
     def check_scores(self, workload: Workload) -> None:
         """One request alone, then several at once so that they share batches."""
         expected = self.model.facts[workload.name]["expected"]
-        bodies = self.model.bodies(workload)[: len(expected)]
+        bodies = self.traffic().bodies(workload)[: len(expected)]
         with ThreadPoolExecutor(len(bodies)) as pool:
             found = [self.scores(bodies[0]), *pool.map(self.scores, bodies)]
         np.testing.assert_allclose(found, [expected[0], *expected], rtol=1e-4, atol=1e-4, strict=True)
@@ -90,8 +97,9 @@ class Server:
     ) -> Outcome:
         """Poisson arrivals, from the generator of `serrate replay`. wrk has no such mode."""
         raise_open_file_limit()
-        head = "".join(f"{name}: {value}\r\n" for name, value in ({"Host": "127.0.0.1"} | (headers or {})).items())
-        head = f"POST /predict HTTP/1.1\r\n{head}Content-Type: {content_type(bodies[0])}\r\n"
+        headers = {"Host": "127.0.0.1"} | self.headers | (headers or {})
+        head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        head = f"POST {self.route} HTTP/1.1\r\n{head}Content-Type: {content_type(bodies[0])}\r\n"
         requests = [f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body for body in bodies]
         return Load(Target(self.url), cycle(requests), seconds, timeout=10, connections=2000, seed=0).offer(rate, watch)
 
@@ -142,36 +150,3 @@ class Serrate(Server):
 
     def engine(self) -> dict[str, object]:
         return CLIENT.get(f"{self.url}/models/{self.model.shape.name}").raise_for_status().json()["engine"]
-
-
-class Peer(Server):
-    """It is suspended between its turns, since some poll while idle, on the cores of whoever is being timed."""
-
-    def __init__(self, model: Stored, module: str, engine: str, workers: int) -> None:
-        super().__init__(model)
-        (self.home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray queries cloud metadata addresses
-        workload = next(workload for workload in WORKLOADS.values() if workload.model == model.shape.name)
-        body = model.bodies(workload)[0]
-        variables = RAY_ON_LOOPBACK | {
-            "BENCHMARK_FOLDER": str(model.folder),
-            "BENCHMARK_PORT": str(self.port),
-            "BENCHMARK_WORKERS": str(workers),
-            "BENCHMARK_ENGINE": engine,
-            "BENCHMARK_BATCH": str(workload.connections // workers),  # so that no worker takes all that waits
-            "OMP_NUM_THREADS": "1",  # more would spin on the cores of the front and the load
-        }
-        self._start(
-            [f"benchmarks.peers.{module}"],
-            variables,
-            lambda: len(list(self.home.glob("*.loaded"))) >= workers and bool(self.scores(body)),
-        )
-        self.set_paused(True)
-
-    @contextmanager
-    def awake(self) -> Iterator[None]:
-        self.set_paused(False)
-        time.sleep(0.1)  # for the timers that fell due
-        try:
-            yield
-        finally:
-            self.set_paused(True)

@@ -1,25 +1,22 @@
 """What sharding saves and costs: a 4 GB model in one process, on Ray Serve, and with its tables on shards."""
 
-import json
 from argparse import Namespace
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from multiprocessing import get_context
 
-import numpy as np
 import psutil
 
 from benchmarks import closed_loop
-from benchmarks.flattening import parse
 from benchmarks.memory import MB, Memory, memory_of
 from benchmarks.report import Failures, progress, say, table
-from benchmarks.servers import CLIENT, RAY_ON_LOOPBACK, Server
-from benchmarks.store import Store, Stored
-from benchmarks.workloads import SHAPES, WORKLOADS, uniform
+from benchmarks.servers import CLIENT, Server
+from benchmarks.store import Store
+from benchmarks.stored import Stored
+from benchmarks.workloads import SHAPES, WORKLOADS
 
 SHAPE = replace(SHAPES["multi-hot"], table_rows=302_000)
 LOADS = (replace(WORKLOADS["multi-hot"], name="one-row", rows=1), WORKLOADS["multi-hot"])
+RAY_ON_LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 class Deployment(Server):
@@ -50,7 +47,7 @@ class Deployment(Server):
 
 
 def run(options: Namespace, store: Store, failures: Failures) -> None:
-    model = _model(store)
+    model = store.custom_model("sharding", SHAPE, LOADS)
     tables = len(model.shape.keys) * model.shape.table_rows * model.shape.width * 4
     sharded = f"Ray Serve, {options.shards} shards"
     setups = {
@@ -82,26 +79,3 @@ def run(options: Namespace, store: Store, failures: Failures) -> None:
     table(["server", *figures, "largest process: peak RSS MB", "of the tables"], rows)
     if sharded in peaks:
         say(f"With shards, the largest process holds {peaks[sharded] / tables:.0%} of the tables.")
-
-
-def _model(store: Store) -> Stored:
-    model = Stored(SHAPE.shrunk() if store.quick else SHAPE, store.folder / "sharding")
-    if not (model.folder / "facts.json").exists():
-        progress("exporting the model")
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # so that its memory is given back
-            pool.submit(_export, model).result()
-    return model
-
-
-def _export(stored: Stored) -> None:
-    import serrate
-    from benchmarks import models
-
-    shape, model, draw, facts = stored.shape, models.build(stored.shape), np.random.default_rng(0), {}
-    stored.folder.mkdir(parents=True, exist_ok=True)
-    serrate.export(model, models.arguments(shape, [uniform(shape, 8, draw)]), stored.archive)
-    for load in LOADS:
-        bodies = [load.body(shape, draw) for _ in range(load.bodies)]
-        stored.bodies_file(load).write_bytes(b"".join(b"%d\n%b" % (len(body), body) for body in bodies))
-        facts[load.name] = {"expected": [models.scores(model, shape, [parse(body)]) for body in bodies[:8]]}
-    (stored.folder / "facts.json").write_text(json.dumps(facts))

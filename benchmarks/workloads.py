@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -10,18 +10,24 @@ from numpy.random import Generator
 
 Document = dict[str, Any]
 DENSE, DENSE_WIDTH = "dense_features", 13
-USER_KEYS = ("history", "user")
+USER_KEYS, ITEM_KEYS = ("history", "user"), ("item", "category")
 MLPERF_LENGTHS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 
 
 @dataclass(frozen=True)
 class Shape:
-    """A model has a table of `table_rows` x `width` for each key."""
+    """A model's features. Each key has a table of `table_rows` x `width`."""
 
     name: str
     keys: tuple[str, ...]
     table_rows: int
     width: int
+    library: Literal["torchrec", "torch-rechub"] = "torchrec"
+    numbers: tuple[str, ...] = ()
+    """Dense features of one number each. A TorchRec model has the single `DENSE` instead."""
+    histories: tuple[str, ...] = ()
+    """Features of `history_length` ids each, padded with zeros in front."""
+    history_length: int = 0
 
     def shrunk(self) -> "Shape":
         return replace(self, table_rows=self.table_rows // 50)
@@ -31,14 +37,28 @@ def _keys(count: int) -> tuple[str, ...]:
     return tuple(f"cat_{n}" for n in range(count))
 
 
+def _criteo(name: str) -> Shape:
+    return Shape(name, _keys(26), 50_000, 16, "torch-rechub", tuple(f"int_{n}" for n in range(DENSE_WIDTH)))
+
+
+def _sequential(name: str, width: int, histories: tuple[str, ...], length: int) -> Shape:
+    return Shape(name, ("user", *ITEM_KEYS), 50_000, width, "torch-rechub", (), histories, length)
+
+
 SHAPES = {
     shape.name: shape
     for shape in (
         Shape("dlrm", _keys(26), 100_000, 16),
-        Shape("two-tower", (*USER_KEYS, "item", "category"), 100_000, 64),
+        Shape("two-tower", (*USER_KEYS, *ITEM_KEYS), 100_000, 64),
         Shape("multi-hot", _keys(26), 150_000, 128),
         Shape("wide", _keys(300), 10_000, 16),
         Shape("narrow", _keys(30), 10_000, 16),
+        _criteo("deepfm"),
+        _criteo("dcnv2"),
+        _criteo("autoint"),
+        _sequential("din", 32, ("item_history", "category_history"), 50),
+        _sequential("bst", 32, ("item_history", "category_history"), 50),
+        _sequential("hstu", 64, ("item_history",), 200),
     )
 }
 
@@ -82,6 +102,21 @@ def mostly_empty(shape: Shape, rows: int, draw: Generator) -> Document:
     return {"instances": [{DENSE: _dense(draw)} | bags() for _ in range(rows)]}
 
 
+def fields(shape: Shape, rows: int, draw: Generator) -> Document:
+    """For torch-rechub: a lone row, or else columns. A model with histories scores the candidates of one user."""
+    columns = {key: draw.integers(1, shape.table_rows, size=rows).tolist() for key in shape.keys}
+    columns |= {name: draw.random(rows).round(4).tolist() for name in shape.numbers}
+    shared: Document = {}
+    if shape.histories:
+        padding = int(draw.integers(shape.history_length // 2))
+        shared["user"] = columns.pop("user")[0]
+        for name in shape.histories:
+            shared[name] = [0] * padding + draw.integers(1, shape.table_rows, shape.history_length - padding).tolist()
+    if rows == 1:
+        return {"instances": [shared | {name: column[0] for name, column in columns.items()}]}
+    return {"inputs": columns} | ({"shared": shared} if shared else {})
+
+
 def _dense(draw: Generator) -> list[float]:
     return draw.random(DENSE_WIDTH).round(4).tolist()
 
@@ -94,7 +129,6 @@ class Workload:
     traffic: Callable[[Shape, int, Generator], Document]
     rows: int
     connections: int = 8
-    p99_limit_ms: int = 250
     bodies: int = 400
     """Enough that the lookups reach all over the tables, not just a few cached rows."""
 
@@ -104,14 +138,31 @@ class Workload:
         )
 
 
+def _one_and_many(model: str, title: str, many: str) -> tuple[Workload, Workload]:
+    return (
+        Workload(f"{model}-1", f"{title}, one row in JSON", model, fields, 1, 64, 5000),
+        Workload(f"{model}-200", f"{title}, {many} as JSON columns", model, fields, 200),
+    )
+
+
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("point", "A Criteo-shaped DLRM, one row in JSON", "dlrm", uniform, 1, 64, 100, 10_000),
+        Workload("point", "A Criteo-shaped DLRM, one row in JSON", "dlrm", uniform, 1, 64, 10_000),
         Workload("ranking", "The DLRM, 100 rows in JSON", "dlrm", uniform, 100),
         Workload("packed", "The DLRM, 100 rows as packed msgpack columns", "dlrm", packed, 100),
         Workload("shared", "Two towers, a history of 200 ids, 500 candidates", "two-tower", candidates, 500),
         Workload("multi-hot", "A DLRM of width 128, 32 rows of 214 skewed ids", "multi-hot", skewed, 32),
         Workload("wide", "An MLP over 300 features, 32 rows that fill a tenth", "wide", mostly_empty, 32),
+        *_one_and_many("deepfm", "DeepFM", "200 rows"),
+        *_one_and_many("dcnv2", "DCNv2", "200 rows"),
+        *_one_and_many("autoint", "AutoInt", "200 rows"),
+        *_one_and_many("din", "DIN over histories of 50", "one user and 200 candidates"),
+        *_one_and_many("bst", "BST over histories of 50", "one user and 200 candidates"),
+        *_one_and_many("hstu", "An HSTU ranker over a history of 200", "one user and 200 candidates"),
     )
 }
+
+
+def workloads_of(model: str) -> list[Workload]:
+    return [workload for workload in WORKLOADS.values() if workload.model == model]

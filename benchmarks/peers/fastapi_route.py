@@ -1,7 +1,7 @@
-"""A FastAPI route, as a careful user would first write it.
+"""A FastAPI route, as a careful user would write it.
 
 It has uvloop and httptools, no access log, no validation and no batching. The handler runs the model on the event
-loop, because threads would only fight over the GIL in a model that is mostly Python.
+loop, because a hop to a thread costs as much as a small model.
 """
 
 import uvicorn

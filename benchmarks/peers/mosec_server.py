@@ -8,7 +8,7 @@ os.environ.update(
 
 from mosec import Server, Worker
 
-from benchmarks.peers import BATCH, WORKERS
+from benchmarks.peers import BATCH, WAIT_MS, WORKERS
 from benchmarks.peers.scoring import Scorer
 
 
@@ -20,8 +20,8 @@ class Inference(Worker):
     def deserialize(self, data: bytes) -> bytes:
         return data
 
-    def forward(self, data: list[bytes]) -> list[bytes]:
-        return self._scorer.answer(data)
+    def forward(self, data: bytes | list[bytes]) -> bytes | list[bytes]:
+        return self._scorer.answer(data) if BATCH > 1 else self._scorer.answer([data])[0]
 
     def serialize(self, data: bytes) -> bytes:
         return data
@@ -29,5 +29,7 @@ class Inference(Worker):
 
 if __name__ == "__main__":
     server = Server()
-    server.append_worker(Inference, num=WORKERS, max_batch_size=BATCH, max_wait_time=1, route="/predict")
+    server.append_worker(
+        Inference, num=WORKERS, max_batch_size=BATCH, max_wait_time=max(1, int(WAIT_MS)), route="/predict"
+    )
     server.run()

@@ -46,20 +46,9 @@ def build(shape: Shape) -> nn.Module:
     return Concatenating(shape).eval()
 
 
-def arguments(shape: Shape, documents: list[Document]) -> tuple[Tensor, KeyedJaggedTensor]:
-    dense, values, lengths = map(torch.from_numpy, flatten(shape.keys, documents))
+def arguments(shape: Shape, document: Document) -> tuple[Tensor, KeyedJaggedTensor]:
+    dense, values, lengths = map(torch.from_numpy, flatten(shape.keys, [document]))
     return dense, KeyedJaggedTensor(keys=list(shape.keys), values=values, lengths=lengths)
-
-
-def scores(model: nn.Module, shape: Shape, documents: list[Document]) -> list[list[float]]:
-    with torch.inference_mode():
-        return model(*arguments(shape, documents)).tolist()
-
-
-def flops(model: nn.Module, rows: int) -> int:
-    """Of the linear layers for one request, with a user tower counted once."""
-    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-    return sum(2 * layer.weight.numel() * (1 if "user_tower" in name else rows) for name, layer in layers.items())
 
 
 def _tables(shape: Shape) -> EmbeddingBagCollection:
