@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from onnx_ir.passes.common import NameFixPass
 from torch import Tensor, nn
 from torch.export import Dim
 from torch.nn.functional import embedding
@@ -99,7 +100,9 @@ def make(stored: Stored) -> None:
     with TemporaryDirectory(dir=stored.folder) as draft, redirect_stdout(sys.stderr):
         path = Path(draft, stored.onnx.name)
         names = {"input_names": list(feeds), "output_names": ["output"]}
-        torch.onnx.export(model, (), path, kwargs={"x": example}, dynamic_shapes={"x": dynamic}, **names)
+        program = torch.onnx.export(model, (), kwargs={"x": example}, dynamic_shapes={"x": dynamic}, **names)
+        NameFixPass()(program.model)  # `cat_1` names both a feature and one of torch's nodes
+        program.save(path, external_data=True)
         for file in (path.with_suffix(".onnx.data"), path):  # the graph last, since it shows that the export is whole
             shutil.move(file, stored.folder / file.name)
 
