@@ -99,7 +99,8 @@ def _binary_request(tensors: Tensors) -> bytes:
         }
         for name, array in tensors.items()
     ]
-    header = msgspec.json.encode({"inputs": inputs, "parameters": {"binary_data_output": True}})
+    outputs = [{"name": "output", "parameters": {"binary_data": True}}]
+    header = msgspec.json.encode({"inputs": inputs, "outputs": outputs})
     return header.ljust(HEADER_BYTES) + b"".join(array.tobytes() for array in tensors.values())
 
 

@@ -31,6 +31,7 @@ START_SECONDS = 300
 ROOT = Path(__file__).parent.parent
 # A new connection each time, so that every worker gets its turn.
 CLIENT = httpx.Client(timeout=60, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
+CLIENT.headers["Accept-Encoding"] = "identity"  # as wrk does
 
 
 class Server:

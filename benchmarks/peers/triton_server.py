@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import sysconfig
+import venv
 from pathlib import Path
 
 from benchmarks.flattening import parse
@@ -27,6 +28,13 @@ def configuration() -> str:
     return "\n".join([*lines, 'output { name: "output" data_type: TYPE_FP32 dims: [-1] }'])
 
 
+def python_environment() -> Path:
+    """This one's packages, behind NumPy 1. The back end ignores PYTHONPATH, and takes the first `python3` on PATH."""
+    venv.create(folder := Path.home() / "venv", symlinks=True)
+    next(folder.glob("lib/*/site-packages")).joinpath("benchmark.pth").write_text("\n".join([str(PACKAGES), *sys.path]))
+    return folder
+
+
 if __name__ == "__main__":
     backend, model = Path.home() / "backends" / "python", Path.home() / "models" / "model"
     shutil.copytree(TRITON / "backends" / "python", backend)
@@ -37,8 +45,7 @@ if __name__ == "__main__":
     shutil.copy(Path(__file__).with_name("triton_model.py"), model / "1" / "model.py")
     (model / "config.pbtxt").write_text(configuration())
     os.environ.update(
-        PYTHONHOME=sys.base_prefix,
-        PYTHONPATH=os.pathsep.join([str(PACKAGES), *sys.path]),
+        PATH=f"{python_environment() / 'bin'}:{os.environ['PATH']}",
         LD_LIBRARY_PATH=f"{sysconfig.get_config_var('LIBDIR')}:{PACKAGES / 'nvidia_pytriton.libs'}",
     )
     flags = [f"--model-repository={model.parent}", f"--backend-directory={backend.parent}"]
