@@ -6,7 +6,14 @@ from serrate.processes.layout import count_gpus, lay_out
 
 @pytest.mark.parametrize(
     ("settings", "cpus", "workers", "threads"),
-    [({}, 1, 1, 1), ({}, 8, 7, 1), ({}, 64, 8, 7), ({"workers": 2}, 16, 2, 7), ({"threads": 3}, 4, 3, 3)],
+    [
+        ({}, 1, 1, 1),
+        ({}, 2, 2, 1),
+        ({}, 8, 8, 1),
+        ({}, 64, 8, 7),
+        ({"workers": 2}, 16, 2, 7),
+        ({"threads": 3}, 4, 3, 3),
+    ],
 )
 def test_whole_workers_share_the_cores(settings, cpus, workers, threads):
     specs = lay_out(Settings(**settings), cpus, gpus=0)

@@ -23,12 +23,12 @@ class ProcessSpec:
 
 
 def lay_out(settings: Settings, cpus: int, gpus: int) -> list[ProcessSpec]:
-    """By default, whole workers leave one core for loading and compiling, and fronts leave half to the engines."""
+    """By default, there is a whole worker for each core, and fronts leave half of them to the engines."""
     every_gpu = gpus and settings.device in ("auto", "cuda")
     devices = [f"cuda:{index}" for index in range(gpus)] if every_gpu else [settings.device]
     on_gpu = devices[0].startswith("cuda")
     if settings.layout == "whole" or (settings.layout == "auto" and not on_gpu):
-        count = settings.workers or max(1, min(cpus - 1, MOST_DEFAULT_WORKERS))
+        count = settings.workers or max(1, min(cpus, MOST_DEFAULT_WORKERS))
         own = replace(settings, workers=count, threads=settings.threads or max(1, cpus // count - 1))
         return [
             ProcessSpec(f"worker-{n}", "worker", replace(own, device=devices[n % len(devices)])) for n in range(count)
