@@ -198,6 +198,7 @@ void bind_reader(py::module_& module) {
                       size_t>())
         .def("settle_within", &PyReader::settle_within)
         .def("read", &PyReader::read);
+    module.def("pack", pack);
 }
 
 }  // namespace serrate

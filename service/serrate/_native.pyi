@@ -43,6 +43,9 @@ class Reader:
         blocks. If not, each feature's are flat: finite float32, float64, int64 or uint64.
         """
 
+def pack(document: object, /) -> bytes | None:
+    """As msgpack, with NumPy columns as packed arrays. None where it is large, or holds anything unusual."""
+
 HAS_KERNELS: bool
 """Whether this processor runs the classes below. If not, the module lacks them."""
 

@@ -1,10 +1,13 @@
 import random
+from contextlib import suppress
 
 import jsonschema
 import msgspec
+import numpy as np
 import pytest
 
 from serrate.errors import RequestError
+from serrate.extension import native
 from serrate.wire.decode import Decoder
 from serrate.wire.encode import encode_error
 from serrate.wire.request import Encoding, Limits
@@ -83,6 +86,41 @@ def test_both_readers_agree_on_damaged_requests_and_raise_only_request_errors(en
             assert found == outcome(signature, decoder.decode_document, document), (seed, document)
             refused.append(isinstance(found, list))
     assert 0.05 < sum(refused) / len(refused) < 0.95
+
+
+def with_arrays(rng, node):
+    """Packed arrays, and some lists, as NumPy's: some with gaps between their items, or in the other byte order."""
+    if isinstance(node, dict) and isinstance(node.get("data"), bytes):
+        with suppress(KeyError, TypeError, ValueError):
+            return oddly_held(rng, np.frombuffer(node["data"], node["dtype"]).reshape(node.get("shape") or -1))
+    if isinstance(node, list) and node and {type(item) for item in node} in ({int}, {float}) and rng.random() < 0.5:
+        return oddly_held(rng, np.array(node))
+    if isinstance(node, dict):
+        return {key: with_arrays(rng, item) for key, item in node.items()}
+    return [with_arrays(rng, item) for item in node] if isinstance(node, list) else node
+
+
+def oddly_held(rng, array):
+    if not array.size:
+        return array
+    return rng.choice([array] * 8 + [array.repeat(2, 0)[::2], array.astype(array.dtype.newbyteorder())])
+
+
+def test_python_objects_and_arrays_mean_the_same_to_both_readers():
+    taken = []
+    for seed in SEEDS:
+        rng = random.Random(seed)
+        signature, rows, shared = random_case(rng)
+        decoder = Decoder(signature, Limits())
+        for attempt in range(10):
+            document = Speller(rng, signature, Encoding.MSGPACK, rare=False).request(rows, shared)
+            if attempt % 2:
+                document = mutated(rng, document, ODDITIES + ODD_IN[Encoding.MSGPACK], list(rows[0]))
+            document = with_arrays(rng, document)
+            found = outcome(signature, decoder.decode_objects, document)
+            assert found == outcome(signature, decoder.decode_document, document), (seed, document)
+            taken.append(bool((body := native.pack(document)) and decoder.decode_quickly(body, Encoding.MSGPACK)))
+    assert sum(taken) > len(taken) / 5
 
 
 @pytest.mark.parametrize("encoding", Encoding)

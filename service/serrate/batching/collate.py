@@ -78,7 +78,9 @@ def collate(parts: Sequence[Rows], signature: Signature) -> Batch:
     model's maximums, and leaves a row free wherever ids may be missing (`row_capacity`).
     """
     rows, shapes = join(parts), signature.shapes
-    counts = [len(part) for part in parts]
+    counts = [len(part.index) for part in parts]
+    if shapes.min_rows <= 1 and not shapes.id_counts and counts[0]:
+        return Batch(rows, counts, 0)
     padding = max(0, shapes.min_rows - len(rows))
     missing = [(bound, bound.min - ids_in(rows, bound)) for bound in shapes.id_counts if bound.min]
     if any(short > 0 for _, short in missing):

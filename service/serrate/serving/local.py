@@ -44,9 +44,9 @@ class Predictor:
         Each output is an array with an entry per row or, where it is jagged, a list with an array per row.
         Raises a `RequestError`.
         """
-        if isinstance(instances, Sequence) and not isinstance(instances, str):
+        if instances is not None and isinstance(instances, Sequence) and not isinstance(instances, str):
             instances = [_plain(instance) for instance in instances]
-        request = self._decoder.decode_document(
+        request = self._decoder.decode_objects(
             dict(instances=instances, inputs=_plain(inputs), shared=_plain(shared), rows=rows, outputs=outputs)  # noqa: C408
         )
         if len(request.rows):
@@ -123,7 +123,7 @@ def load(
 
 def _plain(value: Any) -> Any:
     """The decoder knows a dict, but no other mapping."""
-    return dict(value) if isinstance(value, Mapping) else value
+    return value if value is None or type(value) is dict or not isinstance(value, Mapping) else dict(value)
 
 
 def _owned(column: Column) -> Array | list[Array]:

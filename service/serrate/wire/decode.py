@@ -5,6 +5,7 @@ import gc
 from itertools import chain
 from typing import Any
 
+from serrate import extension
 from serrate.rules import Rules
 from serrate.signature import Signature
 from serrate.wire.assemble import Assembler
@@ -48,6 +49,11 @@ class Decoder:
         if deeper_than(document, self.limits.max_depth):
             raise too_deep(self.limits.max_depth)
         return self._general.read(document)
+
+    def decode_objects(self, document: object) -> Request:
+        """As `decode_document`, but by the native reader where that takes it."""
+        body = self._native and extension.native.pack(document)
+        return (body and self.decode_quickly(body, Encoding.MSGPACK)) or self.decode_document(document)
 
     def decode_document(self, document: object) -> Request:
         """A request that is already parsed. NumPy arrays may stand wherever a packed array may."""

@@ -18,13 +18,12 @@ from serrate.wire.numbers import PACKED_DTYPES
 from serrate.wire.oip.data import DATATYPES, from_binary, from_json
 from serrate.wire.oip.tensors import InputSlot, Tensors
 from serrate.wire.parse import not_finite
-from serrate.wire.request import Encoding, Request
+from serrate.wire.request import Request
 from serrate.wire.survey import SMALL_BODY
 from serrate.wire.wording import below, nearest, shown
 
 MOST_SIZE, MOST_DIMENSIONS = 2**40, 32
 NAME_OF = {dtype: name for name, dtype in PACKED_DTYPES.items()}  # `dtype.name` takes microseconds
-REPACKED_BYTES = 2**18  # up to here, copying tensors for the native reader costs less than the general one does
 HEADER_LENGTH = re.compile(rb"\d{1,18}")
 Size = Annotated[float, Meta(ge=0, le=MOST_SIZE, multiple_of=1)]  # to JSON Schema, 2.0 is an integer too
 
@@ -246,19 +245,10 @@ def _decode(arrays: dict[str, Array], tensors: Tensors, decoder: Decoder) -> Req
         elif part == "offsets" and not has_lengths and len(array):
             heights[name] = len(array) - 1
     _require_one_height(heights)
-    if sum(math.inf if array.dtype == object else array.nbytes for array in arrays.values()) <= REPACKED_BYTES:
-        packed = msgspec.msgpack.encode({"inputs": columns}, enc_hook=_packed)
-        if request := decoder.decode_quickly(packed, Encoding.MSGPACK):
-            return request
     try:
-        return decoder.decode_document({"inputs": columns})
+        return decoder.decode_objects({"inputs": columns})
     except RequestError as error:
         raise type(error)(str(error), error.path and _tensor_path(error.path, arrays, tensors)) from None
-
-
-def _packed(array: Array) -> dict[str, Any]:
-    """The spelling in which the native reader takes an array."""
-    return {"dtype": NAME_OF[array.dtype], "shape": array.shape, "data": array.tobytes()}
 
 
 def _spelled_out(strings: Array) -> Any:
