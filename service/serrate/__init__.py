@@ -1,5 +1,6 @@
 """An inference server for exported sparse PyTorch models."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,9 @@ __all__ = [
     "load",
 ]
 __version__ = "0.1.0"
+
+# ONNX Runtime sends telemetry unless this is set before it is imported. Every process of serrate's passes here first.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 # Each is imported at its first use, because torch takes seconds to import.
 _HOMES = {

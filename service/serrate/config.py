@@ -26,7 +26,14 @@ class BackendName(StrEnum):
     AUTO = "auto"
     EAGER = "eager"
     NATIVE = "native"
+    ONNX = "onnx"
     INDUCTOR = "inductor"
+
+
+class Precision(StrEnum):
+    FP32 = "fp32"
+    BF16 = "bf16"
+    INT8 = "int8"
 
 
 class Batching(StrEnum):

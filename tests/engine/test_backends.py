@@ -20,6 +20,7 @@ def forward(m, x, ids_values, ids_offsets):
     [
         ("--device cpu --backend eager", ["eager lookup", "eager"]),
         ("--device cpu --backend native", ["native lookup", "native"]),
+        ("--device cpu --backend onnx", ["native lookup", "onnx"]),
         pytest.param("--device cpu --backend inductor", ["native lookup", "inductor"], marks=pytest.mark.slow),
         pytest.param("--device cuda --backend eager", ["eager lookup", "eager"], marks=ON_A_GPU),
         pytest.param("--device cuda --backend native --tables-on-host", ["native lookup", "eager"], marks=ON_A_GPU),

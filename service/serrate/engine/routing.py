@@ -10,6 +10,7 @@ from serrate.engine.backends import Backend, Unsupported
 from serrate.engine.cuda_graphs import GpuRecorder, Replay, can_record, is_recordable
 from serrate.engine.partition import partition
 from serrate.engine.route import Route, Step
+from serrate.engine.slices import in_slices, rows_in_a_slice
 from serrate.engine.stage import Stage
 from serrate.ir.lookup import lookup
 from serrate.ir.nodes import calls, value
@@ -20,6 +21,8 @@ class Recipe(NamedTuple):
     backends: Sequence[Backend]
     """In order of preference. The last takes any node."""
     cuda_graphs: bool = False
+    slice_numbers: int = 0
+    """Run stages in slices of rows, whose largest tensors have about this many numbers."""
 
 
 def stages_of(program: Program, recipe: Recipe) -> list[tuple[Stage, Backend]]:
@@ -59,4 +62,6 @@ class Router:
         if recipe.cuda_graphs and is_recordable(stage):
             replay = Replay(stage, kernel.run, GpuRecorder(self.device))
             return Step(stage, f"{backend.name} in a CUDA graph", replace(kernel, run=replay, holds_gil=False))
+        if recipe.slice_numbers and (rows := rows_in_a_slice(stage, recipe.slice_numbers)):
+            return Step(stage, f"{backend.name} in slices of {rows}", in_slices(stage, kernel, rows))
         return Step(stage, backend.name, kernel)

@@ -47,5 +47,10 @@ class Stage:
 def has_fixed_shapes(node: fx.Node) -> bool:
     """Whether the number of rows alone decides the shape of its results and its operands."""
     involved: Iterable[fx.Node] = (node, *nodes_in((node.args, node.kwargs)))
-    tensors = [value(each).axis for each in involved if value(each).dtype or each is node]
-    return all(axis.kind in ("row", "constant") and not axis.mask for axis in tensors)
+    return all(is_fixed(each) for each in involved if value(each).dtype or each is node)
+
+
+def is_fixed(node: fx.Node) -> bool:
+    """Likewise of its result alone."""
+    axis = value(node).axis
+    return axis.kind in ("row", "constant") and not axis.mask

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import torch
 
 from serrate.engine.engine import Engine
 from serrate.engine.plan import SHARED_FROM_ROWS, SIZE_CLASSES, Plan
@@ -19,7 +20,10 @@ from serrate.traffic.samples import fitted, sample_lengths, sample_rows, sharing
 
 _SIZES = (1, 4, 16, 64, 256, 1024)
 _LISTS = ((2, 1.0), (40, 1.0), (2, 0.2))  # the longest, and the share that is not emptied
-_TURNS = 5
+_MIN_TURNS, _MAX_TURNS = 3, 12
+_RACE_SECONDS = 0.04  # at one size, after which only the turns that must be are taken
+_BRIEF_SECONDS = 0.001  # a shorter run is much slowed by what its rivals left in the caches, so it is made twice
+_IN_REACH = 3.0, 1.6, 1.25  # after each turn, how many times the best a rival may take and stay in the race
 _LONG_ENOUGH_SECONDS = 0.01  # larger batches are taken to go the same way
 _MAX_SECONDS_WITH_THE_GIL = 0.005  # a kernel that holds it holds up the event loop too
 _CLEAR_GAIN = 0.97
@@ -60,7 +64,8 @@ class Tuner:
         clock: Callable[[], float] | None = None,
     ) -> None:
         self._router, self._checks, self._tolerance = router, checks, tolerance
-        self._clock = clock or (time.thread_time if router.device.type == "cpu" else time.perf_counter)
+        alone = router.device.type == "cpu" and torch.get_num_threads() == 1  # then other processes' turns don't count
+        self._clock = clock or (time.thread_time if alone else time.perf_counter)
         self._verified: set[Choice] = set()
         self._wrong: set[Choice] = set()
 
@@ -114,14 +119,18 @@ class Tuner:
         """Each measured size stands for the classes up to twice as large. Raises `_Differs`."""
         steps = {choice: self._router.route(*choice).steps for choice in rivals}
         yielding = [choice for choice in rivals if not any(step.kernel.holds_gil for step in steps[choice])] or rivals
+        # Up to its shortest slice, a route is the same as the one that takes a batch whole.
+        slices = {c: min(filter(None, (step.kernel.slice_rows for step in steps[c])), default=0) for c in rivals}
         chosen, beyond = list[Choice](), rivals[0]
         for batches in self._batches(number, self._engine(rivals[0])) if len(rivals) > 1 else ():
-            self._compare(rivals[1:], batches)
-            seconds = self._times(rivals, [rows for rows, _ in batches])
-            brief = [c for c in rivals if c in yielding or seconds[c] < _MAX_SECONDS_WITH_THE_GIL * len(batches)]
-            beyond = _fastest(yielding, seconds)
-            chosen += [_fastest(brief, seconds)] * (len(batches[0].rows).bit_length() + 1 - len(chosen))
-            if min(seconds.values()) > _LONG_ENOUGH_SECONDS:
+            count = len(batches[0].rows)
+            racing = [choice for choice in rivals if slices[choice] < count] or rivals
+            self._compare([choice for choice in racing if choice != rivals[0]], batches)
+            seconds = self._times(racing, [rows for rows, _ in batches])
+            brief = [c for c in racing if c in yielding or seconds[c] < _MAX_SECONDS_WITH_THE_GIL * len(batches)]
+            beyond = _fastest([choice for choice in racing if choice in yielding], seconds)
+            chosen += [_fastest(brief, seconds)] * (count.bit_length() + 1 - len(chosen))
+            if min(seconds.values()) > _LONG_ENOUGH_SECONDS * len(batches):
                 break
         return [*chosen, *[beyond] * SIZE_CLASSES][:SIZE_CLASSES]
 
@@ -151,17 +160,25 @@ class Tuner:
             raise _Differs(choice)
 
     def _times(self, choices: list[Choice], batches: list[Rows]) -> dict[Choice, float]:
-        """The least of each one's seconds. They take turns."""
+        """The least of each one's seconds. They take turns, and the closer a rival is, the more it gets."""
         engines, seconds = {choice: self._engine(choice) for choice in choices}, dict.fromkeys(choices, np.inf)
-        for _ in range(_TURNS):
+        end = self._clock() + _RACE_SECONDS
+        for turn in range(_MAX_TURNS):
             for choice, engine in engines.items():
-                start = self._clock()
-                for rows in batches:
-                    _scores(engine, rows)
-                seconds[choice] = min(seconds[choice], self._clock() - start)
-            if min(seconds.values()) > _LONG_ENOUGH_SECONDS:
+                if (first := self._time(engine, batches)) < _BRIEF_SECONDS:
+                    first = min(first, self._time(engine, batches))
+                seconds[choice] = min(seconds[choice], first)
+            reach = _IN_REACH[min(turn, len(_IN_REACH) - 1)] * min(seconds.values())
+            engines = {choice: engine for choice, engine in engines.items() if seconds[choice] <= reach}
+            if len(engines) == 1 or (turn + 1 >= _MIN_TURNS and self._clock() > end):
                 break
         return seconds
+
+    def _time(self, engine: Engine, batches: list[Rows]) -> float:
+        start = self._clock()
+        for rows in batches:
+            _scores(engine, rows)
+        return self._clock() - start
 
     def _engine(self, choice: Choice) -> Engine:
         return Engine(Plan.of(self._router.route(*choice)), self._router.device)

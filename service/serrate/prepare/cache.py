@@ -8,7 +8,7 @@ import os
 import re
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -49,6 +49,12 @@ class Entry:
             self._notes[name] = data
         else:
             _try_to_write(self.folder / f"{_plain(name)}.note", self._seal(data) + data)
+
+    def note(self, name: str, make: Callable[[], bytes]) -> bytes:
+        """The side file, which is made first if need be."""
+        if (data := self.read_note(name)) is None:
+            self.write_note(name, data := make())
+        return data
 
     def _seal(self, data: bytes) -> bytes:
         """A note's checksum. It covers the entry's own, so a note on a replaced entry is not read for the new one."""

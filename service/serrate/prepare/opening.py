@@ -14,6 +14,7 @@ from serrate.engine.backends.eager import DeviceCopies, EagerBackend
 from serrate.engine.backends.inductor import InductorBackend
 from serrate.engine.backends.native.layers import NativeLayers
 from serrate.engine.backends.native.lookups import NativeLookups
+from serrate.engine.backends.onnx.backend import OnnxBackend
 from serrate.engine.device import CPU
 from serrate.engine.engine import Engine
 from serrate.engine.plan import Plan
@@ -31,6 +32,7 @@ from serrate.tables.table import first_rows
 log = logging.getLogger(__name__)
 
 _NO_FASTER = "it measured no faster"
+_SLICES = {"short": 1 << 16, "long": 1 << 18}  # numbers in a slice's largest tensor
 
 
 class Opened:
@@ -45,6 +47,7 @@ class Opened:
         firsts, copies = first_rows(document.tables), DeviceCopies(device)
         self._eager = EagerBackend(copies, prepared.matrices, firsts, settings.tables_on_host)
         self._inductor = InductorBackend(copies, job.cache_dir / "compiled")
+        self._onnx = OnnxBackend(entry.note, torch.get_num_threads())
         self._shards: list[Backend] = []
         self._native_lookups: list[Backend] = []
         self._tables_in_memory = (device == CPU or settings.tables_on_host) and not document.remote
@@ -81,10 +84,9 @@ class Opened:
                 log.warning("%s runs without %s: %s", self.job.archive, name, cause)
             tuning.failures = router.refusals | tuning.failures
             self.entry.write_note(note, msgspec.json.encode(tuning))
-        if forced in (BackendName.NATIVE, BackendName.INDUCTOR) and not plan.sizes_using(forced, lookups=True):
-            raise LoadError(
-                f"--backend {forced} can run none of it: {tuning.failures.get(forced) or self._no_native()}"
-            )
+        if forced not in (BackendName.AUTO, BackendName.EAGER) and not plan.sizes_using(forced, lookups=True):
+            obstacle = self._no_native() if forced is BackendName.NATIVE else "it has no layers on the CPU"
+            raise LoadError(f"--backend {forced} can run none of it: {tuning.failures.get(forced) or obstacle}")
         self.report = replace(self.report, native=self._native(plan, tuning), routes=plan.report())
         if compiled or forced is BackendName.INDUCTOR:
             used = plan.sizes_using("inductor")
@@ -112,6 +114,9 @@ class Opened:
             recipes["native lookups"] = Recipe([*self._native_lookups, self._eager])
         if (best := self._recipe(BackendName.NATIVE)) not in recipes.values():
             recipes["CUDA graphs" if best.cuda_graphs else "native"] = best
+        if self.device == CPU:
+            recipes["onnx"] = onnx = self._recipe(BackendName.ONNX)
+            recipes |= {f"{length} slices": onnx._replace(slice_numbers=each) for length, each in _SLICES.items()}
         return recipes | ({"inductor": self._recipe(BackendName.INDUCTOR)} if compiled else {})
 
     def _recipe(self, name: BackendName) -> Recipe:
@@ -119,6 +124,8 @@ class Opened:
         backends = [*self._shards, *([] if name is BackendName.EAGER else self._native_lookups)]
         if name is BackendName.NATIVE and self._native_lookups and self.device == CPU:
             backends.append(NativeLayers())
+        if name is BackendName.ONNX and self.device == CPU:
+            backends.append(self._onnx)
         if name is BackendName.INDUCTOR:
             backends.append(self._inductor)
         return Recipe([*backends, self._eager], self.job.settings.cuda_graphs and self.device != CPU)

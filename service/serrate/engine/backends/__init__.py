@@ -27,6 +27,8 @@ class Kernel:
     on_host: bool = False
     """Whether its lookups run on the host whatever the device, so that only their results are sent there."""
     holds_gil: bool = False
+    slice_rows: int = 0
+    """Where it runs a batch in slices, the most rows in one."""
 
 
 class Backend(Protocol):

@@ -1,0 +1,1 @@
+"""The ONNX back end: a stage is translated, operator by operator, and ONNX Runtime runs it."""
