@@ -78,7 +78,7 @@ def _layer_norm(graph: Graph, node: Node, x: Node, shape: list[int], weight: Any
 
 @rule("rms_norm")
 def _rms_norm(graph: Graph, node: Node, x: Node, shape: list[int], weight: Any, eps: float | None) -> str:
-    scale, eps = graph.of(weight or np.ones(shape), "float32"), np.finfo("float32").eps if eps is None else eps
+    scale, eps = graph.of(weight or np.ones(shape), "float32"), 2.0**-23 if eps is None else eps
     return graph.call("SimplifiedLayerNormalization", graph.of(x), scale, axis=-len(shape), epsilon=float(eps))
 
 
