@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks import operations, report
-from benchmarks.entrants import ENTRANTS, PEERS
+from benchmarks.entrants import PEERS, TITLES
 from benchmarks.overload import FLOODS
 from benchmarks.store import Store
 from benchmarks.workloads import SHAPES, WORKLOADS
@@ -41,7 +41,7 @@ def build_parser(quick: bool) -> ArgumentParser:
 
     own = command("peers", "contest", "serrate beside ONNX Runtime behind FastAPI, Mosec and Triton")
     some_of(own, "workloads", WORKLOADS)
-    some_of(own, "servers", ENTRANTS)
+    some_of(own, "servers", TITLES)
     number(own, "rounds", 3, "how often each figure is taken")
     number(own, "seconds", 2, "the length of a run under load")
     number(own, "single-seconds", 1, "the length of a run at one connection")

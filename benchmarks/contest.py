@@ -12,7 +12,7 @@ from benchmarks.servers import Serrate, Server
 from benchmarks.standings import Standings
 from benchmarks.store import Store
 from benchmarks.stored import Stored
-from benchmarks.tuning import best_settings
+from benchmarks.tuning import best_settings, entering
 from benchmarks.workloads import WORKLOADS, Workload
 
 
@@ -43,7 +43,7 @@ def _start_peers(
     model: Stored, workload: Workload, options: Namespace, stack: ExitStack, failures: Failures
 ) -> dict[str, Server]:
     servers = {}
-    settings = {name: best_settings(name, model, workload) for name in options.servers if name in PEERS}
+    settings = {name: best_settings(name, model, workload) for name in entering(options.servers, workload)}
     with ThreadPoolExecutor() as pool:
         starting = {name: pool.submit(PEERS[name].start, model, workload, own) for name, own in settings.items()}
         for name, started in starting.items():

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -107,30 +108,31 @@ def _binary_request(tensors: Tensors) -> bytes:
 @dataclass(frozen=True)
 class Entrant:
     title: str
-    module: str = ""
-    waits_ms: tuple[float, ...] = ()
-    """Those of its batcher that are worth a trial."""
-    server: Callable[[Stored, Workload, str, PeerSettings], Peer] = Peer
+    module: str
+    candidates: Callable[[Workload], list[PeerSettings]]
+    """The settings that are worth a trial. With none, it sits that workload out."""
+    server: type[Peer] = Peer
 
     def start(self, model: Stored, workload: Workload, settings: PeerSettings) -> Peer:
         return self.server(model, workload, self.module, settings)
 
-    def candidates(self, workload: Workload) -> list[PeerSettings]:
-        """Lone rows may gain from batching, and large requests from threads."""
-        if workload.rows > 1:
-            batched = [PeerSettings(batch=2, wait_ms=wait) for wait in self.waits_ms[:1]]
-            return [PeerSettings(), PeerSettings(1, CORES), *batched]
-        batched = [
-            PeerSettings(workers, batch=workload.connections // 2, wait_ms=wait)  # so that one fills while one runs
-            for workers in sorted({1, CORES})
-            for wait in self.waits_ms
-        ]
-        return batched or [PeerSettings()]
+
+def _threaded(workload: Workload) -> list[PeerSettings]:
+    """It gives up rate for a large request's latency."""
+    return [PeerSettings(workers=1, threads=CORES)] if workload.rows > 1 else []
+
+
+def _batching(short_ms: float, long_ms: float, workload: Workload) -> list[PeerSettings]:
+    if workload.rows > 1:
+        return [PeerSettings(), PeerSettings(batch=2, wait_ms=short_ms)]
+    usual = PeerSettings(batch=workload.connections // 2, wait_ms=short_ms)  # so that one fills while another runs
+    return [usual, replace(usual, wait_ms=long_ms), replace(usual, workers=1), replace(usual, batch=8)]
 
 
 PEERS = {
-    "fastapi": Entrant("FastAPI + ONNX Runtime", "fastapi_route"),
-    "mosec": Entrant("Mosec + ONNX Runtime", "mosec_server", (1, 3)),
-    "triton": Entrant("Triton + ONNX Runtime", "triton_server", (0, 1), Triton),
+    "fastapi": Entrant("FastAPI + ONNX Runtime", "fastapi_route", lambda _: [PeerSettings()]),
+    "fastapi-threads": Entrant("FastAPI + threaded ONNX Runtime", "fastapi_route", _threaded),
+    "mosec": Entrant("Mosec + ONNX Runtime", "mosec_server", partial(_batching, 1, 3)),
+    "triton": Entrant("Triton + ONNX Runtime", "triton_server", partial(_batching, 0, 1), Triton),
 }
-ENTRANTS = PEERS | {"serrate": Entrant("serrate")}
+TITLES = {name: peer.title for name, peer in PEERS.items()} | {"serrate": "serrate"}

@@ -3,7 +3,7 @@
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
-from benchmarks.entrants import ENTRANTS, PEERS, Peer
+from benchmarks.entrants import PEERS, TITLES, Peer
 from benchmarks.figures import Figures
 from benchmarks.memory import MB
 from benchmarks.report import say, spread, table
@@ -27,7 +27,7 @@ class Standings:
     def show(self, workload: Workload, figures: dict[str, Figures]) -> None:
         say(f"### {workload.name}\n\n{workload.description}.")
         header = ["server", "settings", "median ms, 1 connection", f"requests/s, {workload.connections} connections"]
-        lines = [[ENTRANTS[name].title, *_cells(own)] for name, own in figures.items()]
+        lines = [[TITLES[name], *_cells(own)] for name, own in figures.items()]
         table([*header, "its p99 ms", "memory MB"], lines)
         if (ours := figures.get("serrate")) and (peers := figures.keys() & PEERS):
             quickest = min(peers, key=lambda name: figures[name].median_ms)

@@ -19,7 +19,7 @@ TRIAL_SECONDS = 1
 def run(options: Namespace, store: Store, failures: Failures) -> None:
     lines = []
     for workload in (WORKLOADS[name] for name in options.workloads):
-        for peer in options.servers:
+        for peer in entering(options.servers, workload):
             with failures.apart(f"{peer} on {workload.name}"):
                 model = store.onnx_model(workload.model)
                 _file(peer, model, workload).unlink(missing_ok=True)
@@ -27,12 +27,17 @@ def run(options: Namespace, store: Store, failures: Failures) -> None:
     table(["workload", "server", "settings"], lines)
 
 
+def entering(servers: list[str], workload: Workload) -> list[str]:
+    """Those that are peers, and have settings for this workload."""
+    return [name for name in servers if name in PEERS and PEERS[name].candidates(workload)]
+
+
 def best_settings(peer: str, model: Stored, workload: Workload) -> PeerSettings:
     """Those with the highest rate."""
+    if len(candidates := PEERS[peer].candidates(workload)) == 1:
+        return candidates[0]
     if not (file := _file(peer, model, workload)).exists():
-        candidates = PEERS[peer].candidates(workload)
-        best = _try(peer, model, workload, candidates) if len(candidates) > 1 else candidates[0]
-        file.write_bytes(msgspec.json.encode(best))
+        file.write_bytes(msgspec.json.encode(_try(peer, model, workload, candidates)))
     return msgspec.json.decode(file.read_bytes(), type=PeerSettings)
 
 
