@@ -43,8 +43,11 @@ def test_held_out_ratings_get_the_eager_models_auc():
 
 
 @pytest.mark.slow
-def test_int8_tables_move_that_auc_by_under_a_thousandth():
-    check("movielens.py", "--tolerance", "0.001", flags="--table-dtype int8")
+@pytest.mark.parametrize(
+    "flags", ["--table-dtype int8", "--backend onnx --precision bf16", "--backend onnx --precision int8"]
+)
+def test_lower_precision_moves_that_auc_by_under_a_thousandth(flags):
+    check("movielens.py", "--tolerance", "0.001", flags=flags)
 
 
 @pytest.mark.slow

@@ -108,7 +108,12 @@ class Settings:
         None, "How much memory that may take, beside mapped tables. By default three quarters of it all.", least=1
     )
     backend: BackendName = setting(BackendName.AUTO, "The back end for all that it can run. auto takes the fastest.")
-    compile: bool = setting(True, "Compile the graph in the background, and use that where it is quicker.")
+    precision: Precision = setting(
+        Precision.FP32, "How wide linear layers compute, where that is quicker. Lower ones change scores a little."
+    )
+    compile: bool | None = setting(
+        None, "Compile the graph in the background, and use that where it is quicker. By default only on a GPU."
+    )
     native: bool = setting(True, "Use serrate's own C++ decoder and, where they are quicker, its CPU kernels.")
     cuda_graphs: bool = setting(False, "Replay the stages of fixed shape as CUDA graphs.")
     table_dtype: TableDtype = setting(

@@ -17,7 +17,17 @@ from serrate.config_files.toml import mistake, read_toml
 Command: TypeAlias = Callable[..., None]
 
 # The settings that bear on each kind of command.
-LOADING = ("device", "cache_dir", "import_", "out_of_range", "table_dtype", "tables_on_host", "native", "backend")
+LOADING = (
+    "device",
+    "cache_dir",
+    "import_",
+    "out_of_range",
+    "table_dtype",
+    "tables_on_host",
+    "native",
+    "backend",
+    "precision",
+)
 SCORING = (*LOADING, "threads", "max_body_bytes", "max_rows", "max_ids", "max_depth", "batch_rows", "batch_ids")
 COMPILING = (*LOADING, "workers", "layout", "threads", "cuda_graphs")
 EVERYTHING = tuple(field.name for field in fields(Settings))
@@ -59,7 +69,7 @@ def _option(field: Field[Any]) -> inspect.Parameter:
     repeatable = field.type == tuple[str, ...]  # Typer repeats a flag only for a list
     flag = flag_of(field.name)
     option = typer.Option(
-        f"{flag}/--no-{flag[2:]}" if field.type is bool else flag,
+        f"{flag}/--no-{flag[2:]}" if field.type in (bool, bool | None) else flag,
         show_default=False if field.default in (None, ()) else str(field.default),
         envvar=variable_of(field.name),
         help=field.metadata["help"],

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 import numpy as np
 
-from serrate.config import Batching, Settings, TableDtype
+from serrate.config import Batching, Precision, Settings, TableDtype
 from serrate.config_files.toml import did_you_mean, mistake, read_text, read_toml
 from serrate.errors import ConfigError
 from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules
@@ -42,6 +42,7 @@ class FeatureEntry(msgspec.Struct):
 class File(msgspec.Struct):
     batching: Batching = Batching.AUTO
     table_dtype: TableDtype | None = None
+    precision: Precision | None = None
     features: dict[str, FeatureEntry] = {}
 
 
@@ -56,12 +57,14 @@ class ModelConfig:
     entries: dict[str, FeatureEntry] = field(default_factory=dict)
     vocabularies: dict[str, dict[str, int]] = field(default_factory=dict)  # by feature
     table_dtype: TableDtype | None = None
+    precision: Precision | None = None
 
     def over(self, settings: Settings) -> Settings:
         """The server's settings, with those that the file gives for this model."""
         if settings.shards and self.table_dtype not in (None, TableDtype.EXACT):
             raise mistake(self.path, ("table_dtype",), "shards hold tables as exported: leave it out, or --shards")
-        return replace(settings, table_dtype=self.table_dtype or settings.table_dtype)
+        table_dtype, precision = self.table_dtype or settings.table_dtype, self.precision or settings.precision
+        return replace(settings, table_dtype=table_dtype, precision=precision)
 
     def apply(self, signature: Signature, out_of_range: OutOfRange = OutOfRange.REJECT) -> tuple[Signature, Rules]:
         """The signature as `ids` rules narrow it, and the rules, which fit that one.
@@ -111,7 +114,7 @@ def read_model_config(archive: Path) -> ModelConfig:
             raise mistake(path, ("features", name, error.args[0]), error.args[1]) from None
         except ConfigError as error:
             raise mistake(path, ("features", name, "vocabulary"), str(error)) from None
-    return ModelConfig(path, file.batching, file.features, vocabularies, file.table_dtype)
+    return ModelConfig(path, file.batching, file.features, vocabularies, file.table_dtype, file.precision)
 
 
 def read_vocabulary(path: Path) -> dict[str, int]:

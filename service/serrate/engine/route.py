@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from serrate.engine.backends import Kernel
 from serrate.engine.device import CPU
+from serrate.engine.precision import TOLERANCES
 from serrate.engine.stage import Stage
 from serrate.ir.inputs import InputSpec, lay_out
 from serrate.ir.interpreter import as_array
@@ -30,6 +31,8 @@ class Route:
     def __init__(self, program: Program, steps: Sequence[Step], device: torch.device) -> None:
         self.program, self.steps = program, steps
         self.flags = program.results.flags
+        self.tolerance = max((TOLERANCES.get(step.kernel.precision, 0.0) for step in steps), default=0.0)
+        """How far it may move scores, beyond rounding."""
         self.numpy = all(step.kernel.numpy for step in steps)
         self._reads: list[tuple[Callable[[Rows], list[Any]], bool]] = []
         self._firsts: list[Callable[..., Sequence[Any]]] = []

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from serrate.config import Precision
 from serrate.engine.backends import Backend, Unsupported
 from serrate.engine.cuda_graphs import GpuRecorder, Replay, can_record, is_recordable
 from serrate.engine.partition import partition
@@ -59,9 +60,10 @@ class Router:
             kernel = backend.compile(stage)
         if kernel.read:
             return Step(stage, f"{backend.name} lookup", kernel)
+        label = backend.name if kernel.precision is Precision.FP32 else f"{backend.name} {kernel.precision}"
         if recipe.cuda_graphs and is_recordable(stage):
             replay = Replay(stage, kernel.run, GpuRecorder(self.device))
-            return Step(stage, f"{backend.name} in a CUDA graph", replace(kernel, run=replay, holds_gil=False))
+            return Step(stage, f"{label} in a CUDA graph", replace(kernel, run=replay, holds_gil=False))
         if recipe.slice_numbers and (rows := rows_in_a_slice(stage, recipe.slice_numbers)):
-            return Step(stage, f"{backend.name} in slices of {rows}", in_slices(stage, kernel, rows))
-        return Step(stage, backend.name, kernel)
+            return Step(stage, f"{label} in slices of {rows}", in_slices(stage, kernel, rows))
+        return Step(stage, label, kernel)

@@ -14,7 +14,7 @@ from serrate.engine.plan import SHARED_FROM_ROWS, SIZE_CLASSES, Plan
 from serrate.engine.route import Route
 from serrate.engine.routing import Router
 from serrate.errors import DeviceLost, LoadError
-from serrate.ir.scores import agree
+from serrate.ir.scores import agree, largest_difference
 from serrate.rows import FlaggedRows, Rows, Scores
 from serrate.traffic.samples import fitted, sample_lengths, sample_rows, sharing
 
@@ -28,7 +28,7 @@ _LONG_ENOUGH_SECONDS = 0.01  # larger batches are taken to go the same way
 _MAX_SECONDS_WITH_THE_GIL = 0.005  # a kernel that holds it holds up the event loop too
 _CLEAR_GAIN = 0.97
 _REFUSED = RuntimeError, IndexError, ValueError, MemoryError  # what a model raises on rows that it does not take
-_OTHER_SCORES = "it gave other scores"
+OTHER_SCORES = "it gave other scores"
 
 
 class Check(NamedTuple):
@@ -46,6 +46,8 @@ class Tuning(msgspec.Struct):
     """For each program's kind of batch, by size class. A shared kind may be better off with the first program."""
     failures: dict[str, str]
     """Why a recipe can't be used."""
+    difference: float | None = None
+    """The most that a chosen route of lower precision moved a score, if one was chosen."""
 
 
 class _Differs(Exception):
@@ -68,6 +70,7 @@ class Tuner:
         self._clock = clock or (time.thread_time if alone else time.perf_counter)
         self._verified: set[Choice] = set()
         self._wrong: set[Choice] = set()
+        self._moved: dict[Choice, float] = {}
 
     def tune(self, always_hoist: bool = False) -> Tuning:
         """Raises `LoadError` if not even the first recipe gives the right scores."""
@@ -78,8 +81,10 @@ class Tuner:
             try:
                 tuning.choices.append(self._fastest_by_size(number, own if own and always_hoist else [*plain, *own]))
             except _Differs as wrong:  # it may have been chosen for other batches already
-                tuning.failures[wrong.choice.recipe], tuning.choices = _OTHER_SCORES, []
+                tuning.failures[wrong.choice.recipe], tuning.choices = OTHER_SCORES, []
                 self._wrong.add(wrong.choice)
+        moved = [self._moved[choice] for choices in tuning.choices for choice in choices if choice in self._moved]
+        tuning.difference = max(moved, default=None)
         return tuning
 
     def plan(self, tuning: Tuning) -> Plan:
@@ -92,13 +97,18 @@ class Tuner:
         if choice in self._wrong or not (
             choice in self._verified or self._passes(choice, self._checks[choice.program])
         ):
-            raise LoadError(_OTHER_SCORES)
+            raise LoadError(OTHER_SCORES)
         self._verified.add(choice)
         return self._router.route(*choice)
 
     def _passes(self, choice: Choice, checks: Sequence[Check]) -> bool:
-        engine = self._engine(choice)
-        return all(agree(scores, _scores(engine, rows), self._tolerance) for rows, scores in checks)
+        engine, reduced = self._engine(choice), self._router.route(*choice).tolerance
+        for rows, scores in checks:
+            if not agree(scores, found := _scores(engine, rows), max(self._tolerance, reduced)):
+                return False
+            if reduced:
+                self._moved[choice] = max(self._moved.get(choice, 0.0), largest_difference(scores, found))
+        return True
 
     def _working(self, number: int, failures: dict[str, str]) -> list[Choice]:
         """Those of a program's routes that are right, and differ from each other."""

@@ -39,7 +39,7 @@ class Job:
         """The name under which the tuner's choices lie beside the model."""
         own = self.settings
         facts = own.device, own.threads, own.native, own.backend, own.cuda_graphs, own.tables_on_host, compiled
-        return f"tuning-{_digest(*facts, processor())}"
+        return f"tuning-{_digest(*facts, own.precision, processor())}"
 
 
 def job_for(archive: Path, settings: Settings, batching: Batching = Batching.AUTO) -> Job:

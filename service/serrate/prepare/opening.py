@@ -8,8 +8,9 @@ import msgspec
 import torch
 
 from serrate import extension
-from serrate.config import BackendName
+from serrate.config import BackendName, Precision
 from serrate.engine.backends import Backend
+from serrate.engine.backends.bfloat16 import Bfloat16Layers
 from serrate.engine.backends.eager import DeviceCopies, EagerBackend
 from serrate.engine.backends.inductor import InductorBackend
 from serrate.engine.backends.native.layers import NativeLayers
@@ -18,9 +19,10 @@ from serrate.engine.backends.onnx.backend import OnnxBackend
 from serrate.engine.device import CPU
 from serrate.engine.engine import Engine
 from serrate.engine.plan import Plan
+from serrate.engine.precision import TOLERANCES
 from serrate.engine.routing import Recipe, Router, stages_of
 from serrate.engine.stage import Stage
-from serrate.engine.tuner import Tuner, Tuning
+from serrate.engine.tuner import OTHER_SCORES, Tuner, Tuning
 from serrate.errors import LoadError
 from serrate.host import size, usable_memory
 from serrate.prepare.cache import Entry
@@ -48,6 +50,12 @@ class Opened:
         self._eager = EagerBackend(copies, prepared.matrices, firsts, settings.tables_on_host)
         self._inductor = InductorBackend(copies, job.cache_dir / "compiled")
         self._onnx = OnnxBackend(entry.note, torch.get_num_threads())
+        reduced: dict[Precision, list[Backend]] = {
+            Precision.BF16: [Bfloat16Layers(), self._onnx],
+            Precision.INT8: [OnnxBackend(entry.note, torch.get_num_threads(), Precision.INT8)],
+        }
+        self._reduced = reduced.get(settings.precision, [])
+        """What stands in for ONNX Runtime under `--precision`."""
         self._shards: list[Backend] = []
         self._native_lookups: list[Backend] = []
         self._tables_in_memory = (device == CPU or settings.tables_on_host) and not document.remote
@@ -88,6 +96,7 @@ class Opened:
             obstacle = self._no_native() if forced is BackendName.NATIVE else "it has no layers on the CPU"
             raise LoadError(f"--backend {forced} can run none of it: {tuning.failures.get(forced) or obstacle}")
         self.report = replace(self.report, native=self._native(plan, tuning), routes=plan.report())
+        self.report = replace(self.report, warnings=(*self._prepared.document.report.warnings, *self._moved(tuning)))
         if compiled or forced is BackendName.INDUCTOR:
             used = plan.sizes_using("inductor")
             self.report = replace(self.report, compiled=used or f"no: {tuning.failures.get('inductor', _NO_FASTER)}")
@@ -108,27 +117,41 @@ class Opened:
     def _recipes(self, compiled: bool) -> dict[str, Recipe]:
         """The rivals, of which the first needs the least and is the fallback."""
         if (forced := self.job.settings.backend) is not BackendName.AUTO:
-            return {forced.value: self._recipe(forced)}
+            return {forced.value: self._recipe(forced, reduced=True)}
         recipes = {"eager": Recipe([*self._shards, self._eager])}
         if self._native_lookups:
             recipes["native lookups"] = Recipe([*self._native_lookups, self._eager])
         if (best := self._recipe(BackendName.NATIVE)) not in recipes.values():
             recipes["CUDA graphs" if best.cuda_graphs else "native"] = best
         if self.device == CPU:
-            recipes["onnx"] = onnx = self._recipe(BackendName.ONNX)
-            recipes |= {f"{length} slices": onnx._replace(slice_numbers=each) for length, each in _SLICES.items()}
+            for name, reduced in {"onnx": False, self.job.settings.precision.value: True}.items():
+                if self._reduced or not reduced:
+                    recipes[name] = whole = self._recipe(BackendName.ONNX, reduced)
+                    recipes |= {
+                        f"{name} in {kind} slices": whole._replace(slice_numbers=n) for kind, n in _SLICES.items()
+                    }
         return recipes | ({"inductor": self._recipe(BackendName.INDUCTOR)} if compiled else {})
 
-    def _recipe(self, name: BackendName) -> Recipe:
+    def _recipe(self, name: BackendName, reduced: bool = False) -> Recipe:
         """That back end wherever it can run, with whatever else helps it."""
         backends = [*self._shards, *([] if name is BackendName.EAGER else self._native_lookups)]
         if name is BackendName.NATIVE and self._native_lookups and self.device == CPU:
             backends.append(NativeLayers())
         if name is BackendName.ONNX and self.device == CPU:
-            backends.append(self._onnx)
+            backends += self._reduced if reduced and self._reduced else [self._onnx]
         if name is BackendName.INDUCTOR:
             backends.append(self._inductor)
         return Recipe([*backends, self._eager], self.job.settings.cuda_graphs and self.device != CPU)
+
+    def _moved(self, tuning: Tuning) -> list[str]:
+        """What `--precision` did."""
+        if (precision := self.job.settings.precision) is Precision.FP32:
+            return []
+        if tuning.difference is not None:
+            return [f"its wide layers compute in {precision}, and scores move by up to {tuning.difference:.2g}"]
+        if tuning.failures.get(precision) == OTHER_SCORES:
+            return [f"--precision changes nothing: {precision} would move scores by over {TOLERANCES[precision]:.0%}"]
+        return [f"--precision changes nothing: it has no layer that is quicker in {precision} here"]
 
     def _native(self, plan: Plan, tuning: Tuning) -> str:
         reason = self._no_native() or tuning.failures.get("native")

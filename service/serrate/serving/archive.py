@@ -85,7 +85,7 @@ def open_model(files: ModelFiles, name: str | None = None, version: str = "1") -
             model.info = replace(info, report=replace(report, warnings=(*report.warnings, *warnings)))
 
     show(loaded.report)
-    if settings.compile:
+    if settings.compile or (settings.compile is None and loaded.report.device != "cpu"):
         Compilation(loaded.opened, loaded.engine).start(show)
     return model
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from serrate.batching.collate import collate, concatenate
 from serrate.batching.pieces import Budget, Piece
-from serrate.config import Settings, TableDtype
+from serrate.config import Precision, Settings, TableDtype
 from serrate.errors import DeviceLost, ModelError, NotReady, RequestError
 from serrate.rows import Array, Column, Scores, no_scores, offsets_of
 from serrate.rules import OutOfRange
@@ -91,6 +91,7 @@ def load(
     imports: Sequence[str] = (),
     out_of_range: Literal["reject", "modulo", "drop", "fallback"] = "reject",
     table_dtype: Literal["exact", "fp16", "int8", "int4"] = "exact",
+    precision: Literal["fp32", "bf16", "int8"] = "fp32",
     tables_on_host: bool = False,
     max_rows: int = Settings.max_rows,
     max_ids: int = Settings.max_ids,
@@ -111,6 +112,7 @@ def load(
         import_=(imports,) if isinstance(imports, str) else tuple(imports),
         out_of_range=cast(OutOfRange, out_of_range),  # Settings checks and converts it
         table_dtype=cast(TableDtype, table_dtype),
+        precision=cast(Precision, precision),
         tables_on_host=tables_on_host,
         max_rows=max_rows,
         max_ids=max_ids,

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch import fx
 
+from serrate.config import Precision
 from serrate.engine.stage import Stage
 from serrate.rows import Rows
 
@@ -27,6 +28,7 @@ class Kernel:
     on_host: bool = False
     """Whether its lookups run on the host whatever the device, so that only their results are sent there."""
     holds_gil: bool = False
+    precision: Precision = Precision.FP32
     slice_rows: int = 0
     """Where it runs a batch in slices, the most rows in one."""
 

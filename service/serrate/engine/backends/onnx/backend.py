@@ -15,7 +15,9 @@ from serrate.engine.backends import Kernel, Unsupported
 from serrate.engine.backends.onnx import moves, pointwise, products, reductions  # noqa: F401 (they fill the table)
 from serrate.engine.backends.onnx.graph import DTYPES, Graph
 from serrate.engine.backends.onnx.rules import translate
+from serrate.engine.precision import is_worth_reducing
 from serrate.engine.stage import Stage, is_fixed
+from serrate.host import processor
 from serrate.ir.nodes import WEIGHT, aten, operator_of, value
 from serrate.ir.private import writes_in_place
 
@@ -32,8 +34,11 @@ onnxruntime.disable_telemetry_events()
 
 
 class OnnxBackend:
+    """Its `precision` is `fp32` or `int8`."""
+
+    name = "onnx"
+
     def __init__(self, cache: Cache, threads: int, precision: Precision = Precision.FP32) -> None:
-        self.name = "onnx" if precision is Precision.FP32 else f"onnx {precision}"
         self._cache, self._precision = cache, precision
         self._kernels: dict[tuple[fx.Node, ...], Kernel] = {}
         self._options = options = onnxruntime.SessionOptions()
@@ -60,7 +65,7 @@ class OnnxBackend:
 
     def compile(self, stage: Stage) -> Kernel:
         if stage.nodes not in self._kernels:
-            facts = sorted(stage.program.shared), stage.nodes, stage.outputs, self._precision
+            facts = sorted(stage.program.shared), stage.nodes, stage.outputs, self._precision, processor()
             name = f"onnx-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}"
             model = self._cache(name, lambda: self._converted(stage))
             try:
@@ -69,7 +74,9 @@ class OnnxBackend:
                 )
             except Exception as error:  # its exceptions have no base of their own
                 raise Unsupported(f"ONNX Runtime refused a stage: {error!s:.200}") from None
-            self._kernels[stage.nodes] = Kernel(_runner(session, stage), numpy=True)
+            reduced = any(is_worth_reducing(node, self._precision) for node in stage.nodes)
+            precision = self._precision if reduced else Precision.FP32
+            self._kernels[stage.nodes] = Kernel(_runner(session, stage), numpy=True, precision=precision)
         return self._kernels[stage.nodes]
 
     def _converted(self, stage: Stage) -> bytes:

@@ -9,7 +9,12 @@ from torch.fx import Node
 
 from serrate.engine.backends.onnx.graph import Graph, dtype_of, product, shape_of
 from serrate.engine.backends.onnx.rules import require, rule
+from serrate.engine.precision import is_worth_reducing
+from serrate.host import processor
 from serrate.ir.nodes import WEIGHT
+from serrate.rows import Array
+
+_TINY = 1e-30
 
 
 @rule("linear")
@@ -17,8 +22,24 @@ def _linear(graph: Graph, node: Node, x: Node, weight: Node, bias: Node | None) 
     require(dtype_of(node) == "float32" and len(shape_of(weight)) == 2 and shape_of(x)[-1] > 0)
     require(bias is None or len(shape_of(bias)) <= 1)
     flat = graph.of(x) if len(shape_of(x)) == 2 else graph.reshape(graph.of(x), [-1, shape_of(x)[-1]])
-    result = graph.call("Gemm", flat, graph.of(weight), *([graph.of(bias)] if bias else []), transB=1)
+    if not graph.dry and is_worth_reducing(node, graph.precision):
+        result = _in_bytes(graph, flat, graph.weight(weight))
+        result = graph.call("Add", result, graph.of(bias)) if bias else result
+    else:
+        result = graph.call("Gemm", flat, graph.of(weight), *([graph.of(bias)] if bias else []), transB=1)
     return result if len(shape_of(x)) == 2 else graph.reshape(result, shape_of(node))
+
+
+def _in_bytes(graph: Graph, x: str, weight: Array) -> str:
+    """Each row has its own scale. ONNX Runtime's is for a whole batch, so one caller would move another's scores."""
+    levels = 127 if "vnni" in processor() else 63  # without VNNI, a pair of products has to fit 16 bits
+    scales = np.maximum(np.abs(weight).max(1), _TINY) / levels
+    largest = graph.call("ReduceMax", graph.call("Abs", x), graph.constant([1]))
+    largest = graph.call("Max", largest, graph.constant(_TINY, "float32"))
+    step, zero = graph.constant(1 / 127, "float32"), graph.constant(128, "uint8")
+    rounded = graph.call("QuantizeLinear", graph.call("Div", x, largest), step, zero)
+    operands = graph.constant(np.rint(weight.T / scales), "int8"), step, graph.constant(scales, "float32"), zero
+    return graph.call("Mul", graph.call("com.microsoft.MatMulIntegerToFloat", rounded, *operands), largest)
 
 
 @rule("matmul mm.default bmm.default mv")

@@ -1,0 +1,21 @@
+"""What `--precision` applies to, and how far it may move scores."""
+
+from torch import fx
+
+from serrate.config import Precision
+from serrate.ir.nodes import WEIGHT, argument, aten, value
+
+TOLERANCES = {Precision.BF16: 2e-2, Precision.INT8: 5e-2}
+"""Relative to an output's largest score. A route that moves one further on made-up rows is not used."""
+_MIN_PRODUCTS = {Precision.BF16: 32, Precision.INT8: 64}  # for each number that has to be converted
+
+
+def is_worth_reducing(node: fx.Node, precision: Precision) -> bool:
+    """Whether it is a wide linear layer. A narrow one, such as a model's last, would gain nothing for its error."""
+    if precision not in _MIN_PRODUCTS or node.target is not aten.linear.default or value(node).dtype != "float32":
+        return False
+    weight = argument(node, "weight")
+    match value(weight).shape:
+        case outputs, inputs if WEIGHT in weight.meta:
+            return inputs * outputs >= _MIN_PRODUCTS[precision] * (inputs + outputs)
+    return False
