@@ -26,7 +26,7 @@ def takes(setting: Field[Any]) -> str:
         return f"{least} or more" if most is None else f"{least} to {most:,.0f}"
     if isinstance(setting.type, EnumType):
         return ", ".join(setting.type)
-    return {bool: "true, false", Path | None: "a path"}.get(setting.type, "text")
+    return {bool: "true, false", bool | None: "true, false", Path | None: "a path"}.get(setting.type, "text")
 
 
 if __name__ == "__main__":
