@@ -27,7 +27,7 @@ from serrate.traffic.samples import sample
 def run(options: Namespace, _: Store, failures: Failures) -> None:
     say(
         f"Microseconds of processor time a batch of made-up rows, on one thread; medians of {options.rounds} "
-        "interleaved rounds. Torch gets ready tensors. A model with a fixed batch size is measured at that size."
+        "interleaved rounds. Torch gets ready tensors. A model that can't take a size is measured at the nearest."
     )
     lines, ratios = [], []
     for path in options.archives:
@@ -38,7 +38,7 @@ def run(options: Namespace, _: Store, failures: Failures) -> None:
             lines.append([path.parent.name if path.stem == "model" else path.stem, *cells])
     for title, summary in (("geometric mean", geometric_mean), ("worst", min)):
         lines.append([title, *(cell for own in zip(*ratios, strict=True) for cell in ("", "", f"{summary(own):.2f}"))])
-    titles = [title for count in options.rows for title in (f"{count:,} rows: serrate", "torch", "torch / serrate")]
+    titles = [title for count in options.rows for title in (f"batch of {count:,}: serrate", "torch", "torch / serrate")]
     table(["model", *titles], lines)
 
 
@@ -48,8 +48,12 @@ def _measure(path: Path, options: Namespace) -> list[tuple[float, ...]]:
     with open_archive(path, None) as archive:
         program = read_program(archive).program
         for count in options.rows:
-            rows = sample(loaded.signature, np.random.default_rng(0), count)
-            ours, eager = partial(loaded.engine.score, rows), _exported_graph(program, rows)
+            draw = partial(sample, loaded.signature, np.random.default_rng(0))
+            try:
+                eager = _exported_graph(program, rows := draw(count))
+            except (IndexError, RuntimeError):  # a bare `squeeze()` drops the batch of a lone row
+                eager = _exported_graph(program, rows := draw(max(count, 2)))
+            ours = partial(loaded.engine.score, rows)
             found, results = ours(), [as_array(tensor) for tensor in eager()[0]]
             expected = {own.name: own.read(results, len(rows)) for own in program.outputs if own.name in found}
             if not expected or not agree(expected, found, 1e-3):
