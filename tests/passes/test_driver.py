@@ -52,7 +52,9 @@ def test_a_failing_pass_is_undone_alone_with_a_note(exported, monkeypatch, fault
         monkeypatch.setattr(pipeline, "simplify", faulty)
     (program,) = pipeline.optimise(program, Batching.AUTO, "exact").programs
 
-    assert [note.step for note in program.notes if note.warning] == ([faulty.__name__] if faulty else [])
+    assert [note.step for note in program.notes if note.warning] == (
+        [faulty.__name__] * 2 if faulty else []
+    )  # it runs twice
     assert program.signature.dense[0].ids == 10  # from a pass before it
     assert [table.name for table in program.tables] == ["table.weight"]  # and from one after it
     rows = Decoder(program.signature, Limits()).decode_document({"inputs": {"ids": IDS.tolist()}}).rows

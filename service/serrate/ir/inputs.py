@@ -1,13 +1,17 @@
 """Rows as the literal tensors that a graph's arguments hold."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
+from serrate.dense import ColumnPicker
 from serrate.rows import Array, Rows, offsets_of
 
-Part = Literal["dense", "values", "weights", "lengths", "offsets", "starts", "strides", "inverse", "rows", "owners"]
+Part = Literal[
+    "dense", "columns", "values", "weights", "lengths", "offsets", "starts", "strides", "inverse", "rows", "owners"
+]
 
 
 @dataclass(frozen=True)
@@ -17,13 +21,19 @@ class InputSpec:
     part: Part
     """`starts` are offsets without the last entry. `rows` is (rows,) zeros, and `owners` is each row's request."""
     features: tuple[int, ...]
-    """Positions in `Signature.sparse`, in key order; for `dense`, one position in `Signature.dense`."""
+    """Positions in `Signature.sparse`, in key order; for `dense` one in `Signature.dense`, and for `columns` many."""
     dtype: str
     """As it travels, so a NumPy name."""
     ranks: int = 1
     """The second dimension of `strides`."""
     per_request: bool = False
     """Whether it is made from the first row of each request alone."""
+    columns: tuple[int, ...] = ()
+    """For each of the `features` of a matrix of `columns`, a position in its flattened row."""
+
+    @cached_property
+    def picker(self) -> ColumnPicker:
+        return ColumnPicker(list(zip(self.features, self.columns, strict=True)))
 
 
 def lay_out(spec: InputSpec, rows: Rows) -> Array:
@@ -35,6 +45,9 @@ def _part(spec: InputSpec, rows: Rows) -> Array:
     match spec.part:
         case "dense":
             return rows.dense[spec.features[0]]
+        case "columns":
+            runs = spec.picker(rows.dense)
+            return runs[0] if len(runs) == 1 else np.concatenate(runs, 1)
         case "rows":
             return np.zeros(len(rows), np.uint8)
         case "owners":

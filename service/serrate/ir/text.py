@@ -26,7 +26,7 @@ def graph_lines(program: Program) -> list[str]:
     lines = [f"# where every request shares {', '.join(sorted(program.shared))}"] if program.shared else []
     for node in program.graph.nodes:
         if spec := node.meta.get(INPUT):
-            group = program.signature.dense if spec.part == "dense" else program.signature.sparse
+            group = program.signature.dense if spec.part in ("dense", "columns") else program.signature.sparse
             call = f"{spec.part}({_some([group[at].name for at in spec.features])})"
         else:
             call = f"{operator_of(node)}({', '.join(map(shown, node.args))})"

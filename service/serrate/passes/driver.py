@@ -57,6 +57,11 @@ class Driver:
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
         return self._seen(name, program.noting(Note(name, f"the pass {name} was undone, as {cause}", warning=True)))
 
+    def at_example_widths(self, program: Program) -> Program:
+        """With the axes that its values have where no width is free. Nothing may build on their shapes."""
+        fixed = replace(program, signature=program.signature.at_widths(lambda feature: feature.shape[0]))
+        return replace(self._analysed(fixed), signature=program.signature)
+
     def _analysed(self, program: Program) -> Program:
         while True:
             try:

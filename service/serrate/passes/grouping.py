@@ -3,6 +3,7 @@
 A graph joins a result per feature, splits that by key and joins it again. All of it only picks columns of the groups.
 """
 
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from serrate.ir.traits import Kind, kind_of
 from serrate.ir.values import ROW
 from serrate.passes.analysis.facts import facts
 from serrate.passes.analysis.origins import move
+from serrate.passes.editing import reshaped
 
 _MOST_SPANS_JOINED = 6  # beyond it, one gather beats an operator per span
 _COLUMN_BITS = 32
@@ -133,7 +135,7 @@ class _ColumnPicks:
             self._made[key] = self._gathered(before, flat)
         made: fx.Node = self._made[key]
         if codes.dim() != 2 and (key, codes.shape) not in self._made:
-            self._made[key, codes.shape] = call_before(before, aten.reshape.default, made, [-1, *codes.shape[1:]])
+            self._made[key, codes.shape] = reshaped(before, made, [-1, *codes.shape[1:]])
         return self._made.get((key, codes.shape), made)  # type: ignore[no-any-return]
 
     def _gathered(self, before: fx.Node, codes: Tensor) -> fx.Node:
@@ -152,4 +154,10 @@ class _ColumnPicks:
         sources, widths = zip(*(self._sources[number] for number in used), strict=True)
         whole = sources[0] if len(sources) == 1 else call_before(before, aten.cat.default, list(sources), 1)
         index = columns + torch.tensor(list(accumulate(widths, initial=0)))[places]
-        return call_before(before, aten.index_select.default, whole, 1, self._draft.add_weight(index))
+        block = math.gcd(*widths, *starts, *index[starts].tolist(), len(index))  # whole vectors move quicker
+        if block > 1:
+            whole = call_before(before, aten.reshape.default, whole, [-1, sum(widths) // block, block])
+        picked = call_before(
+            before, aten.index_select.default, whole, 1, self._draft.add_weight(index[::block] // block)
+        )
+        return call_before(before, aten.reshape.default, picked, [-1, len(index)]) if block > 1 else picked

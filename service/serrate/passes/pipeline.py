@@ -1,25 +1,32 @@
 """The passes, in order."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from serrate.config import Batching
 from serrate.ir.program import Program
 from serrate.passes.checking import Reference
+from serrate.passes.columns import join_columns
 from serrate.passes.driver import Driver, Observer
 from serrate.passes.grouping import group_lookups, separate_lookups
 from serrate.passes.guards import guard_indices
 from serrate.passes.hoisting import hoist, sets_worth_sharing
 from serrate.passes.interface import final_signature
+from serrate.passes.layers import fold_layers
 from serrate.passes.lists import split_lists
 from serrate.passes.lookups import find_lookups
 from serrate.passes.proof import mixing_in
+from serrate.passes.pruning import prune_positions
 from serrate.passes.ranges import derive_ranges
 from serrate.passes.shrinking import shrink_tables
 from serrate.passes.simplify import simplify
+from serrate.passes.splitting import split_layers, split_positions
 from serrate.passes.state import freeze_state
+from serrate.passes.uniform import fold_uniform
 from serrate.passes.widths import at_fixed_widths, with_common_ranges
 from serrate.passes.writes import remove_writes
 from serrate.report import Mixing
+from serrate.signature import Signature
 from serrate.tables.formats import Format
 
 
@@ -50,10 +57,31 @@ def optimise(program: Program, batching: Batching, format: Format, observe: Obse
 
     independent = batching is Batching.ALWAYS or (batching is Batching.AUTO and not mixing)
     signature = final_signature(program, independent, not mixing, driver.tolerance)
-    programs = [driver.apply(group_lookups, program)]
-    if not mixing and not fixed and signature.shapes.min_rows == 1 and not signature.shapes.id_counts:
-        program = driver.apply(separate_lookups, program)
-        hoisted = [driver.apply(hoist, program, shared) for shared in sets_worth_sharing(program)]
-        programs += [driver.apply(group_lookups, each) for each in hoisted if each.shared]
+    for rewrite in (fold_uniform, fold_layers, prune_positions, split_layers, simplify):
+        program = driver.apply(rewrite, program)
+    programs = [_finished(driver, program)]
+    if not mixing and signature.shapes.min_rows != signature.shapes.max_rows:
+        hoisted = list(_hoisted(driver, program, signature))
+        programs += [_finished(driver, each) for each in hoisted if each.shared]
         programs[0] = programs[0].noting(*(each.notes[-1] for each in hoisted if not each.shared))
     return Optimised(tuple(replace(each, signature=signature) for each in programs), exported, mixing, driver)
+
+
+def _hoisted(driver: Driver, program: Program, signature: Signature) -> Iterator[Program]:
+    """One for each set of features that is worth sharing. Where that failed, it shares none."""
+    free = bool(signature.free_widths)
+    separate = driver.apply(separate_lookups, program)
+    separate = driver.at_example_widths(separate) if free else separate
+    # The first rows of a batch's requests may have too few ids for an export that needs some.
+    counted = {signature.sparse[at].name for bound in signature.shapes.id_counts if bound.min for at in bound.features}
+    for shared in filter(counted.isdisjoint, sets_worth_sharing(separate)):
+        own = separate
+        if not free:
+            if (split := driver.apply(split_positions, program, shared)).graph is not program.graph:
+                own = driver.apply(separate_lookups, split)
+            own = driver.apply(split_layers, own, shared)
+        yield driver.apply(hoist, own, shared)
+
+
+def _finished(driver: Driver, program: Program) -> Program:
+    return driver.apply(group_lookups, driver.apply(join_columns, program))

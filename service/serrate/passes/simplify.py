@@ -1,16 +1,18 @@
 """Small rewrites that leave a graph's results as they are, and leave less for a back end to do or to understand."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
 
-from serrate.ir.nodes import EFFECT, argument, aten, call_before, calls, packet
+from serrate.ir.lookup import lookup
+from serrate.ir.nodes import EFFECT, FLAG, VALUE, argument, aten, call_before, calls, packet
 from serrate.ir.private import is_operator, writes_in_place
 from serrate.ir.program import Draft, Program
 from serrate.ir.traits import Kind, kind_of
 from serrate.ir.values import CONSTANT
-from serrate.passes.analysis.facts import constant_of, facts
+from serrate.passes.analysis.facts import Facts, constant_of, facts
+from serrate.passes.editing import is_pointwise, replace_node, reshaped, sizes_of, unreshaped
 
 _LARGEST_FOLDED = 1 << 22  # elements
 _RANGE_HINTS = (aten.sym_constrain_range, aten.sym_constrain_range_for_size)
@@ -26,10 +28,26 @@ def simplify(program: Program) -> Program:
             draft.graph.erase_node(node)
         elif facts(node).axis == CONSTANT:
             _fold(draft, node)
-        elif simpler := _unchanged(node) or _plain_reshape(node) or _pairs_as_columns(draft, node):
-            simpler.meta = node.meta | simpler.meta
-            node.replace_all_uses_with(simpler)
+        elif (
+            simpler := _unchanged(node)
+            or _plain_reshape(node)
+            or _before_reshapes(node)
+            or _pairs_as_columns(draft, node)
+        ):
+            replace_node(node, simpler)
+    _merge_repeats(draft.graph)
     return draft.finish()
+
+
+def _merge_repeats(graph: fx.Graph) -> None:
+    """One call stands for all that have the same arguments. A guard's flag says what it means, so each stays."""
+    firsts: dict[tuple[Any, str], fx.Node] = {}
+    for node in calls(graph):
+        known = kind_of(node) is not None or node.target is aten.sym_size.int
+        if known and node.target is not lookup and not (node.meta.get(EFFECT) or FLAG in node.meta):
+            first = firsts.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
 
 
 def _always_passes(node: fx.Node) -> bool:
@@ -48,9 +66,7 @@ def _fold(draft: Draft, node: fx.Node) -> None:
     elif isinstance(result, Tensor) and any(facts(user).axis != CONSTANT for user in node.users if user.op != "output"):
         own = not is_operator(target) or getattr(target, "namespace", "") == "aten"
         if own and result.layout is torch.strided and result.numel() <= _LARGEST_FOLDED:
-            weight = draft.add_weight(result.clone())
-            weight.meta = node.meta | weight.meta
-            node.replace_all_uses_with(weight)
+            replace_node(node, draft.add_weight(result.clone()))
 
 
 def _unchanged(node: fx.Node) -> fx.Node | None:
@@ -75,12 +91,23 @@ def _plain_reshape(node: fx.Node) -> fx.Node | None:
     if kind_of(node) is not Kind.RESHAPE:
         return None
     if known.axis.batched and not known.layout:
-        sizes = [-1 if dim == known.axis.dim else size for dim, size in enumerate(known.shape)]
-        source = node.all_input_nodes[0]
-        if source.target is aten.reshape.default and facts(source).axis.batched:
-            source = source.all_input_nodes[0]
-        return call_before(node, aten.reshape.default, source, sizes)
+        return reshaped(node, node.all_input_nodes[0], sizes_of(node))
     return call_before(node, aten.reshape.default, *node.args) if packet(node) is aten.view else None
+
+
+def _before_reshapes(node: fx.Node) -> fx.Node | None:
+    """`tanh(reshape(x))` is `reshape(tanh(x))`, whose reshape the next one then absorbs."""
+    known, sources = facts(node), {each: unreshaped(each) for each in node.all_input_nodes}
+    if not is_pointwise(node) or known.dtype != "float32" or any(kind_of(n) is not Kind.RESHAPE for n in node.users):
+        return None
+    if any(facts(each).shape != known.shape or own is each or VALUE not in own.meta for each, own in sources.items()):
+        return None
+    if len(forms := {(facts(each).axis, facts(each).shape) for each in sources.values()}) > 1:
+        return None
+    (axis, shape), (args, kwargs) = forms.pop(), fx.map_arg((node.args, node.kwargs), sources.__getitem__)
+    made = call_before(node, cast(Any, node.target), *args, **kwargs)
+    made.meta[VALUE] = Facts(axis, known.dtype, shape, known.features)
+    return reshaped(node, made, sizes_of(node))
 
 
 def _pairs_as_columns(draft: Draft, node: fx.Node) -> fx.Node | None:

@@ -20,7 +20,7 @@ from serrate.ir import dims, operators
 from serrate.ir.inputs import InputSpec
 from serrate.ir.interpreter import trace
 from serrate.ir.lookup import group_of, lookup
-from serrate.ir.nodes import EFFECT, INPUT, VALUE, WEIGHT, argument, nodes_in
+from serrate.ir.nodes import EFFECT, INPUT, VALUE, WEIGHT, argument, aten, nodes_in, operator_of, packet
 from serrate.ir.private import writes_in_place
 from serrate.ir.program import Program, copy_of
 from serrate.ir.traits import MOVES, Kind, Trait, kind_of, trait_of
@@ -37,6 +37,7 @@ from serrate.signature import Signature
 
 BATCHES = "batches"
 """A key of the output node's `meta`."""
+_FILLS = (aten.zeros_like, aten.ones_like, aten.new_zeros, aten.new_ones)
 
 
 def analyse(program: Program, example: Rows) -> Program:
@@ -95,11 +96,13 @@ class _Analysis:
             per_request=node.target is not operators.spread and any(source.per_request for source in sources),
             mixed_by=_to_blame(node),
         )
+        if found.dtype and found.axis.at(0) == ROW and _reads_no_entries(node):
+            found = replace(found, every_row=result.narrow(found.axis.dim, 0, 1))
         return with_origin(node, found, results)
 
     def _input(self, spec: InputSpec, example: Tensor) -> Facts:
         features, batches, layouts = spec.features, self.batches, self._layouts
-        group = self._signature.dense if spec.part == "dense" else self._signature.sparse
+        group = self._signature.dense if spec.part in ("dense", "columns") else self._signature.sparse
         found = Facts(ROW, features=frozenset(group[at].name for at in features), per_request=spec.per_request)
         match spec.part:
             case "dense" if self._signature.dense[features[0]].width:
@@ -191,6 +194,14 @@ class _Analysis:
             return MIXED
         others = Counter(nodes_in((node.args, node.kwargs))) - Counter(explained)  # one node may be in two places
         return axis if all(facts(other).axis == CONSTANT for other in others) else MIXED
+
+
+def _reads_no_entries(node: fx.Node) -> bool:
+    """Whether it takes nothing from the request but the number of rows."""
+    sources = node.all_input_nodes[:1] if kind_of(node) is Kind.EXPAND else node.all_input_nodes
+    known = [] if packet(node) in _FILLS else list(map(facts, sources))
+    alike = all(each.axis == CONSTANT or each.every_row is not None or each.size == ROWS for each in known)
+    return alike and "empty" not in operator_of(node)
 
 
 def _computes_a_place(node: fx.Node, result: Any) -> bool:

@@ -53,6 +53,8 @@ class Facts(Value):
     """Of an operator with several results."""
     constant: Any = None
     """The result itself, where the axis is constant."""
+    every_row: Tensor | None = None
+    """One row of it, where it has the same entries in every row of any batch, as `zeros(rows, n)` has."""
     size: Size | None = None
     holds: bool = False
     """It is a comparison of sizes that is true of every batch, but for export's customary minimum of 2."""

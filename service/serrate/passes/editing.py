@@ -1,0 +1,74 @@
+"""What the passes that rewrite arithmetic have in common."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, fx
+
+from serrate.ir.dims import pointwise
+from serrate.ir.nodes import VALUE, argument, aten, call_before, packet
+from serrate.ir.traits import Kind, Trait, kind_of, trait_of
+from serrate.passes.analysis.facts import constant_of, facts
+
+
+def sizes_of(node: fx.Node) -> list[int]:
+    """Its shape as `reshape` takes it, with -1 for the size that varies."""
+    known = facts(node)
+    return [-1 if known.axis.batched and dim == known.axis.dim else size for dim, size in enumerate(known.shape)]
+
+
+def is_plain(node: fx.Node) -> bool:
+    """Whether it is one tensor whose `sizes_of` hold for every batch."""
+    known = facts(node)
+    return bool(known.dtype) and known.axis.batched and not (known.axis.mask or known.layout) and 0 not in known.shape
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    return is_plain(node) and trait_of(node.target) == Trait(Kind.COMPUTE, pointwise)
+
+
+def unreshaped(node: fx.Node) -> fx.Node:
+    """The node that holds the same entries in the same order, before any reshape."""
+    while node.target is aten.reshape.default and (
+        VALUE not in (source := node.all_input_nodes[0]).meta or is_plain(source)
+    ):
+        node = source
+    return node
+
+
+def reshaped(before: fx.Node, node: fx.Node, sizes: Sequence[int]) -> fx.Node:
+    """With no operator if it can be helped."""
+    for each in (unreshaped(node), node):
+        if VALUE in each.meta and sizes_of(each) == list(sizes):
+            return each
+    return call_before(before, aten.reshape.default, unreshaped(node), list(sizes))
+
+
+def joined(before: fx.Node, parts: list[fx.Node], dim: int) -> fx.Node:
+    return parts[0] if len(parts) == 1 else call_before(before, aten.cat.default, parts, dim)
+
+
+def cat_dim(node: fx.Node) -> int | None:
+    """Where it concatenates tensors of its own dtype and rank, along a dimension whose size is fixed."""
+    if kind_of(node) is not Kind.JOIN or packet(node) is aten.stack or not is_plain(node):
+        return None
+    known = facts(node)
+    dim: int = argument(node, "dim") % len(known.shape)
+    alike = all(facts(part).dtype == known.dtype and is_plain(part) for part in argument(node, "tensors"))
+    return dim if alike and dim != known.axis.dim else None
+
+
+def linear_weights(node: fx.Node) -> tuple[Tensor, Tensor] | None:
+    """The (outputs, inputs) weight and the (outputs,) bias of a float32 linear layer."""
+    if node.target is not aten.linear.default or not is_plain(node) or facts(node).dtype != "float32":
+        return None
+    weight, bias = constant_of(argument(node, "weight")), argument(node, "bias")
+    if weight is None or weight.dim() != 2 or (bias is not None and facts(bias).shape != weight.shape[:1]):
+        return None
+    bias = weight.new_zeros(len(weight)) if bias is None else constant_of(bias)
+    return None if bias is None else (weight, bias)
+
+
+def replace_node(node: fx.Node, by: fx.Node) -> None:
+    """`by` gives the same result, so what is known of the one holds for the other."""
+    by.meta = node.meta | by.meta
+    node.replace_all_uses_with(by)
