@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <new>
 
 #define INLINE KERNEL __attribute__((always_inline)) inline
@@ -28,6 +29,8 @@ namespace narrow {
 #include "vectors.h"
 #include "products.h"
 #include "arithmetic.h"
+#include "tables.h"
+constexpr Kernels KERNELS{multiply, apply_layer, dot_products, elementwise, softmax, copy_runs, pool};
 }  // namespace narrow
 
 #ifdef __x86_64__
@@ -39,6 +42,8 @@ namespace wide {
 #include "vectors.h"
 #include "products.h"
 #include "arithmetic.h"
+#include "tables.h"
+constexpr Kernels KERNELS{multiply, apply_layer, dot_products, elementwise, softmax, copy_runs, pool};
 }  // namespace wide
 #endif
 
@@ -66,7 +71,7 @@ bool use_lanes(size_t lanes) {
 }
 
 Floats zeros(size_t count) {
-    const size_t bytes = (count * sizeof(float) / LINE_BYTES + 1) * LINE_BYTES;
+    const size_t bytes = (count * sizeof(float) / LINE_BYTES + 2) * LINE_BYTES;
     void* memory = std::aligned_alloc(LINE_BYTES, bytes);
     if (!memory) throw std::bad_alloc();
     return {static_cast<float*>(std::memset(memory, 0, bytes)), std::free};

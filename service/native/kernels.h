@@ -2,24 +2,20 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <cstdlib>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 namespace serrate {
 
-// Zeros that begin on a cache line.
+// Zeros that begin on a cache line, with a strip to spare at the end.
 using Floats = std::unique_ptr<float[], decltype(&std::free)>;
 Floats zeros(size_t count);
 
-// One vector for each row. With a stride of 0, all rows have the same one.
-struct View {
-    float* data;
-    size_t stride;
-
-    float* operator[](size_t row) const { return data + row * stride; }
-    View from(size_t row) const { return {(*this)[row], stride}; }
-};
+// Where each of some lines of numbers begins. A kernel puts its results for them end to end.
+using Lines = const float* const*;
 
 constexpr size_t STRIP = 16;
 
@@ -43,28 +39,46 @@ private:
     Floats weight_, bias_;
 };
 
-struct Pair {
-    size_t left, right;
+// Those of one operand, of two, and of three. True is 1 and false is 0.
+enum class Operation {
+    abs, sqrt, exp, log, log1p, sigmoid, tanh, erf, whole,
+    add, sub, mul, div, max, min, eq, ne, lt, le, leaky,
+    muladd, where,
+};
+constexpr std::string_view OPERATION_NAMES[] = {
+    "abs", "sqrt", "exp", "log", "log1p", "sigmoid", "tanh", "erf", "whole",
+    "add", "sub", "mul", "div", "max", "min", "eq", "ne", "lt", "le", "leaky",
+    "muladd", "where",
+};
+constexpr size_t operands_of(Operation operation) { return 1 + (operation >= Operation::add) + (operation >= Operation::muladd); }
+
+struct Run {
+    uint32_t source, target, length;
 };
 
-enum class Operation { add, sub, mul, div, relu, sigmoid, tanh };
+// How a table's rows are held. `serrate/tables/formats.py` describes the last two.
+enum class Format { float32, float16, bfloat16, int8, int4 };
+constexpr std::string_view FORMAT_NAMES[] = {"float32", "float16", "bfloat16", "int8", "int4"};
 
-// One row of a table, and the sum that it goes into.
+// One row of a table, and the result that it goes into. The terms of one result are neighbours.
 struct Term {
-    const float* row;
-    float* sum;
+    const uint8_t* row;
+    float* result;
     float weight;
 };
 
 struct Kernels {
-    void (*multiply)(const Matrix& matrix, View x, View y, size_t rows);
+    void (*multiply)(const Matrix& matrix, Lines x, float* y, size_t lines);
     // The same for a `Linear`, skipping inputs that are zero where that is quicker.
-    void (*apply_layer)(const Matrix& matrix, View x, View y, size_t rows);
-    // y[i] is the dot product of the two vectors that pair i names. The pairs are filled up to a whole strip.
-    void (*dot_products)(const float* const* vectors, size_t length, const Pair* pairs, size_t count, float* y);
-    // Operations of one operand ignore `b`.
-    void (*elementwise)(Operation operation, View a, View b, size_t width, View y, size_t rows);
-    void (*add_up)(const std::vector<Term>& terms, size_t width);
+    void (*apply_layer)(const Matrix& matrix, Lines x, float* y, size_t lines);
+    void (*dot_products)(Lines a, Lines b, size_t lines, size_t length, float* y);
+    // `singles` has a bit for each operand whose lines are one number, which stands for `length` of them.
+    void (*elementwise)(Operation operation, const Lines* operands, unsigned singles, size_t lines, size_t length, float* y);
+    // A line that is all minus infinity gives NaN or, if `safe`, zeros.
+    void (*softmax)(Lines x, size_t lines, size_t length, bool safe, float* y);
+    void (*copy_runs)(const Run* runs, size_t count, const float* from, float* to);
+    // By sum or by maximum.
+    void (*pool)(Format format, const Term* terms, size_t count, size_t width, bool max);
 };
 
 // The widest that the processor runs, or null if it runs none.

@@ -11,85 +11,198 @@ namespace {
 
 template <class T>
 using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
-using Triple = std::tuple<size_t, size_t, size_t>;
+
+constexpr int COLUMN_BITS = 24;
 
 void require(bool holds, const char* otherwise) {
     if (!holds) throw py::value_error(otherwise);
 }
 
-struct PyPooling {
-    PyPooling(Array<float> matrix, const std::vector<std::pair<size_t, size_t>>& slots, bool mean) : matrix(matrix) {
-        require(matrix.ndim() == 2 && matrix.shape(1), "a matrix has rows and columns");
-        pooling = {matrix.data(), size_t(matrix.shape(0)), size_t(matrix.shape(1)), {}, mean};
-        for (auto [feature, first_row] : slots) pooling.slots.push_back({feature, first_row});
+// The array itself where it is of that type and contiguous, and otherwise a copy.
+template <class T>
+Array<T> array_of(py::handle given) {
+    return Array<T>::check_(given) ? py::reinterpret_borrow<Array<T>>(given) : Array<T>(py::reinterpret_borrow<py::object>(given));
+}
+
+template <class Enum, size_t COUNT>
+Enum named(std::string_view name, const std::string_view (&names)[COUNT]) {
+    const size_t found = std::find(names, names + COUNT, name) - names;
+    require(found < COUNT, "there is none of that name");
+    return Enum(found);
+}
+
+Lookup lookup_of(py::handle spec, size_t first_row, std::vector<float> position_weights) {
+    const auto maybe = [](py::handle owner, const char* name) { return owner.attr(name).cast<std::optional<size_t>>(); };
+    std::vector<Source> sources;
+    for (py::handle source : spec.attr("sources")) {
+        sources.push_back({source.attr("feature").cast<size_t>(), maybe(source, "column"), source.attr("offset").cast<int64_t>(),
+                           source.attr("modulus").cast<int64_t>()});
+    }
+    return {first_row, spec.attr("table").attr("rows").cast<size_t>(), std::move(sources),
+            named<Mode>(spec.attr("pooling").cast<std::string>(), MODE_NAMES), spec.attr("weighted").cast<bool>(),
+            std::move(position_weights), maybe(spec, "skipped_row"), maybe(spec, "pad_to"), maybe(spec, "pad_row")};
+}
+
+class PyPooling {
+public:
+    using Given = std::vector<std::tuple<py::object, size_t, std::vector<float>>>;
+
+    PyPooling(Array<uint8_t> matrix, std::string_view format, size_t width, const Given& given)
+        : matrix_(matrix),
+          pooling_(matrix.data(), matrix.shape(0), matrix.shape(1), named<Format>(format, FORMAT_NAMES), width, lookups_of(given)) {
+        for (const Lookup& lookup : pooling_.lookups) (lookup.reads_lists() ? reads_lists_ : reads_columns_) = true;
     }
 
-    py::array pool(Array<int64_t> values, std::optional<Array<float>> weights, Array<int64_t> lengths,
-                   Array<int64_t> index) const {
-        require(index.ndim() == 2 && (!weights || weights->size() == values.size()), "the arrays do not fit together");
-        const Bags bags{values.data(),         weights ? weights->data() : nullptr,
-                        lengths.data(),        index.data(),
-                        size_t(values.size()), size_t(lengths.size()),
-                        size_t(index.shape(0)), size_t(index.shape(1))};
-        py::array_t<float> pooled({bags.rows, pooling.slots.size() * pooling.width});
-        float* into = pooled.mutable_data();
+    py::object pool(py::handle rows, py::object into) const {
+        Held held;
+        Ids batch;
+        const auto index = array_of<int64_t>(rows.attr(index_));
+        require(index.ndim() == 2, "an index has rows and columns");
+        batch.index = index.data(), batch.rows = index.shape(0), batch.features = index.shape(1);
+        if (reads_lists_) read_lists(rows, batch, held);
+        if (reads_columns_) read_dense(rows.attr(dense_), batch, held);
+        const auto [height, width] = pooling_.shape(batch);
+        if (into.is_none()) into = Array<float>({height, width});
+        require(Array<float>::check_(into), "the buffer must be contiguous float32");
+        auto result = py::reinterpret_borrow<Array<float>>(into);
+        require(size_t(result.size()) == height * width, "the buffer is not of the result's size");
+        float* vectors = result.mutable_data();
         {
             py::gil_scoped_release released;
-            pooling.pool(bags, into);
+            pooling_.pool(batch, vectors);
         }
-        return pooled;
+        return into;
     }
 
-    Array<float> matrix;  // keeps its memory alive
-    Pooling pooling;
+private:
+    using Held = std::vector<py::array>;  // keeps copies alive
+
+    static std::vector<Lookup> lookups_of(const Given& given) {
+        std::vector<Lookup> lookups;
+        for (const auto& [spec, first_row, weights] : given) lookups.push_back(lookup_of(spec, first_row, weights));
+        return lookups;
+    }
+
+    template <class T>
+    static const T* hold(py::handle given, Held& held) {
+        return static_cast<const T*>(held.emplace_back(array_of<T>(given)).data());
+    }
+
+    void read_lists(py::handle rows, Ids& batch, Held& held) const {
+        batch.values = hold<int64_t>(rows.attr(values_), held), batch.ids = held.back().size();
+        batch.lengths = hold<int64_t>(rows.attr(lengths_), held), batch.bags = held.back().size();
+        const py::object weights = rows.attr(weights_);
+        if (weights.is_none()) return;
+        batch.weights = hold<float>(weights, held);
+        require(size_t(held.back().size()) == batch.ids, "the ids and their weights differ in number");
+    }
+
+    // A block is looked at only if a lookup reads it.
+    void read_dense(py::handle dense, Ids& batch, Held& held) const {
+        const py::list blocks = py::object(dense.attr(blocks_)), places = py::object(dense.attr(layout_).attr(places_));
+        std::vector<Column> seen(blocks.size());
+        batch.dense.resize(places.size());
+        for (const Lookup& lookup : pooling_.lookups) {
+            for (const Source& source : lookup.sources) {
+                if (!source.column || batch.dense.at(source.feature).data) continue;
+                const py::tuple place = places[source.feature];
+                const size_t number = place[0].cast<size_t>();
+                if (!seen.at(number).data) seen[number] = block_of(blocks[number], batch.rows, held);
+                Column& own = batch.dense[source.feature] = seen[number];
+                if (place[1].is_none() || !batch.rows) continue;
+                const size_t column = place[1].cast<size_t>();
+                require(column < own.width, "a feature is outside its block");
+                own.data += column * (own.row_bytes / own.width), own.width = 1;
+            }
+        }
+    }
+
+    static Column block_of(py::array given, size_t rows, Held& held) {
+        const bool narrow = given.itemsize() <= 4, floats = given.dtype().kind() == 'f';
+        const Column::Type type = floats ? (narrow ? Column::float32 : Column::float64) : narrow ? Column::int32 : Column::int64;
+        if (floats) narrow ? void(hold<float>(given, held)) : void(hold<double>(given, held));
+        else narrow ? void(hold<int32_t>(given, held)) : void(hold<int64_t>(given, held));
+        const py::array& block = held.back();
+        require(block.ndim() && size_t(block.shape(0)) == rows, "a block has the wrong number of rows");
+        const size_t width = rows ? block.size() / rows : 0;
+        return {type, static_cast<const char*>(block.data()), width * block.itemsize(), width};
+    }
+
+    static py::object name(const char* text) { return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(text)); }
+
+    Array<uint8_t> matrix_;  // keeps its memory alive
+    Pooling pooling_;
+    bool reads_lists_ = false, reads_columns_ = false;
+    const py::object index_ = name("index"), values_ = name("values"), lengths_ = name("lengths"), weights_ = name("weights"),
+                     dense_ = name("dense"), blocks_ = name("blocks"), layout_ = name("layout"), places_ = name("places");
 };
 
-Span span_of(Triple span) { return {std::get<0>(span), std::get<1>(span), std::get<2>(span)}; }
-
-std::vector<Span> spans_of(const std::vector<Triple>& given) {
-    std::vector<Span> spans;
-    for (Triple span : given) spans.push_back(span_of(span));
-    return spans;
-}
-
-py::list run(const Steps& steps, const std::vector<Array<float>>& inputs) {
-    require(!inputs.empty() && inputs.size() == steps.input_widths.size(), "the number of inputs is wrong");
-    const size_t rows = inputs[0].ndim() ? inputs[0].shape(0) : 0;
-    Batch batch{{}, {}, rows};
-    for (size_t i = 0; i < inputs.size(); i++) {
-        require(size_t(inputs[i].size()) == rows * steps.input_widths[i], "an input has the wrong size");
-        batch.inputs.push_back(inputs[i].data());
+Places places_of(const Array<int64_t>& given) {
+    Places places;
+    for (const int64_t *code = given.data(), *end = code + given.size(); code < end; code++) {
+        places.push_back({uint32_t(*code >> COLUMN_BITS), uint32_t(*code & ((1 << COLUMN_BITS) - 1))});
     }
-    py::list results;
-    for (Span span : steps.results) {
-        py::array_t<float> result({rows, span.length});
-        batch.outputs.push_back(result.mutable_data());
-        results.append(result);
+    return places;
+}
+
+std::vector<Places> places_of(const std::vector<Array<int64_t>>& given) {
+    std::vector<Places> all;
+    for (const auto& each : given) all.push_back(places_of(each));
+    return all;
+}
+
+// Steps that know which of a call's arguments they read, and the shapes of their results.
+struct PySteps : Steps {
+    void add_input(size_t width, size_t argument, std::optional<size_t> owners) {
+        input(width);
+        sources.push_back({argument, owners});
     }
-    {
-        py::gil_scoped_release released;
-        steps.run(batch);
+
+    void add_results(const std::vector<Array<int64_t>>& results) {
+        for (const auto& result : results) require(result.ndim(), "a result has no dimension for the rows");
+        finish(places_of(results));
+        for (const auto& result : results) shapes.emplace_back(result.shape(), result.shape() + result.ndim());
     }
-    return results;
-}
 
-void add_linear(Steps& steps, Triple x, Array<float> weight, Array<float> bias, bool relu) {
-    require(weight.ndim() == 2 && bias.size() == weight.shape(0), "a layer's weight and bias do not fit together");
-    steps.linear(span_of(x), Linear(weight.data(), bias.data(), weight.shape(1), weight.shape(0), relu));
-}
+    py::list call(py::args arguments) const {
+        require(!sources.empty() && !shapes.empty(), "the steps have no input, or are not finished");
+        std::vector<py::array> held;
+        std::vector<View> inputs;
+        held.reserve(2 * sources.size()), inputs.reserve(sources.size());
+        size_t rows = 0;
+        for (const auto& [argument, owners] : sources) {
+            const auto numbers = array_of<float>(arguments[argument]);
+            View view{const_cast<float*>(numbers.data()), input_widths[inputs.size()]};
+            size_t count = numbers.size() / view.stride;
+            require(count * view.stride == size_t(numbers.size()), "an input has the wrong size");
+            if (owners) {
+                const auto own = array_of<int64_t>(arguments[*owners]);
+                view.owners = own.data();
+                require(std::all_of(own.data(), own.data() + own.size(), [&](size_t owner) { return owner < count; }),
+                        "a row names a request that is not there");
+                count = own.size(), held.push_back(own);
+            }
+            require(inputs.empty() || count == rows, "the inputs differ in their number of rows");
+            rows = count, held.push_back(numbers), inputs.push_back(view);
+        }
+        py::list results;
+        std::vector<float*> outputs;
+        for (std::vector<py::ssize_t> shape : shapes) {
+            shape[0] *= rows;
+            Array<float> result(std::move(shape));
+            outputs.push_back(result.mutable_data());
+            results.append(result);
+        }
+        {
+            py::gil_scoped_release released;
+            run(inputs, outputs, rows);
+        }
+        return results;
+    }
 
-void add_dots(Steps& steps, const std::vector<Triple>& vectors, const std::vector<std::pair<size_t, size_t>>& given) {
-    std::vector<Pair> pairs;
-    for (auto [left, right] : given) pairs.push_back({left, right});
-    steps.dots(spans_of(vectors), std::move(pairs));
-}
-
-void add_operation(Steps& steps, std::string_view name, Triple a, Triple b) {
-    const std::string_view names[] = {"add", "sub", "mul", "div", "relu", "sigmoid", "tanh"};  // as in `Operation`
-    const auto found = std::find(std::begin(names), std::end(names), name);
-    require(found != std::end(names), "there is no such operation");
-    steps.apply(Operation(found - names), span_of(a), span_of(b));
-}
+    std::vector<std::pair<size_t, std::optional<size_t>>> sources;
+    std::vector<std::vector<py::ssize_t>> shapes;  // for one row
+};
 
 }  // namespace
 
@@ -101,17 +214,27 @@ PYBIND11_MODULE(_native, module) {
     module.def("use_lanes", use_lanes);
 
     py::class_<PyPooling>(module, "Pooling")
-        .def(py::init<Array<float>, std::vector<std::pair<size_t, size_t>>, bool>())
-        .def("pool", &PyPooling::pool);
+        .def(py::init<Array<uint8_t>, std::string_view, size_t, const PyPooling::Given&>())
+        .def("pool", &PyPooling::pool, py::arg("rows"), py::arg("into") = py::none());
 
-    py::class_<Steps>(module, "Steps")
+    using Codes = const Array<int64_t>&;
+    py::class_<PySteps>(module, "Steps")
         .def(py::init())
-        .def("input", &Steps::input)
-        .def("constant", [](Steps& steps, Array<float> values) { steps.constant(values.data(), values.size()); })
-        .def("gather", [](Steps& steps, const std::vector<Triple>& spans) { steps.gather(spans_of(spans)); })
-        .def("linear", add_linear)
-        .def("dots", add_dots)
-        .def("apply", add_operation)
-        .def("output", [](Steps& steps, Triple result) { steps.output(span_of(result)); })
-        .def("run", run);
+        .def("input", &PySteps::add_input)
+        .def("constant", [](PySteps& steps, Array<float> values) { steps.constant(values.data(), values.size()); })
+        .def("gather", [](PySteps& steps, Codes places) { steps.gather(places_of(places)); })
+        .def("linear", [](PySteps& steps, Codes x, Array<float> weight, Array<float> bias, bool relu) {
+            require(weight.ndim() == 2 && bias.size() == weight.shape(0), "a layer's weight and bias do not fit together");
+            steps.linear(places_of(x), Linear(weight.data(), bias.data(), weight.shape(1), weight.shape(0), relu));
+        })
+        .def("product", [](PySteps& steps, Codes a, Codes matrices, std::vector<size_t> counts, size_t inputs, size_t outputs, size_t stride) {
+            steps.product(places_of(a), places_of(matrices), std::move(counts), inputs, outputs, stride);
+        })
+        .def("dots", [](PySteps& steps, Codes a, Codes b, size_t length) { steps.dots(places_of(a), places_of(b), length); })
+        .def("apply", [](PySteps& steps, std::string_view name, const std::vector<Array<int64_t>>& operands, unsigned singles, size_t length) {
+            steps.apply(named<Operation>(name, OPERATION_NAMES), places_of(operands), singles, length);
+        })
+        .def("softmax", [](PySteps& steps, Codes x, size_t length, bool safe) { steps.softmax(places_of(x), length, safe); })
+        .def("finish", &PySteps::add_results)
+        .def("run", &PySteps::call);
 }

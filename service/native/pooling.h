@@ -1,33 +1,69 @@
-// A group of pooled lookups in a float32 matrix, in one pass, with no arrays in between.
+// A group of lookups, in one pass from a batch's ids to its vectors. `serrate/ir/lookup.py` says what they mean.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <vector>
+#include <optional>
+
+#include "kernels.h"
 
 namespace serrate {
 
-// The sparse part of `serrate.rows.Rows`.
-struct Bags {
-    const int64_t* values;    // (ids,)
-    const float* weights;     // (ids,), or null
-    const int64_t* lengths;   // (bags,)
-    const int64_t* index;     // (rows, features)
-    size_t ids, bags, rows, features;
+// A dense feature's numbers.
+struct Column {
+    enum Type { int64, int32, float32, float64 } type = int64;
+    const char* data = nullptr;
+    size_t row_bytes = 0, width = 0;
 };
 
-struct Slot {
-    size_t feature, first_row;
+// `serrate.rows.Rows`, or as much of it as the lookups read.
+struct Ids {
+    const int64_t* values = nullptr;   // (ids,)
+    const float* weights = nullptr;    // (ids,), or null
+    const int64_t* lengths = nullptr;  // (bags,)
+    const int64_t* index = nullptr;    // (rows, features)
+    size_t ids = 0, bags = 0, rows = 0, features = 0;
+    std::vector<Column> dense;  // by feature
 };
 
-struct Pooling {
-    const float* matrix;  // (height, width)
-    size_t height, width;
-    std::vector<Slot> slots;
-    bool mean;
+struct Source {
+    size_t feature;
+    std::optional<size_t> column;  // of a dense feature
+    int64_t offset, modulus;
+};
 
-    // `pooled` is (rows, slots, width). Throws `std::out_of_range` rather than read outside an array.
-    void pool(const Bags& bags, float* pooled) const;
+enum class Mode { sum, mean, max, none };
+constexpr std::string_view MODE_NAMES[] = {"sum", "mean", "max", "none"};
+
+struct Lookup {
+    size_t first_row, rows;  // of its table, in the matrix
+    std::vector<Source> sources;
+    Mode mode;
+    bool weighted;
+    std::vector<float> position_weights;
+    std::optional<size_t> skipped_row, pad_to, pad_row;
+
+    bool reads_lists() const { return !sources[0].column; }
+    bool jagged() const { return reads_lists() && mode == Mode::none && !pad_to; }
+    size_t slots() const { return pad_to ? *pad_to : mode == Mode::none ? sources.size() : 1; }
+};
+
+// Its methods throw `std::out_of_range` rather than read outside an array.
+class Pooling {
+public:
+    // The matrix is (height, row_bytes), and is not copied.
+    Pooling(const uint8_t* matrix, size_t height, size_t row_bytes, Format format, size_t width, std::vector<Lookup> lookups);
+
+    // Of the result: a row for each of the batch's or, if the lookup is jagged, for each id.
+    std::pair<size_t, size_t> shape(const Ids& batch) const;
+    void pool(const Ids& batch, float* result) const;
+
+    const std::vector<Lookup> lookups;
+
+private:
+    class Pass;
+
+    const uint8_t* matrix_;
+    size_t row_bytes_, width_, slots_ = 0;
+    Format format_;
 };
 
 }  // namespace serrate

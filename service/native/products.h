@@ -11,8 +11,9 @@ INLINE Vector rectified(Vector sums, bool relu) { return relu ? (sums < 0 ? Vect
 
 // Some rows times the columns from `first` on, with all the sums in registers.
 template <size_t ROWS, size_t VECTORS>
-KERNEL void multiply_tile(const Matrix& matrix, size_t first, View x, View y) {
-    const size_t strip_stride = matrix.strip_stride, input_stride = matrix.input_stride, left = matrix.outputs - first;
+KERNEL void multiply_tile(const Matrix& matrix, size_t first, Lines x, float* y) {
+    const size_t strip_stride = matrix.strip_stride, input_stride = matrix.input_stride;
+    const size_t outputs = matrix.outputs, left = outputs - first;
     const float* weights = matrix.data + first / STRIP * strip_stride;
     Vector sums[ROWS][VECTORS];
     UNROLL for (size_t j = 0; j < VECTORS; j++) {
@@ -29,31 +30,31 @@ KERNEL void multiply_tile(const Matrix& matrix, size_t first, View x, View y) {
     const bool relu = matrix.relu;
     UNROLL for (size_t row = 0; row < ROWS; row++) {
         UNROLL for (size_t j = 0; j < VECTORS; j++) {
-            store(y[row] + first + j * LANES, rectified(sums[row][j], relu), j + 1 < VECTORS ? LANES : left - j * LANES);
+            store(y + row * outputs + first + j * LANES, rectified(sums[row][j], relu), j + 1 < VECTORS ? LANES : left - j * LANES);
         }
     }
 }
 
 // The columns from `first` on, in tiles of `VECTORS` while they last, and then in narrower ones.
 template <size_t VECTORS = TILE_VECTORS>
-KERNEL void multiply_from(const Matrix& matrix, size_t first, View x, View y, size_t rows) {
+KERNEL void multiply_from(const Matrix& matrix, size_t first, Lines x, float* y, size_t rows) {
     constexpr size_t ROWS = 2 * VECTORS <= TILE_VECTORS ? 8 : TILE_ROWS;
     for (; first + (VECTORS - 1) * LANES < matrix.outputs; first += VECTORS * LANES) {
         size_t row = 0;
-        for (; row + ROWS <= rows; row += ROWS) multiply_tile<ROWS, VECTORS>(matrix, first, x.from(row), y.from(row));
-        if (row + 4 <= rows) multiply_tile<4, VECTORS>(matrix, first, x.from(row), y.from(row)), row += 4;
-        if (row + 2 <= rows) multiply_tile<2, VECTORS>(matrix, first, x.from(row), y.from(row)), row += 2;
-        if (row < rows) multiply_tile<1, VECTORS>(matrix, first, x.from(row), y.from(row));
+        for (; row + ROWS <= rows; row += ROWS) multiply_tile<ROWS, VECTORS>(matrix, first, x + row, y + row * matrix.outputs);
+        if (row + 4 <= rows) multiply_tile<4, VECTORS>(matrix, first, x + row, y + row * matrix.outputs), row += 4;
+        if (row + 2 <= rows) multiply_tile<2, VECTORS>(matrix, first, x + row, y + row * matrix.outputs), row += 2;
+        if (row < rows) multiply_tile<1, VECTORS>(matrix, first, x + row, y + row * matrix.outputs);
     }
     if constexpr (VECTORS > 1) multiply_from<VECTORS - 1>(matrix, first, x, y, rows);
 }
 
-KERNEL void multiply(const Matrix& matrix, View x, View y, size_t rows) { multiply_from(matrix, 0, x, y, rows); }
+KERNEL void multiply(const Matrix& matrix, Lines x, float* y, size_t rows) { multiply_from(matrix, 0, x, y, rows); }
 
 // A row at a time, and only its inputs that are not zero. `masks` is (blocks, rows).
 template <size_t VECTORS = PANEL_VECTORS>
-KERNEL void multiply_nonzeros(const Matrix& matrix, size_t first, const uint64_t* masks, View x, View y, size_t rows) {
-    const size_t inputs = matrix.inputs, strip_stride = matrix.strip_stride;
+KERNEL void multiply_nonzeros(const Matrix& matrix, size_t first, const uint64_t* masks, Lines x, float* y, size_t rows) {
+    const size_t inputs = matrix.inputs, outputs = matrix.outputs, strip_stride = matrix.strip_stride;
     for (; first + (VECTORS - 1) * LANES < matrix.outputs; first += VECTORS * LANES) {
         const uint64_t* mask = masks;
         const size_t last = matrix.outputs - first - (VECTORS - 1) * LANES;
@@ -61,7 +62,7 @@ KERNEL void multiply_nonzeros(const Matrix& matrix, size_t first, const uint64_t
             const float* block = matrix.data + first * inputs + start * STRIP;
             const bool relu = matrix.relu && start + BLOCK >= inputs;
             for (size_t row = 0; row < rows; row++) {
-                const float *own = x[row] + start, *so_far = (start ? y[row] : matrix.bias) + first;
+                const float *own = x[row] + start, *so_far = (start ? y + row * outputs : matrix.bias) + first;
                 Vector sums[VECTORS];
                 UNROLL for (size_t j = 0; j < VECTORS; j++) sums[j] = load(so_far + j * LANES, j + 1 < VECTORS ? LANES : last);
                 for (uint64_t left = *mask++; left; left &= left - 1) {
@@ -71,7 +72,7 @@ KERNEL void multiply_nonzeros(const Matrix& matrix, size_t first, const uint64_t
                     UNROLL for (size_t j = 0; j < VECTORS; j++) sums[j] += own[i] * at(weights + offset(j, strip_stride));
                 }
                 UNROLL for (size_t j = 0; j < VECTORS; j++) {
-                    store(y[row] + first + j * LANES, rectified(sums[j], relu), j + 1 < VECTORS ? LANES : last);
+                    store(y + row * outputs + first + j * LANES, rectified(sums[j], relu), j + 1 < VECTORS ? LANES : last);
                 }
             }
         }
@@ -80,7 +81,7 @@ KERNEL void multiply_nonzeros(const Matrix& matrix, size_t first, const uint64_t
 }
 
 // After a ReLU about half of the inputs are zero, and so is all of an empty feature.
-KERNEL void apply_layer(const Matrix& matrix, View x, View y, size_t rows) {
+KERNEL void apply_layer(const Matrix& matrix, Lines x, float* y, size_t rows) {
     const size_t inputs = matrix.inputs, blocks = (inputs + BLOCK - 1) / BLOCK;
     if (inputs < BLOCK / 2 || matrix.outputs < 4 * LANES) return multiply(matrix, x, y, rows);
     thread_local std::vector<uint64_t> room;
@@ -106,22 +107,18 @@ KERNEL void apply_layer(const Matrix& matrix, View x, View y, size_t rows) {
     multiply_nonzeros(matrix, 0, masks, x, y, rows);
 }
 
-// A `LENGTH` other than 0 is `length`, and lets the compiler unroll the loop.
-template <size_t LENGTH>
-KERNEL void dot_products_of(const float* const* vectors, size_t length, const Pair* pairs, size_t count, float* y) {
-    if (LENGTH) length = LENGTH;
-    for (size_t first = 0; first < count; first += LANES) {
-        Vector sums[LANES] = {};
-        for (size_t i = 0; i < length; i += LANES) {
-            UNROLL for (size_t j = 0; j < LANES; j++) {
-                const Pair pair = pairs[first + j];
-                sums[j] += load(vectors[pair.left] + i, length - i) * load(vectors[pair.right] + i, length - i);
-            }
+KERNEL void dot_products(Lines a, Lines b, size_t lines, size_t length, float* y) {
+    const size_t last = (length - 1) / LANES * LANES, rest = length - last;
+    for (size_t first = 0; first < lines; first += LANES) {
+        const size_t count = std::min<size_t>(LANES, lines - first);
+        Vector sums[LANES];
+        UNROLL for (size_t n = 0; n < LANES; n++) {
+            sums[n] = Vector{};
+            if (n >= count) continue;
+            const float *left = a[first + n], *right = b[first + n];
+            sums[n] = load(left + last, rest) * load(right + last, rest);
+            for (size_t i = 0; i < last; i += LANES) sums[n] += at(left + i) * at(right + i);
         }
-        store(y + first, totals(sums), count - first);
+        store(y + first, totals(sums), count);
     }
-}
-
-KERNEL void dot_products(const float* const* vectors, size_t length, const Pair* pairs, size_t count, float* y) {
-    (length == 16 ? dot_products_of<16> : dot_products_of<0>)(vectors, length, pairs, count, y);
 }

@@ -1,27 +1,18 @@
 #include "steps.h"
 
 #include <algorithm>
+#include <map>
 #include <stdexcept>
 
 namespace serrate {
 namespace {
 
 // Rows go through all the steps a tile at a time, so that their vectors stay in the cache however large the batch.
-constexpr size_t MOST_TILE_ROWS = 120, MOST_TILE_FLOATS = 1 << 20;
+constexpr size_t MOST_TILE_ROWS = 120, TILE_FLOATS = 1 << 16;
+constexpr size_t SHORTEST_RUN = 4;  // fewer neighbours are copied one by one
 
 void require(bool holds, const char* otherwise) {
     if (!holds) throw std::invalid_argument(otherwise);
-}
-
-View view_of(const std::vector<View>& views, Span span) {
-    return {views[span.buffer][0] + span.start, views[span.buffer].stride};
-}
-
-// Tiles of about one size: each reads all the weights, so a small last one would cost nearly as much as the others.
-size_t tile_rows(size_t rows, size_t width) {
-    const size_t most = std::clamp<size_t>(MOST_TILE_FLOATS / (width + 1), 6, MOST_TILE_ROWS);
-    const size_t tiles = (rows + most - 1) / most;
-    return tiles <= 1 ? rows : ((rows + tiles - 1) / tiles + 5) / 6 * 6;
 }
 
 float* scratch(size_t count) {
@@ -31,105 +22,208 @@ float* scratch(size_t count) {
     return memory.get();
 }
 
+// What a gather takes from one buffer.
+struct Copies {
+    std::vector<Run> runs;
+    std::vector<std::pair<uint32_t, uint32_t>> singles;  // a source and a target
+};
+
 }  // namespace
 
+class Steps::Operand {
+public:
+    explicit Operand(const Places& starts) : starts_(starts) {
+        for (Place place : starts) columns_.push_back(place.column), one_buffer_ &= place.buffer == starts[0].buffer;
+    }
+
+    size_t size() const { return starts_.size(); }
+
+    // Its lines in a tile, row after row. They last until the thread's next call for the same one of three slots.
+    Lines lines(const Views& views, size_t rows, size_t slot = 0) const {
+        thread_local std::vector<const float*> rooms[3];
+        std::vector<const float*>& room = rooms[slot];
+        const size_t count = size();
+        if (room.size() < rows * count) room.resize(rows * count);
+        const float** __restrict next = room.data();
+        for (size_t row = 0; row < rows; row++, next += count) {
+            if (one_buffer_) {
+                const float* own = views[starts_[0].buffer][row];
+                for (size_t i = 0; i < count; i++) next[i] = own + columns_[i];
+            } else {
+                for (size_t i = 0; i < count; i++) next[i] = views[starts_[i].buffer][row] + starts_[i].column;
+            }
+        }
+        return room.data();
+    }
+
+private:
+    Places starts_;
+    std::vector<size_t> columns_;
+    bool one_buffer_ = true;
+};
+
 void Steps::input(size_t width) {
-    require(buffers_.size() == input_widths.size(), "the inputs come first");
+    require(width && buffers_.size() == input_widths.size(), "the inputs come first, and none is empty");
     input_widths.push_back(width);
     buffers_.push_back({width});
 }
 
 void Steps::constant(const float* values, size_t width) {
+    require(output_widths.empty(), "the steps are finished");
     buffers_.push_back({width, zeros(width)});
     std::copy_n(values, width, buffers_.back().constant.get());
 }
 
-void Steps::gather(std::vector<Span> spans) {
-    size_t width = 0;
-    for (Span span : spans) check(span), width += span.length;
-    add_step(width, [spans](const Views& views, View y, size_t rows) {
+void Steps::gather(const Places& places) {
+    Work work = copier(places);
+    std::vector<float> values;
+    for (Place place : places) {
+        if (!buffers_[place.buffer].constant) return add_step(places.size(), std::move(work));
+        values.push_back(buffers_[place.buffer].constant[place.column]);
+    }
+    constant(values.data(), values.size());
+}
+
+void Steps::linear(const Places& starts, Linear given) {
+    const auto layer = std::make_shared<const Linear>(std::move(given));
+    const Operand x = read(starts, layer->matrix.inputs);
+    weights_ += layer->matrix.inputs * layer->matrix.outputs;
+    add_step(x.size() * layer->matrix.outputs, [x, layer](const Views& views, float* y, size_t rows) {
+        kernels()->apply_layer(layer->matrix, x.lines(views, rows), y, rows * x.size());
+    });
+}
+
+void Steps::product(const Places& starts, const Places& matrices, std::vector<size_t> counts, size_t inputs, size_t outputs,
+                    size_t stride) {
+    const Operand a = read(starts, inputs), b = read(matrices, (inputs - 1) * stride + outputs);
+    size_t total = 0;
+    for (size_t count : counts) total += count;
+    require(counts.size() == b.size() && total == a.size(), "the lines and the matrices do not fit together");
+    for (Place place : matrices) require(place.buffer >= input_widths.size(), "an input has no strip to spare at its end");
+    add_step(a.size() * outputs, [=](const Views& views, float* y, size_t rows) {
+        Lines x = a.lines(views, rows), next = b.lines(views, rows, 1);
         for (size_t row = 0; row < rows; row++) {
-            float* next = y[row];
-            for (Span span : spans) next = std::copy_n(view_of(views, span)[row], span.length, next);
+            for (size_t count : counts) {
+                kernels()->multiply({*next++, inputs, outputs, stride, STRIP}, x, y, count);
+                x += count, y += count * outputs;
+            }
         }
     });
 }
 
-void Steps::linear(Span x, Linear layer) {
-    check(x);
-    require(x.length == layer.matrix.inputs, "a layer's weights do not fit its input");
-    auto held = std::make_shared<const Linear>(std::move(layer));
-    add_step(held->matrix.outputs, [x, held](const Views& views, View y, size_t rows) {
-        kernels()->apply_layer(held->matrix, view_of(views, x), y, rows);
+void Steps::dots(const Places& left, const Places& right, size_t length) {
+    const Operand a = read(left, length), b = read(right, length);
+    require(a.size() == b.size(), "two operands differ in their lines");
+    add_step(a.size(), [=](const Views& views, float* y, size_t rows) {
+        kernels()->dot_products(a.lines(views, rows), b.lines(views, rows, 1), rows * a.size(), length, y);
     });
 }
 
-void Steps::dots(std::vector<Span> vectors, std::vector<Pair> pairs) {
-    require(!pairs.empty(), "there are no pairs");
-    for (Pair pair : pairs) require(std::max(pair.left, pair.right) < vectors.size(), "a pair is out of range");
-    for (Span span : vectors) check(span), require(span.length == vectors[0].length, "two vectors differ in length");
-    const size_t width = pairs.size();
-    pairs.resize((width + STRIP - 1) / STRIP * STRIP);
-    add_step(width, [vectors, pairs, width](const Views& views, View y, size_t rows) {
-        std::vector<const float*> own(vectors.size());
-        for (size_t row = 0; row < rows; row++) {
-            for (size_t i = 0; i < own.size(); i++) own[i] = view_of(views, vectors[i])[row];
-            kernels()->dot_products(own.data(), vectors[0].length, pairs.data(), width, y[row]);
+void Steps::apply(Operation operation, const std::vector<Places>& given, unsigned singles, size_t length) {
+    require(given.size() == operands_of(operation) && singles < 1u << given.size(), "the number of operands is wrong");
+    std::vector<Operand> operands;
+    for (const Places& starts : given) {
+        require(starts.size() == given[0].size(), "two operands differ in their lines");
+        operands.push_back(read(starts, singles >> operands.size() & 1 ? 1 : length));
+    }
+    add_step(given[0].size() * length, [=](const Views& views, float* y, size_t rows) {
+        Lines lines[3] = {};
+        for (size_t i = 0; i < operands.size(); i++) lines[i] = operands[i].lines(views, rows, i);
+        kernels()->elementwise(operation, lines, singles, rows * operands[0].size(), length, y);
+    });
+}
+
+void Steps::softmax(const Places& starts, size_t length, bool safe) {
+    const Operand x = read(starts, length);
+    add_step(x.size() * length, [=](const Views& views, float* y, size_t rows) {
+        kernels()->softmax(x.lines(views, rows), rows * x.size(), length, safe, y);
+    });
+}
+
+// Each buffer gets the first gap in the scratch memory that fits, among those of the buffers that are still to be read.
+void Steps::finish(const std::vector<Places>& results) {
+    require(!results.empty(), "there are no results");
+    const size_t count = buffers_.size();
+    for (const Places& places : results) add_step(places.size(), copier(places));
+    for (const Places& places : results) output_widths.push_back(places.size());
+    std::map<size_t, size_t> held;  // from where it starts, to the buffer
+    const auto room = [&](size_t buffer) { return (buffers_[buffer].width + STRIP - 1) / STRIP * STRIP; };
+    for (size_t i = 0; i < count; i++) {
+        if (!buffers_[i].work) continue;
+        for (auto it = held.begin(); it != held.end();) it = buffers_[it->second].last_reader < i ? held.erase(it) : std::next(it);
+        size_t start = 0;
+        for (auto [taken, buffer] : held) {
+            if (start + room(i) <= taken) break;
+            start = taken + room(buffer);
         }
-    });
+        held[buffers_[i].start = start] = i;
+        scratch_width_ = std::max(scratch_width_, start + room(i));
+    }
 }
 
-void Steps::apply(Operation operation, Span a, Span b) {
-    check(a), check(b);
-    require(a.length == b.length, "two operands differ in length");
-    add_step(a.length, [operation, a, b](const Views& views, View y, size_t rows) {
-        kernels()->elementwise(operation, view_of(views, a), view_of(views, b), a.length, y, rows);
-    });
-}
-
-void Steps::output(Span result) {
-    check(result);
-    results.push_back(result);
-}
-
-void Steps::add_step(size_t width, Work work) {
-    // Whole strips, and a cache line more: rows a power of two apart would all want the same few places in the cache.
-    const size_t room = (width + STRIP - 1) / STRIP * STRIP + 16;
-    buffers_.push_back({width, {nullptr, std::free}, std::move(work), scratch_width_, room});
-    scratch_width_ += room;
-}
-
-void Steps::check(Span span) const {
-    require(span.buffer < buffers_.size() && span.length, "a span is empty, or of no buffer");
-    const size_t width = buffers_[span.buffer].width;
-    require(span.length <= width && span.start <= width - span.length, "a span is out of range");
-}
-
-void Steps::run(const Batch& batch) const {
-    const size_t rows = batch.rows, tile = tile_rows(rows, scratch_width_);
-
+void Steps::run(const std::vector<View>& inputs, const std::vector<float*>& outputs, size_t rows) const {
+    const size_t tile = tile_rows(rows), first_output = buffers_.size() - outputs.size();
     float* memory = scratch(tile * scratch_width_);
     Views views;
     views.reserve(buffers_.size());
     for (const Buffer& buffer : buffers_) {
-        views.push_back(buffer.work ? View{memory + tile * buffer.start, buffer.room} : View{buffer.constant.get(), 0});
+        views.push_back(buffer.work ? View{memory + tile * buffer.start, buffer.width} : View{buffer.constant.get(), 0});
     }
-
     for (size_t first = 0; first < rows; first += tile) {
-        const size_t count = std::min(tile, rows - first);
-        for (size_t i = 0; i < input_widths.size(); i++) {
-            views[i] = View{const_cast<float*>(batch.inputs[i]), input_widths[i]}.from(first);
+        for (size_t i = 0; i < inputs.size(); i++) views[i] = inputs[i].from(first);
+        for (size_t i = 0; i < outputs.size(); i++) views[first_output + i].data = outputs[i] + first * output_widths[i];
+        for (size_t i = inputs.size(); i < buffers_.size(); i++) {
+            if (buffers_[i].work) buffers_[i].work(views, views[i].data, std::min(tile, rows - first));
         }
-        for (size_t i = 0; i < buffers_.size(); i++) {
-            if (buffers_[i].work) buffers_[i].work(views, views[i], count);
+    }
+}
+
+// Each tile reads all the weights. So tiles are larger where those are many, and of about one size.
+size_t Steps::tile_rows(size_t rows) const {
+    const size_t fit = std::clamp<size_t>(std::max(TILE_FLOATS, weights_) / (scratch_width_ + 1), 1, MOST_TILE_ROWS);
+    const size_t unit = fit < 6 ? 1 : 6, most = fit / unit * unit, tiles = (rows + most - 1) / most;
+    return tiles <= 1 ? rows : ((rows + tiles - 1) / tiles + unit - 1) / unit * unit;
+}
+
+// For the step that is about to be added.
+Steps::Operand Steps::read(const Places& starts, size_t length) {
+    require(!starts.empty() && length, "an operand is empty");
+    for (Place place : starts) {
+        require(place.buffer < buffers_.size(), "a place is in no buffer");
+        Buffer& buffer = buffers_[place.buffer];
+        require(length <= buffer.width && place.column <= buffer.width - length, "a line is outside its buffer");
+        buffer.last_reader = buffers_.size();
+    }
+    return Operand(starts);
+}
+
+Steps::Work Steps::copier(const Places& places) {
+    read(places, 1);
+    std::map<uint32_t, Copies> by_buffer;
+    for (uint32_t start = 0, end = 0; start < places.size(); start = end) {
+        const auto [buffer, column] = places[start];
+        while (end < places.size() && places[end].buffer == buffer && places[end].column == column + end - start) end++;
+        if (end - start >= SHORTEST_RUN) {
+            by_buffer[buffer].runs.push_back({column, start, end - start});
+        } else {
+            for (uint32_t i = start; i < end; i++) by_buffer[buffer].singles.push_back({places[i].column, i});
         }
-        for (size_t i = 0; i < results.size(); i++) {
-            const size_t width = results[i].length;
-            for (size_t row = 0; row < count; row++) {
-                std::copy_n(view_of(views, results[i])[row], width, batch.outputs[i] + (first + row) * width);
+    }
+    return [by_buffer, width = places.size()](const Views& views, float* y, size_t rows) {
+        for (const auto& [buffer, copies] : by_buffer) {
+            for (size_t row = 0; row < rows; row++) {
+                const float* from = views[buffer][row];
+                float* to = y + row * width;
+                if (!copies.runs.empty()) kernels()->copy_runs(copies.runs.data(), copies.runs.size(), from, to);
+                for (auto [source, target] : copies.singles) to[target] = from[source];
             }
         }
-    }
+    };
+}
+
+void Steps::add_step(size_t width, Work work) {
+    require(width && output_widths.empty(), "a step is empty, or comes after the results");
+    buffers_.push_back({width, {nullptr, std::free}, std::move(work)});
 }
 
 }  // namespace serrate

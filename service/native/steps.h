@@ -8,18 +8,24 @@
 
 namespace serrate {
 
-// Neighbouring columns of one buffer. Each input, constant and step has a buffer, numbered in the order of adding.
-struct Span {
-    size_t buffer, start, length;
+// Each input, constant and step has a buffer, numbered in the order of adding. A place is one of a row's numbers there.
+struct Place {
+    uint32_t buffer, column;
+};
+using Places = std::vector<Place>;
+
+// A vector for each row. With a stride of 0 all rows have the same one, and with `owners` each has that of its request.
+struct View {
+    float* data = nullptr;
+    size_t stride = 0;
+    const int64_t* owners = nullptr;
+
+    float* operator[](size_t row) const { return data + (owners ? owners[row] : row) * stride; }
+    View from(size_t row) const { return owners ? View{data, stride, owners + row} : View{(*this)[row], stride}; }
 };
 
-struct Batch {
-    std::vector<const float*> inputs;  // (rows, width) each
-    std::vector<float*> outputs;       // likewise
-    size_t rows;
-};
-
-// Once it is written, any number of threads may run it. Whatever does not fit throws `std::invalid_argument`.
+// Once it is finished, any number of threads may run it. Whatever does not fit throws `std::invalid_argument`.
+// An operand is given as the first place of each of its lines, and a step's results for the lines lie end to end.
 class Steps {
 public:
     Steps() = default;
@@ -27,33 +33,39 @@ public:
 
     void input(size_t width);
     void constant(const float* values, size_t width);
-    void gather(std::vector<Span> spans);
-    void linear(Span x, Linear layer);
-    void dots(std::vector<Span> vectors, std::vector<Pair> pairs);
-    void apply(Operation operation, Span a, Span b);
-    void output(Span result);
+    void gather(const Places& places);
+    void linear(const Places& x, Linear layer);
+    // The lines of `a`, `counts[i]` at a time, each times matrix i: (inputs, outputs) with its rows `stride` apart.
+    void product(const Places& a, const Places& matrices, std::vector<size_t> counts, size_t inputs, size_t outputs, size_t stride);
+    void dots(const Places& a, const Places& b, size_t length);
+    void apply(Operation operation, const std::vector<Places>& operands, unsigned singles, size_t length);
+    void softmax(const Places& x, size_t length, bool safe);
+    void finish(const std::vector<Places>& results);
 
-    void run(const Batch& batch) const;
+    void run(const std::vector<View>& inputs, const std::vector<float*>& outputs, size_t rows) const;
 
-    std::vector<size_t> input_widths;
-    std::vector<Span> results;
+    std::vector<size_t> input_widths, output_widths;
 
 private:
     using Views = std::vector<View>;  // by buffer
-    using Work = std::function<void(const Views& views, View y, size_t rows)>;
+    using Work = std::function<void(const Views& views, float* y, size_t rows)>;
+    class Operand;
 
     struct Buffer {
         size_t width;
         Floats constant{nullptr, std::free};
-        Work work{};                 // of a step
-        size_t start = 0, room = 0;  // within a row's share of the scratch memory
+        Work work{};             // of a step
+        size_t last_reader = 0;  // the step after which its memory is free
+        size_t start = 0;        // within a row's share of the scratch memory
     };
 
+    Operand read(const Places& starts, size_t length);
+    Work copier(const Places& places);
     void add_step(size_t width, Work work);
-    void check(Span span) const;
+    size_t tile_rows(size_t rows) const;
 
     std::vector<Buffer> buffers_;
-    size_t scratch_width_ = 0;
+    size_t scratch_width_ = 0, weights_ = 0;
 };
 
 }  // namespace serrate

@@ -1,12 +1,9 @@
 """The compiled extension, built from `service/native`. An install may lack it, so use `serrate.extension`."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from serrate.rows import Array, Ints
-
-Span: TypeAlias = tuple[int, int, int]
-"""A buffer, a first column and a number of columns."""
+from serrate.rows import Array, Ints, Rows
 
 Range: TypeAlias = tuple[int, int]
 """Both ends are included."""
@@ -53,21 +50,34 @@ def use_lanes(lanes: int, /) -> bool:
     """Switch to the kernels of 8 lanes or of 16, and say whether the processor runs them. The widest is the default."""
 
 class Pooling:
-    def __init__(self, matrix: Array, slots: Sequence[tuple[int, int]], mean: bool, /) -> None:
-        """A slot is a feature and its table's first row. The matrix is not copied."""
-
-    def pool(self, values: Ints, weights: Array | None, lengths: Ints, index: Ints, /) -> Array:
-        """(rows, slots x width)."""
+    def __init__(
+        self,
+        matrix: Array,  # (rows, bytes), which is not copied
+        format: str,
+        width: int,
+        lookups: Sequence[tuple[Any, int, Sequence[float]]],  # a `Lookup`, its table's first row, its position weights
+        /,
+    ) -> None: ...
+    def pool(self, rows: Rows, into: Array | None = None) -> Array:
+        """What `serrate.ir.lookup.lookup` gives, as float32. `into` is contiguous and of that size, and is returned."""
 
 class Steps:
-    """Each call but the last two adds a buffer, which holds a vector for each row."""
+    """Each call but the last two adds a buffer, which holds a vector for each row. `steps.h` says what they do.
 
-    def input(self, width: int, /) -> None: ...
+    An operand is the addresses at which its lines begin, each as `buffer << 24 | column`.
+    """
+
+    def input(self, width: int, argument: int, owners: int | None, /) -> None:
+        """Which argument of `run` it is and, if that has an entry for each request, which gives the rows' requests."""
+
     def constant(self, values: Array, /) -> None: ...
-    def gather(self, spans: Sequence[Span], /) -> None: ...
-    def linear(self, x: Span, weight: Array, bias: Array, relu: bool, /) -> None: ...
-    def dots(self, vectors: Sequence[Span], pairs: Sequence[Sequence[int]], /) -> None: ...
-    def apply(self, operation: str, a: Span, b: Span, /) -> None: ...
-    def output(self, result: Span, /) -> None: ...
-    def run(self, inputs: Sequence[Array], /) -> list[Array]:
-        """From (rows, width) for each input to the same for each output."""
+    def gather(self, addresses: Ints, /) -> None: ...
+    def linear(self, x: Ints, weight: Array, bias: Array, relu: bool, /) -> None: ...
+    def product(self, a: Ints, b: Ints, counts: Sequence[int], inputs: int, outputs: int, stride: int, /) -> None: ...
+    def dots(self, a: Ints, b: Ints, length: int, /) -> None: ...
+    def apply(self, operation: str, operands: Sequence[Ints], singles: int, length: int, /) -> None: ...
+    def softmax(self, x: Ints, length: int, safe: bool, /) -> None: ...
+    def finish(self, results: Sequence[Ints], /) -> None:
+        """Each is the addresses of all of a result's numbers, in its shape for one row."""
+
+    def run(self, *arguments: Any) -> list[Array]: ...

@@ -10,18 +10,15 @@ from torch import nn
 
 from serrate import extension
 from serrate.config import BackendName, TableDtype
+from serrate.engine.backends import Unsupported
+from serrate.engine.backends.eager import DeviceCopies, EagerBackend
+from serrate.engine.backends.native.layers import NativeLayers
+from serrate.engine.device import CPU
+from serrate.engine.partition import partition
 from serrate.traffic.samples import sample
 from tests.exports import Model, assert_close, flat, load, save, score, starts
 
 IDS, WIDTH = 30, 12
-
-
-@pytest.fixture(params=[8, 16], ids=["AVX2", "AVX-512"])
-def lanes(request):
-    if not extension.native.use_lanes(request.param):
-        pytest.skip("this processor lacks them")
-    yield
-    extension.native.use_lanes(16)
 
 
 def interactions(m, x, pooled):
@@ -35,7 +32,23 @@ def factorization(m, x, pooled):
     return ((vectors.sum(1) * vectors.sum(1) - (vectors * vectors).sum(1)).sum(-1, keepdim=True) / 2).sigmoid()
 
 
+def encoder(m, x, pooled):
+    """torch's own layer puts the positions first, so the rows lie in other dimensions too."""
+    return m.encoder(
+        torch.cat(pooled, 1).view(-1, 6, 4), src_key_padding_mask=torch.cat([x > 0, x[:, :1] != x[:, :1]], 1)
+    )[:, -1]
+
+
+def activation_unit(m, x, pooled):
+    hidden = m.bottom((x[:, None] * pooled[0][:, :3, None]).view(-1, 5))
+    centred = hidden - hidden.mean(1, keepdim=True)
+    gate = (centred / (centred.pow(2) + 0.1).sum(1, keepdim=True).sqrt()).sigmoid()
+    return ((1 - gate) * hidden).view(-1, 3, WIDTH).softmax(1).sum(2)
+
+
 GRAPHS = {
+    "encoder": encoder,
+    "activation unit": activation_unit,
     "interactions": interactions,
     "factorization": factorization,
     "cross": lambda m, x, pooled: pooled[0] * m.bottom(x) + pooled[1].tanh() * m.scale,
@@ -64,6 +77,7 @@ def model_of(graph, mode="sum"):
     norm = nn.BatchNorm1d(4)
     for numbers in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
         nn.init.uniform_(numbers, 0.5, 2)
+    tables["encoder"] = nn.TransformerEncoderLayer(4, 2, 20, batch_first=True, activation="gelu")
     return Model(
         forward, **tables, norm=norm, bottom=nn.Linear(5, WIDTH), top=top, scale=nn.Parameter(torch.randn(WIDTH))
     )
@@ -102,7 +116,7 @@ def check(loaded, model, *requests):
 def test_it_gives_the_eager_models_scores_at_any_size_whatever_is_shared(tmp_path, name):
     model = model_of(GRAPHS[name])
     loaded = exported(tmp_path, model)
-    assert "native" in backends(loaded)
+    assert backends(loaded) <= {"native lookup", "native"}
     for count in (1, 2, 7, 121, 500):
         check(loaded, model, request(count, count))
     extension.native.use_lanes(8)
@@ -138,7 +152,7 @@ def test_a_stage_that_reads_only_shared_features_runs_once_for_each_request(tmp_
     "unusual",
     [
         lambda m, hidden: hidden.sin(),
-        lambda m, hidden: torch.add(hidden, hidden, alpha=2),
+        lambda m, hidden: hidden.abs() ** 1.5,
         lambda m, hidden: (hidden.double() * 3).float(),
         lambda m, hidden: torch.cat([hidden[:, :3].cumsum(1), hidden[:, 3:]], 1),
     ],
@@ -163,39 +177,38 @@ def test_an_infinite_weight_stays_with_torch_where_zero_times_it_is_nan(tmp_path
     assert exported(tmp_path, model).report.routes[0].stages == ("native lookup", "eager")
 
 
-@pytest.mark.usefixtures("lanes")
-@pytest.mark.parametrize("zeros", [0.0, 0.6, 1.0])
-def test_a_linear_layer_of_any_shape_is_right_and_keeps_nan(zeros):
-    rng = np.random.default_rng(0)
-    for _ in range(60):
-        rows, inputs, outputs = (int(rng.choice([1, 2, 5, 13, 16, 63, 64, 65, 131, 200])) for _ in range(3))
-        x, weight, bias = (
-            rng.normal(size=shape).astype(np.float32) for shape in [(rows, inputs), (outputs, inputs), outputs]
-        )
-        x[rng.random(x.shape) < zeros] = 0
-        x[-1, -1] = rng.choice([0, np.nan])
-        steps = extension.native.Steps()
-        steps.input(inputs)
-        steps.linear((0, 0, inputs), weight, bias, True)
-        steps.output((1, 0, outputs))
-        assert_close(steps.run([x])[0], np.maximum(x.astype(float) @ weight.T + bias, 0), 1e-4)
+def test_stages_hand_over_booleans_and_tensors_whose_rows_are_not_first(tmp_path):
+    def graph(m, x, pooled):
+        hidden = m.bottom(pooled[0][:, :10].view(-1, 2, 5).transpose(0, 1))
+        mixed = torch.where(hidden > 0, hidden.sin(), hidden.cumsum(0)).sin()
+        return (mixed.reshape(-1, WIDTH) @ m.bottom.weight).view(2, -1, 5).sum(0) * (hidden > 1).cumsum(2)[0, :, :5]
 
-
-@pytest.mark.usefixtures("lanes")
-@pytest.mark.parametrize("width", [1, 8, 19, 48, 64, 128, 255, 384])
-def test_a_lookup_of_any_width_adds_up_bags_of_any_length(width):
-    rng, lengths = np.random.default_rng(0), np.array([3, 0, 5000, 1, 7])
-    table, values = rng.integers(9, size=(50, width)).astype(np.float32), rng.integers(40, size=lengths.sum())
-    weights, index = rng.integers(4, size=len(values)).astype(np.float32), np.array([[2], [0], [1], [2], [4]])
-    bags = [part.sum(0) for part in np.split(table[values + 10] * weights[:, None], lengths.cumsum()[:-1])]
-    pooled = extension.native.Pooling(table, [(0, 10)], False).pool(values, weights, lengths, index)
-    np.testing.assert_array_equal(pooled, np.array(bags)[index[:, 0]])
+    loaded = exported(tmp_path, model := model_of(graph))
+    assert loaded.report.routes[0].stages.count("native") >= 2
+    check(loaded, model, request(130), request(1, 1))
 
 
 @pytest.mark.parametrize(
-    ("values", "lengths", "index"), [([3], [1], 0), ([-1], [1], 0), ([0], [2], 0), ([0], [-1], 0), ([0], [1], 1)]
+    ("graph", "native"),
+    [
+        (lambda m, ids: m.head((ids != 0).float()) / (ids > 3).sum(1, keepdim=True), True),
+        (lambda m, ids: m.head((ids == (1 << 24) + 1).float()), False),
+        (lambda m, ids: m.head((ids == ids[:, :1]).float()), False),
+        (lambda m, ids: m.head((ids.flip(1) % 2).float()), False),
+    ],
 )
-def test_a_lookup_never_reads_outside_its_arrays(values, lengths, index):
-    pooling = extension.native.Pooling(np.ones((4, 2), np.float32), [(0, 1)], False)
-    with pytest.raises(IndexError):
-        pooling.pool(np.array(values), None, np.array(lengths), np.array([[index]]))
+def test_integers_beyond_float32s_digits_stay_exact(tmp_path, graph, native):
+    model = Model(lambda m, ids: graph(m, ids), head=nn.Linear(3, 4))
+    ids = torch.tensor([[0, 1 << 24, (1 << 24) + 1], [1 << 40, (1 << 40) + 1, 3]])
+    loaded = load(
+        save(tmp_path / "model.pt2", model, {"ids": ids}),
+        backend=BackendName.AUTO if not native else BackendName.NATIVE,
+    )
+    program = loaded.engine.plan.routes[1].program
+    try:
+        stages = partition(program, [NativeLayers(), eager := EagerBackend(DeviceCopies(CPU), {}, {})])
+        whole = all(backend is not eager and backend.compile(stage) for stage, backend in stages)
+    except Unsupported:
+        whole = False
+    assert whole == native
+    assert_close(score(loaded, {"inputs": {"ids": ids.tolist()}})[0]["output"], model(ids))

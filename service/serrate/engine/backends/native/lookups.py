@@ -1,16 +1,16 @@
-"""Lookups in a float32 matrix, straight from a batch's rows."""
+"""Lookups in a matrix of any format, straight from a batch's rows."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
+import torch
 from torch import fx
 
 from serrate import extension
 from serrate.engine.backends import Kernel
-from serrate.engine.backends.bags import reader
 from serrate.engine.stage import Stage
-from serrate.ir.lookup import LookupGroup, group_of, lookup
-from serrate.ir.program import Program
-from serrate.rows import Array, Rows
+from serrate.ir.lookup import Lookup, LookupGroup, group_of, lookup
+from serrate.rows import Array
 from serrate.tables.matrices import Matrix
 from serrate.tables.table import TableKind
 
@@ -24,26 +24,30 @@ class NativeLookups:
     def refusal(self, node: fx.Node) -> str | None:
         if node.target is not lookup:
             return "it takes only lookups"
-        first, *_ = lookups = group_of(node).lookups
-        if (first.table.dtype, first.table.format) != ("float32", "exact"):
-            return "its tables are not float32"
-        if first.pooling == "none":
-            return "it does not pad with zeros" if first.pad_to and first.pad_row is None else None
-        plain = not any(e.position_weights or e.sources[0].offset or e.sources[0].modulus for e in lookups)
-        if not plain or not first.reads_lists or first.pooling == "max" or first.skipped_row is not None:
-            return "it pools only a list's own ids, by sum or mean"
-        return None
+        dtype = group_of(node).lookups[0].table.dtype
+        return None if dtype in ("float32", "float16", "bfloat16") else f"its tables are {dtype}"
 
     def compile(self, stage: Stage) -> Kernel:
-        calls = [self._call(group_of(node), stage.program) for node in stage.nodes]
-        return Kernel(lambda rows: [call(rows) for call in calls], lambda rows: [rows], numpy=True, on_host=True)
+        groups = list(map(group_of, stage.nodes))
+        calls = [self.pooling(group, stage.program.weights) for group in groups]
+        dtypes = [getattr(torch, group.lookups[0].table.dtype) for group in groups]
+        if set(dtypes) == {torch.float32}:
+            return Kernel(lambda rows: [call(rows) for call in calls], lambda rows: [rows], numpy=True, on_host=True)
 
-    def _call(self, group: LookupGroup, program: Program) -> Callable[[Rows], Array]:
-        first, width = group.lookups[0], group.width
-        matrix, weighted = self._matrices[first.table.kind].data.numpy(), first.weighted
-        if first.pooling == "none":
-            read = reader(group, program, self._first_rows)
-            return lambda rows: matrix.take(read(rows).ids, 0).reshape(-1, width)
-        slots = [(each.sources[0].feature, self._first_rows[each.table.name]) for each in group.lookups]
-        pool = extension.native.Pooling(matrix, slots, first.pooling == "mean").pool
-        return lambda rows: pool(rows.values, rows.weights if weighted else None, rows.lengths, rows.index)
+        def narrowed(rows: Any) -> list[torch.Tensor]:
+            return [torch.from_numpy(call(rows)).to(dtype) for call, dtype in zip(calls, dtypes, strict=True)]
+
+        return Kernel(narrowed, lambda rows: [rows], on_host=True)
+
+    def pooling(self, group: LookupGroup, weights: Mapping[str, torch.Tensor]) -> Callable[..., Array]:
+        """From Rows, and perhaps a buffer to write them into, to the group's vectors as float32."""
+
+        def position_weights(each: Lookup) -> list[float]:
+            return weights[each.position_weights].float().tolist() if each.position_weights else []
+
+        kind = group.lookups[0].table.kind
+        held = {"exact": kind.dtype, "fp16": "float16"}.get(kind.format, kind.format)
+        lookups = [(each, self._first_rows[each.table.name], position_weights(each)) for each in group.lookups]
+        return extension.native.Pooling(
+            self._matrices[kind].data.view(torch.uint8).numpy(), held, kind.width, lookups
+        ).pool

@@ -1,96 +1,166 @@
-"""Writes the native engine's steps, and keeps track of where each number of a row lies."""
+"""Arithmetic on one row's numbers, written down as steps. Only the lines of a step that a result needs are kept."""
 
-from typing import TypeAlias
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from serrate import extension
-from serrate.engine.backends import Unsupported
-from serrate.rows import Array, Ints
+from serrate.engine.backends.native.buffers import Buffers, is_contiguous
+from serrate.rows import Ints
 
 Places: TypeAlias = Ints
-"""Where some of a row's numbers lie. Each is a buffer and a column, as `buffer << 24 | column`."""
-Span: TypeAlias = tuple[int, int, int]
+"""Stands for a tensor in a batch of one row. Each number that is given or computed has a place of its own."""
+Operand: TypeAlias = Places | Tensor | float
 
-MOST_WEIGHT_BYTES = 64 << 20  # each process lays out its own copy
-_COLUMN_BITS = 24
-_FIRST_PROMISE = 1 << 20  # buffers from here on hold dot products that have no step yet
+_THIN = 4  # a product with fewer rows or columns would leave most of a vector idle
+
+
+class _Step(NamedTuple):
+    result: Places  # (lines, width)
+    reads: Callable[[Ints], Sequence[Places]]
+    """The operands of some of its lines."""
+    write: Callable[..., Ints]
+    """From those lines and their operands' addresses, to the addresses of their results."""
 
 
 class StepWriter:
-    """Moving numbers about takes no step: a copy is made only where a step needs its operand in one piece."""
+    """Moving numbers about takes no step: it only rearranges their places."""
 
     def __init__(self) -> None:
-        self.steps = extension.native.Steps()
-        self._buffers = 0
-        self._promises: list[tuple[Places, Places]] = []
-        self._gathered: dict[bytes, Span] = {}
-        self._weight_bytes = 0
+        self._buffers, self._steps, self._count = Buffers(), list[_Step](), 0
+        self._inputs: list[tuple[Places, int, int | None]] = []
 
-    def input(self, width: int) -> Places:
-        self.steps.input(width)
-        return self._add(width)
+    def input(self, shape: Sequence[int], argument: int, owners: int | None = None) -> Places:
+        """With `owners`, the position of another argument, it has an entry for each request."""
+        self._inputs.append((places := self._fresh(math.prod(shape)), argument, owners))
+        return places.reshape(shape)
 
-    def constant(self, values: Array) -> Places:
-        self.steps.constant(self._counted(values))
-        return self._add(values.size).reshape(values.shape)
+    def places(self, operand: Operand) -> Places:
+        if isinstance(operand, np.ndarray):
+            return operand
+        numbers = torch.as_tensor(operand, dtype=torch.float32).numpy()
+        flat, constant = numbers.ravel(), self._buffers.constant
+        return self._add(flat.size, 1, lambda _: [], lambda kept: constant(flat[kept])).reshape(numbers.shape)
 
-    def linear(self, x: Places, weight: Array, bias: Array, relu: bool) -> Places:
-        if not np.isfinite(self._counted(weight)).all():
-            raise Unsupported("a layer's weights are not all finite")
-        self.steps.linear(self._span(x), weight, bias, relu)
-        return self._add(len(weight))
+    def apply(self, operation: str, *operands: Operand) -> Places:
+        """One of the operations in `kernels.h`, number by number."""
+        full = np.broadcast_arrays(*map(self.places, operands))
+        write = partial(self._buffers.apply, operation)
+        return self._by_line([x.ravel() for x in full], 1, write).reshape(full[0].shape)
 
-    def apply(self, operation: str, a: Places, b: Places) -> Places:
-        self.steps.apply(operation, self._span(a), self._span(b))
-        return self._add(a.size).reshape(a.shape)
+    def softmax(self, x: Places, safe: bool = False) -> Places:
+        """Along the last dimension. A line that is all minus infinity gives NaN or, if `safe`, zeros."""
+        write = partial(self._buffers.softmax, safe=safe)
+        return self._by_line([x.reshape(-1, x.shape[-1])], x.shape[-1], write).reshape(x.shape)
 
-    def dots(self, left: Places, right: Places) -> Places:
-        """(m, n) from (m, length) and (n, length). Only those that are used are ever computed."""
-        self._promises.append((left, right))
-        return _places(_FIRST_PROMISE + len(self._promises) - 1, len(left) * len(right)).reshape(len(left), -1)
+    def linear(self, x: Places, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Places:
+        outputs, inputs = weight.shape
+        if outputs < _THIN and inputs >= 16:
+            y = self._multiply(x.reshape(-1, inputs), self.places(weight).T)
+            y = y if bias is None else self.apply("add", y, bias)
+            y = self.apply("max", y, 0) if relu else y
+        else:
+            added = np.broadcast_to(np.float32(0) if bias is None else bias.numpy(), outputs)
+            write = partial(self._buffers.linear, weight=weight.numpy(), bias=added, relu=relu)
+            y = self._by_line([x.reshape(-1, inputs)], outputs, write)
+        return y.reshape(*x.shape[:-1], outputs)
 
-    def output(self, result: Places) -> None:
-        self.steps.output(self._span(result))
+    def matmul(self, a: Places | Tensor, b: Places | Tensor) -> Places:
+        """As torch's, except that a vector leaves a dimension of 1."""
+        a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+        if isinstance(b, Tensor) and b.ndim == 2:
+            return self.linear(self.places(a), b.T)
+        if isinstance(a, Tensor) and a.ndim == 2:
+            return self.linear(self.places(b).swapaxes(-1, -2), a).swapaxes(-1, -2)
+        return self._multiply(self.places(a), self.places(b))
 
-    def _span(self, places: Places) -> Span:
-        key = places.tobytes()
-        if key not in self._gathered:
-            flat = self._kept(places.ravel())
-            starts = np.flatnonzero(np.diff(flat, prepend=-2) != 1)
-            buffers, columns = np.divmod(flat[starts], 1 << _COLUMN_BITS)
-            lengths = np.diff(starts, append=len(flat))
-            spans = list(zip(buffers.tolist(), columns.tolist(), lengths.tolist(), strict=True))
-            if len(spans) != 1:
-                self.steps.gather(spans)
-                self._add(len(flat))
-            self._gathered[key] = spans[0] if len(spans) == 1 else (self._buffers - 1, 0, len(flat))
-        return self._gathered[key]
+    def sum(self, x: Places, dims: Sequence[int], times: Operand | None = None) -> Places:
+        """Of `x` or of its products with `times`. It keeps the dimensions."""
+        dims = sorted(dim % x.ndim for dim in dims)
+        shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+        length, kept = x.size // math.prod(shape), [size for size in shape if size > 1] or [1]
 
-    def _kept(self, places: Places) -> Places:
-        """`places`, with a step for the dot products that were promised among them."""
-        buffers, columns = np.divmod(places, 1 << _COLUMN_BITS)
-        places = places.copy()
-        for buffer in np.unique(buffers[buffers >= _FIRST_PROMISE]):
-            left, right = self._promises[buffer - _FIRST_PROMISE]
-            vectors = [self._span(vector) for vector in (*left, *right)]
-            i, j = np.divmod(columns[buffers == buffer], len(right))
-            self.steps.dots(vectors, np.column_stack([i, j + len(left)]).tolist())
-            places[buffers == buffer] = self._add(len(i))
-        return places
+        def lines(places: Places) -> Places:
+            return np.moveaxis(places, dims, range(-len(dims), 0)).reshape(*kept, length)
 
-    def _add(self, width: int) -> Places:
-        self._buffers += 1
-        return _places(self._buffers - 1, width)
+        if isinstance(times, np.ndarray):
+            return self._dots(lines(x)[..., None, :], lines(times)[..., None]).reshape(shape)
+        factors = self.places(torch.full((length, 1), 1.0 if times is None else float(times)))
+        return self._multiply(lines(x), factors).reshape(shape)
 
-    def _counted(self, weights: Array) -> Array:
-        self._weight_bytes += weights.nbytes
-        if self._weight_bytes > MOST_WEIGHT_BYTES:
-            raise Unsupported(f"its layers weigh more than {MOST_WEIGHT_BYTES >> 20} MiB")
-        return weights
+    def finish(self, results: Sequence[Places]) -> Callable[..., Sequence[Any]]:
+        """From the arguments to the results, as float32 arrays with the rows first."""
+        needed, addresses = np.zeros(self._count, bool), np.full(self._count, -1)
+        for result in results:
+            needed[result] = True
+        live = []
+        for step in reversed(self._steps):
+            if len(kept := np.flatnonzero(needed[step.result].any(1))):
+                live.append((step, kept, operands := step.reads(kept)))
+                for operand in operands:
+                    needed[operand] = True
+        inputs = [each for each in self._inputs if needed[each[0]].any()] or self._inputs[:1]  # to count the rows
+        for places, argument, owners in inputs:
+            addresses[places] = self._buffers.input(len(places), argument, owners)
+        for step, kept, operands in reversed(live):
+            addresses[step.result[kept].ravel()] = step.write(kept, *[addresses[x] for x in operands])
+        self._buffers.steps.finish([addresses[result] for result in results])
+        return self._buffers.steps.run
+
+    def _multiply(self, a: Places, b: Places) -> Places:
+        """(..., m, k) by (..., k, n), whichever way suits how they lie."""
+        (m, k), n, a_t, b_t = a.shape[-2:], b.shape[-1], a.swapaxes(-1, -2), b.swapaxes(-1, -2)
+        symmetric = np.array_equal(a, b_t)  # so that half of it is likely to go unused
+        if k >= 8 and (min(m, n) < _THIN or symmetric) and is_contiguous(a) and is_contiguous(b_t):
+            return self._dots(a, b)
+        return self._product(b_t, a_t).swapaxes(-1, -2) if n < min(m, _THIN) else self._product(a, b)
+
+    def _dots(self, a: Places, b: Places) -> Places:
+        b = b.swapaxes(-1, -2)
+        left, right = np.broadcast_arrays(_numbered(a.shape[:-1])[..., None], _numbered(b.shape[:-1])[..., None, :])
+        sides = [(x.reshape(-1, x.shape[-1]), which.ravel()) for x, which in ((a, left), (b, right))]
+
+        def write(kept: Ints, own_a: Ints, own_b: Ints) -> Ints:
+            i, j = (np.unique(which[kept], return_inverse=True)[1] for _, which in sides)
+            return self._buffers.dots(own_a, own_b, i, j)
+
+        result = self._add(left.size, 1, lambda kept: [x[np.unique(which[kept])] for x, which in sides], write)
+        return result.reshape(left.shape)
+
+    def _product(self, a: Places, b: Places) -> Places:
+        shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2])
+        lines, matrices = (
+            np.broadcast_to(a, (*shape, a.shape[-1])).reshape(-1, a.shape[-1]),
+            b.reshape(-1, *b.shape[-2:]),
+        )
+        which = np.broadcast_to(_numbered(b.shape[:-2])[..., None], shape).ravel()
+
+        def firsts(kept: Ints) -> Ints:
+            return np.flatnonzero(np.diff(which[kept], prepend=-1))
+
+        def reads(kept: Ints) -> list[Places]:
+            return [lines[kept], matrices[which[kept[firsts(kept)]]]]
+
+        def write(kept: Ints, own_a: Ints, own_b: Ints) -> Ints:
+            return self._buffers.product(own_a, own_b, np.diff(firsts(kept), append=len(kept)))
+
+        return self._add(len(lines), b.shape[-1], reads, write).reshape(*shape, -1)
+
+    def _by_line(self, operands: list[Places], width: int, write: Callable[..., Ints]) -> Places:
+        return self._add(len(operands[0]), width, lambda kept: [x[kept] for x in operands], lambda _, *own: write(*own))
+
+    def _add(self, lines: int, width: int, reads: Callable[[Ints], list[Places]], write: Callable[..., Ints]) -> Places:
+        self._steps.append(_Step(result := self._fresh(lines * width).reshape(lines, width), reads, write))
+        return result
+
+    def _fresh(self, count: int) -> Places:
+        self._count += count
+        return np.arange(self._count - count, self._count)
 
 
-def _places(buffer: int, width: int) -> Places:
-    if not 0 < width < 1 << _COLUMN_BITS:
-        raise Unsupported(f"it makes a tensor with {width} numbers in a row")
-    return np.arange(width) + (buffer << _COLUMN_BITS)
+def _numbered(shape: Sequence[int]) -> Ints:
+    return np.arange(math.prod(shape)).reshape(shape)
