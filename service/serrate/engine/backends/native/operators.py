@@ -113,9 +113,8 @@ def linear(writer: StepWriter, x: Places, weight: Any, bias: Any, relu: bool = F
 def _attention(writer: StepWriter, query: Any, key: Any, value: Any, mask: Any, *rest: Any) -> Places:
     """The mask is added: `layers.py` has turned a boolean one into zeros and minus infinities."""
     _, causal, scale, _ = rest
-    scores = writer.matmul(
-        _scaled(writer, query, query.shape[-1] ** -0.5 if scale is None else scale), key.swapaxes(-1, -2)
-    )  # type: ignore[arg-type]
+    query = writer.apply("mul", query, query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = writer.matmul(query, key.swapaxes(-1, -2))
     if causal:
         scores = writer.apply("where", torch.ones(scores.shape[-2:]).tril(), scores, -math.inf)
     return writer.matmul(writer.softmax(scores if mask is None else writer.apply("add", scores, mask), True), value)
