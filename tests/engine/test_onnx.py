@@ -37,6 +37,8 @@ def moves(m, x, n):
     yield from (x[:, -1], *x.unbind(1), *x.split(3, 2), *x.split([1, 2], 1), *x.chunk(2, 1), torch.stack([x, -x], -1))
     yield from (F.pad(x, (1, 2, 0, 1), value=3), x.tril(), x.triu(1), m.table(x.gt(0).long()), x.gather(2, n % 4))
     yield from (x.index_select(1, m.places), x[:, :, m.places], x[:, m.places, m.places - 1], torch.cat([x, n], 1))
+    yield x.flatten(1).index_select(1, torch.tensor([8, 9, 10, 11, 2, 3]))
+    yield x.index_select(2, torch.tensor([3, 0, 2] * 11))
 
 
 def reductions(m, x, n):
@@ -44,6 +46,13 @@ def reductions(m, x, n):
     yield from ((n > 0).any(1), (n > -4).all(2), *x.min(2, keepdim=True), x.var(1), x.std(2, unbiased=False))
     yield from (x.norm(dim=1), x.norm(1, 2), n.cumsum(1), x.softmax(1), x[..., :1].softmax(1), x.log_softmax(-1))
     yield from (m.layer(x), F.layer_norm(x, (3, 4)), F.rms_norm(x, (4,)), m.batch(x), m.batch(x[..., 0]))
+    yield from ((x[..., :1] * x).sum(1), (x * x[..., 1:2]).sum(-2, keepdim=True), (x[:, :1] * x).sum(1))
+    centred, square = x - x.mean(2).unsqueeze(2), x[..., :3]
+    yield centred / (centred.pow(2) + 0.1).sum(2).unsqueeze(2).sqrt()
+    yield centred / (centred.pow(2).sum(-1, keepdim=True) + 0.1).sqrt()
+    yield centred / (centred.pow(2).mean(-1, keepdim=True) + 0.1).sqrt()
+    across = square - square.mean(2).unsqueeze(1)  # it only looks like a layer norm
+    yield across / (across.pow(2).mean(-1, keepdim=True) + 0.1).sqrt()
 
 
 def products(m, x, n):

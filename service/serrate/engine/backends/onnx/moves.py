@@ -1,15 +1,19 @@
 """Rules for the operators that only move numbers about, or fill a shape."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from torch.fx import Node
 
 from serrate.engine.backends.onnx.graph import Graph, dtype_of, shape_of
 from serrate.engine.backends.onnx.rules import name_of, require, rule
-from serrate.ir.nodes import argument
+from serrate.ir.nodes import WEIGHT, argument
+from serrate.rows import Array
 
 _END = 2**63 - 1
+_NARROW, _MANY = 4, 32
 
 
 @rule("getitem()")
@@ -130,12 +134,34 @@ def _triangle(graph: Graph, node: Node, x: Node, diagonal: Any) -> str:
 
 @rule("embedding")
 def _embedding(graph: Graph, node: Node, table: Node, ids: Node, *_: Any) -> str:
-    return graph.call("Gather", graph.of(table), graph.of(ids))
+    """Gather makes a call for each id, which for a narrow table, such as of attention biases, is most of its time."""
+    if not 0 < (width := shape_of(table)[1]) <= _NARROW:
+        return graph.call("Gather", graph.of(table), graph.of(ids))
+    places = graph.call("Expand", graph.reshape(graph.of(ids), [1, -1]), graph.constant([width, 1]))
+    columns = graph.call("GatherElements", graph.call("Transpose", graph.of(table)), places, axis=1)
+    shape = [width, *shape_of(ids)]
+    return graph.transpose(graph.reshape(columns, shape), shape, [*range(1, len(shape)), 0])
 
 
 @rule("index_select.default")
 def _index_select(graph: Graph, node: Node, x: Node, dim: int, index: Node) -> str:
-    return graph.call("Gather", graph.of(x), graph.reshape(graph.of(index), [-1]), axis=dim)
+    shape = shape_of(x)
+    if WEIGHT not in index.meta or shape[dim] < 0:
+        return graph.call("Gather", graph.of(x), graph.reshape(graph.of(index), [-1]), axis=dim)
+    return graph.reshape(_pick(graph, graph.of(x), shape, dim % len(shape), graph.weight(index)), shape_of(node))
+
+
+def _pick(graph: Graph, x: str, shape: list[int], dim: int, places: Array) -> str:
+    """The numbers at constant places, in some shape. Gather makes a call for each, so runs are taken whole."""
+    places = places.ravel().astype("int64")
+    breaks = np.flatnonzero(np.diff(places, prepend=-2) != 1)
+    run = math.gcd(shape[dim], len(places), *breaks.tolist(), *places[breaks].tolist())
+    if run * math.prod(shape[dim + 1 :]) == 1 and len(places) >= _MANY:
+        flat = graph.reshape(x, [-1, shape[dim]])
+        rows = graph.call("Concat", graph.call("Shape", flat, end=1), graph.constant([1]), axis=0)
+        return graph.call("GatherElements", flat, graph.call("Expand", graph.constant(places), rows), axis=1)
+    runs = graph.reshape(x, [*shape[:dim], shape[dim] // run, run, *shape[dim + 1 :]])
+    return graph.call("Gather", runs, graph.constant(places[::run] // run), axis=dim)
 
 
 @rule("gather.default")
@@ -152,8 +178,8 @@ def _index(graph: Graph, node: Node, x: Node, indices: Sequence[Node | None]) ->
     if first == last:
         return graph.call("Gather", graph.of(x), graph.of(given[first]), axis=first)
     require(-1 not in shape[first : last + 1])
-    places, count = 0, 1
+    places, count = np.zeros((), "int64"), 1
     for dim, index in given.items():
         places, count = places * shape[dim] + graph.weight(index).astype("int64") % shape[dim], count * shape[dim]
-    flat = graph.reshape(graph.of(x), [*shape[:first], count, *shape[last + 1 :]])
-    return graph.call("Gather", flat, graph.constant(places), axis=first)
+    flat = [*shape[:first], count, *shape[last + 1 :]]
+    return graph.reshape(_pick(graph, graph.of(x), flat, first, places), shape_of(node))

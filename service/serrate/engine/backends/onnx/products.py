@@ -21,8 +21,11 @@ _TINY = 1e-30
 def _linear(graph: Graph, node: Node, x: Node, weight: Node, bias: Node | None) -> str:
     require(dtype_of(node) == "float32" and len(shape_of(weight)) == 2 and shape_of(x)[-1] > 0)
     require(bias is None or len(shape_of(bias)) <= 1)
+    reduced = not graph.dry and is_worth_reducing(node, graph.precision)
+    if bias is None and WEIGHT in weight.meta and not reduced:
+        return graph.call("MatMul", graph.of(x), graph.constant(graph.weight(weight).T, "float32"))
     flat = graph.of(x) if len(shape_of(x)) == 2 else graph.reshape(graph.of(x), [-1, shape_of(x)[-1]])
-    if not graph.dry and is_worth_reducing(node, graph.precision):
+    if reduced:
         result = _in_bytes(graph, flat, graph.weight(weight))
         result = graph.call("Add", result, graph.of(bias)) if bias else result
     else:
