@@ -13,6 +13,9 @@ Runtime = Callable[[Tensors], np.ndarray]
 def onnx_runtime(path: Path, threads: int = 1) -> Runtime:
     import onnxruntime
 
+    with path.with_suffix(".onnx.data").open("rb") as weights:  # it maps them, so short runs would time the disk
+        while weights.read(1 << 20):
+            pass
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = threads, 1, 3
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
