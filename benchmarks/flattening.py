@@ -42,7 +42,7 @@ def columns(shape: Shape, document: Document) -> dict[str, np.ndarray]:
     lists = document.get("inputs") or {
         name: [row[name] for row in document["instances"]] for name in document["instances"][0]
     }
-    lists = lists | {name: [value] * rows for name, value in shared.items()}
+    lists = lists | {name: np.repeat([value], rows, axis=0) for name, value in shared.items()}
     names = (*shape.keys, *shape.numbers, *shape.histories)
     return {name: np.array(lists[name], np.float32 if name in shape.numbers else np.int64) for name in names}
 
