@@ -54,7 +54,8 @@ def batch_norm(channels):
 
 def test_features_of_one_number_are_one_input_for_each_run(tmp_path):
     def forward(m, a, b, c, d, e, f):
-        numbers = torch.cat([c[:, None], a[:, None], b[:, None].float(), d[:, None].float(), a[:, None].exp()], 1)
+        counts = torch.stack([b.float(), d.float()], 1)
+        numbers = torch.cat([c[:, None], a[:, None], counts, a[:, None].exp()], 1)
         vectors = torch.cat([m.first(e.view(-1, 1, 1)), m.second(f.view(-1, 1, 1))], 1)
         return m.head(numbers) + vectors.sum(1)
 
@@ -103,6 +104,17 @@ def test_what_is_alike_in_every_row_is_computed_once(tmp_path):
     assert "guard" not in served.operators
 
 
+def test_like_terms_are_collected(tmp_path):
+    def dice(m, x):
+        centred = x - x.mean(1, keepdim=True)
+        gate = (centred / (centred**2 + 0.1).sum(1, keepdim=True).sqrt()).sigmoid()
+        return gate * x + (1 - gate) * m.alpha * x
+
+    served = Served(tmp_path, Model(dice, alpha=nn.Parameter(torch.randn(4))), example := {"x": torch.randn(ROWS, 4)})
+    served.flops(example)
+    assert served.operators[2:] == ["pow", "sum", "add", "sqrt", "div", "sigmoid", "mul", "add", "mul"]
+
+
 def attention_unit(m, history, item):
     history, item = m.table(history), m.table(item)[:, None].expand(-1, LENGTH, -1)
     joined = torch.cat([item, history, item - history, item * history], -1)
@@ -138,6 +150,25 @@ def test_only_the_positions_that_are_read_are_computed(tmp_path, taken):
     alone = served.flops(ranking(), ranking())
     assert alone < 2 * ROWS * 4 * FEED_FORWARD
     assert served.flops(ranking(), ranking(), shared=["history"]) < 0.8 * alone
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, last: x[torch.arange(x.shape[0]), last - 3],
+        lambda x, last: x.gather(1, last.view(-1, 1, 1).expand(-1, 1, WIDTH)),
+    ],
+    ids=["index", "gather"],
+)
+def test_only_each_rows_own_position_is_computed(tmp_path, read):
+    def forward(m, history, item):
+        return read(m.encoder(m.table(history), m.future), item % LENGTH)
+
+    future = nn.Parameter(torch.randn(LENGTH, LENGTH) + nn.Transformer.generate_square_subsequent_mask(LENGTH))
+    served = Served(
+        tmp_path, Model(forward, table=nn.Embedding(20, WIDTH), encoder=encoder(), future=future), ranking()
+    )
+    assert served.flops(ranking(), ranking()) < 2 * ROWS * 3 * FEED_FORWARD
 
 
 def test_positions_that_meet_are_all_computed(tmp_path):

@@ -36,7 +36,7 @@ class _Part(NamedTuple):
 
 def join_columns(program: Program) -> Program:
     draft, changed = Draft(program), False
-    for node in calls(draft.graph):
+    for node in reversed(calls(draft.graph)):  # so that operands are still as they were analysed
         if not _joins_whole_rows(node):
             continue
         parts, tensors = {each: _part(each, program) for each in node.all_input_nodes}, argument(node, "tensors")

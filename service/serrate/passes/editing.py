@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, fx
 
 from serrate.ir.dims import pointwise
 from serrate.ir.nodes import VALUE, argument, aten, call_before, packet
 from serrate.ir.traits import Kind, Trait, kind_of, trait_of
 from serrate.passes.analysis.facts import constant_of, facts
+
+_ARITHMETIC = (aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor, aten.rsub.Scalar)
 
 
 def sizes_of(node: fx.Node) -> list[int]:
@@ -66,6 +69,27 @@ def linear_weights(node: fx.Node) -> tuple[Tensor, Tensor] | None:
         return None
     bias = weight.new_zeros(len(weight)) if bias is None else constant_of(bias)
     return None if bias is None else (weight, bias)
+
+
+def scale_and_shift(node: fx.Node, source: fx.Node) -> tuple[Tensor, Tensor] | None:
+    """The constants that the node multiplies `source` by and then adds, if that is all that it does."""
+    if any(each is not source and constant_of(each) is None for each in node.all_input_nodes):
+        return None
+    one, zero = torch.ones((), dtype=torch.float64), torch.zeros((), dtype=torch.float64)
+    if node.target is aten.batch_norm.default and not argument(node, "training"):
+        names, trailing = ("weight", "bias", "running_mean", "running_var"), [1] * (len(facts(node).shape) - 2)
+        weight, bias, mean, variance = (constant_of(argument(node, name)) for name in names)
+        scale = (one if weight is None else weight) / (variance.double() + argument(node, "eps")).sqrt()
+        return scale.view(-1, *trailing), ((zero if bias is None else bias) - mean * scale).view(-1, *trailing)
+    if node.target not in _ARITHMETIC or node.kwargs or len(node.args) != 2 or node.args[0] is node.args[1]:
+        return None
+    first = node.args[0] is source
+    other = torch.as_tensor(constant_of(node.args[first]), dtype=torch.float64)
+    if packet(node) in (aten.mul, aten.add):
+        return (other, zero) if packet(node) is aten.mul else (one, other)
+    if packet(node) is aten.div:
+        return (1 / other, zero) if first else None
+    return (one, -other) if first == (packet(node) is aten.sub) else (-one, other)
 
 
 def replace_node(node: fx.Node, by: fx.Node) -> None:

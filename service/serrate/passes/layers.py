@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from serrate.ir.nodes import argument, aten, call_before, calls, packet
+from serrate.ir.nodes import aten, call_before, calls
 from serrate.ir.program import Draft, Program
 from serrate.passes.analysis.facts import constant_of, facts
-from serrate.passes.editing import is_plain, linear_weights, replace_node, reshaped, sizes_of
+from serrate.passes.editing import is_plain, linear_weights, replace_node, reshaped, scale_and_shift, sizes_of
 
 _PRODUCTS = (aten.matmul.default, aten.mm.default)
-_ARITHMETIC = (aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor)
 _LARGEST_SCALE = 1e6  # so that a folded weight can't overflow where the result did not
 
 
@@ -86,31 +85,12 @@ def _continued(layer: _Layer, node: fx.Node, source: fx.Node) -> _Layer | None:
         if last == len(layer.weight) and layer.source.target is aten.reshape.default:
             return replace(layer, leading=leading, changed=True)
         return layer
-    if facts(node).shape != facts(source).shape or not (affine := _affine(node, source)):
+    if facts(node).shape != facts(source).shape or not (affine := scale_and_shift(node, source)):
         return None
     scale, shift = (_by_output(each, node, len(layer.weight)) for each in affine)
     if scale is None or shift is None or not scale.abs().max() < _LARGEST_SCALE or not shift.isfinite().all():
         return None
     return replace(layer, weight=layer.weight * scale[:, None], bias=layer.bias * scale + shift, changed=True)
-
-
-def _affine(node: fx.Node, source: fx.Node) -> tuple[Tensor, Tensor] | None:
-    """The scale and the shift that the node applies to `source`."""
-    one, zero = torch.ones((), dtype=torch.float64), torch.zeros((), dtype=torch.float64)
-    if node.target is aten.batch_norm.default and not argument(node, "training"):
-        names, trailing = ("weight", "bias", "running_mean", "running_var"), [1] * (len(facts(node).shape) - 2)
-        weight, bias, mean, variance = (constant_of(argument(node, name)) for name in names)
-        scale = (one if weight is None else weight) / (variance.double() + argument(node, "eps")).sqrt()
-        return scale.view(-1, *trailing), ((zero if bias is None else bias) - mean * scale).view(-1, *trailing)
-    if node.target not in _ARITHMETIC or node.kwargs or len(node.args) != 2 or node.args[0] is node.args[1]:
-        return None
-    first = node.args[0] is source
-    other = torch.as_tensor(constant_of(node.args[first]), dtype=torch.float64)
-    if packet(node) in (aten.mul, aten.add):
-        return (other, zero) if packet(node) is aten.mul else (one, other)
-    if not first:
-        return None
-    return (1 / other, zero) if packet(node) is aten.div else (one, -other)
 
 
 def _by_output(constant: Tensor, node: fx.Node, outputs: int) -> Tensor | None:

@@ -22,6 +22,7 @@ from serrate.passes.shrinking import shrink_tables
 from serrate.passes.simplify import simplify
 from serrate.passes.splitting import split_layers, split_positions
 from serrate.passes.state import freeze_state
+from serrate.passes.terms import collect_terms
 from serrate.passes.uniform import fold_uniform
 from serrate.passes.widths import at_fixed_widths, with_common_ranges
 from serrate.passes.writes import remove_writes
@@ -57,7 +58,7 @@ def optimise(program: Program, batching: Batching, format: Format, observe: Obse
 
     independent = batching is Batching.ALWAYS or (batching is Batching.AUTO and not mixing)
     signature = final_signature(program, independent, not mixing, driver.tolerance)
-    for rewrite in (fold_uniform, fold_layers, prune_positions, split_layers, simplify):
+    for rewrite in (fold_uniform, fold_layers, collect_terms, prune_positions, split_layers, simplify):
         program = driver.apply(rewrite, program)
     programs = [_finished(driver, program)]
     if not mixing and signature.shapes.min_rows != signature.shapes.max_rows:

@@ -9,8 +9,9 @@ from torch import fx
 from serrate.ir.nodes import MODULE, argument, aten, call_before, nodes_in
 from serrate.ir.program import Draft
 from serrate.ir.traits import trait_of
+from serrate.ir.values import Axis
 from serrate.passes.analysis.facts import constant_of, facts
-from serrate.passes.editing import cat_dim, is_plain, joined, reshaped, sizes_of
+from serrate.passes.editing import cat_dim, is_plain, is_pointwise, joined, reshaped, sizes_of
 
 
 class Span(NamedTuple):
@@ -73,7 +74,7 @@ class Narrowing:
             return self._of_cat(node, dim)
         if node not in self._through or (dims := operand_dims(node, dim)) is None:
             return self._cut(node, dim, self._span)
-        parts = {operand: self.part(operand, own) for operand, own in dims.items()}
+        parts = {operand: self._operand(node, operand, own) for operand, own in dims.items()}
         args: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: parts.get(each, each))
         if node.target in (aten.reshape.default, aten.expand.default):
@@ -86,6 +87,9 @@ class Narrowing:
         made = call_before(self.before, target, *args, **kwargs)
         made.meta[MODULE] = node.meta.get(MODULE, "")
         return made
+
+    def _operand(self, user: fx.Node, operand: fx.Node, dim: int) -> fx.Node:
+        return self.part(operand, dim)
 
     def _of_cat(self, node: fx.Node, dim: int) -> fx.Node:
         parts, start = [], self._span.start
@@ -101,6 +105,55 @@ class Narrowing:
         if (constant := constant_of(node)) is not None:
             return self._draft.add_weight(constant.narrow(dim, *span).clone())
         return call_before(self.before, aten.narrow.default, node, dim, *span)
+
+
+class Picking(Narrowing):
+    """Takes one position for each row, which `index` (rows,) names. It `passes` only some nodes."""
+
+    def __init__(self, draft: Draft, before: fx.Node, through: Container[fx.Node], index: fx.Node) -> None:
+        super().__init__(draft, before, through, Span(0, 1))
+        self._index = index
+
+    @staticmethod
+    def passes(node: fx.Node, dims: dict[fx.Node, int]) -> bool:
+        """A constant operand gains the rows, which the node must be able to broadcast."""
+        known = facts(node)
+        for operand, dim in dims.items():
+            if constant_of(operand) is not None:
+                sizes = [1] * (len(known.shape) - len(facts(operand).shape)) + list(facts(operand).shape)
+                broadcasts = is_pointwise(node) or operand in (argument(node, "attn_mask"), _added_by(node))
+                if not broadcasts or sizes[known.axis.dim] != 1 or len(sizes) != len(known.shape):
+                    return False
+            elif not is_plain(operand) or facts(operand).axis.kind != "row" or dim == facts(operand).axis.dim:
+                return False
+        return known.axis.kind == "row"
+
+    def _operand(self, user: fx.Node, operand: fx.Node, dim: int) -> fx.Node:
+        if (constant := constant_of(operand)) is None:
+            return self.part(operand, dim)
+        added, axis = len(facts(user).shape) - constant.dim(), facts(user).axis
+        weight = self._draft.add_weight(constant[(None,) * added].clone())
+        picked = call_before(self.before, aten.index_select.default, weight, dim + added, self._along(axis, [-1]))
+        return call_before(self.before, aten.transpose.int, picked, dim + added, axis.dim)
+
+    def _cut(self, node: fx.Node, dim: int, span: Span) -> fx.Node:
+        sizes = [1 if at == dim else size for at, size in enumerate(sizes_of(node))]
+        index = self._along(facts(node).axis, [min(size, 1) for size in sizes])
+        return call_before(self.before, aten.gather.default, node, dim, self._expanded(index, sizes))
+
+    def _along(self, axis: Axis, sizes: list[int]) -> fx.Node:
+        """The index, with a row's as often as that axis has entries for it."""
+        index = self._index
+        if axis.outer * axis.inner > 1:
+            index = self._expanded(reshaped(self.before, index, [1, -1, 1]), [axis.outer, -1, axis.inner])
+        return reshaped(self.before, index, sizes)
+
+    def _expanded(self, node: fx.Node, sizes: list[int]) -> fx.Node:
+        return call_before(self.before, aten.expand.default, node, sizes)
+
+
+def _added_by(node: fx.Node) -> Any:
+    return node.args[0] if node.target is aten.baddbmm.default else None
 
 
 def span_read_by(node: fx.Node) -> tuple[int, Span] | None:
