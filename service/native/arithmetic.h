@@ -5,7 +5,6 @@ constexpr float INFINITE = std::numeric_limits<float>::infinity();
 
 INLINE Vector magnitude(Vector x) { return Vector(Integers(x) & INT32_MAX); }
 INLINE Vector with_sign(Vector x, Vector of) { return Vector(Integers(x) | (Integers(of) & INT32_MIN)); }
-INLINE Vector power_of_two(Integers n) { return Vector((n + 127) << 23); }
 
 // The coefficients go from the highest power down.
 template <class... Floats>
@@ -15,21 +14,22 @@ INLINE Vector polynomial(Vector x, float highest, Floats... lower) {
     return y;
 }
 
-// As 2^n e^r with a small r. The power is applied in two halves, since the whole may be outside a float's range.
+// As 2^n e^r with a small r.
 INLINE Vector exponential(Vector given) {
-    constexpr float ROUNDER = 0x1.8p23f;  // in a sum with it, a number is rounded into the lowest bits
+    constexpr float ROUNDER = 0x1.8p23f;  // in a sum with it, a number loses its fraction
     const Vector x = given < -104 ? Vector{} : given > 89 ? all(89) : given;
-    const Vector shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
+    const Vector n = (x * 1.44269504f + ROUNDER) - ROUNDER;
     const Vector r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    const Vector series = polynomial(r, 1.38436537e-3f, 8.37415550e-3f, 4.16680016e-2f, 0.166664317f, 0.49999994f, 1.f, 1.f);
-    const Integers power = Integers(shifted) << 23 >> 23, half = power >> 1;
-    return given < -104 ? Vector{} : series * power_of_two(half) * power_of_two(power - half);
+    const Vector series =
+        polynomial(r, 1.38436537e-3f, 8.37415550e-3f, 4.16680016e-2f, 0.166664317f, 0.49999994f, 1.f, 1.f);
+    return given < -104 ? Vector{} : times_two_to_the(series, n);
 }
 
 // Near zero the usual formula would lose its digits, so a series takes over.
 INLINE Vector hyperbolic_tangent(Vector x) {
     const Vector size = magnitude(x), square = x * x;
-    const Vector series = polynomial(square, -5.70498873e-3f, 2.06390888e-2f, -5.37397156e-2f, 0.133314422f, -0.333332819f);
+    const Vector series =
+        polynomial(square, -5.70498873e-3f, 2.06390888e-2f, -5.37397156e-2f, 0.133314422f, -0.333332819f);
     return size < 0.625f ? x + x * square * series : with_sign(1 - 2 / (exponential(2 * size) + 1), x);
 }
 
@@ -82,7 +82,8 @@ INLINE Vector result_of(Vector a, Vector b, Vector c) {
 template <Operation OPERATION, unsigned SINGLES>
 INLINE void apply_to_vector(const float* const* line, size_t i, size_t count, float* y) {
     Vector x[3] = {};
-    for (size_t j = 0; j < operands_of(OPERATION); j++) x[j] = SINGLES >> j & 1 ? all(*line[j]) : load(line[j] + i, count);
+    for (size_t j = 0; j < operands_of(OPERATION); j++)
+        x[j] = SINGLES >> j & 1 ? all(*line[j]) : load(line[j] + i, count);
     store(y + i, result_of<OPERATION>(x[0], x[1], x[2]), count);
 }
 
@@ -101,9 +102,11 @@ KERNEL void apply_operation(const Lines* operands, unsigned singles, size_t line
 }
 
 template <size_t NUMBER = 0>
-KERNEL void elementwise(Operation operation, const Lines* operands, unsigned singles, size_t lines, size_t length, float* y) {
+KERNEL void elementwise(Operation operation, const Lines* operands, unsigned singles, size_t lines, size_t length,
+                        float* y) {
     if constexpr (NUMBER + 1 < std::size(OPERATION_NAMES)) {
-        if (operation != Operation(NUMBER)) return elementwise<NUMBER + 1>(operation, operands, singles, lines, length, y);
+        if (operation != Operation(NUMBER))
+            return elementwise<NUMBER + 1>(operation, operands, singles, lines, length, y);
     }
     apply_operation<Operation(NUMBER)>(operands, singles, lines, length, y);
 }
@@ -126,7 +129,8 @@ KERNEL void softmax(Lines x, size_t lines, size_t length, bool safe, float* y) {
         for (size_t n = 0; n < count; n++) {
             Vector sum = exponential(load(x[n] + last, rest) + beyond - largest[n]);
             store(y + n * length + last, sum, rest);
-            for (size_t i = 0; i < last; i += LANES) sum += at(y + n * length + i) = exponential(at(x[n] + i) - largest[n]);
+            for (size_t i = 0; i < last; i += LANES)
+                sum += at(y + n * length + i) = exponential(at(x[n] + i) - largest[n]);
             each[n] = sum;
         }
         const Vector sums = totals(each), shares = safe ? (sums == 0 ? Vector{} : 1 / sums) : 1 / sums;

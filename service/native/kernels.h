@@ -50,7 +50,9 @@ constexpr std::string_view OPERATION_NAMES[] = {
     "add", "sub", "mul", "div", "max", "min", "eq", "ne", "lt", "le", "leaky",
     "muladd", "where",
 };
-constexpr size_t operands_of(Operation operation) { return 1 + (operation >= Operation::add) + (operation >= Operation::muladd); }
+constexpr size_t operands_of(Operation operation) {
+    return 1 + (operation >= Operation::add) + (operation >= Operation::muladd);
+}
 
 struct Run {
     uint32_t source, target, length;
@@ -73,7 +75,8 @@ struct Kernels {
     void (*apply_layer)(const Matrix& matrix, Lines x, float* y, size_t lines);
     void (*dot_products)(Lines a, Lines b, size_t lines, size_t length, float* y);
     // `singles` has a bit for each operand whose lines are one number, which stands for `length` of them.
-    void (*elementwise)(Operation operation, const Lines* operands, unsigned singles, size_t lines, size_t length, float* y);
+    void (*elementwise)(Operation operation, const Lines* operands, unsigned singles, size_t lines, size_t length,
+                        float* y);
     // A line that is all minus infinity gives NaN or, if `safe`, zeros.
     void (*softmax)(Lines x, size_t lines, size_t length, bool safe, float* y);
     void (*copy_runs)(const Run* runs, size_t count, const float* from, float* to);

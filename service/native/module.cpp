@@ -21,7 +21,18 @@ void require(bool holds, const char* otherwise) {
 // The array itself where it is of that type and contiguous, and otherwise a copy.
 template <class T>
 Array<T> array_of(py::handle given) {
-    return Array<T>::check_(given) ? py::reinterpret_borrow<Array<T>>(given) : Array<T>(py::reinterpret_borrow<py::object>(given));
+    return Array<T>::check_(given) ? py::reinterpret_borrow<Array<T>>(given)
+                                   : Array<T>(py::reinterpret_borrow<py::object>(given));
+}
+
+// A large one begins on a cache line, or else each vector that is read from it would straddle two.
+Array<float> fresh(std::vector<py::ssize_t> shape) {
+    py::ssize_t count = 1;
+    for (py::ssize_t size : shape) count *= size;
+    if (count < 4096) return Array<float>(std::move(shape));
+    const Array<float> memory(count + STRIP);
+    const size_t skipped = -reinterpret_cast<uintptr_t>(memory.data()) / sizeof(float) % STRIP;
+    return Array<float>(std::move(shape), memory.data() + skipped, memory);
 }
 
 template <class Enum, size_t COUNT>
@@ -32,11 +43,13 @@ Enum named(std::string_view name, const std::string_view (&names)[COUNT]) {
 }
 
 Lookup lookup_of(py::handle spec, size_t first_row, std::vector<float> position_weights) {
-    const auto maybe = [](py::handle owner, const char* name) { return owner.attr(name).cast<std::optional<size_t>>(); };
+    const auto maybe = [](py::handle owner, const char* name) {
+        return owner.attr(name).cast<std::optional<size_t>>();
+    };
     std::vector<Source> sources;
     for (py::handle source : spec.attr("sources")) {
-        sources.push_back({source.attr("feature").cast<size_t>(), maybe(source, "column"), source.attr("offset").cast<int64_t>(),
-                           source.attr("modulus").cast<int64_t>()});
+        sources.push_back({source.attr("feature").cast<size_t>(), maybe(source, "column"),
+                           source.attr("offset").cast<int64_t>(), source.attr("modulus").cast<int64_t>()});
     }
     return {first_row, spec.attr("table").attr("rows").cast<size_t>(), std::move(sources),
             named<Mode>(spec.attr("pooling").cast<std::string>(), MODE_NAMES), spec.attr("weighted").cast<bool>(),
@@ -49,7 +62,8 @@ public:
 
     PyPooling(Array<uint8_t> matrix, std::string_view format, size_t width, const Given& given)
         : matrix_(matrix),
-          pooling_(matrix.data(), matrix.shape(0), matrix.shape(1), named<Format>(format, FORMAT_NAMES), width, lookups_of(given)) {
+          pooling_(matrix.data(), matrix.shape(0), matrix.shape(1), named<Format>(format, FORMAT_NAMES), width,
+                   lookups_of(given)) {
         for (const Lookup& lookup : pooling_.lookups) (lookup.reads_lists() ? reads_lists_ : reads_columns_) = true;
     }
 
@@ -62,7 +76,7 @@ public:
         if (reads_lists_) read_lists(rows, batch, held);
         if (reads_columns_) read_dense(rows.attr(dense_), batch, held);
         const auto [height, width] = pooling_.shape(batch);
-        if (into.is_none()) into = Array<float>({height, width});
+        if (into.is_none()) into = fresh({py::ssize_t(height), py::ssize_t(width)});
         require(Array<float>::check_(into), "the buffer must be contiguous float32");
         auto result = py::reinterpret_borrow<Array<float>>(into);
         require(size_t(result.size()) == height * width, "the buffer is not of the result's size");
@@ -119,7 +133,9 @@ private:
 
     static Column block_of(py::array given, size_t rows, Held& held) {
         const bool narrow = given.itemsize() <= 4, floats = given.dtype().kind() == 'f';
-        const Column::Type type = floats ? (narrow ? Column::float32 : Column::float64) : narrow ? Column::int32 : Column::int64;
+        const Column::Type type = floats   ? (narrow ? Column::float32 : Column::float64)
+                                  : narrow ? Column::int32
+                                           : Column::int64;
         if (floats) narrow ? void(hold<float>(given, held)) : void(hold<double>(given, held));
         else narrow ? void(hold<int32_t>(given, held)) : void(hold<int64_t>(given, held));
         const py::array& block = held.back();
@@ -128,13 +144,16 @@ private:
         return {type, static_cast<const char*>(block.data()), width * block.itemsize(), width};
     }
 
-    static py::object name(const char* text) { return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(text)); }
+    static py::object name(const char* text) {
+        return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(text));
+    }
 
     Array<uint8_t> matrix_;  // keeps its memory alive
     Pooling pooling_;
     bool reads_lists_ = false, reads_columns_ = false;
-    const py::object index_ = name("index"), values_ = name("values"), lengths_ = name("lengths"), weights_ = name("weights"),
-                     dense_ = name("dense"), blocks_ = name("blocks"), layout_ = name("layout"), places_ = name("places");
+    const py::object index_ = name("index"), values_ = name("values"), lengths_ = name("lengths"),
+                     weights_ = name("weights"), dense_ = name("dense"), blocks_ = name("blocks"),
+                     layout_ = name("layout"), places_ = name("places");
 };
 
 Places places_of(const Array<int64_t>& given) {
@@ -189,7 +208,7 @@ struct PySteps : Steps {
         std::vector<float*> outputs;
         for (std::vector<py::ssize_t> shape : shapes) {
             shape[0] *= rows;
-            Array<float> result(std::move(shape));
+            Array<float> result = fresh(std::move(shape));
             outputs.push_back(result.mutable_data());
             results.append(result);
         }
@@ -223,18 +242,26 @@ PYBIND11_MODULE(_native, module) {
         .def("input", &PySteps::add_input)
         .def("constant", [](PySteps& steps, Array<float> values) { steps.constant(values.data(), values.size()); })
         .def("gather", [](PySteps& steps, Codes places) { steps.gather(places_of(places)); })
-        .def("linear", [](PySteps& steps, Codes x, Array<float> weight, Array<float> bias, bool relu) {
-            require(weight.ndim() == 2 && bias.size() == weight.shape(0), "a layer's weight and bias do not fit together");
-            steps.linear(places_of(x), Linear(weight.data(), bias.data(), weight.shape(1), weight.shape(0), relu));
-        })
-        .def("product", [](PySteps& steps, Codes a, Codes matrices, std::vector<size_t> counts, size_t inputs, size_t outputs, size_t stride) {
-            steps.product(places_of(a), places_of(matrices), std::move(counts), inputs, outputs, stride);
-        })
-        .def("dots", [](PySteps& steps, Codes a, Codes b, size_t length) { steps.dots(places_of(a), places_of(b), length); })
-        .def("apply", [](PySteps& steps, std::string_view name, const std::vector<Array<int64_t>>& operands, unsigned singles, size_t length) {
-            steps.apply(named<Operation>(name, OPERATION_NAMES), places_of(operands), singles, length);
-        })
-        .def("softmax", [](PySteps& steps, Codes x, size_t length, bool safe) { steps.softmax(places_of(x), length, safe); })
+        .def("linear",
+             [](PySteps& steps, Codes x, Array<float> weight, Array<float> bias, bool relu) {
+                 require(weight.ndim() == 2 && bias.size() == weight.shape(0),
+                         "a layer's weight and bias do not fit together");
+                 steps.linear(places_of(x), Linear(weight.data(), bias.data(), weight.shape(1), weight.shape(0), relu));
+             })
+        .def("product",
+             [](PySteps& steps, Codes a, Codes matrices, std::vector<size_t> counts, size_t inputs, size_t outputs,
+                size_t stride) {
+                 steps.product(places_of(a), places_of(matrices), std::move(counts), inputs, outputs, stride);
+             })
+        .def("dots",
+             [](PySteps& steps, Codes a, Codes b, size_t length) { steps.dots(places_of(a), places_of(b), length); })
+        .def("apply",
+             [](PySteps& steps, std::string_view name, const std::vector<Array<int64_t>>& operands, unsigned singles,
+                size_t length) {
+                 steps.apply(named<Operation>(name, OPERATION_NAMES), places_of(operands), singles, length);
+             })
+        .def("softmax",
+             [](PySteps& steps, Codes x, size_t length, bool safe) { steps.softmax(places_of(x), length, safe); })
         .def("finish", &PySteps::add_results)
         .def("run", &PySteps::call);
 }

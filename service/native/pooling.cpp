@@ -32,7 +32,8 @@ inline int64_t id_at(const Column& feature, size_t row, size_t column) {
     const char* own = feature.data + row * feature.row_bytes;
     if (feature.type == Column::int64) return number_at<int64_t>(own, column);
     if (feature.type == Column::int32) return number_at<int32_t>(own, column);
-    const double number = feature.type == Column::float32 ? number_at<float>(own, column) : number_at<double>(own, column);
+    const double number =
+        feature.type == Column::float32 ? number_at<float>(own, column) : number_at<double>(own, column);
     return std::fabs(number) < 0x1p63 ? int64_t(number) : INT64_MIN;
 }
 
@@ -65,7 +66,8 @@ public:
 
     void run() {
         for (size_t row = 0; row < batch_.rows; row++) {
-            for (const Lookup& lookup : pooling_.lookups) lookup.reads_lists() ? read_list(lookup, row) : read_columns(lookup, row);
+            for (const Lookup& lookup : pooling_.lookups)
+                lookup.reads_lists() ? read_list(lookup, row) : read_columns(lookup, row);
         }
         flush();
         for (auto [from, to, count] : repeats_) std::copy_n(from, count, to);
@@ -149,7 +151,8 @@ private:
     }
 
     void flush() {
-        if (begin_ != end_) kernels()->pool(pooling_.format_, begin_, end_ - begin_, width_, pooling_.lookups[0].mode == Mode::max);
+        if (begin_ != end_)
+            kernels()->pool(pooling_.format_, begin_, end_ - begin_, width_, pooling_.lookups[0].mode == Mode::max);
     }
 
     const Pooling& pooling_;
@@ -161,17 +164,22 @@ private:
     Term *begin_ = nullptr, *end_ = nullptr, *limit_ = nullptr;
 };
 
-Pooling::Pooling(const uint8_t* matrix, size_t height, size_t row_bytes, Format format, size_t width, std::vector<Lookup> given)
+Pooling::Pooling(const uint8_t* matrix, size_t height, size_t row_bytes, Format format, size_t width,
+                 std::vector<Lookup> given)
     : lookups(std::move(given)), matrix_(matrix), row_bytes_(row_bytes), width_(width), format_(format) {
-    require(width && row_bytes && row_bytes == bytes_of_row(format, width), "the matrix does not have rows of that width");
+    require(width && row_bytes && row_bytes == bytes_of_row(format, width),
+            "the matrix does not have rows of that width");
     require(!lookups.empty(), "there are no lookups");
     for (const Lookup& lookup : lookups) {
-        require(lookup.first_row <= height && lookup.rows <= height - lookup.first_row, "a table is outside the matrix");
+        require(lookup.first_row <= height && lookup.rows <= height - lookup.first_row,
+                "a table is outside the matrix");
         require(!lookup.sources.empty() && lookup.mode == lookups[0].mode, "a lookup does not fit its group");
         for (const Source& source : lookup.sources) {
-            require(source.modulus >= 0 && (source.column || lookup.sources.size() == 1), "a source does not fit its lookup");
+            require(source.modulus >= 0 && (source.column || lookup.sources.size() == 1),
+                    "a source does not fit its lookup");
         }
-        require(!lookup.pad_to || (lookup.reads_lists() && lookup.mode == Mode::none), "only an unpooled list is padded");
+        require(!lookup.pad_to || (lookup.reads_lists() && lookup.mode == Mode::none),
+                "only an unpooled list is padded");
         require(!lookup.jagged() || lookups.size() == 1, "a jagged lookup is a group by itself");
         slots_ += lookup.slots();
     }
@@ -188,7 +196,8 @@ void Pooling::pool(const Ids& batch, float* result) const {
     for (const Lookup& lookup : lookups) {
         for (const Source& source : lookup.sources) {
             if (!source.column) continue;
-            const bool there = source.feature < batch.dense.size() && *source.column < batch.dense[source.feature].width;
+            const bool there =
+                source.feature < batch.dense.size() && *source.column < batch.dense[source.feature].width;
             require(there || !batch.rows, "a lookup reads a column that is not there");
         }
     }

@@ -50,7 +50,8 @@ struct Lookup {
 class Pooling {
 public:
     // The matrix is (height, row_bytes), and is not copied.
-    Pooling(const uint8_t* matrix, size_t height, size_t row_bytes, Format format, size_t width, std::vector<Lookup> lookups);
+    Pooling(const uint8_t* matrix, size_t height, size_t row_bytes, Format format, size_t width,
+            std::vector<Lookup> lookups);
 
     // Of the result: a row for each of the batch's or, if the lookup is jagged, for each id.
     std::pair<size_t, size_t> shape(const Ids& batch) const;

@@ -30,7 +30,8 @@ KERNEL void multiply_tile(const Matrix& matrix, size_t first, Lines x, float* y)
     const bool relu = matrix.relu;
     UNROLL for (size_t row = 0; row < ROWS; row++) {
         UNROLL for (size_t j = 0; j < VECTORS; j++) {
-            store(y + row * outputs + first + j * LANES, rectified(sums[row][j], relu), j + 1 < VECTORS ? LANES : left - j * LANES);
+            store(y + row * outputs + first + j * LANES, rectified(sums[row][j], relu),
+                  j + 1 < VECTORS ? LANES : left - j * LANES);
         }
     }
 }
@@ -41,7 +42,8 @@ KERNEL void multiply_from(const Matrix& matrix, size_t first, Lines x, float* y,
     constexpr size_t ROWS = 2 * VECTORS <= TILE_VECTORS ? 8 : TILE_ROWS;
     for (; first + (VECTORS - 1) * LANES < matrix.outputs; first += VECTORS * LANES) {
         size_t row = 0;
-        for (; row + ROWS <= rows; row += ROWS) multiply_tile<ROWS, VECTORS>(matrix, first, x + row, y + row * matrix.outputs);
+        for (; row + ROWS <= rows; row += ROWS)
+            multiply_tile<ROWS, VECTORS>(matrix, first, x + row, y + row * matrix.outputs);
         if (row + 4 <= rows) multiply_tile<4, VECTORS>(matrix, first, x + row, y + row * matrix.outputs), row += 4;
         if (row + 2 <= rows) multiply_tile<2, VECTORS>(matrix, first, x + row, y + row * matrix.outputs), row += 2;
         if (row < rows) multiply_tile<1, VECTORS>(matrix, first, x + row, y + row * matrix.outputs);
@@ -53,7 +55,8 @@ KERNEL void multiply(const Matrix& matrix, Lines x, float* y, size_t rows) { mul
 
 // A row at a time, and only its inputs that are not zero. `masks` is (blocks, rows).
 template <size_t VECTORS = PANEL_VECTORS>
-KERNEL void multiply_nonzeros(const Matrix& matrix, size_t first, const uint64_t* masks, Lines x, float* y, size_t rows) {
+KERNEL void multiply_nonzeros(const Matrix& matrix, size_t first, const uint64_t* masks, Lines x, float* y,
+                              size_t rows) {
     const size_t inputs = matrix.inputs, outputs = matrix.outputs, strip_stride = matrix.strip_stride;
     for (; first + (VECTORS - 1) * LANES < matrix.outputs; first += VECTORS * LANES) {
         const uint64_t* mask = masks;
@@ -64,15 +67,20 @@ KERNEL void multiply_nonzeros(const Matrix& matrix, size_t first, const uint64_t
             for (size_t row = 0; row < rows; row++) {
                 const float *own = x[row] + start, *so_far = (start ? y + row * outputs : matrix.bias) + first;
                 Vector sums[VECTORS];
-                UNROLL for (size_t j = 0; j < VECTORS; j++) sums[j] = load(so_far + j * LANES, j + 1 < VECTORS ? LANES : last);
+                UNROLL for (size_t j = 0; j < VECTORS; j++) {
+                    sums[j] = load(so_far + j * LANES, j + 1 < VECTORS ? LANES : last);
+                }
                 for (uint64_t left = *mask++; left; left &= left - 1) {
                     const size_t i = __builtin_ctzll(left);
                     const float* weights = block + i * STRIP;
                     asm("" : "+r"(weights));  // or the compiler works out each of the eight addresses from scratch
-                    UNROLL for (size_t j = 0; j < VECTORS; j++) sums[j] += own[i] * at(weights + offset(j, strip_stride));
+                    UNROLL for (size_t j = 0; j < VECTORS; j++) {
+                        sums[j] += own[i] * at(weights + offset(j, strip_stride));
+                    }
                 }
                 UNROLL for (size_t j = 0; j < VECTORS; j++) {
-                    store(y + row * outputs + first + j * LANES, rectified(sums[j], relu), j + 1 < VECTORS ? LANES : last);
+                    store(y + row * outputs + first + j * LANES, rectified(sums[j], relu),
+                          j + 1 < VECTORS ? LANES : last);
                 }
             }
         }
@@ -107,7 +115,10 @@ KERNEL void apply_layer(const Matrix& matrix, Lines x, float* y, size_t rows) {
     multiply_nonzeros(matrix, 0, masks, x, y, rows);
 }
 
-KERNEL void dot_products(Lines a, Lines b, size_t lines, size_t length, float* y) {
+// A `LENGTH` other than 0 is `length`, and lets the compiler unroll the loop.
+template <size_t LENGTH>
+KERNEL void dot_products_of(Lines a, Lines b, size_t lines, size_t length, float* y) {
+    if (LENGTH) length = LENGTH;
     const size_t last = (length - 1) / LANES * LANES, rest = length - last;
     for (size_t first = 0; first < lines; first += LANES) {
         const size_t count = std::min<size_t>(LANES, lines - first);
@@ -121,4 +132,10 @@ KERNEL void dot_products(Lines a, Lines b, size_t lines, size_t length, float* y
         }
         store(y + first, totals(sums), count);
     }
+}
+
+KERNEL void dot_products(Lines a, Lines b, size_t lines, size_t length, float* y) {
+    (length == 16   ? dot_products_of<16>
+     : length == 32 ? dot_products_of<32>
+                    : dot_products_of<0>)(a, b, lines, length, y);
 }

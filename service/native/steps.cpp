@@ -8,7 +8,7 @@ namespace serrate {
 namespace {
 
 // Rows go through all the steps a tile at a time, so that their vectors stay in the cache however large the batch.
-constexpr size_t MOST_TILE_ROWS = 120, TILE_FLOATS = 1 << 16;
+constexpr size_t MOST_TILE_ROWS = 120, TILE_FLOATS = 1 << 16, LINES_AT_ONCE = 512;
 constexpr size_t SHORTEST_RUN = 4;  // fewer neighbours are copied one by one
 
 void require(bool holds, const char* otherwise) {
@@ -22,6 +22,13 @@ float* scratch(size_t count) {
     return memory.get();
 }
 
+// A few rows at a time, so that the lists of their lines stay in the first-level cache.
+template <class Work>
+void in_chunks(size_t rows, size_t lines, Work work) {
+    const size_t chunk = std::max<size_t>(LINES_AT_ONCE / lines, 1);
+    for (size_t first = 0; first < rows; first += chunk) work(first, std::min(chunk, rows - first));
+}
+
 // What a gather takes from one buffer.
 struct Copies {
     std::vector<Run> runs;
@@ -32,34 +39,39 @@ struct Copies {
 
 class Steps::Operand {
 public:
-    explicit Operand(const Places& starts) : starts_(starts) {
-        for (Place place : starts) columns_.push_back(place.column), one_buffer_ &= place.buffer == starts[0].buffer;
+    explicit Operand(const Places& starts) {
+        for (Place place : starts) {
+            const size_t own = std::find(buffers_.begin(), buffers_.end(), place.buffer) - buffers_.begin();
+            if (own == buffers_.size()) buffers_.push_back(place.buffer);
+            starts_.push_back({uint32_t(own), place.column});
+        }
     }
 
     size_t size() const { return starts_.size(); }
 
-    // Its lines in a tile, row after row. They last until the thread's next call for the same one of three slots.
-    Lines lines(const Views& views, size_t rows, size_t slot = 0) const {
+    // Its lines in some of a tile's rows. They last until the thread's next call for the same one of three slots.
+    Lines lines(const Views& views, size_t first, size_t rows, size_t slot = 0) const {
         thread_local std::vector<const float*> rooms[3];
         std::vector<const float*>& room = rooms[slot];
         const size_t count = size();
-        if (room.size() < rows * count) room.resize(rows * count);
-        const float** __restrict next = room.data();
-        for (size_t row = 0; row < rows; row++, next += count) {
-            if (one_buffer_) {
-                const float* own = views[starts_[0].buffer][row];
-                for (size_t i = 0; i < count; i++) next[i] = own + columns_[i];
+        if (room.size() < rows * count + buffers_.size()) room.resize(rows * count + buffers_.size());
+        const float **next = room.data(), **vectors = next + rows * count;
+        const Place* starts = starts_.data();
+        for (size_t row = first; row < first + rows; row++, next += count) {
+            if (buffers_.size() == 1) {
+                const float* own = views[buffers_[0]][row];
+                for (size_t i = 0; i < count; i++) next[i] = own + starts[i].column;
             } else {
-                for (size_t i = 0; i < count; i++) next[i] = views[starts_[i].buffer][row] + starts_[i].column;
+                for (size_t i = 0; i < buffers_.size(); i++) vectors[i] = views[buffers_[i]][row];
+                for (size_t i = 0; i < count; i++) next[i] = vectors[starts[i].buffer] + starts[i].column;
             }
         }
         return room.data();
     }
 
 private:
-    Places starts_;
-    std::vector<size_t> columns_;
-    bool one_buffer_ = true;
+    std::vector<uint32_t> buffers_;  // those that it reads
+    Places starts_;                  // with a position in `buffers_` for each buffer
 };
 
 void Steps::input(size_t width) {
@@ -89,19 +101,20 @@ void Steps::linear(const Places& starts, Linear given) {
     const Operand x = read(starts, layer->matrix.inputs);
     weights_ += layer->matrix.inputs * layer->matrix.outputs;
     add_step(x.size() * layer->matrix.outputs, [x, layer](const Views& views, float* y, size_t rows) {
-        kernels()->apply_layer(layer->matrix, x.lines(views, rows), y, rows * x.size());
+        kernels()->apply_layer(layer->matrix, x.lines(views, 0, rows), y, rows * x.size());
     });
 }
 
-void Steps::product(const Places& starts, const Places& matrices, std::vector<size_t> counts, size_t inputs, size_t outputs,
-                    size_t stride) {
+void Steps::product(const Places& starts, const Places& matrices, std::vector<size_t> counts, size_t inputs,
+                    size_t outputs, size_t stride) {
     const Operand a = read(starts, inputs), b = read(matrices, (inputs - 1) * stride + outputs);
     size_t total = 0;
     for (size_t count : counts) total += count;
     require(counts.size() == b.size() && total == a.size(), "the lines and the matrices do not fit together");
-    for (Place place : matrices) require(place.buffer >= input_widths.size(), "an input has no strip to spare at its end");
+    for (Place place : matrices)
+        require(place.buffer >= input_widths.size(), "an input has no strip to spare at its end");
     add_step(a.size() * outputs, [=](const Views& views, float* y, size_t rows) {
-        Lines x = a.lines(views, rows), next = b.lines(views, rows, 1);
+        Lines x = a.lines(views, 0, rows), next = b.lines(views, 0, rows, 1);
         for (size_t row = 0; row < rows; row++) {
             for (size_t count : counts) {
                 kernels()->multiply({*next++, inputs, outputs, stride, STRIP}, x, y, count);
@@ -115,7 +128,10 @@ void Steps::dots(const Places& left, const Places& right, size_t length) {
     const Operand a = read(left, length), b = read(right, length);
     require(a.size() == b.size(), "two operands differ in their lines");
     add_step(a.size(), [=](const Views& views, float* y, size_t rows) {
-        kernels()->dot_products(a.lines(views, rows), b.lines(views, rows, 1), rows * a.size(), length, y);
+        in_chunks(rows, a.size(), [&](size_t first, size_t count) {
+            const Lines x = a.lines(views, first, count), other = b.lines(views, first, count, 1);
+            kernels()->dot_products(x, other, count * a.size(), length, y + first * a.size());
+        });
     });
 }
 
@@ -127,16 +143,19 @@ void Steps::apply(Operation operation, const std::vector<Places>& given, unsigne
         operands.push_back(read(starts, singles >> operands.size() & 1 ? 1 : length));
     }
     add_step(given[0].size() * length, [=](const Views& views, float* y, size_t rows) {
-        Lines lines[3] = {};
-        for (size_t i = 0; i < operands.size(); i++) lines[i] = operands[i].lines(views, rows, i);
-        kernels()->elementwise(operation, lines, singles, rows * operands[0].size(), length, y);
+        const size_t each = operands[0].size();
+        in_chunks(rows, each, [&](size_t first, size_t count) {
+            Lines lines[3] = {};
+            for (size_t i = 0; i < operands.size(); i++) lines[i] = operands[i].lines(views, first, count, i);
+            kernels()->elementwise(operation, lines, singles, count * each, length, y + first * each * length);
+        });
     });
 }
 
 void Steps::softmax(const Places& starts, size_t length, bool safe) {
     const Operand x = read(starts, length);
     add_step(x.size() * length, [=](const Views& views, float* y, size_t rows) {
-        kernels()->softmax(x.lines(views, rows), rows * x.size(), length, safe, y);
+        kernels()->softmax(x.lines(views, 0, rows), rows * x.size(), length, safe, y);
     });
 }
 
@@ -150,7 +169,8 @@ void Steps::finish(const std::vector<Places>& results) {
     const auto room = [&](size_t buffer) { return (buffers_[buffer].width + STRIP - 1) / STRIP * STRIP; };
     for (size_t i = 0; i < count; i++) {
         if (!buffers_[i].work) continue;
-        for (auto it = held.begin(); it != held.end();) it = buffers_[it->second].last_reader < i ? held.erase(it) : std::next(it);
+        for (auto it = held.begin(); it != held.end();)
+            it = buffers_[it->second].last_reader < i ? held.erase(it) : std::next(it);
         size_t start = 0;
         for (auto [taken, buffer] : held) {
             if (start + room(i) <= taken) break;
@@ -167,11 +187,13 @@ void Steps::run(const std::vector<View>& inputs, const std::vector<float*>& outp
     Views views;
     views.reserve(buffers_.size());
     for (const Buffer& buffer : buffers_) {
-        views.push_back(buffer.work ? View{memory + tile * buffer.start, buffer.width} : View{buffer.constant.get(), 0});
+        views.push_back(buffer.work ? View{memory + tile * buffer.start, buffer.width}
+                                    : View{buffer.constant.get(), 0});
     }
     for (size_t first = 0; first < rows; first += tile) {
         for (size_t i = 0; i < inputs.size(); i++) views[i] = inputs[i].from(first);
-        for (size_t i = 0; i < outputs.size(); i++) views[first_output + i].data = outputs[i] + first * output_widths[i];
+        for (size_t i = 0; i < outputs.size(); i++)
+            views[first_output + i].data = outputs[i] + first * output_widths[i];
         for (size_t i = inputs.size(); i < buffers_.size(); i++) {
             if (buffers_[i].work) buffers_[i].work(views, views[i].data, std::min(tile, rows - first));
         }

@@ -36,7 +36,8 @@ public:
     void gather(const Places& places);
     void linear(const Places& x, Linear layer);
     // The lines of `a`, `counts[i]` at a time, each times matrix i: (inputs, outputs) with its rows `stride` apart.
-    void product(const Places& a, const Places& matrices, std::vector<size_t> counts, size_t inputs, size_t outputs, size_t stride);
+    void product(const Places& a, const Places& matrices, std::vector<size_t> counts, size_t inputs, size_t outputs,
+                 size_t stride);
     void dots(const Places& a, const Places& b, size_t length);
     void apply(Operation operation, const std::vector<Places>& operands, unsigned singles, size_t length);
     void softmax(const Places& x, size_t length, bool safe);

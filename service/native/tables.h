@@ -49,7 +49,8 @@ KERNEL void pool_columns(const Term* terms, size_t count, size_t width, size_t f
         UNROLL for (size_t j = 0; j < PARTS; j++) so_far[j] = all(-0.0f);
         for (const size_t head = i; i < count && terms[i].result == result; i++) {
             const uint8_t* later = terms[std::min(i + AHEAD, count - 1)].row + start;
-            UNROLL for (size_t byte = 0; byte < BYTES; byte += LINE_BYTES) __builtin_prefetch(later + byte, 0, SECOND_LEVEL);
+            UNROLL for (size_t byte = 0; byte < BYTES; byte += LINE_BYTES)
+                __builtin_prefetch(later + byte, 0, SECOND_LEVEL);
             if (bits_of(FORMAT) <= 8) __builtin_prefetch(later + BYTES, 0, SECOND_LEVEL);  // such rows straddle lines
             const bool compares = max && i != head;
             UNROLL for (size_t j = 0; j < PARTS; j++) {
@@ -63,7 +64,8 @@ KERNEL void pool_columns(const Term* terms, size_t count, size_t width, size_t f
 
 template <Format FORMAT, size_t PARTS = 8>
 KERNEL void pool_from(const Term* terms, size_t count, size_t width, size_t first, bool max) {
-    for (; first + PARTS * LANES <= width; first += PARTS * LANES) pool_columns<FORMAT, PARTS>(terms, count, width, first, max);
+    for (; first + PARTS * LANES <= width; first += PARTS * LANES)
+        pool_columns<FORMAT, PARTS>(terms, count, width, first, max);
     if constexpr (PARTS > 1) {
         pool_from<FORMAT, PARTS / 2>(terms, count, width, first, max);
     } else if (first < width) {

@@ -1,4 +1,5 @@
-// A vector of `LANES` floats, and all that differs between instruction sets. Only `kernels.cpp` includes it, once for each.
+// A vector of `LANES` floats, and all that differs between instruction sets. Only `kernels.cpp` includes it, once for
+// each.
 
 typedef float Vector __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 typedef int32_t Integers __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
@@ -25,8 +26,12 @@ INLINE Vector load(const float* place, size_t count) { return _mm512_maskz_loadu
 INLINE void store(float* place, Vector x, size_t count) { _mm512_mask_storeu_ps(place, first_lanes(count), x); }
 INLINE uint64_t nonzeros(Vector x) { return _mm512_cmp_ps_mask(x, Vector{}, _CMP_NEQ_UQ); }
 INLINE Vector root(Vector x) { return _mm512_maskz_sqrt_ps(0xffff, x); }
-INLINE Integers from_bytes(const void* held) { return Integers(_mm512_maskz_cvtepu8_epi32(0xffff, unaligned<__m128i>(held))); }
-INLINE Integers from_words(const void* held) { return Integers(_mm512_maskz_cvtepu16_epi32(0xffff, unaligned<__m256i>(held))); }
+INLINE Integers from_bytes(const void* held) {
+    return Integers(_mm512_maskz_cvtepu8_epi32(0xffff, unaligned<__m128i>(held)));
+}
+INLINE Integers from_words(const void* held) {
+    return Integers(_mm512_maskz_cvtepu16_epi32(0xffff, unaligned<__m256i>(held)));
+}
 INLINE Vector from_halves(const void* held) { return _mm512_maskz_cvtph_ps(0xffff, unaligned<__m256i>(held)); }
 INLINE float from_half(const void* held) { return _cvtsh_ss(unaligned<uint16_t>(held)); }
 #elif defined(__x86_64__)
@@ -39,7 +44,9 @@ INLINE void store(float* place, Vector x, size_t count) {
 }
 INLINE uint64_t nonzeros(Vector x) { return _mm256_movemask_ps(__m256(x != 0)); }
 INLINE Vector root(Vector x) { return _mm256_sqrt_ps(x); }
-INLINE Integers from_bytes(const void* held) { return Integers(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(unaligned<int64_t>(held)))); }
+INLINE Integers from_bytes(const void* held) {
+    return Integers(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(unaligned<int64_t>(held))));
+}
 INLINE Integers from_words(const void* held) { return Integers(_mm256_cvtepu16_epi32(unaligned<__m128i>(held))); }
 INLINE Vector from_halves(const void* held) { return _mm256_cvtph_ps(unaligned<__m128i>(held)); }
 INLINE float from_half(const void* held) { return _cvtsh_ss(unaligned<uint16_t>(held)); }
@@ -47,10 +54,13 @@ INLINE float from_half(const void* held) { return _cvtsh_ss(unaligned<uint16_t>(
 template <class Held, class Wide>
 INLINE Wide widened(const void* held, size_t count = LANES) {
     Wide x{};
-    for (size_t lane = 0; lane < count; lane++) x[lane] = unaligned<Held>(static_cast<const char*>(held) + lane * sizeof(Held));
+    for (size_t lane = 0; lane < count; lane++)
+        x[lane] = unaligned<Held>(static_cast<const char*>(held) + lane * sizeof(Held));
     return x;
 }
-INLINE Vector load(const float* place, size_t count) { return widened<float, Vector>(place, std::min<size_t>(count, LANES)); }
+INLINE Vector load(const float* place, size_t count) {
+    return widened<float, Vector>(place, std::min<size_t>(count, LANES));
+}
 INLINE void store(float* place, Vector x, size_t count) { std::memcpy(place, &x, std::min<size_t>(count, LANES) * 4); }
 INLINE uint64_t nonzeros(Vector x) {
     uint64_t bits = 0;
@@ -67,11 +77,21 @@ INLINE Vector from_halves(const void* held) { return widened<__fp16, Vector>(hel
 INLINE float from_half(const void* held) { return unaligned<__fp16>(held); }
 #endif
 
+INLINE Vector times_two_to_the(Vector x, Vector n) {
+#if LANES == 16
+    return _mm512_maskz_scalef_ps(0xffff, x, n);
+#else  // in two halves, since the whole power may be outside a float's range
+    const Integers power = __builtin_convertvector(n == n ? n : Vector{}, Integers), half = power >> 1;
+    return x * Vector((half + 127) << 23) * Vector((power - half + 127) << 23);
+#endif
+}
+
 // Lane i of the result is number `places[i]` of `a` and `b` end to end.
 INLINE Vector shuffled(Vector a, Vector b, Integers places) {
 #ifdef __clang__
     Vector x;
-    UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] = places[lane] < LANES ? a[places[lane]] : b[places[lane] - LANES];
+    UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] =
+        places[lane] < LANES ? a[places[lane]] : b[places[lane] - LANES];
     return x;
 #else
     return __builtin_shuffle(a, b, places);

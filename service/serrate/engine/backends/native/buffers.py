@@ -44,7 +44,7 @@ class Buffers:
         _, inputs, outputs = matrices.shape
         strides, buffers = np.unique(np.diff(matrices[:, :, 0])), matrices[:, :, 0] >> _COLUMN_BITS
         regular = len(strides) < 2 and (strides >= 0).all() and not np.diff(buffers).any()
-        if not (regular and is_contiguous(matrices) and buffers.min() >= self._inputs):
+        if not (regular and _is_contiguous(matrices) and buffers.min() >= self._inputs):
             matrices = self._gather(matrices)
         stride = int(matrices[0, 1, 0] - matrices[0, 0, 0]) if inputs > 1 else 0
         self.steps.product(self._starts(a), matrices[:, 0, 0], counts.tolist(), inputs, outputs, stride)
@@ -74,7 +74,7 @@ class Buffers:
         return short and bool(np.isin(x >> _COLUMN_BITS, self._constants).all())
 
     def _starts(self, lines: Ints) -> Ints:
-        return (lines if is_contiguous(lines) else self._gather(lines))[:, 0]
+        return (lines if _is_contiguous(lines) else self._gather(lines))[:, 0]
 
     def _gather(self, addresses: Ints) -> Ints:
         if (key := addresses.tobytes()) not in self._gathered:
@@ -95,7 +95,7 @@ class Buffers:
         return weights
 
 
-def is_contiguous(places: Ints) -> bool:
+def _is_contiguous(places: Ints) -> bool:
     """Along the last dimension."""
     return bool((np.diff(places) == 1).all())
 

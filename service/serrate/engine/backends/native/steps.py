@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from serrate.engine.backends.native.buffers import Buffers, is_contiguous
+from serrate.engine.backends.native.buffers import Buffers
 from serrate.rows import Ints
 
 Places: TypeAlias = Ints
@@ -115,7 +115,7 @@ class StepWriter:
         """(..., m, k) by (..., k, n), whichever way suits how they lie."""
         (m, k), n, a_t, b_t = a.shape[-2:], b.shape[-1], a.swapaxes(-1, -2), b.swapaxes(-1, -2)
         symmetric = np.array_equal(a, b_t)  # so that half of it is likely to go unused
-        if k >= 8 and (min(m, n) < _THIN or symmetric) and is_contiguous(a) and is_contiguous(b_t):
+        if k >= 8 and (min(m, n) < _THIN or symmetric) and (m == n == 1 or (_in_runs(a) and _in_runs(b_t))):
             return self._dots(a, b)
         return self._product(b_t, a_t).swapaxes(-1, -2) if n < min(m, _THIN) else self._product(a, b)
 
@@ -160,6 +160,11 @@ class StepWriter:
     def _fresh(self, count: int) -> Places:
         self._count += count
         return np.arange(self._count - count, self._count)
+
+
+def _in_runs(x: Places) -> bool:
+    """Whether its lines are runs of neighbours, or so few runs that a copy is cheap."""
+    return bool((np.diff(x) == 1).mean() > 0.8)
 
 
 def _numbered(shape: Sequence[int]) -> Ints:
