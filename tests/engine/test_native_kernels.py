@@ -158,6 +158,12 @@ def test_an_einsum_of_two_is_torchs(equation):
     torch.testing.assert_close(found, torch.einsum(equation, *inputs))
 
 
+def test_tensordot_with_a_weight_is_torchs():
+    rng = np.random.default_rng(0)
+    assert_as_torch(aten.tensordot.default, [normal(rng, 3, 4, 5)], normal(rng, 5, 6), [-1], [0])
+    assert_as_torch(aten.tensordot.default, [normal(rng, 3, 4, 5)], normal(rng, 5, 2, 4), [1, 2], [2, 0])
+
+
 @pytest.mark.parametrize("zeros", [0.0, 0.6, 1.0])
 def test_a_linear_layer_of_any_shape_is_right_and_keeps_nan(zeros):
     rng = np.random.default_rng(0)

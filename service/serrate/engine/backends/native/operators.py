@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import attrgetter
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any, TypeAlias
 
 import torch
@@ -127,6 +128,8 @@ def _einsum(writer: StepWriter, equation: str, operands: Sequence[Any], _: Any) 
     batch = [name for name in names if name in a_names and name in b_names]
     left, right = ([name for name in names if name not in other] for other in (b_names, a_names))
     summed = [name for name in a_names if name not in names]
+    if any(sizes[0][name] != sizes[1][name] for name in summed):
+        raise ValueError("it broadcasts a dimension that it sums")
 
     def matrices(at: int, rows: list[str], columns: list[str]) -> Any:
         x, own = operands[at], sizes[at]
@@ -137,6 +140,14 @@ def _einsum(writer: StepWriter, equation: str, operands: Sequence[Any], _: Any) 
     y = writer.matmul(matrices(0, left, summed), matrices(1, summed, right))
     y = y.reshape(*y.shape[: len(batch)], *[sizes[0][name] for name in left], *[sizes[1][name] for name in right])
     return y.transpose([(batch + left + right).index(name) for name in names])
+
+
+def _tensordot(writer: StepWriter, a: Any, b: Any, a_dims: Sequence[int], b_dims: Sequence[int]) -> Places:
+    left, right = list(ascii_lowercase[: a.ndim]), list(ascii_uppercase[: b.ndim])
+    for i, j in zip(a_dims, b_dims, strict=True):
+        right[j] = left[i]
+    kept = [name for name in left + right if (name in left) != (name in right)]
+    return _einsum(writer, f"{''.join(left)},{''.join(right)}->{''.join(kept)}", (a, b), None)
 
 
 def _names_in(equation: str) -> list[str]:
@@ -195,6 +206,7 @@ _OTHERS = _rules(
         "addmm": lambda writer, bias, x, weight, _, __, relu=False: linear(writer, x, weight.T, bias, relu),
         "matmul mm bmm": StepWriter.matmul,
         "einsum": _einsum,
+        "tensordot": _tensordot,
         "scaled_dot_product_attention": _attention,
         "sum.dim_IntList": lambda writer, x, dims, *_: writer.sum(x, dims),
         "mean.dim": _mean,
