@@ -112,7 +112,7 @@ def check(loaded, model, *requests):
             assert_close(answer[name], values, 1e-4)
 
 
-@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "encoder")) for n in GRAPHS])
 def test_it_gives_the_eager_models_scores_at_any_size_whatever_is_shared(tmp_path, name):
     model = model_of(GRAPHS[name])
     loaded = exported(tmp_path, model)
