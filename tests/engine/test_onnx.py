@@ -38,7 +38,7 @@ def moves(m, x, n):
     yield from (F.pad(x, (1, 2, 0, 1), value=3), x.tril(), x.triu(1), m.table(x.gt(0).long()), x.gather(2, n % 4))
     yield from (x.index_select(1, m.places), x[:, :, m.places], x[:, m.places, m.places - 1], torch.cat([x, n], 1))
     yield x.flatten(1).index_select(1, torch.tensor([8, 9, 10, 11, 2, 3]))
-    yield x.index_select(2, torch.tensor([3, 0, 2] * 11))
+    yield from (x.index_select(2, torch.tensor([3, 0, 2] * 11)), x.repeat_interleave(2, 1))
 
 
 def reductions(m, x, n):

@@ -1,5 +1,6 @@
 """The tuner's policy, on back ends whose costs a fake clock tells."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -54,6 +55,16 @@ STEADY = {"seconds": lambda _: 30e-6}
 
 def test_each_size_of_batch_gets_its_fastest_route(tune):
     assert tune(steady=STEADY, nimble={"seconds": lambda rows: rows * 1e-6}) == (["nimble", "steady", "steady"], set())
+
+
+def test_a_route_that_is_disturbed_in_its_first_turns_at_each_size_still_wins(tune):
+    runs = Counter()
+
+    def disturbed(rows):
+        runs[rows] += 1
+        return 0.03 if runs[rows] <= 3 else 0.0125  # the first is for its scores
+
+    assert tune(steady={"seconds": lambda _: 0.02}, quicker={"seconds": disturbed})[0] == ["quicker"] * 3
 
 
 def test_a_rival_must_be_clearly_faster(tune):

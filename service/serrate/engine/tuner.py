@@ -24,7 +24,8 @@ _MIN_TURNS, _MAX_TURNS = 3, 12
 _RACE_SECONDS = 0.04  # at one size, after which only the turns that must be are taken
 _BRIEF_SECONDS = 0.001  # a shorter run is much slowed by what its rivals left in the caches, so it is made twice
 _IN_REACH = 3.0, 1.6, 1.25  # after each turn, how many times the best a rival may take and stay in the race
-_LONG_ENOUGH_SECONDS = 0.01  # larger batches are taken to go the same way
+_LONG_ENOUGH_SECONDS = 0.005  # larger batches are taken to go the same way
+_HOPELESS = 2.5  # times the best, in a batch so long that fixed costs are not the cause
 _MAX_SECONDS_WITH_THE_GIL = 0.005  # a kernel that holds it holds up the event loop too
 _CLEAR_GAIN = 0.97
 _REFUSED = RuntimeError, IndexError, ValueError, MemoryError  # what a model raises on rows that it does not take
@@ -131,17 +132,19 @@ class Tuner:
         yielding = [choice for choice in rivals if not any(step.kernel.holds_gil for step in steps[choice])] or rivals
         # Up to its shortest slice, a route is the same as the one that takes a batch whole.
         slices = {c: min(filter(None, (step.kernel.slice_rows for step in steps[c])), default=0) for c in rivals}
-        chosen, beyond = list[Choice](), rivals[0]
-        for batches in self._batches(number, self._engine(rivals[0])) if len(rivals) > 1 else ():
+        chosen, beyond, reference = list[Choice](), rivals[0], rivals[0]
+        for batches in self._batches(number, self._engine(reference)) if len(rivals) > 1 else ():
             count = len(batches[0].rows)
             racing = [choice for choice in rivals if slices[choice] < count] or rivals
-            self._compare([choice for choice in racing if choice != rivals[0]], batches)
+            self._compare([choice for choice in racing if choice != reference], batches)
             seconds = self._times(racing, [rows for rows, _ in batches])
             brief = [c for c in racing if c in yielding or seconds[c] < _MAX_SECONDS_WITH_THE_GIL * len(batches)]
             beyond = _fastest([choice for choice in racing if choice in yielding], seconds)
             chosen += [_fastest(brief, seconds)] * (count.bit_length() + 1 - len(chosen))
             if min(seconds.values()) > _LONG_ENOUGH_SECONDS * len(batches):
                 break
+            if seconds[beyond] > _BRIEF_SECONDS * len(batches):
+                rivals = [choice for choice in rivals if seconds.get(choice, 0) <= _HOPELESS * seconds[beyond]]
         return [*chosen, *[beyond] * SIZE_CLASSES][:SIZE_CLASSES]
 
     def _batches(self, number: int, reference: Engine) -> Iterator[list[Check]]:

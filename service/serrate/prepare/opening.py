@@ -124,12 +124,10 @@ class Opened:
         if (best := self._recipe(BackendName.NATIVE)) not in recipes.values():
             recipes["CUDA graphs" if best.cuda_graphs else "native"] = best
         if self.device == CPU:
-            for name, reduced in {"onnx": False, self.job.settings.precision.value: True}.items():
-                if self._reduced or not reduced:
-                    recipes[name] = whole = self._recipe(BackendName.ONNX, reduced)
-                    recipes |= {
-                        f"{name} in {kind} slices": whole._replace(slice_numbers=n) for kind, n in _SLICES.items()
-                    }
+            recipes |= _whole_and_in_slices("onnx", self._recipe(BackendName.ONNX))
+            recipes["native and onnx"] = Recipe([*best.backends[:-1], self._onnx, self._eager])
+            if self._reduced:
+                recipes |= _whole_and_in_slices(self.job.settings.precision.value, self._recipe(BackendName.ONNX, True))
         return recipes | ({"inductor": self._recipe(BackendName.INDUCTOR)} if compiled else {})
 
     def _recipe(self, name: BackendName, reduced: bool = False) -> Recipe:
@@ -165,3 +163,8 @@ class Opened:
         if self.device != CPU or self.job.settings.shards:
             return "it runs layers only on the CPU, with the tables in the same process"
         return extension.NO_KERNELS
+
+
+def _whole_and_in_slices(name: str, recipe: Recipe) -> dict[str, Recipe]:
+    sliced = {f"{name} in {kind} slices": recipe._replace(slice_numbers=numbers) for kind, numbers in _SLICES.items()}
+    return {name: recipe} | sliced

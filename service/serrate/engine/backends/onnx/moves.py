@@ -62,6 +62,15 @@ def _repeat(graph: Graph, node: Node, x: Node, repeats: Sequence[Any]) -> str:
     return graph.call("Tile", graph.reshape(graph.of(x), shape), graph.sizes(repeats))
 
 
+@rule("repeat_interleave.self_int")
+def _repeat_each(graph: Graph, node: Node, x: Node, repeats: Any, dim: int | None, *_: Any) -> str:
+    require(dim is not None and isinstance(repeats, int))
+    after = (dim or 0) % len(shape := shape_of(x)) + 1
+    apart = graph.reshape(graph.of(x), [*shape[:after], 1, *shape[after:]])
+    copies = graph.call("Expand", apart, graph.constant([repeats, *[1] * (len(shape) - after)]))
+    return graph.reshape(copies, shape_of(node))
+
+
 @rule("spread()")
 def _spread(graph: Graph, node: Node, x: Node, dim: int, owners: Node) -> str:
     return graph.call("Gather", graph.of(x), graph.of(owners), axis=dim)
