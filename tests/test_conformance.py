@@ -3,12 +3,14 @@
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.server import SERRATE
 from tests.shared import shared
 
+EVERY_LAYER = "--import tests.narrow_layers --backend onnx --precision"
 QUICK = ["ir_weighted_mean"]
 SLOW = [
     *("movielens", "ir_dlrm", "ir_position_weighted", "ir_static_offsets", "ir_vbe"),
@@ -43,10 +45,9 @@ def test_held_out_ratings_get_the_eager_models_auc():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "flags", ["--table-dtype int8", "--backend onnx --precision bf16", "--backend onnx --precision int8"]
-)
-def test_lower_precision_moves_that_auc_by_under_a_thousandth(flags):
+@pytest.mark.parametrize("flags", ["--table-dtype int8", f"{EVERY_LAYER} bf16", f"{EVERY_LAYER} int8"])
+def test_lower_precision_moves_that_auc_by_under_a_thousandth(flags, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
     check("movielens.py", "--tolerance", "0.001", flags=flags)
 
 
