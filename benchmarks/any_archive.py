@@ -21,6 +21,7 @@ from serrate.prepare.load import load
 from serrate.pt2.archive import open_archive
 from serrate.pt2.reading import read_program
 from serrate.rows import Rows
+from serrate.signature import Signature
 from serrate.traffic.samples import sample
 
 
@@ -48,7 +49,7 @@ def _measure(path: Path, options: Namespace) -> list[tuple[float, ...]]:
     with open_archive(path, None) as archive:
         program = read_program(archive).program
         for count in options.rows:
-            draw = partial(sample, loaded.signature, np.random.default_rng(0))
+            draw = partial(_draw, loaded.signature)
             try:
                 eager = _exported_graph(program, rows := draw(count))
             except (IndexError, RuntimeError):  # a bare `squeeze()` drops the batch of a lone row
@@ -60,6 +61,14 @@ def _measure(path: Path, options: Namespace) -> list[tuple[float, ...]]:
                 raise RuntimeError(f"the scores of {len(rows)} rows differ from torch's")
             pairs.append(tuple(map(median, microseconds([ours, eager], options))))
     return pairs
+
+
+def _draw(signature: Signature, count: int) -> Rows:
+    """Ids with no known range are small, since the exported graph has no guards."""
+    rows = sample(signature, np.random.default_rng(0), count)
+    unbounded = np.array([feature.ids is None for feature in signature.sparse], bool)
+    rows.values[unbounded[rows.features].repeat(rows.lengths)] %= 16
+    return rows
 
 
 def _exported_graph(program: Program, rows: Rows) -> partial:

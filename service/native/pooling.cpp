@@ -99,6 +99,7 @@ private:
         const Source& source = lookup.sources[0];
         const size_t number = bag_of(batch_, row, source);
         const size_t length = std::min<size_t>(batch_.lengths[number], lookup.pad_to.value_or(SIZE_MAX));
+        if (!length && lookup.mode != Mode::none) return close_bag(lookup, end_);
         Bag& bag = bags_[number];
         if (bag.reader == &lookup) {
             const size_t count = (lookup.jagged() ? length : lookup.slots()) * width_;

@@ -188,10 +188,12 @@ class Tuner:
         return seconds
 
     def _time(self, engine: Engine, batches: list[Rows]) -> float:
-        start = self._clock()
+        """As if each took their geometric mean. In a plain sum, the longest lists would decide for all."""
+        times = [self._clock()]
         for rows in batches:
             _scores(engine, rows)
-        return self._clock() - start
+            times.append(self._clock())
+        return len(batches) * float(np.diff(times).prod() ** (1 / len(batches)))
 
     def _engine(self, choice: Choice) -> Engine:
         return Engine(Plan.of(self._router.route(*choice)), self._router.device)
