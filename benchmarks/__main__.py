@@ -3,7 +3,7 @@
 import shutil
 import signal
 import sys
-from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, BooleanOptionalAction
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser
 from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
@@ -26,7 +26,6 @@ def build_parser(quick: bool) -> ArgumentParser:
         own = commands.add_parser(name, help=help, formatter_class=ArgumentDefaultsHelpFormatter, allow_abbrev=False)
         own.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="keeps models and bodies")
         own.add_argument("--quick", action="store_true", help="small tables and short runs, to see that it works")
-        own.add_argument("--compile", action=BooleanOptionalAction, default=True, help="serrate's compiled engine")
         own.set_defaults(module=module)
         return own
 
@@ -37,7 +36,7 @@ def build_parser(quick: bool) -> ArgumentParser:
     def some_of(own: ArgumentParser, name: str, choices: Iterable[str]) -> None:
         own.add_argument(f"--{name}", nargs="+", choices=list(choices), default=list(choices), help="which to run")
 
-    some_of(command("prepare", None, "export, convert and compile the models ahead of time"), "models", SERVED)
+    some_of(command("prepare", None, "export and convert the models ahead of time"), "models", SERVED)
 
     own = command("peers", "contest", "serrate beside ONNX Runtime behind FastAPI, Mosec and Triton")
     some_of(own, "workloads", WORKLOADS)
@@ -94,12 +93,11 @@ def main() -> None:
     if options.command in ("peers", "tune", "operations", "sharding") and not shutil.which("wrk"):
         parser.error("the load comes from wrk, which is not on PATH; on Debian, `apt-get install wrk`")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no suspended server is left behind
-    store, failures = Store(options.folder, options.quick, options.compile), report.Failures()
+    store, failures = Store(options.folder, options.quick), report.Failures()
     if options.command == "prepare":
         for name in options.models:
             with failures.apart(name):
                 store.onnx_model(name)
-                store.served_model(name)
     else:
         report.heading()
         import_module(f"benchmarks.{options.module}").run(options, store, failures)  # late, as some import torch

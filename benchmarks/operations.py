@@ -33,7 +33,7 @@ def run(options: Namespace, store: Store, failures: Failures) -> None:
 
 def swaps(options: Namespace, store: Store) -> None:
     say("### Version swaps")
-    model = store.served_model(POINT.model)
+    model = store.model(POINT.model)
     bodies, rate, cached = model.bodies(POINT), options.swap_rate, set(store.cache.rglob("*"))
     during, memory = [], {}
     with TemporaryDirectory(dir=store.folder) as repository:
@@ -102,7 +102,7 @@ def _publish_retrained(archive: Path, versions: Path, version: int) -> None:
 def workers(_: Namespace, store: Store) -> None:
     say("### Two workers on one large model")
     workload = WORKLOADS["multi-hot"]
-    model = store.served_model(workload.model)
+    model = store.model(workload.model)
     with Serrate(model, "--workers", "2") as server:
         server.check_scores(workload)
         memory = _memory_with_all_pages(server)

@@ -35,7 +35,7 @@ def floods(options: Namespace, store: Store) -> None:
         "Poisson arrivals, counted after the first third of the run. A number of connections is wrk's, which try "
         "again at once."
     )
-    model, lines = store.served_model(POINT.model), []
+    model, lines = store.model(POINT.model), []
     for rows in options.rows:
         timeout, connections = FLOODS[rows]
         workload = replace(POINT, name=f"{rows} rows", rows=rows)
@@ -74,7 +74,7 @@ def floods(options: Namespace, store: Store) -> None:
 
 def one_row(options: Namespace, store: Store) -> None:
     say("### One row")
-    model = store.served_model(POINT.model)
+    model = store.model(POINT.model)
     with TemporaryDirectory(dir=store.folder) as repository:
         versions = Path(repository, model.shape.name)
         for version in "12":

@@ -1,8 +1,6 @@
 """A folder that keeps what is slow to make: each model's weights and archives, its traffic, and serrate's cache."""
 
 import os
-import subprocess
-import sys
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
@@ -15,14 +13,11 @@ from benchmarks.workloads import SHAPES, Shape, Workload, workloads_of
 
 
 class Store:
-    def __init__(self, folder: Path, quick: bool, compiled: bool) -> None:
+    def __init__(self, folder: Path, quick: bool) -> None:
         self.folder, self.quick = folder.resolve() / ("quick" if quick else "full"), quick
         self.cache = self.folder / "cache"
         self.cache.mkdir(parents=True, exist_ok=True)
         os.environ["XDG_CACHE_HOME"] = str(self.cache)
-        self._compiled = compiled
-        if not compiled:
-            os.environ["SERRATE_COMPILE"] = "false"
 
     def model(self, name: str) -> Stored:
         return self.custom_model(name, SHAPES[name], workloads_of(name))
@@ -39,15 +34,6 @@ class Store:
         if not (stored := self.model(name)).onnx.exists():
             progress(f"converting {name} to ONNX")
             _make_apart("onnx_export", stored)
-        return stored
-
-    def served_model(self, name: str) -> Stored:
-        """The model, with serrate's compiled engine in the cache."""
-        stored = self.model(name)
-        if self._compiled:
-            progress(f"compiling {name}")
-            # A failure costs speed only.
-            subprocess.run([sys.executable, "-m", "serrate", "compile", stored.archive], stdout=sys.stderr)
         return stored
 
 
