@@ -29,7 +29,7 @@ def test_any_batch_is_padded_to_a_bucket_and_what_earlier_ones_left_never_shows(
     model = Model(lambda m, x, ids: m.head(m.table(ids) * x).tanh(), table=nn.Embedding(9, 3), head=nn.Linear(3, 2))
     if device == "cpu":
         monkeypatch.setattr(routing, "GpuRecorder", lambda _: record_on_cpu)
-        monkeypatch.setattr(Opened, "_recipe", lambda self, _: routing.Recipe([self._eager], cuda_graphs=True))
+        monkeypatch.setattr(Opened, "_recipe", lambda self, *_, **__: routing.Recipe([self._eager], cuda_graphs=True))
     served = loaded(tmp_path, model, inputs(4), device=device, backend=BackendName.EAGER, cuda_graphs=True)
     assert [route.stages for route in served.report.routes] == [("eager lookup", "eager in a CUDA graph")]
     for rows in (32, 1, 5, 9, 8, 2, 33, 2049):

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from serrate.batching.collate import collate
+from serrate.dense import DenseBlocks
 from serrate.rows import with_lengths
 from tests.exports import load
 
@@ -22,7 +23,7 @@ class Served:
         rows.values[:] = [value for bag in bags for value in bag]
         if weights:
             rows.weights[:] = [weights(value) for value in rows.values]
-        rows.dense = tuple(columns[feature.name].numpy() for feature in self.signature.dense)
+        rows.dense = DenseBlocks.of([columns[feature.name].numpy() for feature in self.signature.dense])
         batch = collate([rows], self.signature)
         return batch.split(self.engine.run(self.engine.prepare(batch.rows)))[0]
 

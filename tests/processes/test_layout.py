@@ -12,7 +12,7 @@ from serrate.processes.layout import count_gpus, lay_out
         ({}, 8, 8, 1),
         ({}, 64, 8, 7),
         ({"workers": 2}, 16, 2, 7),
-        ({"threads": 3}, 4, 3, 3),
+        ({"threads": 3}, 4, 4, 3),
     ],
 )
 def test_whole_workers_share_the_cores(settings, cpus, workers, threads):

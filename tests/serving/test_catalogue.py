@@ -1,5 +1,4 @@
 import asyncio
-import json
 from pathlib import Path
 
 import pytest
@@ -30,8 +29,9 @@ def catalogue():
 )
 def test_a_request_is_answered_by_the_model_that_it_names(catalogue, asked, found):
     body = b'{"instances": [{"x": 1, "history": [4]}]}'
-    answer = json.loads(asyncio.run(catalogue.resolve(*asked).predict(body, Encoding.JSON, Encoding.JSON))[0])
-    assert (answer["model"], answer["version"], answer["outputs"]["score"]) == (*found, [6])
+    model = catalogue.resolve(*asked)
+    scored = asyncio.run(model.score(model.decoder.decode(body, Encoding.JSON).rows))
+    assert (model.name, model.version, scored.scores["score"].values.tolist()) == (*found, [6])
 
 
 @pytest.mark.parametrize(("asked", "offered"), [(("x" * 9999,), "ads, feed"), (("ads", "3"), "1, 2")])
