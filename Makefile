@@ -12,6 +12,9 @@ BUILD := pyproject.toml constraints.txt setup.py $(wildcard service/native/*)
 demo: $(DEMO)/installed
 	$(DEMO)/bin/serrate serve --demo $(ARGS)
 
+# The two test processes share two cores, and torch's idle threads would spin on them.
+test test-slow: export OMP_NUM_THREADS := 1
+
 ## The checks and the quick tests.
 test: lint
 	$(TEST)/bin/python $(PYTEST) -m "not slow"

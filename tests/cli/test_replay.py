@@ -19,6 +19,8 @@ from tests.programs import program
 from tests.server import SERRATE, serving
 from tests.shared import shared
 
+pytestmark = pytest.mark.slow
+
 
 def replay(*arguments):
     return CliRunner().invoke(app, ["replay", "--seconds", "0.3", *map(str, arguments)], catch_exceptions=False)
@@ -104,7 +106,6 @@ def test_a_file_is_sent_as_it_is_and_its_features_show_in_the_metrics(server, ac
     assert (history("smallest"), history("largest")) == (7, 9)
 
 
-@pytest.mark.slow
 def test_a_search_fails_where_no_rate_holds_or_the_requests_are_wrong(access, tmp_path):
     search = *access, "--find-capacity", "--seconds", 0.05, "--rate", 2
     with pytest.raises(ConfigError, match="even 1 request a second"):
@@ -115,7 +116,6 @@ def test_a_search_fails_where_no_rate_holds_or_the_requests_are_wrong(access, tm
         replay(*search, "--file", file)
 
 
-@pytest.mark.slow
 def test_a_run_that_ends_amid_handshakes_leaves_no_socket_open(access):
     """An unclosed one warns as it is collected, and warnings are errors."""
     for _ in range(40):
@@ -123,7 +123,6 @@ def test_a_run_that_ends_amid_handshakes_leaves_no_socket_open(access):
     gc.collect()
 
 
-@pytest.mark.slow
 def test_a_search_reports_the_highest_rate_that_held(access):
     found = results(*access, "--find-capacity", "--p99-ms", 300, "--rate", 200, "--rows", 50, "--packed")
     assert found["capacity"] == max(run["rate"] for run in found["runs"] if run["holds"])
@@ -154,7 +153,6 @@ def test_a_folder_that_cannot_hold_profiles_stops_the_start(tmp_path):
     assert "choose another --profile-dir" in subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
 
 
-@pytest.mark.slow
 def test_one_profile_covers_workers_versions_and_restarts_and_reloads_nothing(tmp_path):
     (first := tmp_path / "ads/1").mkdir(parents=True)
     shutil.copy(DEMO, first)
@@ -173,7 +171,6 @@ def test_one_profile_covers_workers_versions_and_restarts_and_reloads_nothing(tm
     assert read_profile(path).requests == sent
 
 
-@pytest.mark.slow
 def test_every_shared_export_takes_what_its_signature_gives(tmp_path):
     for export in shared("exports").iterdir():
         (tmp_path / f"{export.name}.pt2").symlink_to(export / "model.pt2")
@@ -185,7 +182,6 @@ def test_every_shared_export_takes_what_its_signature_gives(tmp_path):
     assert len(list(tmp_path.glob(".profiles/*.profile.json"))) == len(list(tmp_path.glob("*.pt2"))) > 5
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("way", ["a request a user", "a request a rating"])
 def test_movielens_traffic_replays_unrejected_with_as_many_ids(way, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(shared("conformance"))

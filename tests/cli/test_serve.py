@@ -13,6 +13,8 @@ from serrate.serving.model import ModelInfo
 from tests.batching.toy import REPORT, toy_signature
 from tests.server import PYTHON, SERRATE, serving
 
+pytestmark = pytest.mark.slow
+
 needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 
 

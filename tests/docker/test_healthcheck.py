@@ -6,8 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.programs import program
 from tests.server import serving
+
+pytestmark = pytest.mark.slow
 
 CHECK = Path(__file__).resolve().parents[2] / "docker/healthcheck.py"
 

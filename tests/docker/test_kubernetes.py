@@ -18,6 +18,8 @@ from serrate.config import Settings, variable_of
 from tests.programs import program
 from tests.server import PYTHON, serving
 
+pytestmark = pytest.mark.slow
+
 DOCKER = Path(__file__).resolve().parents[2] / "docker"
 KSERVE_PORT = 8080  # for a container that lists none
 DOCKERFILE = (DOCKER / "Dockerfile").read_text()
@@ -161,7 +163,6 @@ def test_a_server_with_the_pods_settings_answers_its_probes_and_has_the_autoscal
         assert server.metric("serrate_stage_duration_seconds_count", stage=stage) == 1
 
 
-@pytest.mark.slow
 def test_the_kserve_runtime_serves_the_mounted_model_under_the_services_name(tmp_path):
     (container,) = pod_of("kserve")["containers"]
     for folder in ("mnt/models", "models"):

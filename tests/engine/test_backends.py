@@ -7,6 +7,8 @@ from torch import nn
 from tests.exports import Model, assert_close, flat, save, starts
 from tests.server import serving
 
+pytestmark = pytest.mark.slow
+
 BAGS, X = [[1, 2], [], [7], [3, 3, 3]], torch.linspace(-1, 1, 12).view(4, 3)
 ON_A_GPU = pytest.mark.gpu
 

@@ -18,6 +18,8 @@ from serrate.engine.partition import partition
 from serrate.traffic.samples import sample
 from tests.exports import Model, assert_close, flat, load, save, score, starts
 
+pytestmark = pytest.mark.slow
+
 IDS, WIDTH = 30, 12
 
 

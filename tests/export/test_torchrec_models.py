@@ -24,6 +24,8 @@ from torchrec.modules.regroup import KTRegroupAsDict
 
 import serrate
 
+pytestmark = pytest.mark.slow
+
 KEYS, IDS, LONGEST = ["seen", "item", "place"], 40, 4
 
 

@@ -13,6 +13,8 @@ import pytest
 
 from tests.http.gated import FAIL, gated
 
+pytestmark = pytest.mark.slow
+
 JSON, MSGPACK, KEY = "application/json", "application/msgpack", {"x-api-key": "sesame"}
 
 

@@ -15,6 +15,8 @@ from tests.cli.test_serve import complaint
 from tests.http.gated import FAIL, gated
 from tests.http.test_predict import refusal, row
 
+pytestmark = pytest.mark.slow
+
 KEY = {"X-API-Key": "from-file"}
 
 

@@ -9,6 +9,8 @@ from serrate.ir.nodes import INPUT, calls, operator_of
 from serrate.rows import FlaggedRows
 from tests.exports import Model, assert_close, loaded, score
 
+pytestmark = pytest.mark.slow
+
 ROWS, LENGTH, WIDTH = 12, 6, 32
 
 

@@ -6,6 +6,8 @@ from torch import nn
 from tests.exports import Model, assert_close, flat, loaded, offsets, score
 from tests.sparse_models import IDS, Case, bags, position_weighted, torchrec
 
+pytestmark = pytest.mark.slow
+
 
 def pooled(m, x, kjt):
     return m.ebc(kjt).values() * x[:, :1]
@@ -134,7 +136,6 @@ def test_two_kjts_keep_their_own_lists_for_a_key_that_they_share(tmp_path):
     assert_close(found["output"], model(kjt("ab", [3, 4], [5]), kjt("ac", [7], [9])))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("way", [{"dynamic": False}, {"dynamic": False, "rows": 1}, {"strict": True}], ids=str)
 @pytest.mark.parametrize("name", ["weighted", "position modules", "hashed ids", "DLRM-DCN"])
 def test_fixed_and_strict_exports_are_fused_too(tmp_path, name, way):

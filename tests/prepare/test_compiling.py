@@ -13,6 +13,8 @@ from serrate.prepare.compiling import Compilation
 from tests.exports import Model, assert_close, flat, load, save, score, starts
 from tests.server import SERRATE, serving
 
+pytestmark = pytest.mark.slow
+
 FROM_ONE_ROW = ("for all batches", "for batches of 1")
 
 
@@ -85,7 +87,6 @@ def test_with_broken_code_the_model_runs_as_before(tmp_path, monkeypatch, fake_c
     assert_close(score(loaded, batch(3)[0])[0]["output"], trained(0)(**batch(3)[1]))
 
 
-@pytest.mark.slow
 def test_a_failed_compile_says_why(tmp_path, monkeypatch):
     loaded = prepared(tmp_path, 0)[1]
     monkeypatch.setenv("CXX", "false")
@@ -93,7 +94,6 @@ def test_a_failed_compile_says_why(tmp_path, monkeypatch):
         Compilation(*loaded).finish()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_server_compiles_while_it_serves_and_a_retrained_model_reuses_the_code_with_its_own_scores(tmp_path, device):
     path = save(tmp_path / "first.pt2", trained(0), batch(5)[1])

@@ -14,6 +14,8 @@ from tests.callers import traffic, wait_for_more
 from tests.http.gated import HOLD, LOSE, copy_toy, gated
 from tests.http.test_predict import answer, row, scored, start
 
+pytestmark = pytest.mark.slow
+
 layouts = pytest.mark.parametrize("layout", ["whole", pytest.param("split", marks=pytest.mark.slow)])
 
 
@@ -113,7 +115,6 @@ def test_after_kill_9_the_others_serve_and_the_server_is_whole_again(tmp_path, l
         assert "Traceback" not in server.output
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "engine"), [("whole", "worker-0"), ("split", "engine-0")])
 def test_a_lost_hung_or_frozen_engine_fails_readiness_and_is_restarted(tmp_path, layout, engine):
     with gated(tmp_path, "--layout", layout, "--hang-seconds", 3) as server:
@@ -131,7 +132,6 @@ def test_a_lost_hung_or_frozen_engine_fails_readiness_and_is_restarted(tmp_path,
             assert server.metric("serrate_process_restarts_total") == restarts
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["whole", "split"])
 def test_liveness_fails_while_restarting_does_not_help(tmp_path, layout):
     archive = copy_toy(tmp_path / "models/toy/1/model.pt2")

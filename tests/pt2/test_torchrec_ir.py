@@ -12,6 +12,8 @@ from serrate.errors import LoadError
 from tests.exports import Model, load
 from tests.sparse_models import Case, bags, position_weighted, torchrec
 
+pytestmark = pytest.mark.slow
+
 
 def placeholder(name):
     """That operator of the IR, which the exporter may have defined already."""

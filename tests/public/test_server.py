@@ -14,6 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import serrate
 from tests.server import SERRATE, serving
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).with_name("stored")
 CASES = json.loads((STORED / "scores.json").read_text())
 REPOSITORY = {

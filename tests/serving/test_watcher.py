@@ -16,6 +16,8 @@ from tests.http import gate_operator
 from tests.http.gated import copy_toy, gated
 from tests.http.test_predict import row
 
+pytestmark = pytest.mark.slow
+
 
 def ship(model, version, files=None):
     """The toy, with `files` beside it or in its place."""

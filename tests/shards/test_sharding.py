@@ -19,6 +19,8 @@ from serrate.shards.reading import read_shard
 from tests.exports import Model, assert_close, flat, load, save, score, starts
 from tests.shared import shared_export
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = {"f_values": flat([[1, 2], [], [4]]), "f_offsets": starts([[1, 2], [], [4]])}
 
 
