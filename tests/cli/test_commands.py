@@ -117,7 +117,8 @@ def test_the_output_never_replaces_the_input_or_the_model(tmp_path):
 def test_a_model_with_its_own_operator_exports_and_runs_with_import(tmp_path):
     (tmp_path / "my_operators.py").write_text(OPERATORS)
     triple = runpy.run_path(str(tmp_path / "my_operators.py"))["triple"]
-    archive = serrate.export(exports.Model(lambda m, x: triple(x) + 1), (torch.ones(2),), tmp_path / "model.pt2")
+    with pytest.warns(serrate.ExportWarning, match="--import"):
+        archive = serrate.export(exports.Model(lambda m, x: triple(x) + 1), (torch.ones(2),), tmp_path / "model.pt2")
     options = {"input": b'{"x": 2}', "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
     assert b"--import" in run("predict", archive, "-", **options).stderr
     result = run("predict", archive, "-", "--import", "my_operators", "--import", "json", **options)

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import fields
 from functools import cache
@@ -16,7 +17,7 @@ import yaml
 from serrate.cli.main import DEMO
 from serrate.config import Settings, variable_of
 from tests.programs import program
-from tests.server import PYTHON, serving
+from tests.server import serving
 
 pytestmark = pytest.mark.slow
 
@@ -169,7 +170,9 @@ def test_the_kserve_runtime_serves_the_mounted_model_under_the_services_name(tmp
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "mnt/models/model.pt2").write_bytes(DEMO.read_bytes())
     shell, option, script, zero = container["command"][container["command"].index("--") + 1 :]
-    script = re.sub(r"(/mnt)?/models", rf"{tmp_path}\g<0>", script).replace("exec serrate", f"exec {PYTHON} -m serrate")
+    script = re.sub(r"(/mnt)?/models", rf"{tmp_path}\g<0>", script).replace(
+        "exec serrate", f"exec {sys.executable} -m serrate"
+    )
     name = variables_of(container)["MODEL_NAME"].replace("{{.Name}}", "ad-ranker")
     command = [shell, option, f"shift; {script}", zero]  # `serving` adds the word serve, which the script has
     with running(container, variables={"MODEL_NAME": name}, command=command) as server:

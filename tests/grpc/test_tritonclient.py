@@ -1,5 +1,7 @@
 """The real `tritonclient.grpc` against real exports."""
 
+import sys
+
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
@@ -20,7 +22,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exports")
     for name in NAMES:
         (folder / f"{name}.pt2").symlink_to(shared_export(name)[0])
-    with serving(folder, "--workers", 1, "--grpc-port", 0) as server:
+    with serving(folder, "--workers", 1, "--grpc-port", 0, command=(sys.executable, "-m", "serrate")) as server:
         server.wait_for(lambda: len(server.client.get("/models").json()["models"]) == len(NAMES))
         yield server
 
