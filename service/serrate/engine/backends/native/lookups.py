@@ -24,7 +24,10 @@ class NativeLookups:
     def refusal(self, node: fx.Node) -> str | None:
         if node.target is not lookup:
             return "it takes only lookups"
-        dtype = group_of(node).lookups[0].table.dtype
+        first = group_of(node).lookups[0]
+        dtype = first.table.dtype
+        if dtype != "float32" and (first.weighted or first.pooling == "mean"):
+            return f"torch rounds the weights and means of {dtype} tables, and it does not"
         return None if dtype in ("float32", "float16", "bfloat16") else f"its tables are {dtype}"
 
     def compile(self, stage: Stage) -> Kernel:
