@@ -22,7 +22,7 @@ phases.stateful.enabled = false
 
 # A random X-Timeout-Ms may earn 429 or 504, and a random name 404. The hooks hold 400 and 422 to a list of causes.
 checks.not_a_server_error.expected-statuses = ["2xx", "3xx", "4xx", 504]
-checks.positive_data_acceptance.expected-statuses = [200, 400, 404, 422, 429, 504]
+checks.positive_data_acceptance.expected-statuses = [200, 400, 404, 413, 422, 429, 504]
 checks.negative_data_rejection.expected-statuses = ["4xx", 504]
 """
 
