@@ -14,7 +14,6 @@ from serrate.errors import InvalidRequest, MalformedBody, RequestError, TooLarge
 from serrate.rows import Array
 from serrate.signature import DenseFeature
 from serrate.wire.decode import Decoder
-from serrate.wire.numbers import PACKED_DTYPES
 from serrate.wire.oip.data import DATATYPES, from_binary, from_json
 from serrate.wire.oip.tensors import InputSlot, Tensors
 from serrate.wire.parse import not_finite
@@ -23,7 +22,6 @@ from serrate.wire.survey import SMALL_BODY
 from serrate.wire.wording import below, nearest, shown
 
 MOST_SIZE, MOST_DIMENSIONS = 2**40, 32
-NAME_OF = {dtype: name for name, dtype in PACKED_DTYPES.items()}  # `dtype.name` takes microseconds
 HEADER_LENGTH = re.compile(rb"\d{1,18}")
 Size = Annotated[float, Meta(ge=0, le=MOST_SIZE, multiple_of=1)]  # to JSON Schema, 2.0 is an integer too
 
