@@ -2,17 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import fx
 
 from serrate.config import Precision
 from serrate.engine.stage import Stage
-from serrate.rows import Rows
+from serrate.rows import Array, Rows
 
 
 class Unsupported(Exception):
     """Why a back end can't compile a stage whose nodes it took."""
+
+
+class Ragged(NamedTuple):
+    """Arrays whose sizes vary from batch to batch, for a kernel that must find them at the same address each time.
+
+    On the device they lie end to end at the start of one flat tensor of the first one's dtype. The rest of it holds
+    arbitrary numbers.
+    """
+
+    arrays: tuple[Array, ...]
+    capacity: int | None = None
+    """That tensor's length, which the number of rows must decide. None is for the ids, which get all that is left."""
 
 
 @dataclass(frozen=True)
@@ -22,11 +34,13 @@ class Kernel:
     run: Callable[..., Sequence[Any]]
     """From the stage's inputs, or from what `read` gave, to its outputs."""
     read: Callable[[Rows], list[Any]] | None = None
-    """The share of a stage of lookups that is on the host. For a device it gives arrays, or None in place of one."""
+    """The share of a stage of lookups that is on the host. Arrays and `Ragged` ones reach a device as tensors."""
     numpy: bool = False
     """Whether `run` takes and gives NumPy arrays, and not tensors."""
     on_host: bool = False
     """Whether its lookups run on the host whatever the device, so that only their results are sent there."""
+    capturable: bool = False
+    """Of lookups: whether the number of rows alone decides the shapes that `read` gives, and all that `run` launches."""
     holds_gil: bool = False
     precision: Precision = Precision.FP32
     slice_rows: int = 0
