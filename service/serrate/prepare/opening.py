@@ -45,6 +45,7 @@ class Opened:
         self._prepared = prepared = Prepared.read(entry.document, entry.memory)
         document, settings = prepared.document, job.settings
         self.signature, self.programs = document.signature, prepared.programs
+        self.checks, self.tolerance = prepared.checks, document.tolerance
         self.report = replace(document.report, device=str(device))
         firsts, copies = first_rows(document.tables), DeviceCopies(device)
         self._eager = EagerBackend(copies, prepared.matrices, firsts, settings.tables_on_host)
@@ -80,8 +81,8 @@ class Opened:
         forced = self.job.settings.backend
         if forced is BackendName.INDUCTOR:
             self.compile()
-        router = Router(self.programs, self._recipes(compiled), self.device)
-        tuner = Tuner(router, self._prepared.checks, self._prepared.document.tolerance)
+        router = Router(self.programs, self.recipes(compiled), self.device)
+        tuner = Tuner(router, self.checks, self.tolerance)
         plan, note = None, self.job.tuning_note(compiled)
         if text := self.entry.read_note(note):
             with suppress(LoadError, KeyError):  # they were made in another process, perhaps on another device
@@ -114,7 +115,7 @@ class Opened:
         found = (pair for program in self.programs for pair in stages_of(program, self._recipe(BackendName.INDUCTOR)))
         return [stage for stage, backend in found if backend is self._inductor]
 
-    def _recipes(self, compiled: bool) -> dict[str, Recipe]:
+    def recipes(self, compiled: bool) -> dict[str, Recipe]:
         """The rivals, of which the first needs the least and is the fallback."""
         if (forced := self.job.settings.backend) is not BackendName.AUTO:
             return {forced.value: self._recipe(forced, reduced=True)}
