@@ -34,16 +34,16 @@ def choose_device(name: str, gpus: int) -> torch.device:
 
 def set_up(name: str, threads: int | None, imports: Sequence[str]) -> torch.device:
     """What holds for the whole process, whatever the model."""
-    device = choose_device(name, torch.cuda.device_count())
-    if threads:
-        torch.set_num_threads(threads)
-    if device != CPU:
-        torch.backends.cudnn.allow_tf32 = False  # on by default, and it changes scores
     for module in imports:
         try:
             importlib.import_module(module)
         except Exception as error:
             raise ConfigError(f"can't import {module!r}: {error}") from error
+    device = choose_device(name, torch.cuda.device_count())
+    if threads:
+        torch.set_num_threads(threads)
+    if device != CPU:
+        torch.backends.cudnn.allow_tf32 = False  # on by default, and it changes scores
     return device
 
 
