@@ -77,3 +77,5 @@ class Report:
     """None where the rows are proved independent."""
     notes: tuple[Note, ...] = ()
     routes: tuple[RouteReport, ...] = ()
+    fallbacks: dict[str, str] = field(default_factory=dict)
+    """Each rung that failed its check and was dropped, and why."""

@@ -55,7 +55,7 @@ def test_any_mix_of_requests_gets_the_scores_that_each_gets_alone(name, seed):
     groups = [[random_rows(signature, rng) for _ in range(count)] for count in (1, 12, 1, 20)]
     budgets = {"batch_rows": int(rng.choice([3, 16, 512])), "batch_ids": int(rng.choice([5, 40, 10_000]))}
     batches = []
-    engine = ToyEngine(signature, batches.append, overlaps=seed > 2)
+    engine = ToyEngine(signature, batches.append, in_flight=3 if seed > 2 else 1)
     found = volleys(engine, *groups, inline_ms=ON_LOOP if seed % 2 else ON_THREAD, **budgets)
     assert found == [toy_scores(rows) for group in groups for rows in group]
     assert len(batches) == len(engine.batches), "a batch had a shape that the model refuses, and was run again"
@@ -110,7 +110,7 @@ def test_a_full_batch_is_prepared_while_the_one_before_it_runs_if_the_engine_ove
                 time.sleep(0.01)
         prepared.append(len(engine.batches))
 
-    engine = ToyEngine(TOY, note_how_far_ahead, overlaps)
+    engine = ToyEngine(TOY, note_how_far_ahead, 2 if overlaps else 1)
     volleys(engine, [toy_rows(TOY, 4)] * 3 + [toy_rows(TOY, 1)], batch_rows=4, inline_ms=ON_THREAD)
     assert engine.batches == [4, 4, 4, 1]
     assert prepared == ([2, 3, 3, 4] if overlaps else [1, 2, 3, 4])  # the last could still have grown
@@ -126,7 +126,7 @@ def test_a_piece_that_runs_again_after_a_later_one_keeps_its_place_in_the_scores
     failed, long = [], toy_rows(TOY, 200)
     long.dense[0][:] = np.arange(200)
     long.lengths[long.index[60, 1]], long.values, long.weights = 9, np.zeros(9, np.int64), np.ones(9, np.float32)
-    engine = ToyEngine(TOY, fail_once_in_company, overlaps=True)
+    engine = ToyEngine(TOY, fail_once_in_company, in_flight=3)
     found = volleys(engine, [toy_rows(TOY, 1), long], batch_rows=64, batch_ids=8, inline_ms=ON_THREAD)
     assert failed
     assert found[1] == toy_scores(long)

@@ -1,5 +1,7 @@
 """A NumPy engine that is as strict about shapes as an export, and rows for it."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from serrate.batching.collate import ids_in
@@ -64,11 +66,19 @@ def as_lists(scores):
     return {"score": scores["score"].values.tolist(), "doubled": lists}
 
 
+@dataclass
+class ToyStaged:
+    rows: Rows
+    padding: int = 0
+    device_seconds: float = 0.0
+
+
 class ToyEngine:
     """`before` sees each batch first, and may raise or block."""
 
-    def __init__(self, signature, before=lambda rows: None, overlaps=False):
-        self.signature, self.before, self.overlaps, self.batches = signature, before, overlaps, []
+    def __init__(self, signature, before=lambda rows: None, in_flight=1, buckets=()):
+        self.signature, self.before, self.batches = signature, before, []
+        self.in_flight, self.buckets = in_flight, buckets
 
     def prepare(self, rows):
         shapes = self.signature.shapes
@@ -77,10 +87,10 @@ class ToyEngine:
         assert all(bound.min <= ids_in(rows, bound) <= (bound.max or np.inf) for bound in shapes.id_counts)
         assert (rows.lengths[rows.index] >= [feature.min_length for feature in self.signature.sparse]).all()
         assert (rows.lengths[rows.index] <= [feature.max_length or np.inf for feature in self.signature.sparse]).all()
-        return rows
+        return ToyStaged(rows, next((size - len(rows) for size in self.buckets if size >= len(rows)), 0))
 
-    def run(self, rows):
-        self.before(rows)
+    def run(self, staged):
+        self.before(rows := staged.rows)
         scores = toy_scores(rows)
         values = np.array([value for row in scores["doubled"] for value in row], np.float32)
         lengths = np.array([len(row) for row in scores["doubled"]])

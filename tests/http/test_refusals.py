@@ -58,12 +58,12 @@ async def until(condition):
 
 
 @asynccontextmanager
-async def serving_toy(layout, before=lambda rows: None, overlaps=False, inline_ms=0):
+async def serving_toy(layout, before=lambda rows: None, in_flight=1, inline_ms=0):
     """The routes, and the model that holds the engine. Both ends of a split layout's link are in this process."""
     settings = Settings(inline_ms=inline_ms, max_queue=1, max_body_bytes=MAX_BODY_BYTES, target_ms=1e8)
     signature, front, back = toy_signature(), Catalogue(), Catalogue()
-    engine = ToyEngine(signature, before, overlaps)
-    if overlaps:
+    engine = ToyEngine(signature, before, in_flight)
+    if in_flight > 1:
         engine.prepare = before
     model = Model.around(ModelInfo("toy", "1", signature, REPORT), engine, settings)
     back.update({model: 1.0}, [])
@@ -122,7 +122,7 @@ def test_a_body_that_is_refused_is_freed(status, document, options, headers):
     asyncio.run(scenario())
 
 
-@pytest.mark.parametrize("options", [{"inline_ms": 1e9}, {}, {"overlaps": True}], ids=["inline", "thread", "ahead"])
+@pytest.mark.parametrize("options", [{"inline_ms": 1e9}, {}, {"in_flight": 3}], ids=["inline", "thread", "ahead"])
 @pytest.mark.parametrize(("status", "kind"), [(413, MemoryError), (422, IdOutOfRange), (500, RuntimeError)])
 def test_a_request_that_fails_in_the_engine_is_freed(layout, status, kind, options):
     def fail(rows):

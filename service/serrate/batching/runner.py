@@ -32,7 +32,7 @@ class Runner:
     def __init__(self, signature: Signature, engine: "Engine", costs: Costs, on_batch: OnBatch) -> None:
         self._signature, self._engine, self._costs, self._on_batch = signature, engine, costs, on_batch
         self._thread = ThreadPoolExecutor(1, "serrate-engine")
-        self._ahead = ThreadPoolExecutor(1, "serrate-ahead") if engine.overlaps else None
+        self._ahead = ThreadPoolExecutor(1, "serrate-ahead") if engine.in_flight > 1 else None
 
     def run_here(self, parts: Iterable[Rows]) -> Ran:
         """Only while no batch is on the thread."""

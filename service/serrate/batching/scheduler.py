@@ -83,7 +83,7 @@ class Scheduler:
     def __init__(
         self, signature: Signature, engine: "Engine", settings: Settings, on_batch: OnBatch, costs: Costs | None = None
     ) -> None:
-        self._signature, self._overlaps = signature, engine.overlaps
+        self._signature, self._overlaps = signature, engine.in_flight > 1
         self._budget = Budget(signature, settings)
         self._queue: Queue[_Job] = Queue(self._budget, settings.max_queue)
         self._costs, self._line = costs or Costs(), CostModel()

@@ -1,7 +1,8 @@
 """The engine: runs a batch along the route that its plan gives, and turns the results into scores."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeAlias
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -14,8 +15,17 @@ from serrate.errors import DeviceLost
 from serrate.ir.nodes import FLAG, value
 from serrate.rows import Array, FlaggedRows, Rows, Scores
 
-Staged: TypeAlias = tuple[Route, Rows, list[list[Any]], Callable[[], None] | None]
-"""A batch, what its route has read of it, and what to call first where that is on its way to a device."""
+
+@dataclass(slots=True)
+class Staged:
+    """A batch between `prepare` and `run`."""
+
+    route: Route
+    rows: Rows
+    read: list[list[Any]]  # what the route has read of the rows
+    receive: Callable[[], None] | None = None  # to call first, where that is on its way to a device
+    padding: int = 0  # rows that the engine added; known after `run`
+    device_seconds: float = 0.0  # likewise, and 0 on a CPU
 
 
 class Engine:
@@ -25,8 +35,13 @@ class Engine:
         self.plan, self.device = plan, device
         """Another thread may replace the plan."""
         self._staging = None if device == CPU else Staging(device)
-        self.overlaps = self._staging is not None
-        """Whether one batch may be prepared, on another thread, while the one before it runs."""
+        self.in_flight = 1 if device == CPU else 3
+        """How many batches may be between `prepare` and `run`. Above 1, each of the two has a thread of its own."""
+
+    @property
+    def buckets(self) -> tuple[int, ...]:
+        """The row counts to which it pads a batch by itself, smallest first. They may change with the plan."""
+        return ()
 
     def prepare(self, rows: Rows) -> Staged:
         """`rows` are already padded to a shape that the model takes."""
@@ -34,12 +49,12 @@ class Engine:
         try:
             read = route.read(rows)
             if self._staging is None:
-                return route, rows, read, None
+                return Staged(route, rows, read)
             tensors, receive = self._staging.send([array for own in read for array in own if array is not None])
         except RuntimeError as error:
             self._explain(error, rows)
         sent = iter(tensors)
-        return route, rows, [[None if array is None else next(sent) for array in own] for own in read], receive
+        return Staged(route, rows, [[None if array is None else next(sent) for array in own] for own in read], receive)
 
     def run(self, staged: Staged) -> Scores:
         """The scores of all the rows, padding included.
@@ -47,7 +62,7 @@ class Engine:
         Raises `FlaggedRows` where only some have none, `MemoryError` where a smaller batch may fit, `DeviceLost`, a
         `RequestError`, or whatever else the model raises.
         """
-        route, rows, read, receive = staged
+        route, rows, read, receive = staged.route, staged.rows, staged.read, staged.receive
         try:
             if route.numpy and not receive:
                 results = route.run(read)
