@@ -32,7 +32,9 @@ class BackendName(StrEnum):
 
 class Precision(StrEnum):
     FP32 = "fp32"
+    TF32 = "tf32"
     BF16 = "bf16"
+    FP16 = "fp16"
     INT8 = "int8"
 
 

@@ -7,11 +7,14 @@ import os
 import platform
 import re
 import resource
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 CGROUP = Path("/sys/fs/cgroup")
+CACHES: dict[str, Callable[[], None]] = {}
+"""For each device in use, what gives its unused memory back. They register here, so that callers need no torch."""
 
 
 def usable_cpus(cgroup: Path = CGROUP) -> int:
@@ -47,6 +50,8 @@ def processor() -> str:
 def release_memory() -> None:
     """A graph is full of cycles, and glibc keeps what is freed unless it is asked."""
     gc.collect()
+    for empty in list(CACHES.values()):
+        empty()
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 

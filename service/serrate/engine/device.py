@@ -1,8 +1,13 @@
 """Choosing a device, and getting a batch onto it."""
 
 import importlib
+import logging
 import re
+import threading
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from itertools import accumulate
 
 import numpy as np
@@ -10,9 +15,16 @@ import torch
 from torch import Tensor
 
 from serrate.errors import ConfigError
+from serrate.host import CACHES
 from serrate.rows import Array
 
+log = logging.getLogger(__name__)
+
 CPU = torch.device("cpu")
+CAPTURE_LOCK = threading.Lock()
+"""Held while a CUDA graph is captured. torch can't give memory back to the driver meanwhile."""
+_CHUNK_BYTES = 16 << 20
+_OLDEST_DRIVERS = {"12": 525, "13": 580}  # for each major version of CUDA
 _ALIGNMENT = 64
 
 
@@ -25,26 +37,77 @@ def choose_device(name: str, gpus: int) -> torch.device:
         raise ConfigError(f"{name!r} is not a device: use auto, cpu, cuda or cuda:N")
     index = int(match[1] or 0)
     if not gpus:
-        why = "torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA support"
-        raise ConfigError(f"device {name!r} was asked for, but {why}: use --device cpu, or a host with a GPU")
+        raise ConfigError(f"device {name!r} was asked for, but {why_no_gpu()}: use --device cpu, or another host")
     if index >= gpus:
         raise ConfigError(f"device {name!r} was asked for, but this host has cuda:0 to cuda:{gpus - 1}")
     return torch.device("cuda", index)
 
 
+def count_gpus() -> int:
+    """Those that work. `device_count` alone asks NVML, which also counts those whose driver is too old."""
+    with warnings.catch_warnings(action="ignore"):  # `why_no_gpu` says it better
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def why_no_gpu() -> str:
+    """Where `count_gpus` gives none."""
+    if not torch.version.cuda:
+        return "this build of torch has no CUDA support"
+    if not torch.cuda.device_count():
+        return "torch sees no GPU"
+    needed = _OLDEST_DRIVERS.get(torch.version.cuda.partition(".")[0])
+    driver = f"NVIDIA's driver {needed} or newer" if needed else "a driver that is as new"
+    return f"CUDA does not start on this host's GPU, and torch's CUDA {torch.version.cuda} needs {driver}"
+
+
+def device_named(name: str) -> torch.device:
+    """On this host. It takes none of a GPU's memory."""
+    return choose_device(name, 0 if name == "cpu" else count_gpus())
+
+
 def set_up(name: str, threads: int | None, imports: Sequence[str]) -> torch.device:
-    """What holds for the whole process, whatever the model."""
+    """What holds for the whole process, whatever the model. The device becomes this thread's current one."""
     for module in imports:
         try:
             importlib.import_module(module)
         except Exception as error:
             raise ConfigError(f"can't import {module!r}: {error}") from error
-    device = choose_device(name, torch.cuda.device_count())
+    device = device_named(name)
     if threads:
         torch.set_num_threads(threads)
     if device != CPU:
-        torch.backends.cudnn.allow_tf32 = False  # on by default, and it changes scores
+        make_current(device)
+        # TF32 changes scores. cuDNN's is on by default, and TORCH_ALLOW_TF32_CUBLAS_OVERRIDE turns on the other.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        CACHES[str(device)] = partial(_empty_cache, device)
+    elif name == "auto" and torch.cuda.device_count():
+        _warn_once(f"models run on the CPU, since {why_no_gpu()}")
     return device
+
+
+def make_current(device: torch.device) -> None:
+    """For this thread. Each starts on GPU 0, where its first call would open a context of some 500 MB."""
+    if device != CPU:
+        torch.get_device_module(device).set_device(device)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Blocks until the copy is complete. A large tensor goes in pinned chunks, between which batches can pass."""
+    if device == CPU:
+        return tensor
+    api = torch.get_device_module(device)
+    # No engine serves or captures on the default stream. A new one is from a small pool, and may be an engine's too.
+    with api.device(device), api.stream(stream := api.default_stream(device)):
+        if tensor.nbytes <= _CHUNK_BYTES or not tensor.is_contiguous():
+            copy = tensor.to(device)
+            stream.synchronize()
+            return copy
+        copy, count = torch.empty(tensor.shape, dtype=tensor.dtype, device=device), _CHUNK_BYTES // tensor.itemsize
+        pinned = torch.empty(count, dtype=tensor.dtype, pin_memory=True)
+        for source, target in zip(tensor.view(-1).split(count), copy.view(-1).split(count), strict=True):
+            target.copy_(pinned[: len(source)].copy_(source), non_blocking=True)
+            stream.synchronize()
+        return copy
 
 
 class Staging:
@@ -92,15 +155,34 @@ def is_out_of_memory(error: RuntimeError) -> bool:
 
 def is_lost(device: torch.device) -> bool:
     """A CUDA fault is sticky: after one, every call on the device fails."""
-    if device.type == "cuda":
+    if device != CPU:
+        api = torch.get_device_module(device)
         try:
-            torch.cuda.synchronize(device)
+            api.default_stream(device).synchronize()  # a wait for the whole device would break another's capture
         except RuntimeError:
             return True
     return False
 
 
-def gpu_memory(device: str) -> tuple[int, int]:
+def gpu_memory(device: str | torch.device) -> tuple[int, int]:
     """The bytes in use, by any process, and the bytes in all."""
-    free, total = torch.cuda.mem_get_info(device)
+    free, total = torch.get_device_module(device).mem_get_info(device)
     return total - free, total
+
+
+def free_memory(device: torch.device) -> int:
+    """Once torch has given back what it holds unused."""
+    _empty_cache(device)
+    used, total = gpu_memory(device)
+    return total - used
+
+
+def _empty_cache(device: torch.device) -> None:
+    api = torch.get_device_module(device)
+    with CAPTURE_LOCK, suppress(RuntimeError), api.device(device):  # a fault is for the engine to report
+        api.empty_cache()
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)

@@ -10,12 +10,12 @@ import torch
 from serrate import extension
 from serrate.config import BackendName, Precision
 from serrate.engine.backends import Backend
-from serrate.engine.backends.bfloat16 import Bfloat16Layers
 from serrate.engine.backends.eager import DeviceCopies, EagerBackend
 from serrate.engine.backends.inductor import InductorBackend
 from serrate.engine.backends.native.layers import NativeLayers
 from serrate.engine.backends.native.lookups import NativeLookups
 from serrate.engine.backends.onnx.backend import OnnxBackend
+from serrate.engine.backends.reduced import ReducedLayers
 from serrate.engine.device import CPU
 from serrate.engine.engine import Engine
 from serrate.engine.plan import Plan
@@ -52,7 +52,7 @@ class Opened:
         self._inductor = InductorBackend(copies, job.cache_dir / "compiled")
         self._onnx = OnnxBackend(entry.note, torch.get_num_threads())
         reduced: dict[Precision, list[Backend]] = {
-            Precision.BF16: [Bfloat16Layers(), self._onnx],
+            Precision.BF16: [ReducedLayers(Precision.BF16, copies), self._onnx],
             Precision.INT8: [OnnxBackend(entry.note, torch.get_num_threads(), Precision.INT8)],
         }
         self._reduced = reduced.get(settings.precision, [])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 from torch import Tensor
 
-from serrate.engine.device import CPU, set_up
+from serrate.engine.device import CPU, device_named, set_up
 from serrate.engine.tuner import Check
 from serrate.errors import LoadError
 from serrate.ir.program import Program
@@ -39,7 +39,8 @@ class _Work(NamedTuple):
 
 def prepare_and_tune(job: Job, progress: Progress | None) -> None:
     """What the preparing process does. A GPU or shards are tuned by the process that has them."""
-    device = set_up(job.settings.device, job.settings.threads, job.settings.import_)
+    set_up("cpu", job.settings.threads, job.settings.import_)
+    device = device_named(job.settings.device)
     if not (entry := open_entry(job.cache_dir, job.key)):
         prepare(job, progress)
     if device == CPU and not job.settings.shards and (entry := entry or open_entry(job.cache_dir, job.key)):

@@ -44,6 +44,6 @@ def count_gpus(device: str) -> int:
     """Asks torch in a process of its own, since a supervisor never imports it."""
     if device not in ("auto", "cuda") or not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
         return 0
-    asking = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
+    asking = [sys.executable, "-P", "-c", "from serrate.engine.device import count_gpus; print(count_gpus())"]
     words = subprocess.run(asking, capture_output=True, text=True, check=False).stdout.split()
     return int(words[-1]) if words and words[-1].isdigit() else 0

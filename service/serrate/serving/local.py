@@ -91,7 +91,7 @@ def load(
     imports: Sequence[str] = (),
     out_of_range: Literal["reject", "modulo", "drop", "fallback"] = "reject",
     table_dtype: Literal["exact", "fp16", "int8", "int4"] = "exact",
-    precision: Literal["fp32", "bf16", "int8"] = "fp32",
+    precision: Literal["fp32", "tf32", "bf16", "fp16", "int8"] = "fp32",
     tables_on_host: bool = False,
     max_rows: int = Settings.max_rows,
     max_ids: int = Settings.max_ids,

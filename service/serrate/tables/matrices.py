@@ -33,7 +33,7 @@ class Matrix:
     def pool(self, ids: Tensor, offsets: Tensor, weights: Tensor | None, pooling: Pooling) -> Tensor:
         """(bags, width), from (bags + 1,) offsets."""
         data, bag = self.data, FORMATS[self.kind.format].bag
-        if bag and not data.is_cuda:  # on CUDA that operator takes only some widths
+        if bag and data.device.type == "cpu":  # on CUDA that operator takes only some widths
             scales = None if weights is None else weights.float()
             bags: Tensor = bag(data, ids, offsets, per_sample_weights=scales, include_last_offset=True)
             if pooling == "mean":  # the operator returns the sum whatever it is asked for

@@ -1,7 +1,8 @@
 """The eager back end: torch's own operators, one after another. It takes any node."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
+from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
@@ -10,10 +11,11 @@ from torch import Tensor, fx
 
 from serrate.engine.backends import Kernel
 from serrate.engine.backends.bags import MatrixRead, reader
-from serrate.engine.device import CPU
+from serrate.engine.device import CPU, upload
 from serrate.engine.stage import Stage
+from serrate.engine.tf32 import with_tf32
 from serrate.ir.lookup import LookupGroup, group_of, lookup
-from serrate.ir.nodes import aten
+from serrate.ir.nodes import argument, aten, packet
 from serrate.ir.program import copy_of
 from serrate.tables.matrices import Matrix
 from serrate.tables.table import TableKind
@@ -28,6 +30,11 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.linear.default: torch.nn.functional.linear,
     **{attrgetter(name)(aten): getattr(torch, name.partition(".")[0]) for name in _SHORTCUTS.split()},
 }
+_ON_THE_HOST = {
+    aten.tensor_split: "tensor_indices_or_sections",
+    aten._pack_padded_sequence: "lengths",
+    **dict.fromkeys((aten._pad_packed_sequence, aten.gru, aten.lstm, aten.rnn_tanh, aten.rnn_relu), "batch_sizes"),
+}
 
 
 class DeviceCopies:
@@ -35,13 +42,14 @@ class DeviceCopies:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._copies: dict[tuple[int, torch.Size, torch.dtype], Tensor] = {}
+        self._copies: dict[Hashable, tuple[Tensor, Tensor]] = {}  # with its source, whose address is then not reused
 
-    def of(self, tensor: Tensor) -> Tensor:
-        key = tensor.data_ptr(), tensor.shape, tensor.dtype
+    def of(self, tensor: Tensor, convert: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """Complete, so any stream may read it. `convert` runs first, on the host."""
+        key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, convert
         if key not in self._copies:
-            self._copies[key] = tensor.to(self.device)
-        return self._copies[key]
+            self._copies[key] = tensor, upload(convert(tensor) if convert else tensor, self.device)
+        return self._copies[key][1]
 
 
 class EagerBackend:
@@ -68,11 +76,13 @@ class EagerBackend:
         for node in graph.nodes:
             if _reads_a_fresh_result(node):
                 node.target = aten.relu_.default
-        weights = [
-            self._copies.of(weight) if isinstance(weight, Tensor) else module_on(weight, device).forward
-            for weight in stage.weights.values()
-        ]
-        return Kernel(partial(module_on(graph, device).forward, *weights))
+        run = partial(module_on(graph, device).forward, *starmap(self._placed, stage.weights.items()))
+        return Kernel(run if device == CPU else with_tf32(False, run))
+
+    def _placed(self, node: fx.Node, weight: Tensor | fx.Graph) -> Any:
+        if isinstance(weight, fx.Graph):
+            return module_on(weight, self._copies.device).forward
+        return weight if all(host_operand(user) is node for user in node.users) else self._copies.of(weight)
 
     def _lookups(self, stage: Stage) -> Kernel:
         groups = list(map(group_of, stage.nodes))
@@ -105,10 +115,20 @@ def module_on(graph: fx.Graph, device: torch.device = CPU) -> fx.GraphModule:
         return device if isinstance(given, torch.device) else given
 
     copy = copy_of(graph)
-    for node in copy.nodes:
+    for node in list(copy.nodes):
+        if device != CPU and (operand := host_operand(node)):
+            with copy.inserting_before(node):
+                node.replace_input_with(operand, copy.call_method("cpu", (operand,)))
         node.target = _BINDINGS.get(node.target, node.target)
         node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), moved)
     return fx.GraphModule(torch.nn.Module(), copy)
+
+
+def host_operand(node: fx.Node) -> fx.Node | None:
+    """The operand that torch refuses to read from a device, if it has one. To fetch it is to wait for the device."""
+    name = _ON_THE_HOST.get(packet(node))
+    operand = argument(node, name) if name else None
+    return operand if isinstance(operand, fx.Node) else None
 
 
 def _reads_a_fresh_result(node: fx.Node) -> bool:
