@@ -1,0 +1,29 @@
+"""A stand-in for a GPU, which computes on the CPU and keeps CUDA's rules. Importing this makes `cuda` mean it.
+
+    serrate serve MODEL --import tests.gpu.stand_in --device cuda
+
+It can't be unregistered, so tests use it only in processes of their own. It shows nothing about speed, CUDA's
+rounding, or a real capture.
+"""
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from serrate.engine import device as _product
+from tests.gpu.stand_in import api, memory, tensors
+from tests.gpu.stand_in.streams import COUNTS
+from tests.gpu.stand_in.tensors import launch
+
+__all__ = ["COUNTS", "DEVICE", "api", "launch"]
+
+_setup_privateuseone_for_python_backend(tensors.NAME, api)
+DEVICE = torch.device(tensors.NAME, 0)
+tensors.register()
+memory.offer_pinning()
+
+
+def _choose_device(name, *others, _real=_product.choose_device):
+    return DEVICE if name in ("cuda", "cuda:0") else _real(name, *others)
+
+
+_product.choose_device = _choose_device

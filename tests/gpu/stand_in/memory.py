@@ -1,0 +1,45 @@
+"""Pinned host memory, and what memory holds before anything is written to it."""
+
+import weakref
+from functools import wraps
+
+import numpy as np
+import torch
+
+_RUBBISH = 0x7B  # a huge number in every dtype, so it is a wrong score or a bad index
+_pinned = {}  # the start of each pinned allocation, and its end
+
+
+def spoil(tensor):
+    """Fill its whole allocation with rubbish."""
+    tensor.untyped_storage().fill_(1 if tensor.dtype is torch.bool else _RUBBISH)
+    return tensor
+
+
+def is_pinned(tensor, device=None):
+    address = tensor.data_ptr()
+    return tensor.is_cpu and any(start <= address < end for start, end in _pinned.copy().items())
+
+
+def pinned_copy(tensor, device=None):
+    block = np.empty(tensor.nbytes + 64, np.uint8)
+    start = block.ctypes.data
+    _pinned[start] = start + len(block)
+    weakref.finalize(block, _pinned.pop, start)
+    aligned = torch.from_numpy(block[-start % 64 :])[: tensor.nbytes]
+    return aligned.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def offer_pinning():
+    """A build of torch without CUDA has no allocator of pinned memory."""
+
+    def pinning(make, prepare):
+        @wraps(make)
+        def made(*arguments, pin_memory=False, **options):
+            tensor = make(*arguments, **options)
+            return pinned_copy(prepare(tensor)) if pin_memory else tensor
+
+        return made
+
+    torch.empty, torch.zeros = pinning(torch.empty, spoil), pinning(torch.zeros, lambda tensor: tensor)
+    torch.Tensor.pin_memory, torch.Tensor.is_pinned = pinned_copy, is_pinned
