@@ -1,8 +1,8 @@
 """What the stand-in device has been asked to do. Importing this does not register the device."""
 
-import os
 from collections import Counter
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -16,7 +16,7 @@ class Counts:
     def __init__(self, path=None):
         self._numbers = np.zeros(len(KINDS), np.int64)
         if path:
-            mode = "r+" if os.path.exists(path) else "w+"
+            mode = "r+" if Path(path).exists() else "w+"
             self._numbers = np.asarray(np.memmap(path, np.int64, mode, shape=len(KINDS)))
 
     def add(self, kind):

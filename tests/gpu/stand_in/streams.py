@@ -72,7 +72,7 @@ class _Queue:
                 while self.tasks and not until() and not _faults:
                     try:
                         self.tasks[0]()
-                    except (RuntimeError, IndexError) as error:
+                    except Exception as error:
                         fault(error)
                     self.tasks.popleft()  # only now, so that no other thread takes it for done
         require_sound()
