@@ -1,0 +1,1 @@
+"""The Triton back end: lookups on a GPU, straight from a batch's packed rows."""
