@@ -6,14 +6,14 @@ PIP_INSTALL := -m pip install --disable-pip-version-check --constraint constrain
 PYTEST := -m pytest -n 2 --dist loadfile
 BUILD := pyproject.toml constraints.txt setup.py $(wildcard service/native/*)
 
-.PHONY: demo test test-slow test-image lint bench bench-libraries bench-operations bench-engine
+.PHONY: demo test test-slow test-gpu test-image lint bench bench-libraries bench-operations bench-engine
 
 ## Serve the demo model, from an environment that has no TorchRec. `make demo ARGS="--port 9000"` passes options.
 demo: $(DEMO)/installed
 	$(DEMO)/bin/serrate serve --demo $(ARGS)
 
-# The two test processes share two cores, and torch's idle threads would spin on them.
-test test-slow: export OMP_NUM_THREADS := 1
+# The test processes share the cores, and torch's idle threads would spin on them.
+test test-slow test-gpu: export OMP_NUM_THREADS := 1
 
 ## The checks and the quick tests.
 test: lint
@@ -22,6 +22,21 @@ test: lint
 ## The other tests. Those that serve real exports do so without TorchRec.
 test-slow: $(TEST)/installed $(DEMO)/installed
 	SERRATE_TEST_PYTHON="$(CURDIR)/$(DEMO)/bin/python" $(TEST)/bin/python $(PYTEST) -m slow
+
+## On a host with a GPU: the tests that need one, and the engine beside torch. It uses $(PYTHON)'s own packages, and
+## installs nothing. GPU_TESTS narrows the tests, and `ARGS=--help` lists the benchmark's options.
+test-gpu: GPU_TESTS ?= $(shell grep -rl --include='test_*.py' 'mark\.gpu' tests)
+test-gpu: REPORT ?= build/gpu-report.md
+test-gpu: SHELL := bash
+test-gpu: export PYTHONPATH := $(CURDIR)/service$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu: export PYTHONUNBUFFERED := 1
+test-gpu:
+	$(PYTHON) -c 'import torch; torch.ones(1, device="cuda")'
+	mkdir -p $(dir $(REPORT))
+	set -o pipefail; { \
+		echo '```'; timeout 230 $(PYTHON) -m pytest -m gpu -n 8 --tb=short $(GPU_TESTS); tests=$$?; echo '```'; \
+		$(PYTHON) -m benchmarks.gpu $(ARGS) && exit $$tests; \
+	} 2>&1 | tee $(REPORT)
 
 ## Build the CPU image with buildah, and run it. Needs root and debootstrap, and takes minutes.
 test-image: $(TEST)/installed

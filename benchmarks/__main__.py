@@ -79,11 +79,6 @@ def build_parser(quick: bool) -> ArgumentParser:
     some_of(own, "parts", ["engines", "exports", "scaling"])
     number(own, "rounds", 5, "how often each figure is taken")
     number(own, "seconds", 0.5, "the length of a run")
-
-    own = command("gpu", "gpu", "the engine on a GPU, with and without CUDA graphs")
-    own.add_argument("archives", nargs="+", type=Path, help="the models")
-    own.add_argument("--rows", nargs="+", type=int, default=[1, 256, 4096], help="the sizes of batch")
-    number(own, "rounds", 5, "how often each figure is taken")
     return parser
 
 
