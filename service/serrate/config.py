@@ -117,7 +117,7 @@ class Settings:
         None, "Compile the graph in the background, and use that where it is quicker. By default only on a GPU."
     )
     native: bool = setting(True, "Use serrate's own C++ decoder and, where they are quicker, its CPU kernels.")
-    cuda_graphs: bool = setting(False, "Replay the stages of fixed shape as CUDA graphs.")
+    cuda_graphs: bool = setting(True, "On a GPU, run each batch as a CUDA graph, as far as its shapes are fixed.")
     table_dtype: TableDtype = setting(
         TableDtype.EXACT, "How fused tables are held. Smaller ones change scores a little."
     )

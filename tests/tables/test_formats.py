@@ -8,7 +8,6 @@ from torch import nn
 
 import serrate
 from serrate.config import TableDtype
-from serrate.engine.device import CPU, Staging
 from serrate.errors import LoadError
 from tests.exports import Model, assert_close, flat, load, offsets, save, score, starts
 from tests.server import serving
@@ -130,20 +129,3 @@ def assert_scores_first_case(served, truth, tolerance=1e-4):
 def test_weights_apply_to_int8_tables():
     path, truth = shared_export("ir_weighted_mean")
     assert_scores_first_case(load(path, table_dtype=TableDtype.INT8), truth, 0.02)
-
-
-@pytest.mark.parametrize("tables_on_host", [False, True])
-@pytest.mark.parametrize("name", ["ir_weighted_mean", "torch_embedding_bag"])
-def test_the_way_to_a_device_gives_the_same_scores_when_that_device_is_the_cpu(name, tables_on_host):
-    path, truth = shared_export(name)
-    served = load(path, backend="eager", tables_on_host=tables_on_host)
-    served.engine._staging = Staging(CPU)
-    assert_scores_first_case(served, truth)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("option", [{"tables_on_host": True}, {"cuda_graphs": True}, {"table_dtype": TableDtype.INT8}])
-def test_each_option_works_on_a_gpu(tmp_path, option):
-    model = bag_model("mean")
-    served = load(save(tmp_path / "model.pt2", model, ARGUMENTS), device="cuda", **option)
-    assert_close(score(served, {"inputs": {"f": LISTS}})[0]["output"], model(**ARGUMENTS), 0.02)

@@ -1,22 +1,19 @@
-"""Choosing a device, and getting a batch onto it."""
+"""Choosing a device, asking after it, and getting weights onto it."""
 
 import importlib
 import logging
 import re
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
-from itertools import accumulate
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from serrate.errors import ConfigError
 from serrate.host import CACHES
-from serrate.rows import Array
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +22,6 @@ CAPTURE_LOCK = threading.Lock()
 """Held while a CUDA graph is captured. torch can't give memory back to the driver meanwhile."""
 _CHUNK_BYTES = 16 << 20
 _OLDEST_DRIVERS = {"12": 525, "13": 580}  # for each major version of CUDA
-_ALIGNMENT = 64
 
 
 def choose_device(name: str, gpus: int) -> torch.device:
@@ -108,45 +104,6 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
             target.copy_(pinned[: len(source)].copy_(source), non_blocking=True)
             stream.synchronize()
         return copy
-
-
-class Staging:
-    """Packs a batch's arrays into one pinned buffer, and copies that on a stream of its own, beside the device's work.
-
-    torch has stand-ins for streams and events on the CPU, where the tests run it.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._api = device, torch.get_device_module(device)
-        # Streams come from a small pool for each priority, and one of the usual kind may be recording a CUDA graph.
-        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else self._api.Stream()
-        self._buffer = torch.empty(0, dtype=torch.uint8)
-        self._copied = self._api.Event()
-
-    def send(self, arrays: Sequence[Array]) -> tuple[list[Tensor], Callable[[], None]]:
-        """The tensors, and what to call before using them. That makes the device wait, and not the host."""
-        *starts, size = accumulate((-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays), initial=0)
-        self._copied.synchronize()  # the batch before has left the buffer, though it may still be running
-        if size > len(self._buffer):
-            self._buffer = torch.empty(2 * size, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
-        host = self._buffer.numpy()
-        for array, start in zip(arrays, starts, strict=True):
-            host[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
-        with self._api.stream(self._stream):
-            sent = self._buffer[:size].to(self._device, non_blocking=True, copy=True)
-        self._copied = copied = self._api.Event()
-        copied.record(self._stream)
-
-        def receive() -> None:
-            working = self._api.current_stream(self._device)
-            copied.wait(working)
-            if sent.is_cuda:
-                sent.record_stream(working)  # or a later copy could get its memory while that stream still reads it
-
-        return [
-            sent[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
-            for array, start in zip(arrays, starts, strict=True)
-        ], receive
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

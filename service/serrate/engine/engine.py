@@ -1,6 +1,5 @@
 """The engine: runs a batch along the route that its plan gives, and turns the results into scores."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -8,12 +7,13 @@ import numpy as np
 import torch
 from torch import fx
 
-from serrate.engine.device import CPU, Staging, is_lost, is_out_of_memory
+from serrate.engine.device import CPU, is_lost, is_out_of_memory
+from serrate.engine.launching import DeviceRoute, Flight
 from serrate.engine.plan import Plan
 from serrate.engine.route import Route
 from serrate.errors import DeviceLost
 from serrate.ir.nodes import FLAG, value
-from serrate.rows import Array, FlaggedRows, Rows, Scores
+from serrate.rows import Array, Column, FlaggedRows, Rows, Scores
 
 
 @dataclass(slots=True)
@@ -22,64 +22,62 @@ class Staged:
 
     route: Route
     rows: Rows
-    read: list[list[Any]]  # what the route has read of the rows
-    receive: Callable[[], None] | None = None  # to call first, where that is on its way to a device
+    work: Flight | list[list[Any]]  # on a CPU, what the route has read of the rows
     padding: int = 0  # rows that the engine added; known after `run`
     device_seconds: float = 0.0  # likewise, and 0 on a CPU
 
 
 class Engine:
-    """Any thread may call an engine, but only one at a time, and each `prepare` is followed by its `run`."""
+    """One thread at a time may `prepare`, and each `prepare` is followed by its `run`, in the same order."""
 
     def __init__(self, plan: Plan, device: torch.device = CPU) -> None:
         self.plan, self.device = plan, device
         """Another thread may replace the plan."""
-        self._staging = None if device == CPU else Staging(device)
         self.in_flight = 1 if device == CPU else 3
         """How many batches may be between `prepare` and `run`. Above 1, each of the two has a thread of its own."""
 
     @property
     def buckets(self) -> tuple[int, ...]:
         """The row counts to which it pads a batch by itself, smallest first. They may change with the plan."""
-        return ()
+        route = self.plan.routes[-1]
+        return route.buckets if isinstance(route, DeviceRoute) else ()
 
     def prepare(self, rows: Rows) -> Staged:
-        """`rows` are already padded to a shape that the model takes."""
+        """`rows` are already padded to a shape that the model takes. On a GPU this launches the batch."""
         route = self.plan.route_for(rows)
         try:
-            read = route.read(rows)
-            if self._staging is None:
-                return Staged(route, rows, read)
-            tensors, receive = self._staging.send([array for own in read for array in own if array is not None])
+            return Staged(route, rows, route.launch(rows) if isinstance(route, DeviceRoute) else route.read(rows))
         except RuntimeError as error:
             self._explain(error, rows)
-        sent = iter(tensors)
-        return Staged(route, rows, [[None if array is None else next(sent) for array in own] for own in read], receive)
 
     def run(self, staged: Staged) -> Scores:
-        """The scores of all the rows, padding included.
+        """The scores of all the rows that `prepare` was given. On a GPU this waits for them.
 
         Raises `FlaggedRows` where only some have none, `MemoryError` where a smaller batch may fit, `DeviceLost`, a
         `RequestError`, or whatever else the model raises.
         """
-        route, rows, read, receive = staged.route, staged.rows, staged.read, staged.receive
+        route, rows, work = staged.route, staged.rows, staged.work
+        count = len(rows.index)
         try:
-            if route.numpy and not receive:
-                results = route.run(read)
+            if isinstance(work, Flight):
+                (results, staged.device_seconds), rows = work.land(), work.rows
+                staged.padding = len(rows.index) - count
+            elif route.numpy:
+                results = route.run(work)
             else:
                 with torch.inference_mode():
-                    if receive:
-                        receive()
-                    results = route.run(read)
+                    results = route.run(work)
         except RuntimeError as error:
             self._explain(error, rows)
-        count = len(rows.index)
-        scores = {output.name: output.read(results, count) for output in route.program.outputs}
+        scores = {output.name: output.read(results, count + staged.padding) for output in route.program.outputs}
+        if staged.padding:
+            scores = {name: _first_rows(column, count) for name, column in scores.items()}
         if route.flags:
             flags = zip(route.flags, results[-len(route.flags) :], strict=True)
             if raised := [(node, flag) for node, flag in flags if flag.any()]:
                 causes = {row: node.meta[FLAG] for node, flag in reversed(raised) for row in _rows_of(node, flag, rows)}
-                raise FlaggedRows(scores, causes)
+                if causes := {row: cause for row, cause in causes.items() if row is None or row < count}:
+                    raise FlaggedRows(scores, causes)
         return scores
 
     def score(self, rows: Rows) -> Scores:
@@ -91,6 +89,11 @@ class Engine:
         if is_lost(self.device):
             raise DeviceLost(f"{self.device} faulted: {error}") from error
         raise error
+
+
+def _first_rows(column: Column, count: int) -> Column:
+    values, lengths = column
+    return Column(values[:count]) if lengths is None else Column(values[: lengths[:count].sum()], lengths[:count])
 
 
 def _rows_of(node: fx.Node, flag: Array, rows: Rows) -> list[int | None]:

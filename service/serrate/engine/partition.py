@@ -65,7 +65,7 @@ def _groups(
     groups: dict[tuple[int, int, Hashable], list[fx.Node]] = defaultdict(list)
     for node, backend in chosen.items():
         if node.target is lookup:
-            keys[node] = 0, (id(backend), value(node).per_request)
+            keys[node] = 0, (id(backend), value(node).per_request, apart(node))
         elif node.target is operator.getitem:
             keys[node] = keys[node.all_input_nodes[0]]
         else:

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from serrate.engine.backends import Kernel
-from serrate.engine.device import CPU
+from serrate.engine.backends import Blank, Kernel
+from serrate.engine.device import CPU, upload
 from serrate.engine.precision import TOLERANCES
-from serrate.engine.stage import Stage
+from serrate.engine.stage import Stage, is_fixed
 from serrate.ir.inputs import InputSpec, lay_out
 from serrate.ir.interpreter import as_array
+from serrate.ir.lookup import group_of
 from serrate.ir.nodes import INPUT, WEIGHT, value
 from serrate.ir.program import Program
 from serrate.rows import Array, Rows
@@ -25,6 +26,17 @@ class Step(NamedTuple):
     kernel: Kernel
 
 
+class Call(NamedTuple):
+    """What a route does next, to its numbered values."""
+
+    run: Callable[..., Sequence[Any]]
+    reader: int | None
+    """It takes what this reader gave, or else the values at `sources`."""
+    sources: list[int]
+    results: slice
+    capturable: bool
+
+
 class Route:
     """The inputs and the lookups come first. They read the rows, and the other stages read only what came before."""
 
@@ -34,31 +46,34 @@ class Route:
         self.tolerance = max((TOLERANCES.get(step.kernel.precision, 0.0) for step in steps), default=0.0)
         """How far it may move scores, beyond rounding."""
         self.numpy = all(step.kernel.numpy for step in steps)
+        self.failure: str | None = None
+        """Why it has given up its CUDA graphs."""
+        self.calls: list[Call] = []
         self._reads: list[tuple[Callable[[Rows], list[Any]], bool]] = []
-        self._firsts: list[Callable[..., Sequence[Any]]] = []
-        self._rest: list[tuple[Callable[..., Sequence[Any]], list[int]]] = []
         self._places: dict[fx.Node, int] = {}
         self._arrays: set[fx.Node] = set()  # the values that are NumPy's
         results, on_cpu = [*program.results.tensors, *program.results.flags], device == CPU
         for node in program.graph.nodes:
             if INPUT in node.meta:
-                self._add_first([node], partial(_input, node.meta[INPUT]), _as_given, on_cpu)
+                self._add_first([node], partial(_input, node.meta[INPUT]), _as_given, on_cpu, is_fixed(node))
             elif WEIGHT in node.meta and node in results:
-                self._add_first([node], lambda _: [], partial(_as_given, program.weights[node.meta[WEIGHT]]), False)
+                weight = upload(program.weights[node.meta[WEIGHT]], device)
+                self._add_first([node], lambda _: [], partial(_as_given, weight), False, True)
         for stage, _, kernel in steps:
-            if kernel.read and kernel.on_host and not on_cpu:
-                dtypes = [getattr(torch, str(value(node).dtype)) for node in stage.nodes]
-                self._add_first(stage.nodes, partial(_on_host, kernel), partial(_from_bytes, dtypes), False)
+            if kernel.read and kernel.fills and not on_cpu:
+                self._add_first(stage.nodes, partial(_blanks, stage, kernel), _as_given, False, kernel.capturable)
+            elif kernel.read and kernel.on_host and not on_cpu:
+                run: Any = partial(_from_bytes, [getattr(torch, str(value(node).dtype)) for node in stage.nodes])
+                self._add_first(stage.nodes, partial(_on_host, kernel), run, False, kernel.capturable)
             elif kernel.read:
                 run = _with_tensors(kernel.run) if on_cpu and not kernel.numpy else kernel.run
-                self._add_first(stage.nodes, kernel.read, run, kernel.numpy)
+                self._add_first(stage.nodes, kernel.read, run, kernel.numpy, kernel.capturable)
         for stage, _, kernel in (step for step in steps if not step.kernel.read):
-            run = kernel.run
+            run, sources = kernel.run, [self._places[node] for node in stage.inputs]
             if any((node in self._arrays) != kernel.numpy for node in stage.inputs):
                 run = _with_arrays(run) if kernel.numpy else _with_tensors(run)
-            self._rest.append((run, [self._places[node] for node in stage.inputs]))
-            for node in stage.outputs:
-                self._note(node, kernel.numpy)
+            self.calls.append(Call(run, None, sources, self._place(stage.outputs, kernel.numpy), kernel.capturable))
+        self.value_count, self.result_places = len(self._places), [self._places[node] for node in results]
         self._results = [(self._places[node], node in self._arrays) for node in results]
 
     @property
@@ -66,28 +81,28 @@ class Route:
         return tuple(step.backend for step in self.steps)
 
     def read(self, rows: Rows) -> list[list[Any]]:
-        """The host's share. On a GPU, the arrays in what it gives must become tensors there before `run`."""
+        """The host's share: what each reader takes from the rows."""
         firsts = rows.first_rows() if self.program.shared else rows
         return [read(firsts if per_request else rows) for read, per_request in self._reads]
 
     def run(self, read: list[list[Any]]) -> list[Array]:
-        """The graph's results, and then its flags. Nothing waits for the device before the last line."""
+        """On the CPU: the graph's results, and then its flags."""
         values: list[Any] = []
-        for run, given in zip(self._firsts, read, strict=True):
-            values += run(*given)
-        for run, places in self._rest:
-            values += run(*[values[at] for at in places])
+        for run, reader, sources, _, _ in self.calls:
+            values += run(*[values[at] for at in sources]) if reader is None else run(*read[reader])
         return [values[at] if is_array else as_array(values[at]) for at, is_array in self._results]
 
-    def _add_first(self, nodes: Sequence[fx.Node], read: Callable[[Rows], list[Any]], run: Any, arrays: bool) -> None:
+    def _add_first(
+        self, nodes: Sequence[fx.Node], read: Callable[[Rows], list[Any]], run: Any, arrays: bool, capturable: bool
+    ) -> None:
+        self.calls.append(Call(run, len(self._reads), [], self._place(nodes, arrays), capturable))
         self._reads.append((read, value(nodes[0]).per_request))
-        self._firsts.append(run)
-        for node in nodes:
-            self._note(node, arrays)
 
-    def _note(self, node: fx.Node, is_array: bool) -> None:
-        self._places[node] = len(self._places)
-        self._arrays |= {node} if is_array else set()
+    def _place(self, nodes: Sequence[fx.Node], arrays: bool) -> slice:
+        first = len(self._places)
+        self._places |= {node: at for at, node in enumerate(nodes, first)}
+        self._arrays |= set(nodes if arrays else ())
+        return slice(first, len(self._places))
 
 
 def _input(spec: InputSpec, rows: Rows) -> list[Array]:
@@ -104,6 +119,11 @@ def _with_tensors(run: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[A
 
 def _with_arrays(run: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
     return lambda *given: run(*[each.numpy() if isinstance(each, Tensor) else each for each in given])
+
+
+def _blanks(stage: Stage, kernel: Kernel, rows: Rows) -> list[Blank]:
+    pairs = zip(stage.nodes, kernel.fills, strict=True)
+    return [Blank((len(rows), group_of(node).width), np.dtype(np.float32), partial(fill, rows)) for node, fill in pairs]
 
 
 def _on_host(kernel: Kernel, rows: Rows) -> list[Array]:

@@ -8,7 +8,9 @@ import torch
 
 from serrate.config import Precision
 from serrate.engine.backends import Backend, Unsupported
-from serrate.engine.cuda_graphs import GpuRecorder, Replay, can_record, is_recordable
+from serrate.engine.cuda_graphs import can_capture, is_capturable
+from serrate.engine.device import CPU
+from serrate.engine.launching import DeviceRoute, Lane
 from serrate.engine.partition import partition
 from serrate.engine.route import Route, Step
 from serrate.engine.slices import in_slices, rows_in_a_slice
@@ -21,13 +23,14 @@ from serrate.ir.program import Program
 class Recipe(NamedTuple):
     backends: Sequence[Backend]
     """In order of preference. The last takes any node."""
-    cuda_graphs: bool = False
+    buckets: tuple[int, ...] = ()
+    """The batch sizes that run as CUDA graphs."""
     slice_numbers: int = 0
     """Run stages in slices of rows, whose largest tensors have about this many numbers."""
 
 
 def stages_of(program: Program, recipe: Recipe) -> list[tuple[Stage, Backend]]:
-    return partition(program, recipe.backends, can_record if recipe.cuda_graphs else lambda _: None)
+    return partition(program, recipe.backends, can_capture if recipe.buckets else lambda _: None)
 
 
 class Router:
@@ -37,6 +40,7 @@ class Router:
         self.programs, self.recipes, self.device = programs, recipes, device
         self.refusals: dict[str, str] = {}
         """For each recipe, the first reason why some of the layers fell to its last back end."""
+        self.lane = None if device == CPU else Lane(device)
         self._routes: dict[tuple[int, str], Route] = {}
 
     def route(self, number: int, name: str) -> Route:
@@ -48,7 +52,9 @@ class Router:
                 if reason := next(filter(None, map(recipe.backends[-2].refusal, layers)), None):
                     self.refusals[name] = reason
             steps = [self._step(stage, backend, name) for stage, backend in stages_of(program, recipe)]
-            self._routes[number, name] = Route(program, steps, self.device)
+            self._routes[number, name] = (
+                DeviceRoute(program, steps, self.lane, recipe.buckets) if self.lane else Route(program, steps, CPU)
+            )
         return self._routes[number, name]
 
     def _step(self, stage: Stage, backend: Backend, name: str) -> Step:
@@ -58,12 +64,14 @@ class Router:
         except Unsupported as reason:
             self.refusals[name], backend = str(reason), recipe.backends[-1]
             kernel = backend.compile(stage)
-        if kernel.read:
-            return Step(stage, f"{backend.name} lookup", kernel)
         label = backend.name if kernel.precision is Precision.FP32 else f"{backend.name} {kernel.precision}"
-        if recipe.cuda_graphs and is_recordable(stage):
-            replay = Replay(stage, kernel.run, GpuRecorder(self.device))
-            return Step(stage, f"{label} in a CUDA graph", replace(kernel, run=replay, holds_gil=False))
+        label += " lookup" if kernel.read else ""
+        if recipe.buckets and (kernel.capturable or kernel.on_host or not kernel.read) and is_capturable(stage):
+            label += "" if kernel.on_host else " in a CUDA graph"
+            return Step(stage, label, replace(kernel, capturable=True, holds_gil=False))
+        kernel = replace(kernel, capturable=False)
+        if kernel.read:
+            return Step(stage, label, kernel)
         if recipe.slice_numbers and (rows := rows_in_a_slice(stage, recipe.slice_numbers)):
             return Step(stage, f"{label} in slices of {rows}", in_slices(stage, kernel, rows))
         return Step(stage, label, kernel)

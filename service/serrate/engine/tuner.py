@@ -19,6 +19,7 @@ from serrate.rows import FlaggedRows, Rows, Scores
 from serrate.traffic.samples import fitted, sample_lengths, sample_rows, sharing
 
 _SIZES = (1, 4, 16, 64, 256, 1024)
+_TRIAL_SIZES = (1, 32)
 _LISTS = ((2, 1.0), (40, 1.0), (2, 0.2))  # the longest, and the share that is not emptied
 _MIN_TURNS, _MAX_TURNS = 3, 12
 _RACE_SECONDS = 0.04  # at one size, after which only the turns that must be are taken
@@ -28,7 +29,7 @@ _LONG_ENOUGH_SECONDS = 0.005  # larger batches are taken to go the same way
 _HOPELESS = 2.5  # times the best, in a batch so long that fixed costs are not the cause
 _MAX_SECONDS_WITH_THE_GIL = 0.005  # a kernel that holds it holds up the event loop too
 _CLEAR_GAIN = 0.97
-_REFUSED = RuntimeError, IndexError, ValueError, MemoryError  # what a model raises on rows that it does not take
+REFUSED = RuntimeError, IndexError, ValueError, MemoryError  # what a model raises on rows that it does not take
 OTHER_SCORES = "it gave other scores"
 
 
@@ -46,7 +47,9 @@ class Tuning(msgspec.Struct):
     choices: list[list[Choice]]
     """For each program's kind of batch, by size class. A shared kind may be better off with the first program."""
     failures: dict[str, str]
-    """Why a recipe can't be used."""
+    """Why a recipe or a rung was dropped: it raised, or gave other scores."""
+    refusals: dict[str, str] = {}
+    """Why a recipe leaves some layers to its last back end."""
     difference: float | None = None
     """The most that a chosen route of lower precision moved a score, if one was chosen."""
 
@@ -75,7 +78,7 @@ class Tuner:
 
     def tune(self, always_hoist: bool = False) -> Tuning:
         """Raises `LoadError` if not even the first recipe gives the right scores."""
-        tuning = Tuning([], {})
+        tuning = Tuning([], {}, self._router.refusals)
         while len(tuning.choices) < len(self._router.programs):
             number = len(tuning.choices)
             plain, own = self._working(0, tuning.failures), self._working(number, tuning.failures) if number else []
@@ -93,6 +96,24 @@ class Tuner:
         routes = [tuple(map(self._checked, choices)) for choices in tuning.choices]
         shared = [program.shared for program in self._router.programs]
         return Plan(routes[0], tuple(zip(shared[1:], routes[1:], strict=True)))
+
+    def trial(self, name: str) -> str | None:
+        """Why a recipe can't be used, by the checks and a comparison with the first recipe. Raises as `tune` does."""
+        failures: dict[str, str] = {}
+        first = Choice(0, next(iter(self._router.recipes)))
+        for number in range(len(self._router.programs)):
+            self._working(number, failures)
+            if name in failures:
+                return failures[name]
+            choice = Choice(number, name)
+            try:
+                for batches in self._batches(number, self._engine(first), _TRIAL_SIZES) if name != first.recipe else ():
+                    self._compare([choice], batches)
+            except _Differs:
+                return OTHER_SCORES
+            if failure := self._router.route(*choice).failure:
+                return failure
+        return None
 
     def _checked(self, choice: Choice) -> Route:
         if choice in self._wrong or not (
@@ -147,10 +168,10 @@ class Tuner:
                 rivals = [choice for choice in rivals if seconds.get(choice, 0) <= _HOPELESS * seconds[beyond]]
         return [*chosen, *[beyond] * SIZE_CLASSES][:SIZE_CLASSES]
 
-    def _batches(self, number: int, reference: Engine) -> Iterator[list[Check]]:
+    def _batches(self, number: int, reference: Engine, sizes: Sequence[int] = _SIZES) -> Iterator[list[Check]]:
         """For each size, with short, long and mostly empty lists, those that the model scores."""
         program, rng = self._router.programs[number], np.random.default_rng(0)
-        signature, sizes = program.signature, [size for size in _SIZES if not number or size >= SHARED_FROM_ROWS]
+        signature, sizes = program.signature, [size for size in sizes if not number or size >= SHARED_FROM_ROWS]
         for count in sorted({signature.shapes.nearest(size + size // 2) for size in sizes}):
             batches = []
             for longest, filled in _LISTS[: None if signature.sparse else 1]:
@@ -160,14 +181,14 @@ class Tuner:
                 lengths = fitted(signature, rng, lengths * (rng.random(lengths.shape) < filled))
                 rows = sample_rows(signature, rng, lengths)
                 rows = sharing(rows, signature, program.shared, 1) if number else rows
-                with suppress(*_REFUSED):
+                with suppress(*REFUSED):
                     batches.append(Check(rows, _scores(reference, rows)))
             if batches:
                 yield batches
 
     def _compare(self, choices: list[Choice], batches: list[Check]) -> None:
         for choice in choices:
-            with suppress(*_REFUSED):
+            with suppress(*REFUSED):
                 if self._passes(choice, batches):
                     continue
             raise _Differs(choice)

@@ -1,8 +1,10 @@
 """Opens a prepared model on a device: its back ends, the tuner's plan, and an engine."""
 
 import logging
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 import torch
@@ -10,15 +12,10 @@ import torch
 from serrate import extension
 from serrate.config import BackendName, Precision
 from serrate.engine.backends import Backend
-from serrate.engine.backends.eager import DeviceCopies, EagerBackend
-from serrate.engine.backends.inductor import InductorBackend
-from serrate.engine.backends.native.layers import NativeLayers
-from serrate.engine.backends.native.lookups import NativeLookups
-from serrate.engine.backends.onnx.backend import OnnxBackend
-from serrate.engine.backends.reduced import ReducedLayers
-from serrate.engine.device import CPU
+from serrate.engine.device import CPU, free_memory
 from serrate.engine.engine import Engine
 from serrate.engine.plan import Plan
+from serrate.engine.precapture import capture_all
 from serrate.engine.precision import TOLERANCES
 from serrate.engine.routing import Recipe, Router, stages_of
 from serrate.engine.stage import Stage
@@ -28,13 +25,13 @@ from serrate.host import size, usable_memory
 from serrate.prepare.cache import Entry
 from serrate.prepare.document import Prepared
 from serrate.prepare.job import Job
+from serrate.prepare.ladder import EAGER, GRAPHS, Ladder
+from serrate.prepare.recipes import Recipes
 from serrate.shards.start import StartShards, start_shards
-from serrate.tables.table import first_rows
 
 log = logging.getLogger(__name__)
 
 _NO_FASTER = "it measured no faster"
-_SLICES = {"short": 1 << 16, "long": 1 << 18}  # numbers in a slice's largest tensor
 
 
 class Opened:
@@ -47,56 +44,43 @@ class Opened:
         self.signature, self.programs = document.signature, prepared.programs
         self.checks, self.tolerance = prepared.checks, document.tolerance
         self.report = replace(document.report, device=str(device))
-        firsts, copies = first_rows(document.tables), DeviceCopies(device)
-        self._eager = EagerBackend(copies, prepared.matrices, firsts, settings.tables_on_host)
-        self._inductor = InductorBackend(copies, job.cache_dir / "compiled")
-        self._onnx = OnnxBackend(entry.note, torch.get_num_threads())
-        reduced: dict[Precision, list[Backend]] = {
-            Precision.BF16: [ReducedLayers(Precision.BF16, copies), self._onnx],
-            Precision.INT8: [OnnxBackend(entry.note, torch.get_num_threads(), Precision.INT8)],
-        }
-        self._reduced = reduced.get(settings.precision, [])
-        """What stands in for ONNX Runtime under `--precision`."""
-        self._shards: list[Backend] = []
-        self._native_lookups: list[Backend] = []
-        self._tables_in_memory = (device == CPU or settings.tables_on_host) and not document.remote
+        shards: list[Backend] = []
         if document.remote and document.tables:
             assert start is not None
             assert settings.shards
             backend, count = start_shards(job.archive, document.remote, document.tables, settings.shards, start)
-            self._shards, moved = [backend], size(sum(table.bytes for table in document.tables))
+            shards, moved = [backend], size(sum(table.bytes for table in document.tables))
             self.report = replace(self.report, reason=f"{self.report.reason}; {moved} of tables sharded {count} ways")
-        elif self._tables_in_memory and settings.native and not extension.NO_KERNELS:
-            self._native_lookups = [NativeLookups(prepared.matrices, firsts)]
+        self._recipes = Recipes(job, entry, prepared, device, shards)
 
     def engine(self) -> Engine:
         """Ready to serve."""
-        if self._tables_in_memory and self.report.weight_bytes < usable_memory() / 2:
+        if self._recipes.tables_in_memory and self.report.weight_bytes < usable_memory() / 2:
             for matrix in self._prepared.matrices.values():
                 matrix.page_in()
         return Engine(self.tuned(), self.device)
+
+    def recipes(self, compiled: bool) -> dict[str, Recipe]:
+        """All that it could run on here, whether or not they work. The first needs the least."""
+        rivals = self._recipes.rivals(compiled)
+        return rivals if self.device == CPU else self._recipes.rungs(compiled) | rivals
 
     def tuned(self, compiled: bool = False) -> Plan:
         """By the choices that lie beside the model, or else by new ones. It brings `report` up to date."""
         forced = self.job.settings.backend
         if forced is BackendName.INDUCTOR:
             self.compile()
-        router = Router(self.programs, self.recipes(compiled), self.device)
-        tuner = Tuner(router, self.checks, self.tolerance)
-        plan, note = None, self.job.tuning_note(compiled)
-        if text := self.entry.read_note(note):
-            with suppress(LoadError, KeyError):  # they were made in another process, perhaps on another device
-                plan = tuner.plan(tuning := msgspec.json.decode(text, type=Tuning))
-        if plan is None:
-            plan = tuner.plan(tuning := tuner.tune(always_hoist=forced is not BackendName.AUTO))
-            for name, cause in tuning.failures.items():
+        plan, tuning = self._plan(compiled) if self.device == CPU else self._plan_on_gpu(compiled)
+        precision = self.job.settings.precision.value  # of which `_moved` tells
+        fallbacks = {name: cause for name, cause in tuning.failures.items() if not name.startswith(precision)}
+        for name, cause in fallbacks.items():
+            if name not in self.report.fallbacks:
                 log.warning("%s runs without %s: %s", self.job.archive, name, cause)
-            tuning.failures = router.refusals | tuning.failures
-            self.entry.write_note(note, msgspec.json.encode(tuning))
+        tuning.failures = tuning.refusals | tuning.failures
         if forced not in (BackendName.AUTO, BackendName.EAGER) and not plan.sizes_using(forced, lookups=True):
             obstacle = self._no_native() if forced is BackendName.NATIVE else "it has no layers on the CPU"
             raise LoadError(f"--backend {forced} can run none of it: {tuning.failures.get(forced) or obstacle}")
-        self.report = replace(self.report, native=self._native(plan, tuning), routes=plan.report())
+        self.report = replace(self.report, native=self._native(plan, tuning), routes=plan.report(), fallbacks=fallbacks)
         self.report = replace(self.report, warnings=(*self._prepared.document.report.warnings, *self._moved(tuning)))
         if compiled or forced is BackendName.INDUCTOR:
             used = plan.sizes_using("inductor")
@@ -105,42 +89,45 @@ class Opened:
 
     def compilable(self) -> list[bool]:
         """For each stage that Inductor would take, whether its code is in the cache."""
-        return [self._inductor.has(stage) for stage in self._inductor_stages()]
+        return [self._recipes.inductor.has(stage) for stage in self._inductor_stages()]
 
     def compile(self) -> None:
         """Build the code that is missing, here and now."""
-        self._inductor.build(self._inductor_stages())
+        self._recipes.inductor.build(self._inductor_stages())
 
     def _inductor_stages(self) -> list[Stage]:
-        found = (pair for program in self.programs for pair in stages_of(program, self._recipe(BackendName.INDUCTOR)))
-        return [stage for stage, backend in found if backend is self._inductor]
+        recipe = self._recipes.of(BackendName.INDUCTOR)
+        found = (pair for program in self.programs for pair in stages_of(program, recipe))
+        return [stage for stage, backend in found if backend is self._recipes.inductor]
 
-    def recipes(self, compiled: bool) -> dict[str, Recipe]:
-        """The rivals, of which the first needs the least and is the fallback."""
-        if (forced := self.job.settings.backend) is not BackendName.AUTO:
-            return {forced.value: self._recipe(forced, reduced=True)}
-        recipes = {"eager": Recipe([*self._shards, self._eager])}
-        if self._native_lookups:
-            recipes["native lookups"] = Recipe([*self._native_lookups, self._eager])
-        if (best := self._recipe(BackendName.NATIVE)) not in recipes.values():
-            recipes["CUDA graphs" if best.cuda_graphs else "native"] = best
-        if self.device == CPU:
-            recipes |= _whole_and_in_slices("onnx", self._recipe(BackendName.ONNX))
-            recipes["native and onnx"] = Recipe([*best.backends[:-1], self._onnx, self._eager])
-            if self._reduced:
-                recipes |= _whole_and_in_slices(self.job.settings.precision.value, self._recipe(BackendName.ONNX, True))
-        return recipes | ({"inductor": self._recipe(BackendName.INDUCTOR)} if compiled else {})
+    def _plan(self, compiled: bool, without: Collection[str] = ()) -> tuple[Plan, Tuning]:
+        tuner, note = self._tuner(self._recipes.rivals(compiled, without)), self.job.tuning_note(compiled)
+        if text := self.entry.read_note(note):
+            with suppress(LoadError, KeyError):  # they were made in another process, perhaps on another device
+                return tuner.plan(tuning := msgspec.json.decode(text, type=Tuning)), tuning
+        tuning = tuner.tune(always_hoist=self.job.settings.backend is not BackendName.AUTO)
+        self.entry.write_note(note, msgspec.json.encode(tuning))
+        return tuner.plan(tuning), tuning
 
-    def _recipe(self, name: BackendName, reduced: bool = False) -> Recipe:
-        """That back end wherever it can run, with whatever else helps it."""
-        backends = [*self._shards, *([] if name is BackendName.EAGER else self._native_lookups)]
-        if name is BackendName.NATIVE and self._native_lookups and self.device == CPU:
-            backends.append(NativeLayers())
-        if name is BackendName.ONNX and self.device == CPU:
-            backends += self._reduced if reduced and self._reduced else [self._onnx]
-        if name is BackendName.INDUCTOR:
-            backends.append(self._inductor)
-        return Recipe([*backends, self._eager], self.job.settings.cuda_graphs and self.device != CPU)
+    def _plan_on_gpu(self, compiled: bool) -> tuple[Plan, Tuning]:
+        """Every start climbs the ladder again, since the driver or the card may have changed."""
+        ladder = Ladder(self.entry, str(self.device), list(self._recipes.rungs(compiled)))
+        dropped = ladder.climb(partial(self._trial, compiled), ladder.faulted() | self.report.fallbacks)
+        with ladder.on_top(dropped):
+            plan, tuning = self._plan(compiled, dropped)
+            if failure := capture_all(plan, self.checks[0]):
+                dropped[GRAPHS] = failure
+                plan, tuning = self._plan(compiled, dropped)
+        free_memory(self.device)
+        tuning.failures = self._recipes.missing | dropped | tuning.failures
+        return plan, tuning
+
+    def _trial(self, compiled: bool, rung: str, without: Collection[str]) -> str | None:
+        rungs = self._recipes.rungs(compiled, without)
+        return self._tuner({name: rungs[name] for name in (EAGER, rung)}).trial(rung)
+
+    def _tuner(self, recipes: dict[str, Recipe]) -> Tuner:
+        return Tuner(Router(self.programs, recipes, self.device), self.checks, self.tolerance)
 
     def _moved(self, tuning: Tuning) -> list[str]:
         """What `--precision` did."""
@@ -164,8 +151,3 @@ class Opened:
         if self.device != CPU or self.job.settings.shards:
             return "it runs layers only on the CPU, with the tables in the same process"
         return extension.NO_KERNELS
-
-
-def _whole_and_in_slices(name: str, recipe: Recipe) -> dict[str, Recipe]:
-    sliced = {f"{name} in {kind} slices": recipe._replace(slice_numbers=numbers) for kind, numbers in _SLICES.items()}
-    return {name: recipe} | sliced

@@ -34,6 +34,8 @@ class Catalogue:
         self.leaving: str | None = None
         """Why readiness fails although requests are still taken."""
         self.not_live: str | None = None
+        self.lost: str | None = None
+        """Why the device is of no more use, where it was loading that found it so."""
         self.draining = False
         """Its process takes no new connections, but still answers those that it has."""
         self.watchers: list[Callable[[], None]] = []
@@ -85,7 +87,7 @@ class Catalogue:
 
     @property
     def fault(self) -> str | None:
-        return next(filter(None, (model.scheduler.fault for model in self)), None)
+        return self.lost or next(filter(None, (model.scheduler.fault for model in self)), None)
 
     @property
     def not_ready(self) -> str | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from time import monotonic
 
 from serrate.config import Settings
-from serrate.errors import LoadError, SerrateError
+from serrate.errors import DeviceLost, LoadError, SerrateError
 from serrate.host import release_memory, size, usable_memory
 from serrate.report import Report
 from serrate.serving import archive
@@ -75,6 +75,8 @@ class Watcher:
             return await asyncio.to_thread(archive.open_model, files, name, version)
         except Exception as error:  # whatever a new version does, the old ones go on serving
             cause = str(error) if isinstance(error, SerrateError) else f"can't load {found.archive}: {error!r:.200}"
+            if isinstance(error, DeviceLost) or isinstance(error.__cause__, DeviceLost):
+                self._catalogue.lost = f"the engine is lost, and needs a restart: {cause}"
         await asyncio.to_thread(release_memory)
         raise LoadError(cause)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from torch import fx
 
 from serrate.config import Precision
@@ -27,6 +28,14 @@ class Ragged(NamedTuple):
     """That tensor's length, which the number of rows must decide. None is for the ids, which get all that is left."""
 
 
+class Blank(NamedTuple):
+    """An array that is written straight into the buffer that goes to the device."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fill: Callable[[Array], object]
+
+
 @dataclass(frozen=True)
 class Kernel:
     """A compiled stage."""
@@ -39,8 +48,10 @@ class Kernel:
     """Whether `run` takes and gives NumPy arrays, and not tensors."""
     on_host: bool = False
     """Whether its lookups run on the host whatever the device, so that only their results are sent there."""
+    fills: Sequence[Callable[[Rows, Array], object]] = ()
+    """Where it is `on_host`, it may have one for each lookup, which writes float32 vectors into a given array."""
     capturable: bool = False
-    """Of lookups: whether the number of rows alone decides the shapes that `read` gives, and all that `run` launches."""
+    """Whether the number of rows alone decides its shapes, and it never waits. Only lookups say so themselves."""
     holds_gil: bool = False
     precision: Precision = Precision.FP32
     slice_rows: int = 0

@@ -17,6 +17,7 @@ from serrate.engine.tf32 import with_tf32
 from serrate.ir.lookup import LookupGroup, group_of, lookup
 from serrate.ir.nodes import argument, aten, packet
 from serrate.ir.program import copy_of
+from serrate.rows import Rows
 from serrate.tables.matrices import Matrix
 from serrate.tables.table import TableKind
 
@@ -95,7 +96,11 @@ class EagerBackend:
         def run(*tensors: Any) -> list[Tensor]:
             return [_vectors(matrices[at], group, *tensors[at * fields :][:fields]) for at, group in enumerate(groups)]
 
-        return Kernel(run, lambda rows: [array for read in readers for array in read(rows)], on_host=self._on_host)
+        def read(rows: Rows) -> list[Any]:
+            return [array for own in readers for array in own(rows)]
+
+        fixed = not any(first.reads_lists or first.skipped_row is not None for first in (g.lookups[0] for g in groups))
+        return Kernel(run, read, on_host=self._on_host, capturable=fixed)
 
 
 def _vectors(matrix: Matrix, group: LookupGroup, ids: Tensor, offsets: Any, weights: Any, bags: Any) -> Tensor:

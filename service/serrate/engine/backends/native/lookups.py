@@ -35,7 +35,10 @@ class NativeLookups:
         calls = [self.pooling(group, stage.program.weights) for group in groups]
         dtypes = [getattr(torch, group.lookups[0].table.dtype) for group in groups]
         if set(dtypes) == {torch.float32}:
-            return Kernel(lambda rows: [call(rows) for call in calls], lambda rows: [rows], numpy=True, on_host=True)
+            fills = () if any(group.lookups[0].jagged for group in groups) else calls
+            return Kernel(
+                lambda rows: [call(rows) for call in calls], lambda rows: [rows], numpy=True, on_host=True, fills=fills
+            )
 
         def narrowed(rows: Any) -> list[torch.Tensor]:
             return [torch.from_numpy(call(rows)).to(dtype) for call, dtype in zip(calls, dtypes, strict=True)]

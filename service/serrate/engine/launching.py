@@ -1,0 +1,223 @@
+"""A route on a GPU: one copy in, a CUDA graph for each run of stages that can be captured, and one copy out.
+
+All the models on a device share one stream. So a batch has left the device's buffers before the next one enters them,
+and no two graphs use cuBLAS's workspace at once.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from serrate.engine.buckets import bucket_of, padded
+from serrate.engine.cuda_graphs import Graph, Values
+from serrate.engine.device import is_lost
+from serrate.engine.route import Call, Route, Step
+from serrate.engine.stage import is_fixed
+from serrate.engine.staging import Parcel, Place, pack, unpack
+from serrate.ir.program import Program
+from serrate.rows import Array, Rows
+
+log = logging.getLogger(__name__)
+
+_LEAST_INBOX_BYTES = 32 << 20  # a graph is captured again if its batch outgrows the buffer
+
+
+class _Pinned:
+    """Host memory that the device copies to or from by itself. It grows as needed."""
+
+    def __init__(self) -> None:
+        self.tensor = torch.empty(0, dtype=torch.uint8)
+        self.array: Array = self.tensor.numpy()
+
+    def first(self, size: int) -> Tensor:
+        if size > len(self.array):
+            self.tensor = torch.empty(1 << size.bit_length(), dtype=torch.uint8, pin_memory=True)
+            self.array = self.tensor.numpy()
+        return self.tensor[:size]
+
+
+@dataclass
+class _Slot:
+    """What a batch has to itself while it is in flight."""
+
+    started: Any
+    finished: Any
+    sent: _Pinned = field(default_factory=_Pinned)
+    received: _Pinned = field(default_factory=_Pinned)
+
+
+class Lane:
+    """The memory that a model's routes share on a device. Only one thread at a time may launch on it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.api = device, torch.get_device_module(device)
+        self.stream = _serving_stream(device)
+        self.free: deque[_Slot] = deque()
+        self.pool: Any = None
+        self.recordings: dict[Any, _Recording] = {}
+        self._inbox = torch.empty(0, dtype=torch.uint8)
+
+    def inbox(self, size: int) -> Tensor:
+        if size >= len(self._inbox):
+            size = max(_LEAST_INBOX_BYTES, 1 << size.bit_length())
+            self._inbox = torch.empty(size, dtype=torch.uint8, device=self.device)
+        return self._inbox
+
+    def slot(self) -> _Slot:
+        return self.free.pop() if self.free else _Slot(*[self.api.Event(enable_timing=True) for _ in range(2)])
+
+    def forget_graphs(self) -> None:
+        """Once no batch is in flight. A pool is of no more use when its last graph has gone."""
+        self.recordings, self.pool = {}, None
+
+
+@cache
+def _serving_stream(device: torch.device) -> Any:
+    """torch hands streams out from a small pool for each priority, so one of the usual kind could be capturing."""
+    return torch.get_device_module(device).Stream(device, priority=-1)
+
+
+class Flight(NamedTuple):
+    """A batch that has been launched."""
+
+    lane: Lane
+    slot: _Slot
+    rows: Rows  # as padded
+    size: int
+    places: list[Place]
+
+    def land(self) -> tuple[list[Array], float]:
+        """Waits, once only. It gives the graph's results and flags, and the seconds that the device took."""
+        lane, slot = self.lane, self.slot
+        with lane.api.device(lane.device):
+            slot.finished.synchronize()
+            seconds = slot.started.elapsed_time(slot.finished) / 1000
+        results = unpack(slot.received.array[: self.size].copy(), self.places)
+        lane.free.append(slot)
+        return results, seconds
+
+
+class _Segment(NamedTuple):
+    """Calls that are captured together, or that are not."""
+
+    calls: list[Call]
+    captured: bool
+    inputs: set[int]
+    outputs: set[int]
+
+    def run(self, parcel: Parcel, inbox: Tensor, values: Values) -> Values:
+        for run, reader, sources, results, _ in self.calls:
+            given = [values[at] for at in sources] if reader is None else parcel.tensors(reader, inbox)
+            values.update(zip(range(results.start, results.stop), run(*given), strict=True))
+        return {at: values[at] for at in self.outputs}
+
+
+class _Recording(NamedTuple):
+    inbox: Tensor
+    graphs: dict[int, Graph]
+    """By segment."""
+
+
+class DeviceRoute(Route):
+    """With `buckets`, batches are padded to those and run as CUDA graphs, each captured when it is first needed."""
+
+    def __init__(self, program: Program, steps: Sequence[Step], lane: Lane, buckets: Sequence[int] = ()) -> None:
+        super().__init__(program, steps, lane.device)
+        self.lane, self._name = lane, object()
+        results = [*program.results.tensors, *program.results.flags]
+        self._packed = last = self.value_count
+        calls = sorted(self.calls, key=lambda call: call.reader is None or call.capturable)
+        calls.append(Call(pack, None, self.result_places, slice(last, last + 2), all(map(is_fixed, results))))
+        self._fixed = [call.capturable for call in self.calls if call.reader is not None]
+        self._segments = _segments(calls, {last, last + 1})
+        self.buckets = tuple(buckets) if any(segment.captured for segment in self._segments) else ()
+        self.proved = False
+        """Whether loading is over, so that nobody else will tell of a failure."""
+
+    def launch(self, rows: Rows) -> Flight:
+        """Unless it captures, or a stage reads a value on the host, it does not wait for the device."""
+        lane, bucketed = self.lane, None if self.failure else self._bucketed(rows)
+        rows = rows if bucketed is None else bucketed
+        parcel = Parcel(self.read(rows), self._fixed, rows.index.size)
+        with lane.api.device(lane.device), lane.api.stream(lane.stream), torch.inference_mode():
+            slot = lane.slot()  # after an error it is not used again, since a copy may be under way
+            sent = slot.sent.first(parcel.size)
+            parcel.write(slot.sent.array)
+            recording = None if bucketed is None else self._recording(rows, parcel, sent)
+            slot.started.record(lane.stream)
+            values = self._run(parcel, sent, recording or _Recording(lane.inbox(parcel.size), {}))
+            packed, places = values[self._packed], values[self._packed + 1]
+            slot.received.first(size := packed.numel()).copy_(packed, non_blocking=True)
+            slot.finished.record(lane.stream)
+        return Flight(lane, slot, rows, size, places)
+
+    def _bucketed(self, rows: Rows) -> Rows | None:
+        """Where the host lays lists out for each row, the padding copies the row with the fewest ids."""
+        if not (count := bucket_of(len(rows.index), self.buckets)):
+            return None
+        if all(self._fixed):
+            return padded(rows, count, -1, bool(self.program.shared))
+        rows = padded(rows, count, int(rows.lengths[rows.index].sum(1).argmin()), bool(self.program.shared))
+        bounds = [bound for bound in self.program.signature.shapes.id_counts if bound.max is not None]
+        return None if any(rows.lengths[rows.index[:, b.features]].sum() > b.max for b in bounds) else rows
+
+    def _recording(self, rows: Rows, parcel: Parcel, sent: Tensor) -> _Recording | None:
+        requests = len(rows.requests or [0]) if self.program.shared else 0
+        lane, key = self.lane, (self._name, len(rows.index), requests, parcel.key)
+        if (recording := lane.recordings.get(key)) and parcel.size < recording.inbox.numel():
+            return recording
+        recording = _Recording(lane.inbox(parcel.size), {})
+        self._run(parcel, sent, recording)  # libraries set themselves up at their first call, which can't be captured
+        lane.pool = lane.pool or lane.api.graph_pool_handle()
+        try:
+            self._run(parcel, sent, recording, capture=True)
+        except Exception as error:
+            lane.pool = None
+            if isinstance(error, torch.OutOfMemoryError) or is_lost(lane.device):
+                raise
+            first = error.__context__ or error  # ending a broken capture fails too
+            self.failure = f"capturing failed: {type(first).__name__}: {str(first).partition(chr(10))[0]:.200}"
+            if self.proved:
+                log.warning("a model now runs without CUDA graphs: %s", self.failure)
+            return None
+        if key in lane.recordings:
+            lane.stream.synchronize()  # the graph that it replaces may be running
+        lane.recordings[key] = recording
+        return recording
+
+    def _run(self, parcel: Parcel, sent: Tensor, recording: _Recording, capture: bool = False) -> Values:
+        inbox, graphs = recording
+        inbox[: parcel.size].copy_(sent, non_blocking=True)
+        values: Values = {}
+        settled: set[int] = set()
+        for at, segment in enumerate(self._segments):
+            if capture and segment.captured:
+                inputs = {place: values[place] for place in segment.inputs}
+                graphs[at] = Graph(
+                    partial(segment.run, parcel, inbox), inputs, settled, self.lane.device, self.lane.pool
+                )
+                settled |= segment.outputs
+            replayed = graphs[at].replay(values) if at in graphs else None
+            values |= replayed or segment.run(parcel, inbox, dict(values))
+        return values
+
+
+def _segments(calls: Sequence[Call], results: set[int]) -> list[_Segment]:
+    """Inputs and lookups with no layers after them are not worth a graph, nor is packing alone."""
+    segments, wanted = list[_Segment](), results
+    for capturable, run in groupby(reversed(calls), attrgetter("capturable")):
+        own = list(run)[::-1]
+        made = {at for call in own for at in range(call.results.start, call.results.stop)}
+        inputs = {at for call in own for at in call.sources} - made
+        works = own[-1].reader is None and own[0].run is not pack
+        segments.insert(0, _Segment(own, capturable and works, inputs, made & wanted))
+        wanted = wanted | inputs
+    return segments
