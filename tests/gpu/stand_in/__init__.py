@@ -6,10 +6,14 @@ It can't be unregistered, so tests use it only in processes of their own. It sho
 rounding, or a real capture.
 """
 
+from functools import partial
+
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from serrate.engine import device as _product
+from serrate.engine.backends.triton import lookups
+from tests.gpu import lookup_twin
 from tests.gpu.stand_in import api, memory, tensors
 from tests.gpu.stand_in.streams import COUNTS
 from tests.gpu.stand_in.tensors import launch
@@ -27,3 +31,4 @@ def _choose_device(name, *others, _real=_product.choose_device):
 
 
 _product.choose_device = _choose_device
+lookups.launch, lookups.missing = partial(launch, lookup_twin.launch), lambda: None
