@@ -67,6 +67,13 @@ class Rows:
             frozenset() if self.requests else self.shared,
         )
 
+    def take_requests(self, chosen: Sequence[int]) -> "Rows":
+        """Some of the requests that were joined, as if only those had been."""
+        counts, at = np.array(self.requests or [len(self)]), list(chosen)
+        rows = self.take(ranges(offsets_of(counts)[at], counts[at]))
+        rows.shared, rows.requests = self.shared, counts[at].tolist() if len(at) > 1 else None
+        return rows
+
     def first_rows(self) -> "Rows":
         """The first row of each request. Unlike `take`, it leaves the other rows' bags in place."""
         firsts = offsets_of(np.array(self.requests))[:-1] if self.requests else slice(1)
@@ -104,7 +111,10 @@ def join(parts: Sequence[Rows]) -> Rows:
     index = np.concatenate([part.index for part in parts])
     counts = [len(part.index) for part in parts]
     index += first_bags.repeat(counts)[:, None]
-    shared = first.shared and first.shared.intersection(*[() if part.requests else part.shared for part in parts])
+    shared = first.shared and first.shared.intersection(*[part.shared for part in parts])
+    requests: list[int] = []
+    for part, count in zip(parts, counts, strict=True):
+        requests += part.requests or (count,)
     return Rows(
         np.concatenate([part.values for part in parts]),
         None if first.weights is None else np.concatenate([p.weights for p in parts if p.weights is not None]),
@@ -115,7 +125,7 @@ def join(parts: Sequence[Rows]) -> Rows:
             list(map(np.concatenate, zip(*[part.dense.blocks for part in parts], strict=True))), first.dense.layout
         ),
         shared,
-        requests=counts,
+        requests=requests,
     )
 
 

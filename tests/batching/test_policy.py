@@ -24,11 +24,11 @@ class Line:
     def add(self, name, count, deadline=math.inf, **lengths):
         self.queue.add(name, self.budget.cut(toy_rows(self.signature, count, **lengths)), deadline)
 
-    def batches(self, now=0):
+    def batches(self, now=0, costs=None):
         """Each batch until the queue is empty, as 'a2 b1' for two rows of a and one of b."""
         batches = []
         while self.queue:
-            turn = self.queue.next_turn(now)
+            turn = self.queue.next_turn(now, costs=costs)
             batches.append(" ".join(f"{c}{p.rows}" for c, p in zip(turn.callers, turn.pieces, strict=True)))
         return batches
 
@@ -209,3 +209,20 @@ def test_only_requests_of_one_width_share_a_batch_and_a_wide_one_is_split_by_its
         rows = with_lengths(signature.at_widths(lambda _, width=width: width), np.zeros((count, 0), np.int64))
         line.queue.add(name, line.budget.cut(rows), math.inf)
     assert line.batches() == ["a1 c3", "b2 e1", "d2", "d1"]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "batches"),
+    [
+        ({4: 4.0, 8: 8.0}, ["a2 b2", "c1 d4"]),  # the last spills, since no other batch would follow it
+        ({4: 7.0, 8: 8.0}, ["a2 b2 c1", "d4"]),  # padding is nearly free
+    ],
+)
+def test_a_batch_spills_over_a_bucket_only_if_that_is_cheaper_or_nothing_else_waits(seconds, batches):
+    line, costs = Line(), Costs((4, 8))
+    for bucket, cost in seconds.items():
+        costs.record(bucket, 0, cost)
+    for name, count in zip("abcd", (2, 2, 1, 4), strict=True):
+        line.add(name, count)
+    assert line.batches(costs=costs) == batches
+    assert (line.queue.rows, line.queue.requests) == (0, 0)

@@ -100,20 +100,55 @@ def test_only_the_culprit_of_a_failed_batch_gets_the_error(raised, told, inline_
     assert found == [toy_scores(rows) for rows in sent if rows is not culprit]
 
 
-@pytest.mark.parametrize("overlaps", [True, False])
-def test_a_full_batch_is_prepared_while_the_one_before_it_runs_if_the_engine_overlaps(overlaps):
-    prepared = []
+@pytest.mark.parametrize(("in_flight", "launched"), [(1, [1, 2, 3, 4, 5]), (3, [3, 4, 5, 5, 5])])
+def test_full_batches_are_launched_ahead_as_far_as_the_engine_allows(in_flight, launched):
+    found = []
 
     def note_how_far_ahead(rows):
-        for _ in range(6000 if overlaps and len(prepared) < 2 else 5):
-            if len(engine.batches) <= len(prepared) + 1:
-                time.sleep(0.01)
-        prepared.append(len(engine.batches))
+        for _ in range(6000):
+            time.sleep(0.01)
+            if len(engine.batches) >= launched[len(found)]:
+                break
+        found.append(len(engine.batches))
 
-    engine = ToyEngine(TOY, note_how_far_ahead, 2 if overlaps else 1)
-    volleys(engine, [toy_rows(TOY, 4)] * 3 + [toy_rows(TOY, 1)], batch_rows=4, inline_ms=ON_THREAD)
-    assert engine.batches == [4, 4, 4, 1]
-    assert prepared == ([2, 3, 3, 4] if overlaps else [1, 2, 3, 4])  # the last could still have grown
+    engine = ToyEngine(TOY, note_how_far_ahead, in_flight)
+    volleys(engine, [toy_rows(TOY, 4)] * 5, batch_rows=4, inline_ms=ON_THREAD)
+    assert found == launched
+
+
+def test_a_gpu_is_launched_from_one_thread_and_awaited_on_another_however_quick_it_is():
+    waiting, launching = set(), set()
+    engine = ToyEngine(TOY, lambda rows: waiting.add(threading.current_thread()), in_flight=3)
+    prepare = engine.prepare
+    engine.prepare = lambda rows: launching.add(threading.current_thread()) or prepare(rows)
+    volleys(engine, *[[toy_rows(TOY, 1)]] * 4, inline_ms=ON_LOOP)
+    assert len(waiting) == len(launching) == 1
+    assert len(waiting | launching | {threading.current_thread()}) == 3
+
+
+def test_batches_that_were_launched_still_run_after_one_before_them_hung():
+    release, ran = threading.Event(), threading.Semaphore(0)
+    engine = ToyEngine(TOY, lambda rows: release.wait(60) and ran.release(), in_flight=3)
+    found = volleys(engine, [toy_rows(TOY, 4)] * 3, batch_rows=4, hang_seconds=0.5)
+    release.set()
+    assert [type(error) for error in found] == [NotReady] * 3
+    assert all(ran.acquire(timeout=10) for _ in range(3))
+
+
+def test_a_gpu_batch_costs_its_device_time_and_reports_its_bucket_padding():
+    costs, heard, engine = Costs(), [], ToyEngine(TOY, in_flight=3, buckets=(4, 8))
+    run = engine.run
+    engine.run = lambda staged: setattr(staged, "device_seconds", 100.0) or run(staged)
+
+    async def send():
+        return await asyncio.gather(*(score(scheduler, toy_rows(TOY, 7)) for _ in range(3)))
+
+    with closing(
+        Scheduler(TOY, engine, Settings(batch_rows=8), lambda *batch: heard.append(batch), costs)
+    ) as scheduler:
+        assert [answer.run for answer in asyncio.run(send())] == [100.0] * 3
+    assert heard == [(1, 7, 0, 1, 100.0, 100.0)] * 3
+    assert (costs.buckets, costs.expect(5, 0), costs.predict(4, 0)) == ((4, 8), 100.0, math.inf)
 
 
 @pytest.mark.parametrize("fault", [MemoryError, RuntimeError])

@@ -3,6 +3,7 @@ from serrate.serving.model import ModelInfo
 from serrate.serving.repository import scan
 from serrate.serving.warmup import profile_batches, warm_up
 from serrate.traffic.profile import add_to_file
+from tests.batching.toy import ToyStaged
 from tests.replay.toy import SIGNATURE, recorded
 
 INFO = ModelInfo("ads", "2", SIGNATURE, None)
@@ -14,11 +15,21 @@ def profile_of(rows):
 
 
 class Engine:
-    def __init__(self):
-        self.batches = []
+    def __init__(self, in_flight=1, buckets=()):
+        self.batches, self.in_flight, self.buckets = [], in_flight, buckets
 
-    def score(self, rows):
+    def prepare(self, rows):
         self.batches.append(rows)
+        return ToyStaged(rows)
+
+    def run(self, staged):
+        staged.device_seconds = 0.02 + len(staged.rows) / 1e5
+
+
+def test_the_warm_up_measures_each_bucket_by_the_devices_clock():
+    buckets = 32, 40, 48, 56
+    costs = warm_up(SIGNATURE, Engine(3, buckets))
+    assert [costs.expect(bucket - 1, 0) for bucket in buckets[1:]] == [0.02 + bucket / 1e5 for bucket in buckets[1:]]
 
 
 def test_the_warm_up_runs_batches_like_the_recorded_ones_up_to_a_full_one(tmp_path):

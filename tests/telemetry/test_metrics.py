@@ -1,10 +1,16 @@
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from serrate.config import Settings
+from serrate.serving.catalogue import Catalogue
+from serrate.serving.description import describe
+from serrate.serving.model import Model, ModelInfo
 from serrate.telemetry.metrics import METRICS, ModelMetrics, add_up, counters_of
 from serrate.telemetry.prometheus import exposition
+from tests.batching.toy import REPORT, ToyEngine, toy_signature
 
 
 def scraped(snapshot):
@@ -40,3 +46,17 @@ def test_over_processes_counts_add_up_and_facts_count_once_under_any_model_name(
 def test_the_manual_lists_exactly_the_metrics_that_there_are():
     page = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
     assert set(re.findall(r"^\| `((?:serrate|process)_\w+)`", page, re.MULTILINE)) == {*METRICS, "serrate_build_info"}
+
+
+def test_device_time_padding_and_fallbacks_are_exported_and_described():
+    report = replace(REPORT, fallbacks={"graphs": "the capture failed"})
+    signature, catalogue = toy_signature(), Catalogue()
+    model = Model.around(ModelInfo("toy", "1", signature, report), ToyEngine(signature), Settings())
+    catalogue.update({model: 1.0}, [])
+    for _ in range(2):
+        model.metrics.record_batch(1, 7, 0, 1, 0.5, 0.25)
+    samples = {sample.name: sample for sample in scraped(catalogue.snapshot())}
+    assert samples["serrate_device_busy_seconds_total"].value == 0.5
+    assert samples["serrate_padding_rows_total"].value == 2
+    assert samples["serrate_model_fallback"][1:3] == ({"model": "toy", "version": "1", "rung": "graphs"}, 1)
+    assert describe(model)["engine"]["fallbacks"] == report.fallbacks

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,49 +26,72 @@ class Flag(NamedTuple):
         return IdOutOfRange(f"from row {first + self.row}, {self.cause}")
 
 
+Outcome: TypeAlias = Scores | Flag | list[Scores | Flag]
+"""A part's scores, or the first of its rows that the model flagged. Where it is several requests, each one's."""
+
+
 @dataclass(slots=True)
 class Batch:
     rows: Rows  # the parts in order, then the padding
     counts: list[int]  # rows in each part
-    padding: int  # rows that nobody asked for
+    requests: list[list[int] | None]  # each part's `Rows.requests`
+    padding: int = 0  # rows that nobody asked for
     padding_ids: int = 0  # lookups in those
 
     def split(self, scores: Scores) -> list[Scores]:
         """Each part's scores, without the padding."""
-        if len(self.counts) == 1 and not self.padding:
-            return [scores]
-        spans = list(pairwise(accumulate(self.counts, initial=0)))
-        parts: list[Scores] = [{} for _ in spans]
-        for name, (values, lengths) in scores.items():
-            if lengths is None:
-                for part, (start, end) in zip(parts, spans, strict=True):
-                    part[name] = Column(values[start:end])
-            else:
-                offsets = offsets_of(lengths)
-                for part, (start, end) in zip(parts, spans, strict=True):
-                    part[name] = Column(values[offsets[start] : offsets[end]], lengths[start:end])
-        return parts
+        return [scores] if len(self.counts) == 1 and not self.padding else split(scores, self.counts)
 
-    def outcomes(self, engine: "Engine", staged: Any) -> list[Scores | Flag]:
-        """Runs it, and gives each part its scores, or the first of its rows that the model flagged."""
+    def outcomes(self, engine: "Engine", staged: Any) -> list[Outcome]:
+        """Runs it, and gives each part its outcome."""
         try:
             return [*self.split(engine.run(staged))]
         except FlaggedRows as flagged:
             parts, causes = self.split(flagged.scores), flagged.causes
         if None in causes:
             raise IdOutOfRange(causes[None])
-        outcomes: list[Scores | Flag] = []
-        for scores, (start, end) in zip(parts, pairwise(accumulate(self.counts, initial=0)), strict=True):
-            row = next((row for row in range(start, end) if row in causes), None)
-            outcomes.append(scores if row is None else Flag(row - start, causes[row]))
+        outcomes: list[Outcome] = []
+        for scores, span, requests in zip(parts, _spans(self.counts), self.requests, strict=True):
+            flag = _first_flag(causes, *span)
+            if flag and requests:
+                each = zip(split(scores, requests), _spans(requests, span[0]), strict=True)
+                outcomes.append([_first_flag(causes, *own) or theirs for theirs, own in each])
+            else:
+                outcomes.append(flag or scores)
         return outcomes
 
     def score_one(self, engine: "Engine", first: int = 0) -> Scores:
         """For a batch of one part, which begins at that row of its request."""
         (outcome,) = self.outcomes(engine, engine.prepare(self.rows))
+        if isinstance(outcome, list):
+            at, flag = next((at, own) for at, own in enumerate(outcome) if isinstance(own, Flag))
+            raise flag.error(first + sum((self.requests[0] or [])[:at]))
         if isinstance(outcome, Flag):
             raise outcome.error(first)
         return outcome
+
+
+def split(scores: Scores, counts: Sequence[int]) -> list[Scores]:
+    """The scores of runs of that many rows each, from the first row on."""
+    spans = _spans(counts)
+    parts: list[Scores] = [{} for _ in spans]
+    for name, (values, lengths) in scores.items():
+        if lengths is None:
+            for part, (start, end) in zip(parts, spans, strict=True):
+                part[name] = Column(values[start:end])
+        else:
+            offsets = offsets_of(lengths)
+            for part, (start, end) in zip(parts, spans, strict=True):
+                part[name] = Column(values[offsets[start] : offsets[end]], lengths[start:end])
+    return parts
+
+
+def _spans(counts: Sequence[int], first: int = 0) -> list[tuple[int, int]]:
+    return list(pairwise(accumulate(counts, initial=first)))
+
+
+def _first_flag(causes: dict[int | None, str], start: int, end: int) -> Flag | None:
+    return next((Flag(row - start, causes[row]) for row in range(start, end) if row in causes), None)
 
 
 def collate(parts: Sequence[Rows], signature: Signature) -> Batch:
@@ -78,17 +101,17 @@ def collate(parts: Sequence[Rows], signature: Signature) -> Batch:
     model's maximums, and leaves a row free wherever ids may be missing (`row_capacity`).
     """
     rows, shapes = join(parts), signature.shapes
-    counts = [len(part.index) for part in parts]
+    counts, requests = [len(part.index) for part in parts], [part.requests for part in parts]
     if shapes.min_rows <= 1 and not shapes.id_counts and counts[0]:
-        return Batch(rows, counts, 0)
+        return Batch(rows, counts, requests)
     padding = max(0, shapes.min_rows - len(rows))
     missing = [(bound, bound.min - ids_in(rows, bound)) for bound in shapes.id_counts if bound.min]
     if any(short > 0 for _, short in missing):
         padding = max(padding, 1)
     if not padding:
-        return Batch(rows, counts, 0)
+        return Batch(rows, counts, requests)
     added = _padding(rows, padding, missing, signature)
-    return Batch(join([rows, added]), counts, padding, added.lookups(signature))
+    return Batch(join([rows, added]), counts, requests, padding, added.lookups(signature))
 
 
 def _padding(rows: Rows, count: int, missing: list[tuple[IdCount, int]], signature: Signature) -> Rows:

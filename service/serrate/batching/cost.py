@@ -1,6 +1,7 @@
 """How long a batch will take, judged by earlier ones. Pure logic."""
 
 import math
+from bisect import bisect_left, bisect_right
 from itertools import combinations
 from typing import NamedTuple
 
@@ -30,12 +31,14 @@ class CostModel(NamedTuple):
 
 
 class Costs:
-    """A running mean for each size of batch, where sizes step by powers of two, and a line through those means.
+    """A running mean for each size of batch, and a line through those means.
 
+    Sizes step by the engine's buckets, the row counts to which it pads, and beyond those by powers of two.
     So a size that no traffic has keeps what the warm-up measured, and the line stays right beyond today's sizes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, buckets: tuple[int, ...] = ()) -> None:
+        self.buckets = buckets
         self._means: dict[tuple[int, int], tuple[float, float, float]] = {}  # rows, ids, seconds
         self._line, self._due = CostModel(), 0
 
@@ -48,11 +51,27 @@ class Costs:
 
     def predict(self, rows: int, ids: int) -> float:
         """Seconds, or infinity for a size that has not run yet."""
-        mean = self._means.get(_size(rows, ids))
+        mean = self._means.get(self._size(rows, ids))
         return math.inf if mean is None else mean[2]
 
+    def expect(self, rows: int, ids: int) -> float:
+        """Seconds: what its bucket has cost or, failing that, what the line says of the padded batch."""
+        bucket = self._bucket_of(rows)
+        mean = self._means.get(self._size(rows, ids)) if bucket else None
+        return mean[2] if mean else self._line.seconds(bucket or rows, ids)
+
+    def bucket_below(self, rows: float) -> float:
+        """The most rows, up to that many, that need no padding."""
+        at = bisect_right(self.buckets, rows)
+        return self.buckets[at - 1] if 0 < at < len(self.buckets) else rows
+
+    def set_buckets(self, buckets: tuple[int, ...]) -> None:
+        """What was measured stands for the size that it now falls in, until that runs."""
+        self.buckets, self._due = buckets, 0
+        self._means = {self._size(round(mean[0]), round(mean[1])): mean for mean in self._means.values()}
+
     def record(self, rows: int, ids: int, seconds: float) -> None:
-        size = _size(rows, ids)
+        size = self._size(rows, ids)
         self._due = self._due - 1 if size in self._means else 0
         r, i, s = self._means.get(size, (rows, ids, seconds))
         self._means[size] = (
@@ -61,9 +80,14 @@ class Costs:
             s + NEWEST_SHARE * (seconds - s),
         )
 
+    def _bucket_of(self, rows: int) -> int:
+        """0 where there is none."""
+        buckets = self.buckets
+        return buckets[bisect_left(buckets, rows)] if buckets and rows <= buckets[-1] else 0
 
-def _size(rows: int, ids: int) -> tuple[int, int]:
-    return rows.bit_length(), (ids >> 10).bit_length()  # under a thousand ids, their number hardly shows
+    def _size(self, rows: int, ids: int) -> tuple[int, int]:
+        """Under a thousand ids, their number hardly shows."""
+        return self._bucket_of(rows) or -rows.bit_length(), (ids >> 10).bit_length()
 
 
 def _fit(points: np.ndarray) -> CostModel:

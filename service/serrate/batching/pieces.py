@@ -22,7 +22,7 @@ RECOVER_SECONDS = 60.0
 
 
 class Piece(Struct, gc=False):
-    """A request, or a run of its rows. Nothing is copied until `take`."""
+    """A request, a run of its rows, or several whole requests. Nothing is copied until `take`."""
 
     source: Rows
     span: slice | None  # None for the whole request
@@ -31,6 +31,7 @@ class Piece(Struct, gc=False):
     bounded: tuple[int, ...]  # what it uses of each of `Budget.ceilings`
     first: int = 0  # where its rows begin in the request
     widths: tuple[int, ...] = ()  # those that the export leaves free
+    requests: int = 1
 
     def take(self) -> Rows:
         return self.source if self.span is None else self.source.take(self.span)
@@ -72,6 +73,17 @@ class Budget:
 
     def _settle(self) -> None:
         self.rows, self.ids = map(int, map(min, self._most, self._in_time, self._in_memory))
+
+    def whole(self, rows: Rows) -> Piece:
+        """`rows`, which may be several requests, as one piece, whether or not that fits."""
+        bounded = tuple([int(ceiling.loads(rows).sum()) for ceiling in self._bounds])
+        ids, widths = rows.lookups(self.signature), rows.widths(self.signature)
+        return Piece(rows, None, len(rows.index), ids, bounded, 0, widths, len(rows.requests or ()) or 1)
+
+    def fits(self, piece: Piece) -> bool:
+        """Whether a piece of several requests may be in one batch."""
+        within = piece.rows <= self.rows and piece.ids <= self.ids
+        return within and not self.alone and all(map(le, piece.bounded, self.ceilings))
 
     def cut(self, rows: Rows, first: int = 0) -> list[Piece]:
         """`rows` (one or more) as pieces that each fit in a batch. A row above the id budget is a piece by itself.

@@ -5,25 +5,40 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import perf_counter, thread_time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from serrate.batching.collate import Batch, Flag, collate
+from serrate.batching.collate import Batch, Outcome, collate
 from serrate.batching.cost import Costs
 from serrate.errors import DeviceLost
-from serrate.rows import Rows, Scores
+from serrate.rows import Rows
 from serrate.signature import Signature
 
 if TYPE_CHECKING:
-    from serrate.engine.engine import Engine
+    from serrate.engine.engine import Engine, Staged
 
-OnBatch = Callable[[int, int, int, int, float], None]
-"""Hears of each batch that ran: its requests, rows, ids, padding rows and seconds."""
+OnBatch = Callable[[int, int, int, int, float, float], None]
+"""Hears of each batch that ran: its requests, rows, ids, padding rows, seconds, and seconds on the device."""
+
+MOST_GROWTH = 4.0
+"""A launch that takes this many times its size's cost did something once, such as capturing a graph."""
 
 
 class Ran(NamedTuple):
-    scores: list[Scores | Flag]  # one for each part
+    outcomes: list[Outcome]  # one for each part
     collate: float
     run: float
+
+
+class _Launched(NamedTuple):
+    batch: Batch
+    staged: "Staged"
+    seconds: float
+    computing: float = 0.0  # how many of them its thread worked, where that is a thread of its own
+
+
+def overlapped_cost(launching: float, running: float, staged: "Staged") -> float:
+    """Where one batch is launched while another runs, the slower of the two sets the pace."""
+    return max(launching, staged.device_seconds or running)
 
 
 class Runner:
@@ -32,53 +47,63 @@ class Runner:
     def __init__(self, signature: Signature, engine: "Engine", costs: Costs, on_batch: OnBatch) -> None:
         self._signature, self._engine, self._costs, self._on_batch = signature, engine, costs, on_batch
         self._thread = ThreadPoolExecutor(1, "serrate-engine")
-        self._ahead = ThreadPoolExecutor(1, "serrate-ahead") if engine.in_flight > 1 else None
+        self._launcher = ThreadPoolExecutor(1, "serrate-launch") if engine.in_flight > 1 else None
 
     def run_here(self, parts: Iterable[Rows]) -> Ran:
-        """Only while no batch is on the thread."""
-        batch, ran = self._run(*self._prepare(parts))
-        self._count(batch, ran, ran.collate + ran.run)
+        """Only on a CPU, and while no batch is on the thread."""
+        ran = self._run(launched := self._prepare(parts))
+        self._count(launched, ran, ran.collate + ran.run)
         return ran
 
     async def run_on_thread(self, parts: Iterable[Rows], timeout: float) -> Ran:
-        """Batches run in the order of the calls. Where the engine overlaps, one is prepared while another runs."""
-        prepare: Callable[[], tuple[Batch, Any, float]] = partial(self._prepare, parts)
-        if self._ahead:
-            prepare = self._ahead.submit(prepare).result
+        """Batches run in the order of the calls. On a GPU one thread launches them, and another waits for them."""
+        prepare = self._launcher.submit(self._launch, parts).result if self._launcher else partial(self._prepare, parts)
 
-        def run() -> tuple[Batch, Ran, float]:
-            start = thread_time()
-            return *self._run(*prepare()), thread_time() - start
+        def run() -> tuple[_Launched, Ran, float]:
+            start, launched = thread_time(), prepare()
+            return launched, self._run(launched), thread_time() - start
 
         loop_start = thread_time()
         try:
             async with asyncio.timeout(timeout) as waiting:
-                batch, ran, computing = await asyncio.get_running_loop().run_in_executor(self._thread, run)
+                # Shielded, since a batch that was launched holds its buffers until it has run.
+                launched, ran, computing = await asyncio.shield(asyncio.wrap_future(self._thread.submit(run)))
         except TimeoutError:
             if waiting.expired():
                 raise DeviceLost(f"a batch has run for {timeout:g} seconds") from None
             raise
         # Waiting for a busy loop's GIL is not the batch's cost: counted, it would keep small batches here for good.
         uncontended = ran.collate + ran.run - (thread_time() - loop_start)
-        self._count(batch, ran, max(computing, uncontended))
+        self._count(launched, ran, max(computing, uncontended))
         return ran
 
     def close(self) -> None:
         """Ends the threads, after the batches that they have."""
-        for thread in filter(None, (self._ahead, self._thread)):
+        for thread in filter(None, (self._launcher, self._thread)):
             thread.shutdown(wait=False)
 
-    def _prepare(self, parts: Iterable[Rows]) -> tuple[Batch, Any, float]:
+    def _prepare(self, parts: Iterable[Rows]) -> _Launched:
         start = perf_counter()
         batch = collate(list(parts), self._signature)
-        return batch, self._engine.prepare(batch.rows), perf_counter() - start
+        return _Launched(batch, self._engine.prepare(batch.rows), perf_counter() - start)
 
-    def _run(self, batch: Batch, inputs: Any, preparing: float) -> tuple[Batch, Ran]:
+    def _launch(self, parts: Iterable[Rows]) -> _Launched:
+        start = thread_time()
+        return self._prepare(parts)._replace(computing=thread_time() - start)
+
+    def _run(self, launched: _Launched) -> Ran:
+        """It begins once the batch before has ended, so the wait for that one is no part of its time."""
         start = perf_counter()
-        scores = batch.outcomes(self._engine, inputs)
-        return batch, Ran(scores, preparing, perf_counter() - start)
+        outcomes = launched.batch.outcomes(self._engine, launched.staged)
+        return Ran(outcomes, launched.seconds, max(perf_counter() - start, launched.staged.device_seconds))
 
-    def _count(self, batch: Batch, ran: Ran, cost: float) -> None:
+    def _count(self, launched: _Launched, ran: Ran, serial_cost: float) -> None:
+        batch, staged, _, launching = launched
         rows, ids = sum(batch.counts), batch.rows.lookups(self._signature) - batch.padding_ids
+        cost, busy = serial_cost, ran.collate + ran.run
+        if self._launcher:
+            launching = min(launching, MOST_GROWTH * self._costs.expect(rows, ids) or launching)
+            cost, busy = overlapped_cost(launching, ran.run, staged), max(ran.collate, ran.run)
         self._costs.record(rows, ids, cost)
-        self._on_batch(len(batch.counts), rows, ids, batch.padding, ran.collate + ran.run)
+        requests = sum([len(own) if own else 1 for own in batch.requests])
+        self._on_batch(requests, rows, ids, batch.padding + staged.padding, busy, staged.device_seconds)

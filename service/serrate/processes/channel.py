@@ -1,4 +1,8 @@
-"""Messages between two of the server's own processes, over a socket pair that nobody else can reach."""
+"""Messages between two of the server's own processes, over a socket pair that nobody else can reach.
+
+A frame is its size, the number of its segments, the size of each, and then the segments: a pickle, and the contents of
+each `PickleBuffer` in it. Those arrive as aligned views of the memory that the socket wrote to, with no further copy.
+"""
 
 import asyncio
 import pickle
@@ -7,16 +11,26 @@ import struct
 from collections.abc import Callable
 from typing import Any, cast
 
-_LENGTH = struct.Struct("Q")
+import numpy as np
+
+from serrate.rows import Array
+
+CHUNK_BYTES = 512 * 1024
+ALIGNMENT = 16
+_HEAD = struct.Struct("QQ")
+
+Packed = tuple[tuple[int, ...], str, pickle.PickleBuffer] | None
 
 
-class Channel(asyncio.Protocol):
+class Channel(asyncio.BufferedProtocol):
     """All that is sent in one turn of the event loop travels together, so requests that came together stay so."""
 
     def __init__(self, on_message: Callable[[Any], None], on_close: Callable[[], None] = lambda: None) -> None:
         self._on_message, self._on_close = on_message, on_close
         self._transport: asyncio.Transport | None = None
-        self._received = bytearray()
+        self._chunk = memoryview(b"")  # messages may refer to it, so it is never written twice
+        self._start = self._end = 0  # of the frame that is arriving, so far
+        self._needed = _HEAD.size  # its size, once that is known
         self._outgoing: list[Any] = []
 
     async def open(self, end: socket.socket) -> None:
@@ -31,8 +45,7 @@ class Channel(asyncio.Protocol):
     def flush(self) -> None:
         messages, self._outgoing = self._outgoing, []
         if messages and self._transport and not self._transport.is_closing():
-            frame = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
-            self._transport.writelines([_LENGTH.pack(len(frame)), frame])
+            self._transport.write(_frame(messages))
 
     def close(self) -> None:
         if self._transport:
@@ -44,14 +57,53 @@ class Channel(asyncio.Protocol):
     def connection_lost(self, _: Exception | None) -> None:
         self._on_close()
 
-    def data_received(self, data: bytes) -> None:
-        received = self._received
-        received += data
-        while len(received) >= _LENGTH.size and len(received) >= (
-            end := _LENGTH.size + _LENGTH.unpack_from(received)[0]
-        ):
-            with memoryview(received) as view:
-                messages = pickle.loads(view[_LENGTH.size : end])
-            del received[:end]
-            for message in messages:
+    def get_buffer(self, _: int) -> memoryview:
+        arrived = self._end - self._start
+        # Between frames a new chunk is free. Within one, what has arrived must move there.
+        if len(self._chunk) - self._start < (self._needed if arrived else CHUNK_BYTES // 2):
+            chunk = np.empty(max(CHUNK_BYTES, self._needed), np.uint8).data
+            chunk[:arrived] = self._chunk[self._start : self._end]
+            self._chunk, self._start, self._end = chunk, 0, arrived
+        return self._chunk[self._end :]
+
+    def buffer_updated(self, count: int) -> None:
+        self._end += count
+        while self._end - self._start >= _HEAD.size:
+            start = self._start
+            self._needed = size = _HEAD.unpack_from(self._chunk, start)[0]
+            if self._end - start < size:
+                return
+            self._start, self._needed = start + size, _HEAD.size
+            for message in _messages(self._chunk[start : start + size]):
                 self._on_message(message)
+
+
+def pack(array: Array | None) -> Packed:
+    """Several times quicker than pickling the array. It must not change until the channel has been flushed."""
+    return None if array is None else (array.shape, array.dtype.char, pickle.PickleBuffer(np.ascontiguousarray(array)))
+
+
+def unpack(packed: Packed) -> Any:
+    return packed and np.ndarray(*packed)
+
+
+def _frame(messages: list[Any]) -> bytes:
+    buffers: list[pickle.PickleBuffer] = []
+    segments = [pickle.dumps(messages, pickle.HIGHEST_PROTOCOL, buffer_callback=buffers.append), *buffers]
+    sizes = [memoryview(segment).nbytes for segment in segments]
+    parts: list[Any] = [struct.pack(f"{len(sizes)}Q", *sizes)]
+    end = _HEAD.size + len(parts[0])
+    for segment, size in zip(segments, sizes, strict=True):
+        parts += bytes(gap := -end % ALIGNMENT), segment
+        end += gap + size
+    gap = -end % ALIGNMENT
+    return b"".join([_HEAD.pack(end + gap, len(sizes)), *parts, bytes(gap)])
+
+
+def _messages(frame: memoryview) -> Any:
+    count, segments = _HEAD.unpack_from(frame)[1], []
+    end = _HEAD.size + 8 * count
+    for size in frame[_HEAD.size : end].cast("Q"):
+        start = end + -end % ALIGNMENT
+        segments.append(frame[start : (end := start + size)])
+    return pickle.loads(segments[0], buffers=segments[1:])

@@ -16,7 +16,7 @@ from functools import partial
 from time import perf_counter, thread_time
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from serrate.batching.scheduler import Scored, Ticket
+from serrate.batching.jobs import Scored, Ticket
 from serrate.config import Settings
 from serrate.errors import DeadlineExceeded, InternalError, Overloaded, RequestError, drop_traceback
 from serrate.rows import Scores

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol, Self
 
 from serrate.batching.cost import CostModel, Costs
-from serrate.batching.scheduler import Done, Scheduler, Scored, Ticket
+from serrate.batching.jobs import Done, Scored, Ticket
+from serrate.batching.scheduler import Scheduler
 from serrate.config import Settings
 from serrate.errors import RequestError
 from serrate.report import Report

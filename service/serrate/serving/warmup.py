@@ -13,6 +13,7 @@ import numpy as np
 from serrate.batching.collate import collate
 from serrate.batching.cost import Costs
 from serrate.batching.pieces import Budget
+from serrate.batching.runner import overlapped_cost
 from serrate.config import Settings
 from serrate.errors import ConfigError
 from serrate.rows import FlaggedRows, Rows, join
@@ -35,8 +36,9 @@ _ENOUGH_SECONDS = 0.05
 
 def warm_up(signature: Signature, engine: "Engine", typical: Iterable[Rows] = ()) -> Costs:
     """`typical` are ever larger batches like those that callers will send. Made-up ones cover the other sizes."""
-    costs, rng = Costs(), np.random.default_rng(0)
-    for batches in ((sample(signature, rng, *size) for size in _SIZES), typical):
+    costs, rng = Costs(engine.buckets), np.random.default_rng(0)
+    one_of_each_bucket = (sample(signature, rng, bucket, 2) for bucket in engine.buckets)
+    for batches in ((sample(signature, rng, *size) for size in _SIZES), one_of_each_bucket, typical):
         for rows in batches:
             with suppress(Exception):  # a size that the model fails on is only one point fewer
                 seconds = min(_time(engine, rows) for _ in range(3))
@@ -82,7 +84,8 @@ def _batches(signature: Signature, profile: Profile, settings: Settings) -> Iter
 
 
 def _time(engine: "Engine", rows: Rows) -> float:
-    start = perf_counter()
+    start, staged, launched = perf_counter(), engine.prepare(rows), perf_counter()
     with suppress(FlaggedRows):
-        engine.score(rows)
-    return perf_counter() - start
+        engine.run(staged)
+    end = perf_counter()
+    return overlapped_cost(launched - start, end - launched, staged) if engine.in_flight > 1 else end - start

@@ -44,10 +44,12 @@ METRICS = {
     "serrate_batch_requests": Metric("histogram", "Requests in a batch.", _by(), ROWS),
     "serrate_batch_rows": Metric("histogram", "Rows in a batch, without padding.", _by(), ROWS),
     "serrate_batch_ids": Metric("histogram", "Ids looked up for a batch.", _by(), IDS),
-    "serrate_padding_rows_total": Metric("counter", "Rows added to reach a shape that the model takes."),
+    "serrate_padding_rows_total": Metric("counter", "Rows added to reach a bucket, or a shape that the model takes."),
     "serrate_engine_busy_seconds_total": Metric("counter", "Time spent collating and running batches."),
+    "serrate_device_busy_seconds_total": Metric("counter", "Time that a GPU spent on batches, by its own clock."),
     "serrate_queue_depth": Metric("gauge", "Requests waiting for the engine."),
     "serrate_model_info": Metric("fact", "1 for each version that serves.", _by("device", "path", "exported_by_torch")),
+    "serrate_model_fallback": Metric("fact", "1 for each rung that failed its check and was dropped.", _by("rung")),
     "serrate_model_weight_bytes": Metric("fact", "The size of the model's weights, tables included."),
     "serrate_model_traffic_share": Metric("fact", "The version's share of the requests that name no version."),
     "serrate_model_load_failed": Metric("fact", "1 for each version, or policy file, that can't be used."),
@@ -146,7 +148,7 @@ class ModelMetrics(RequestMetrics):
         super().__init__(model, version)
         self._stages = Histograms(SECONDS, len(Stages._fields))
         self._sizes, self._ids = Histograms(ROWS, 2), Histograms(IDS)
-        self._padding, self._busy = 0, 0.0
+        self._padding, self._busy, self._on_device = 0, 0.0, 0.0
         self._rule_uses: Counter[tuple[str, str]] = Counter()
 
     def record_stages(self, stages: Stages) -> None:
@@ -155,11 +157,12 @@ class ModelMetrics(RequestMetrics):
     def record_rules(self, uses: RuleUses) -> None:
         self._rule_uses.update(uses)
 
-    def record_batch(self, requests: int, rows: int, ids: int, padding: int, seconds: float) -> None:
+    def record_batch(self, requests: int, rows: int, ids: int, padding: int, seconds: float, on_device: float) -> None:
         self._sizes.observe((requests, rows))
         self._ids.observe((ids,))
         self._padding += padding
         self._busy += seconds
+        self._on_device += on_device
 
     def _series(self) -> Iterator[tuple[str, tuple[str, ...], list[float]]]:
         yield from super()._series()
@@ -173,3 +176,4 @@ class ModelMetrics(RequestMetrics):
             yield f"serrate_batch_{counted}", (), numbers
         yield "serrate_padding_rows_total", (), [self._padding]
         yield "serrate_engine_busy_seconds_total", (), [self._busy]
+        yield "serrate_device_busy_seconds_total", (), [self._on_device]
