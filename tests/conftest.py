@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 
@@ -12,7 +14,7 @@ def _scratch_cache(tmp_path_factory):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    if item.get_closest_marker("gpu") and "tests.gpu.stand_in" not in sys.modules:  # as with `-p tests.gpu.stand_in`
         import torch
 
         if not torch.cuda.is_available():

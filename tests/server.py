@@ -9,9 +9,11 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import httpx
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
+
+httpx = pytest.importorskip("httpx")  # a GPU host may have little but torch
 
 PYTHON = os.environ.get("SERRATE_TEST_PYTHON") or sys.executable
 SERRATE = (PYTHON, "-m", "serrate")

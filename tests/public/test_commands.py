@@ -22,6 +22,7 @@ COMMANDS = {
     "inspect": (f"{LOADING} shards", "--json --plan --node-memory"),
     "predict": (SCORING, "--output -o"),
     "compile": ("config device cache-dir import workers layout threads native", ""),
+    "doctor": (f"{LOADING} threads backend precision compile cuda-graphs", ""),
     "replay": ("api-key", REPLAYING),
 }
 SWITCHES = {"access-log", "feature-metrics", "compile", "native", "cuda-graphs", "tables-on-host"}

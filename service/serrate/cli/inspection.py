@@ -46,8 +46,8 @@ def inspection(model: Model) -> str:
         (("OUTPUT", "SHAPE", "DTYPE"), [_output(each) for each in signature.outputs]),
         (("FEATURE", "RULES"), _rules(model)),
     ]
-    shown = [_aligned([heading, *rows]) for heading, rows in tables if rows]
-    return "\n\n".join([_aligned(facts), *shown, *_suggestions(model)])
+    shown = [aligned([heading, *rows]) for heading, rows in tables if rows]
+    return "\n\n".join([aligned(facts), *shown, *_suggestions(model)])
 
 
 def graph_after(job: Job, step: str | None) -> str:
@@ -87,7 +87,7 @@ def plan(report: Report, shards: int | None, node_memory: int) -> str:
         for shard, own in enumerate(placed)
         for part in own
     ]
-    return "\n\n".join([_aligned(facts), _aligned([("SHARD", "HOLDS", "TABLE", "ROWS", "SIZE"), *parts])])
+    return "\n\n".join([aligned(facts), aligned([("SHARD", "HOLDS", "TABLE", "ROWS", "SIZE"), *parts])])
 
 
 def _sparse(feature: SparseFeature) -> tuple[str, ...]:
@@ -151,7 +151,7 @@ def _shape(*sizes: object) -> str:
     return f"({', '.join(map(str, sizes))})"
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
+def aligned(rows: Sequence[Sequence[str]]) -> str:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -132,6 +132,23 @@ def compile_ahead(settings: Settings, model: Archive) -> None:
     print(f"Compiled: {compile_archive(model, spec.settings)}")
 
 
+@app.command()
+@with_settings((*LOADING, "threads", "compile", "cuda_graphs"))
+def doctor(
+    settings: Settings,
+    model: Annotated[
+        Path, typer.Argument(help="An archive (.pt2). By default the demo model.", show_default=False)
+    ] = DEMO,
+) -> None:
+    """Show what this host has and lacks, and check and time each way to run a model on it. A wrong score exits 1."""
+    require_file(model)
+
+    from serrate.cli.doctor import examine
+
+    if problem := examine(model, settings):
+        raise SerrateError(problem)
+
+
 def require_file(path: Path) -> None:
     if not path.is_file():
         raise LoadError(f"{path} {'is not a file' if path.exists() else 'does not exist'}; give a .pt2 archive")
