@@ -4,6 +4,8 @@ TEST := .venv-test
 BENCH := .venv-bench
 PIP_INSTALL := -m pip install --disable-pip-version-check --constraint constraints.txt
 PYTEST := -m pytest -n 2 --dist loadfile
+# A GPU host's packages are not pinned, so their plugins stay out and their warnings are no errors.
+GPU_PYTEST := -m pytest -m gpu -p xdist -n 8 -q -W default --tb=short --show-capture=stdout
 BUILD := pyproject.toml constraints.txt setup.py $(wildcard service/native/*)
 
 .PHONY: demo test test-slow test-gpu test-image lint bench bench-libraries bench-operations bench-engine
@@ -26,15 +28,17 @@ test-slow: $(TEST)/installed $(DEMO)/installed
 ## On a host with a GPU: the tests that need one, and the engine beside torch. It uses $(PYTHON)'s own packages, and
 ## installs nothing. GPU_TESTS narrows the tests, and `ARGS=--help` lists the benchmark's options.
 test-gpu: GPU_TESTS ?= $(shell grep -rl --include='test_*.py' 'mark\.gpu' tests)
+test-gpu: TEST_SECONDS ?= 220
 test-gpu: REPORT ?= build/gpu-report.md
 test-gpu: SHELL := bash
 test-gpu: export PYTHONPATH := $(CURDIR)/service$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu: export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
 test-gpu: export PYTHONUNBUFFERED := 1
 test-gpu:
 	$(PYTHON) -c 'import torch; torch.ones(1, device="cuda")'
 	mkdir -p $(dir $(REPORT))
 	set -o pipefail; { \
-		echo '```'; timeout 230 $(PYTHON) -m pytest -m gpu -n 8 --tb=short $(GPU_TESTS); tests=$$?; echo '```'; \
+		echo '```'; timeout -s INT -k 10 $(TEST_SECONDS) $(PYTHON) $(GPU_PYTEST) $(GPU_TESTS); tests=$$?; echo '```'; \
 		$(PYTHON) -m benchmarks.gpu $(ARGS) && exit $$tests; \
 	} 2>&1 | tee $(REPORT)
 

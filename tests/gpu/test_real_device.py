@@ -33,7 +33,8 @@ def device():
 
 def assert_near(found, expected, tolerance=EXACT):
     """Relative to the largest score."""
-    torch.testing.assert_close(torch.tensor(found), expected, rtol=0, atol=tolerance * max(0.1, expected.abs().max()))
+    largest = float(expected.abs().max())
+    torch.testing.assert_close(torch.tensor(found), expected, rtol=0, atol=tolerance * max(0.1, largest))
 
 
 def joined(served, bodies):
@@ -72,6 +73,7 @@ def check(tmp_path, device, build, tolerance=EXACT, **settings):
             for batch, case, found in zip(batches, cases, scores, strict=True):
                 parts = [torch.tensor(part["output"].values) for part in batch.split(found)]
                 assert_near(torch.cat(parts).tolist(), torch.cat([expected for _, expected in case]), tolerance)
+        assert {engine.plan.route_for(batch.rows).failure for batch in batches} == {None}
     return stages
 
 
@@ -90,8 +92,9 @@ def test_a_jagged_model_gives_eager_scores(tmp_path, device):
     check(tmp_path, device, kinds.jagged)
 
 
-def test_cuda_graphs_can_be_turned_off(tmp_path, device):
-    assert not has(check(tmp_path, device, kinds.bags, cuda_graphs=False), "CUDA graph")
+def test_triton_looks_up_with_cuda_graphs_turned_off(tmp_path, device):
+    stages = check(tmp_path, device, kinds.bags, cuda_graphs=False)
+    assert (has(stages, "triton"), has(stages, "CUDA graph")) == (True, False)
 
 
 @pytest.mark.parametrize("build", [kinds.bags, kinds.shared_history])

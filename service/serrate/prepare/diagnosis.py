@@ -41,7 +41,7 @@ class Verdict(StrEnum):
     RIGHT = "right"
     WRONG = "WRONG"
     FAILED = "failed"
-    """It raised, and so gave no score."""
+    """It raised, or could not be captured."""
     LOST = "FAULTED"
     """The device faulted, and nothing more can be tried."""
 
@@ -111,6 +111,9 @@ class Diagnosis:
                     trial.verdict = Verdict.WRONG
                     trial.detail += f"; other scores than the CPU's for a batch of {len(rows)} rows"
                     return
+            if failure := engine.plan.routes[0].failure:
+                trial.verdict, trial.detail = Verdict.FAILED, failure
+                return
         for rows, _ in self._batches[0]:
             trial.seconds[len(rows)] = _seconds(partial(_in_flight, engines[0], [rows]))
 
