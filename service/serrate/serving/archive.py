@@ -103,7 +103,7 @@ def compile_archive(path: Path, settings: Settings) -> str:
 
 
 def gpu_snapshot(device: str) -> Snapshot:
-    from serrate.engine.device import gpu_memory
+    from serrate.engine.device import device_named, gpu_memory
 
-    used, total = gpu_memory(device)
+    used, total = gpu_memory(device_named(device))
     return {("serrate_gpu_memory_used_bytes", device): [used], ("serrate_gpu_memory_total_bytes", device): [total]}
