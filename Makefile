@@ -22,7 +22,7 @@ test: lint
 	$(TEST)/bin/python $(PYTEST) -m "not slow"
 
 ## The other tests. Those that serve real exports do so without TorchRec.
-test-slow: $(TEST)/installed $(DEMO)/installed
+test-slow: $(TEST)/installed $(TEST)/triton/installed $(DEMO)/installed
 	SERRATE_TEST_PYTHON="$(CURDIR)/$(DEMO)/bin/python" $(TEST)/bin/python $(PYTEST) -m slow
 
 ## On a host with a GPU: the tests that need one, and the engine beside torch. It uses $(PYTHON)'s own packages, and
@@ -79,6 +79,12 @@ $(TEST)/installed: $(BUILD)
 	$(TEST)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable ".[grpc,otel,ray,test]"
 	$(TEST)/bin/python $(PIP_INSTALL) fbgemm-gpu-cpu tensordict torchmetrics tqdm pyre-extensions
 	$(TEST)/bin/python $(PIP_INSTALL) --no-deps torchrec
+	touch $@
+
+# Triton has a folder of its own, so that only the kernels' tests see it. In constraints.txt its version would
+# clash with the one that torch's CUDA build asks for.
+$(TEST)/triton/installed: $(TEST)/installed
+	$(TEST)/bin/python $(PIP_INSTALL) --no-deps --upgrade --target $(@D) triton==3.6.0
 	touch $@
 
 # OpenVINO comes without its telemetry package. PyTriton holds the real Triton, whose Python back end needs NumPy 1.

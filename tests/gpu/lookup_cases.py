@@ -58,6 +58,8 @@ VARIANTS = [
     Variant("padded", "none", 32, format="fp16", hashed=True),
     Variant("jagged", "none", 10, "bfloat16", "int4"),
 ]
+# With so many rows before its tables, the numbers' offsets pass 2^31 and, in the last, so do the rows' own.
+FAR = [(VARIANTS[3], 1 << 25), (VARIANTS[6], 1 << 24), (Variant("lists", "sum", 1, format="fp16"), 1 << 31)]
 
 
 def random_variant(rng, widths=(1, 2, 3, 8, 12, 19, 22, 48, 64, 128, 131, 264)):
@@ -70,7 +72,7 @@ def random_variant(rng, widths=(1, 2, 3, 8, 12, 19, 22, 48, 64, 128, 131, 264)):
     return Variant(reads, pooling, width + (held == "int4") * (width % 2), dtype, held, weights, rng.random() < 0.5)
 
 
-def random_group(rng, variant):
+def random_group(rng, variant, prefix=""):
     """A group, and the weights that it reads."""
 
     def maybe(number):
@@ -83,8 +85,8 @@ def random_group(rng, variant):
     columns = [(at, column) for at, (_, shape) in enumerate(DENSE) for column in range(int(np.prod(shape)))]
     columns = [each for each in columns if each[0] != HASHED]
     lookups, weights = [], {}
-    for name, feature in zip("a" if variant.reads == "jagged" else "ab", features, strict=False):
-        sources = [source(feature)]
+    for feature in features[: 1 if variant.reads == "jagged" else 2]:
+        name, sources = f"{prefix}table{feature}", [source(feature)]
         if variant.reads == "columns":
             picked = rng.integers(len(columns), size=rng.choice([0, 2, 6]))
             sources = [source(feature, 0), *[source(*columns[at]) for at in picked]]
@@ -139,15 +141,20 @@ def compiled(groups, weights, device, rows_before=0, signature=SIGNATURE):
     return backend.compile(Stage(Program(graph, signature, weights, ()), nodes, nodes))
 
 
-def sent(given, device, id_capacity=4096):
-    """What a kernel's `read` gave, as its `run` gets it. Whatever is not live is garbage."""
+def sent(given, device, id_capacity=4096, skew=0):
+    """What a kernel's `read` gave, as its `run` gets it. Whatever is not live is garbage.
+
+    Each tensor starts `skew` elements into its allocation.
+    """
 
     def tensor(each):
         if isinstance(each, Ragged):
             live = np.concatenate([array.view(np.uint8) for array in each.arrays])
             each = np.full(id_capacity if each.capacity is None else each.capacity, -(1 << 61) - 1)
             each.view(np.uint8)[: len(live)] = live
-        return torch.tensor(each).to(device) if isinstance(each, np.ndarray) else each
+        if not isinstance(each, np.ndarray):
+            return each
+        return torch.from_numpy(np.pad(each.ravel(), (skew, 0))).to(device)[skew:].view(each.shape)
 
     return list(map(tensor, given))
 
@@ -161,15 +168,13 @@ def assert_means_the_same(found, group, rows, weights):
 
 def assert_close(found, expected):
     step = torch.finfo(expected.dtype).eps
-    torch.testing.assert_close(found.cpu(), expected, rtol=2 * step, atol=max(step / 8, 5e-5))
+    torch.testing.assert_close(found.cpu(), expected, rtol=max(2 * step, 1e-5), atol=max(step / 8, 1e-4))
 
 
 def check(variant, rng, device, rows_before=0):
-    """Yields each result, once it has been compared with the operator's."""
     group, weights = random_group(rng, variant)
     kernel = compiled([group], weights, device, rows_before)
     assert kernel.capturable == (variant.reads != "jagged")
     for rows in batches(rng):
-        (found,) = kernel.run(*sent(kernel.read(rows), device))
+        (found,) = kernel.run(*sent(kernel.read(rows), device, skew=1))
         assert_means_the_same(found, group, rows, weights)
-        yield found

@@ -21,7 +21,7 @@ def tiling(width: int) -> dict[str, int]:
     """A program's share: so many rows, and so many numbers of each one's vector."""
     block = min(max(triton.next_power_of_2(width), 2), 128)
     per_load = math.gcd(width, 4)  # more than four loads to a thread in each step would spill registers
-    return {"TILE": min(max(32 * 4 * per_load // block, 2), 16), "BLOCK": block}
+    return {"TILE": min(max(32 * 4 * per_load // block, 2), 32 if block == 8 else 16), "BLOCK": block}
 
 
 @triton.jit(do_not_specialize=_VARYING + _SIZES)
