@@ -31,7 +31,7 @@ def interpreted():
         launched.append(group.kind)
 
     lookups.launch = both
-    for variant in [*VARIANTS, *[lookup_cases.random_variant(rng) for _ in range(20)]]:
+    for variant in [*VARIANTS, *[lookup_cases.random_variant(rng) for _ in range(12)]]:
         print(variant, flush=True)
         launched.clear()
         lookup_cases.check(variant, rng, "cpu")

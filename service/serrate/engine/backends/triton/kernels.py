@@ -10,7 +10,7 @@ import math
 import triton
 import triton.language as tl
 
-WARPS = 1
+OPTIONS = {"num_warps": 1, "maxnreg": 255}  # with no limit stated, ptxas spills a few registers to fit in more warps
 
 # Where a batch's tensors start and how many rows it has must not cause a compilation.
 _VARYING = ["slots", "sources", "position_weights", "ids", "id_count", "index", "lengths", "ends"]

@@ -100,7 +100,7 @@ def launch(group: PackedGroup, ids: PackedIds, out: Tensor) -> None:
 
 def launch_arguments(group: PackedGroup, ids: PackedIds, out: Tensor) -> tuple[tuple[int, int], dict[str, Any]]:
     """The kernel's grid, and its arguments by name."""
-    from serrate.engine.backends.triton.kernels import WARPS, tiling
+    from serrate.engine.backends.triton.kernels import OPTIONS, tiling
 
     kind, tile, slots = group.kind, tiling(group.kind.width), len(group.slots)
     return (-(-len(out) // tile["TILE"]) * slots, -(-kind.width // tile["BLOCK"])), {
@@ -119,7 +119,7 @@ def launch_arguments(group: PackedGroup, ids: PackedIds, out: Tensor) -> tuple[t
         "POOLING": group.pooling,
         "HASHED": group.hashed,
         **tile,
-        "num_warps": WARPS,
+        **OPTIONS,
     }
 
 
@@ -186,15 +186,15 @@ class TritonLookups:
                 column = 0 if each.jagged else source.feature if each.reads_lists else columns.place(source)
                 sources.append(SlotSource(column, first_row + source.offset, source.modulus))
             weights += program.weights[each.position_weights].tolist() if each.position_weights else []
-        first, device = group.lookups[0], self._copies.device
+        first, on_device = group.lookups[0], self._copies.of
         return PackedGroup(
             first.table.kind,
             first.pooling,
             any(source.modulus for source in sources),
-            self._copies.of(self._matrices[first.table.kind].data).contiguous(),
-            torch.tensor(slots, dtype=torch.int64).to(device),
-            torch.tensor(sources, dtype=torch.int64).to(device),
-            torch.tensor(weights, dtype=torch.float32).to(device) if first.position_weights else None,
+            on_device(self._matrices[first.table.kind].data).contiguous(),
+            on_device(torch.tensor(slots, dtype=torch.int64)),
+            on_device(torch.tensor(sources, dtype=torch.int64)),
+            on_device(torch.tensor(weights, dtype=torch.float32)) if first.position_weights else None,
         )
 
 
