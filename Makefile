@@ -27,7 +27,8 @@ test-slow: $(TEST)/installed $(TEST)/triton/installed $(DEMO)/installed
 
 ## On a host with a GPU: the tests that need one, and the engine beside torch. It uses $(PYTHON)'s own packages, and
 ## installs nothing. GPU_TESTS narrows the tests, and `ARGS=--help` lists the benchmark's options.
-test-gpu: GPU_TESTS ?= $(shell grep -rl --include='test_*.py' 'mark\.gpu' tests)
+## The client's tests need TorchRec, and are left out.
+test-gpu: GPU_TESTS ?= $(shell grep -rl --include='test_*.py' --exclude-dir=clients 'mark\.gpu' tests)
 test-gpu: TEST_SECONDS ?= 220
 test-gpu: REPORT ?= build/gpu-report.md
 test-gpu: SHELL := bash
