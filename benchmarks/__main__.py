@@ -75,6 +75,11 @@ def build_parser(quick: bool) -> ArgumentParser:
     number(own, "shards", 4, "how many actors hold the tables")
     number(own, "seconds", 2, "the length of a run")
 
+    own = command("link", "link", "the engine process's own time for each request, in the split layout")
+    own.add_argument("--connections", nargs="+", type=int, default=[64, 256], help="how many requests are in flight")
+    number(own, "rounds", 3, "how often each figure is taken")
+    number(own, "seconds", 2, "the length of a run")
+
     own = command("engine", "in_process", "the decoder and engine with no HTTP")
     some_of(own, "parts", ["engines", "exports", "scaling"])
     number(own, "rounds", 5, "how often each figure is taken")
@@ -85,7 +90,7 @@ def build_parser(quick: bool) -> ArgumentParser:
 def main() -> None:
     parser = build_parser(quick="--quick" in sys.argv)
     options = parser.parse_args()
-    if options.command in ("peers", "tune", "operations", "sharding") and not shutil.which("wrk"):
+    if options.command in ("peers", "tune", "operations", "sharding", "link") and not shutil.which("wrk"):
         parser.error("the load comes from wrk, which is not on PATH; on Debian, `apt-get install wrk`")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no suspended server is left behind
     store, failures = Store(options.folder, options.quick), report.Failures()

@@ -156,7 +156,7 @@ class Settings:
     batch_rows: int = setting(4096, "The most rows in a batch, whatever the target allows.", least=1)
     batch_ids: int = setting(1_048_576, "The most ids in a batch, whatever the target allows.", least=1)
     inline_ms: float = setting(
-        5.0, "A batch expected to be quicker than this runs on the event loop, which saves a thread hop.", least=0
+        5.0, "On a CPU, a batch expected to be quicker than this runs on the event loop, to save a thread hop.", least=0
     )
 
     stall_seconds: float = setting(10.0, "How long a caller may stall in sending or reading.", least=0.1, most=86400)

@@ -42,7 +42,7 @@ def overlapped_cost(launching: float, running: float, staged: "Staged") -> float
 
 
 class Runner:
-    """Use it from one event loop only. Its methods raise whatever the engine does."""
+    """Use it from one event loop only. It passes on whatever the engine raises."""
 
     def __init__(self, signature: Signature, engine: "Engine", costs: Costs, on_batch: OnBatch) -> None:
         self._signature, self._engine, self._costs, self._on_batch = signature, engine, costs, on_batch
@@ -55,27 +55,34 @@ class Runner:
         self._count(launched, ran, ran.collate + ran.run)
         return ran
 
-    async def run_on_thread(self, parts: Iterable[Rows], timeout: float) -> Ran:
-        """Batches run in the order of the calls. On a GPU one thread launches them, and another waits for them."""
+    def run_on_thread(self, parts: Iterable[Rows], timeout: float, done: Callable[[Ran | Exception], None]) -> None:
+        """Batches run in the order of the calls. On a GPU one thread launches them, and another waits for them.
+
+        `done` is called once, on the loop. A task and its futures would cost more than launching a batch does.
+        """
+        loop, loop_start = asyncio.get_running_loop(), thread_time()
         prepare = self._launcher.submit(self._launch, parts).result if self._launcher else partial(self._prepare, parts)
 
-        def run() -> tuple[_Launched, Ran, float]:
-            start, launched = thread_time(), prepare()
-            return launched, self._run(launched), thread_time() - start
+        def run() -> None:
+            try:
+                start, launched = thread_time(), prepare()
+                loop.call_soon_threadsafe(finish, launched, self._run(launched), thread_time() - start)
+            except Exception as error:
+                loop.call_soon_threadsafe(end, error)
 
-        loop_start = thread_time()
-        try:
-            async with asyncio.timeout(timeout) as waiting:
-                # Shielded, since a batch that was launched holds its buffers until it has run.
-                launched, ran, computing = await asyncio.shield(asyncio.wrap_future(self._thread.submit(run)))
-        except TimeoutError:
-            if waiting.expired():
-                raise DeviceLost(f"a batch has run for {timeout:g} seconds") from None
-            raise
-        # Waiting for a busy loop's GIL is not the batch's cost: counted, it would keep small batches here for good.
-        uncontended = ran.collate + ran.run - (thread_time() - loop_start)
-        self._count(launched, ran, max(computing, uncontended))
-        return ran
+        def finish(launched: _Launched, ran: Ran, computing: float) -> None:
+            # Waiting for a busy loop's GIL is not the batch's cost: counted, it would keep small batches here for good.
+            uncontended = ran.collate + ran.run - (thread_time() - loop_start)
+            self._count(launched, ran, max(computing, uncontended))
+            end(ran)
+
+        def end(outcome: Ran | Exception) -> None:
+            if timers:
+                timers.pop().cancel()
+                done(outcome)
+
+        timers = [loop.call_later(timeout, end, DeviceLost(f"a batch has run for {timeout:g} seconds"))]
+        self._thread.submit(run)
 
     def close(self) -> None:
         """Ends the threads, after the batches that they have."""

@@ -51,7 +51,6 @@ class Scheduler:
         self._runner = Runner(signature, engine, self._costs, on_batch)
         self._step_due = False
         self._pipeline = Pipeline(engine.in_flight)  # the batches that are off the loop
-        self._tasks: set[asyncio.Task[None]] = set()  # one for each of them
         self.fault: str | None = None
         """Why the engine will never run again, once that is so."""
 
@@ -165,7 +164,8 @@ class Scheduler:
                 job.fail(NotReady(self.fault))
         elif turn.pieces and (self._pipeline or not self._is_fast(turn)):
             self._pipeline.launch(now, cost)
-            self._tasks.add(asyncio.create_task(self._run_on_thread(turn)))
+            timeout = self._hang_seconds * len(self._pipeline)  # it may wait for the batches before it
+            self._runner.run_on_thread(map(Piece.take, turn.pieces), timeout, partial(self._ran_on_thread, turn))
         elif turn.pieces:
             self._run_inline(turn)
         self._go_on()
@@ -215,17 +215,12 @@ class Scheduler:
         else:
             self._deliver(turn, ran)
 
-    async def _run_on_thread(self, turn: Turn[Job]) -> None:
-        timeout, lead = self._hang_seconds * len(self._pipeline), None  # it may wait for the batches before it
-        try:
-            ran = await self._runner.run_on_thread(map(Piece.take, turn.pieces), timeout)
-        except Exception as error:
-            self._blame(turn, error)
+    def _ran_on_thread(self, turn: Turn[Job], outcome: Ran | Exception) -> None:
+        self._pipeline.finish(perf_counter(), outcome.collate if isinstance(outcome, Ran) else None)
+        if isinstance(outcome, Ran):
+            self._deliver(turn, outcome)
         else:
-            self._deliver(turn, ran)
-            lead = ran.collate
-        self._tasks -= {asyncio.current_task()}
-        self._pipeline.finish(perf_counter(), lead)
+            self._blame(turn, outcome)
         self._go_on()
 
     def _deliver(self, turn: Turn[Job], ran: Ran) -> None:

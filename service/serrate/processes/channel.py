@@ -16,6 +16,7 @@ import numpy as np
 from serrate.rows import Array
 
 CHUNK_BYTES = 512 * 1024
+SEND_BYTES = 4 * 1024 * 1024  # Linux may allow less. Each time that it fills, the reader must wake.
 ALIGNMENT = 16
 _HEAD = struct.Struct("QQ")
 
@@ -34,6 +35,7 @@ class Channel(asyncio.BufferedProtocol):
         self._outgoing: list[Any] = []
 
     async def open(self, end: socket.socket) -> None:
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BYTES)
         await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=end)
 
     def send(self, message: object) -> None:
