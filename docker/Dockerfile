@@ -30,7 +30,13 @@ RUN pip install --constraint constraints.txt '.[grpc,otel]' && python -c 'import
 FROM system AS cpu
 
 FROM system AS cuda
-ENV CUDA_HOME=/opt/serrate/lib/python3.11/site-packages/nvidia/cu13 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver at /usr/local/nvidia, and runs no ldconfig. The loader and Triton look for libcuda in
+# LD_LIBRARY_PATH, and AOTInductor's linker in LIBRARY_PATH.
+ENV CUDA_HOME=/opt/serrate/lib/python3.11/site-packages/nvidia/cu13 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin
 
 FROM ${DEVICE}
 # Group 0 may write the cache too, since that is the group of a container started with `--user UID`.
@@ -43,6 +49,7 @@ COPY --chmod=755 docker/entrypoint.sh docker/healthcheck.py /opt/serrate/bin/
 ENV PATH=/opt/serrate/bin:$PATH \
     HOME=/cache \
     XDG_CACHE_HOME=/cache \
+    TRITON_CACHE_DIR=/cache/triton \
     SERRATE_MODEL=/models \
     SERRATE_HOST=0.0.0.0 \
     SERRATE_LOG_FORMAT=json \

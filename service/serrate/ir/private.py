@@ -63,9 +63,12 @@ def compile_ahead(exported: torch.export.ExportedProgram, inputs: tuple[Any, ...
 
 
 def load_compiled(path: Path, device: torch.device) -> Callable[[list[Tensor]], list[Tensor]]:
+    """On a GPU it launches on the current device's current stream, and can be captured once it has run."""
     runners: Any = torch._C._aoti
     if device.type == "cuda":
-        runner = runners.AOTIModelContainerRunnerCuda(str(path), 1, str(device))
+        single_threaded = True  # or else each call records and queries an event, which a capture forbids
+        with torch.cuda.device(device):
+            runner = runners.AOTIModelContainerRunnerCuda(str(path), 1, str(device), "", single_threaded)
     else:
         runner = runners.AOTIModelContainerRunnerCpu(str(path), 1)
     return cast(Callable[[list[Tensor]], list[Tensor]], runner.run)

@@ -1,8 +1,6 @@
 """Gives an engine compiled code: from the cache, or once a background process has built it."""
 
 import logging
-import os
-import shutil
 import threading
 import time
 import weakref
@@ -10,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from serrate.config import BackendName
-from serrate.engine.device import CPU, set_up
+from serrate.engine.backends.inductor import missing_tools
+from serrate.engine.device import CPU, free_memory, make_current, set_up
 from serrate.engine.engine import Engine
 from serrate.errors import LoadError
 from serrate.host import usable_memory
@@ -23,6 +22,7 @@ log = logging.getLogger(__name__)
 
 COMPILING = "compiling"
 _MEMORY_NEEDED = 2.5e9  # for the compiler, beside the model
+_GPU_MEMORY_NEEDED = 2e9  # for its context and its trials, beside its own copy of the weights
 _START_AFTER_SECONDS = 5.0  # so that a server which is only being tried out starts no compiler
 _LOWEST_PRIORITY, _MOST_SECONDS = 19, 86400.0  # on a busy host it gets little of the processor
 _OPENED: weakref.WeakKeyDictionary[Engine, Opened] = weakref.WeakKeyDictionary()
@@ -51,10 +51,12 @@ class Compilation:
             return "the cache can't be written"
         if all(cached):
             return None
-        if not shutil.which(os.environ.get("CXX", "g++")):
-            return "there is no C++ compiler (g++, or the one that CXX names)"
+        if missing := missing_tools(opened.device):
+            return missing
         if usable_memory() - opened.report.weight_bytes < _MEMORY_NEEDED:
             return "there is too little memory beside the model; run serrate compile elsewhere"
+        if opened.device != CPU and free_memory(opened.device) - opened.report.unfused_bytes < _GPU_MEMORY_NEEDED:
+            return f"{opened.device} has too little memory for the compiler; run serrate compile before serving"
         return None
 
     def start(self, on_change: Callable[[Report], None]) -> None:
@@ -87,6 +89,7 @@ class Compilation:
             except (LoadError, OSError) as error:
                 raise LoadError(f"compiling failed: {str(error).removeprefix('preparing failed: '):.300}") from None
         if (opened := self._opened()) and (engine := self._engine()):
+            make_current(opened.device)
             engine.plan = opened.tuned(compiled=True)
         return opened.report if opened else None
 

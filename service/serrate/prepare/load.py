@@ -2,8 +2,13 @@
 
 from typing import NamedTuple
 
-from serrate.engine.device import set_up
+import torch
+
+from serrate.config import Settings
+from serrate.engine.device import CPU, free_memory, set_up
 from serrate.engine.engine import Engine
+from serrate.errors import LoadError
+from serrate.host import size
 from serrate.prepare.cache import Entry
 from serrate.prepare.fetching import fetch
 from serrate.prepare.job import Job, explaining
@@ -11,6 +16,8 @@ from serrate.prepare.opening import Opened
 from serrate.report import Report
 from serrate.shards.start import StartShards
 from serrate.signature import Signature
+
+_BATCH_BYTES = 256e6  # left free on a GPU, so that a new version does not fail the batches of those that serve
 
 
 class Loaded(NamedTuple):
@@ -32,4 +39,14 @@ def load(job: Job, entry: Entry | None = None, start: StartShards | None = None)
     entry = entry or fetch(job)
     with explaining(job.archive):
         opened = Opened(job, entry, device, start)
+        if device != CPU:
+            _require_room(opened.report, job.settings, device)
         return Loaded(opened, opened.engine())
+
+
+def _require_room(report: Report, settings: Settings, device: torch.device) -> None:
+    tables_elsewhere = settings.tables_on_host or settings.shards
+    needed = report.unfused_bytes if tables_elsewhere else report.weight_bytes
+    if needed > (room := max(0, free_memory(device) - _BATCH_BYTES)):
+        advice = "" if tables_elsewhere else ", or use --table-dtype or --tables-on-host"
+        raise LoadError(f"it needs {size(needed)} on {device}, which has room for {size(room)}: free some{advice}")

@@ -81,9 +81,14 @@ class Watcher:
         raise LoadError(cause)
 
     def _require_room(self, found: Version) -> None:
-        """By default the first model may outweigh the memory, as tables are mapped; no later one may crowd it out."""
+        """By default the first model may outweigh the memory, as tables are mapped; no later one may crowd it out.
+
+        Weights on a GPU take none of the host's. Loading checks the GPU's room.
+        """
         settings = self._settings
-        held = sum(each.model.report.weight_bytes for line in self._models.values() for each in line.loaded.values())
+        reports = [each.model.report for line in self._models.values() for each in line.loaded.values()]
+        all_count = settings.max_model_bytes or settings.tables_on_host
+        held = sum(report.weight_bytes for report in reports if all_count or report.device == "cpu")
         room = settings.max_model_bytes or usable_memory() - PROCESS_BYTES * (settings.workers or 1)
         if (held or settings.max_model_bytes) and held + found.bytes > room:
             raise LoadError(

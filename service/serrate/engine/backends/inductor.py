@@ -2,8 +2,10 @@
 
 import fcntl
 import hashlib
+import os
 import shutil
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,8 +14,11 @@ import torch
 from torch import Tensor, fx
 
 from serrate.engine.backends import Kernel, Unsupported
-from serrate.engine.backends.eager import DeviceCopies, module_on
+from serrate.engine.backends.eager import DeviceCopies, host_operand, module_on
+from serrate.engine.device import CPU
 from serrate.engine.stage import Stage, has_fixed_shapes
+from serrate.engine.tf32 import with_tf32
+from serrate.errors import LoadError
 from serrate.host import processor
 from serrate.ir import private
 from serrate.ir.nodes import operator_of, value
@@ -21,6 +26,23 @@ from serrate.ir.operators import guard
 from serrate.ir.traits import kind_of
 
 _FORMAT = 2
+_CUDA_HEADERS = ("cuda.h", "cuda_runtime_api.h", "crt/host_defines.h")
+
+
+def missing_tools(device: torch.device) -> str | None:
+    """Why no code can be built for the device on this host. Code that is in the cache needs none of them."""
+    if not shutil.which(os.environ.get("CXX", "g++")):
+        return "there is no C++ compiler (g++, or the one that CXX names)"
+    if device == CPU:
+        return None
+    if device.type != "cuda":
+        return f"Inductor makes no code for {device}"
+    nvcc = shutil.which("nvcc")  # this is the order in which torch looks
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or (nvcc and Path(nvcc).parents[1])
+    include = Path(home or "/usr/local/cuda", "include")
+    if absent := [name for name in _CUDA_HEADERS if not (include / name).exists()]:
+        return f"there is no CUDA toolkit ({include} lacks {absent[0]}): install one, and set CUDA_HOME"
+    return None if find_spec("triton") else "Triton is not installed"
 
 
 class InductorBackend:
@@ -34,21 +56,25 @@ class InductorBackend:
     def refusal(self, node: fx.Node) -> str | None:
         if node.target is not guard and not (kind_of(node) and getattr(node.target, "namespace", "") == "aten"):
             return f"it does not compile {operator_of(node)}"
+        if self._device != CPU and host_operand(node):
+            return f"{operator_of(node)} reads a tensor on the host"
         return None if has_fixed_shapes(node) else f"{operator_of(node)} reads lists, or lets rows see each other"
 
     def compile(self, stage: Stage) -> Kernel:
-        path, weights = self.path_of(stage), list(map(self._copies.of, stage.weights.values()))
         if not self.has(stage):
             raise Unsupported("its code is not in the cache")
+        path, weights = self.path_of(stage), list(map(self._copies.of, stage.weights.values()))
         library = private.load_compiled(path, self._device)  # it checks no shapes, and is not thread-safe
 
         def run(*inputs: Tensor) -> Sequence[Tensor]:
             return library([*weights, *[each.contiguous() for each in inputs]])
 
-        return Kernel(run, holds_gil=True)
+        return Kernel(run if self._device == CPU else with_tf32(False, run), holds_gil=True)
 
     def build(self, stages: Sequence[Stage]) -> None:
         """Those whose code is missing. Each takes most of a minute, and a C++ compiler. Processes take turns."""
+        if not all(map(self.has, stages)) and (missing := missing_tools(self._device)):
+            raise LoadError(f"it can't be compiled, since {missing}")
         self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         with (self._folder / "lock").open("w") as turn:
             fcntl.flock(turn, fcntl.LOCK_EX)
@@ -72,7 +98,7 @@ class InductorBackend:
         """Its name follows from all that the code depends on."""
         operands = [(value(n).dtype, value(n).shape, str(value(n).axis)) for n in (*stage.weights, *stage.inputs)]
         shapes = stage.program.signature.shapes
-        gpu = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else ""
+        gpu = "" if self._device == CPU else torch.get_device_module(self._device).get_device_name(self._device)
         facts = (_FORMAT, module_on(stage.graph(), self._device).code, operands, shapes.min_rows, shapes.max_rows)
         host = (torch.__version__, torch.get_num_threads(), processor(), gpu)
         return self._folder / f"{hashlib.sha256(repr((facts, host)).encode()).hexdigest()[:32]}.so"
