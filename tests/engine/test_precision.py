@@ -46,3 +46,11 @@ def test_a_models_own_file_wins_and_load_checks_its_keyword(wide, tmp_path):
     assert files_of(path, Settings(precision="int8")).job.settings.precision == "bf16"
     with pytest.raises(serrate.ConfigError, match="precision must be one of"):
         serrate.load(path, precision="fp8")
+
+
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+def test_a_gpus_precision_changes_nothing_on_a_cpu_and_the_report_says_so(wide, precision):
+    served = load(wide[1], precision=precision)
+    assert precision not in str(served.report.routes)
+    assert len(served.report.warnings) == 1
+    assert_close(score(served, {"inputs": {"x": X.tolist()}})[0]["output"], wide[0](X))
