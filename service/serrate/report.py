@@ -79,8 +79,3 @@ class Report:
     routes: tuple[RouteReport, ...] = ()
     fallbacks: dict[str, str] = field(default_factory=dict)
     """Each rung that failed its check and was dropped, and why."""
-
-    @property
-    def unfused_bytes(self) -> int:
-        """Of the weights that go to the device wherever the fused tables are."""
-        return self.weight_bytes - sum(table.bytes for table in self.tables if table.fused)

@@ -117,7 +117,8 @@ def test_room_is_measured_on_the_gpu_for_a_version_and_for_the_compiler(tmp_path
     monkeypatch.setattr(api, "mem_get_info", lambda _: (258_000_000, 16 << 30))
     with pytest.raises(LoadError, match=r"needs 4 MB on .*room for 2 MB"):
         load(path, **ON_A_GPU)
-    served = load(path, tables_on_host=True, **ON_A_GPU)
+    served = load(path, tables_on_host=True, table_dtype="fp16", **ON_A_GPU)
+    assert served.opened.unfused_bytes == 9 * 4  # the head
     monkeypatch.setattr(compiling, "missing_tools", lambda _: None)
     monkeypatch.setattr(compiling, "usable_memory", lambda: 1 << 40)
     assert str(served.opened.device) in compiling.Compilation(*served).obstacle()

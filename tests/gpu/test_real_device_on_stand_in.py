@@ -6,9 +6,10 @@ import pytest
 
 
 @pytest.mark.slow
-def test_the_tests_of_a_real_device_pass_on_the_stand_in():
+@pytest.mark.parametrize("name", ["test_real_device.py", "test_cuda_rules.py"])
+def test_the_tests_of_a_real_device_pass_on_the_stand_in(name):
     """In a process of their own, since the stand-in can't be unregistered."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.gpu.stand_in", "tests/gpu/test_real_device.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.gpu.stand_in", f"tests/gpu/{name}"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout.splitlines()[-1]

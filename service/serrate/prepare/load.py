@@ -2,9 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
-
-from serrate.config import Settings
 from serrate.engine.device import CPU, free_memory, set_up
 from serrate.engine.engine import Engine
 from serrate.errors import LoadError
@@ -40,13 +37,14 @@ def load(job: Job, entry: Entry | None = None, start: StartShards | None = None)
     with explaining(job.archive):
         opened = Opened(job, entry, device, start)
         if device != CPU:
-            _require_room(opened.report, job.settings, device)
+            _require_room(opened)
         return Loaded(opened, opened.engine())
 
 
-def _require_room(report: Report, settings: Settings, device: torch.device) -> None:
+def _require_room(opened: Opened) -> None:
+    settings, device = opened.job.settings, opened.device
     tables_elsewhere = settings.tables_on_host or settings.shards
-    needed = report.unfused_bytes if tables_elsewhere else report.weight_bytes
+    needed = opened.unfused_bytes if tables_elsewhere else opened.report.weight_bytes
     if needed > (room := max(0, free_memory(device) - _BATCH_BYTES)):
         advice = "" if tables_elsewhere else ", or use --table-dtype or --tables-on-host"
         raise LoadError(f"it needs {size(needed)} on {device}, which has room for {size(room)}: free some{advice}")

@@ -44,6 +44,8 @@ class Opened:
         self.signature, self.programs = document.signature, prepared.programs
         self.checks, self.tolerance = prepared.checks, document.tolerance
         self.report = replace(document.report, device=str(device))
+        self.unfused_bytes = self.report.weight_bytes - sum(m.data.nbytes for m in prepared.matrices.values())
+        """Of the weights that go to the device wherever the fused tables are."""
         shards: list[Backend] = []
         if document.remote and document.tables:
             assert start is not None
