@@ -96,7 +96,10 @@ class Process:
             watcher = Watcher(start.source, start.settings, self._catalogue)
             await watcher.run(must_serve=start.has_served or start.source.is_file())
         except SerrateError as error:
-            self._channel.send(CannotStart(str(error)))
+            if self._catalogue.lost:  # the next start leaves out what faulted
+                log.error("%s", self._catalogue.lost)
+            else:
+                self._channel.send(CannotStart(str(error)))
         except Exception as error:
             log.exception("can't follow the repository")
             self._channel.send(CannotStart(f"{type(error).__name__}: {error}"))
