@@ -147,6 +147,7 @@ def test_a_lower_precision_scores_inputs_far_beyond_float16s_range(tmp_path, pre
     )  # for a time in milliseconds, and a feature that it ignores
     served = load(save(tmp_path / "model.pt2", model, {"x": x}), backend="eager", precision=precision, **ON_A_GPU)
     assert all(precision in str(route.stages) for route in served.report.routes)
+    assert float(served.report.warnings[-1].split()[-1]) < TOLERANCES[precision]  # the measured difference
     x = x * torch.tensor([1, 1e5, 1e20, 1e-9, 0, 1])[:, None]
     x[5, :2] = 1.7e12
     found, expected = torch.tensor(score(served, {"inputs": {"x": x.tolist()}})[0]["output"]), model(x).detach()
