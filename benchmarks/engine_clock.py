@@ -9,7 +9,7 @@ import numpy as np
 
 from serrate.engine.engine import Engine
 
-_clocks = np.memmap(os.environ["BENCHMARK_CLOCKS"], np.float64, "r+").data  # the process, `prepare` and `run`
+_clocks: Any = np.memmap(os.environ["BENCHMARK_CLOCKS"], np.float64, "r+").data  # the process, and each method
 
 
 def _timed(method: Callable[[Engine, Any], Any], at: int) -> Callable[[Engine, Any], Any]:
@@ -24,4 +24,5 @@ def _timed(method: Callable[[Engine, Any], Any], at: int) -> Callable[[Engine, A
     return timed
 
 
-Engine.prepare, Engine.run = _timed(Engine.prepare, 1), _timed(Engine.run, 2)
+for _at, _name in enumerate(("prepare", "run"), 1):
+    setattr(Engine, _name, _timed(getattr(Engine, _name), _at))

@@ -20,7 +20,7 @@ SEND_BYTES = 4 * 1024 * 1024  # Linux may allow less. Each time that it fills, t
 ALIGNMENT = 16
 _HEAD = struct.Struct("QQ")
 
-Packed = tuple[tuple[int, ...], str, pickle.PickleBuffer] | None
+Packed = tuple[tuple[int, ...], str, Any] | None
 
 
 class Channel(asyncio.BufferedProtocol):
@@ -82,7 +82,9 @@ class Channel(asyncio.BufferedProtocol):
 
 def pack(array: Array | None) -> Packed:
     """Several times quicker than pickling the array. It must not change until the channel has been flushed."""
-    return None if array is None else (array.shape, array.dtype.char, pickle.PickleBuffer(np.ascontiguousarray(array)))
+    if array is None:
+        return None
+    return array.shape, array.dtype.char, pickle.PickleBuffer(cast(Any, np.ascontiguousarray(array)))
 
 
 def unpack(packed: Packed) -> Any:
@@ -91,7 +93,7 @@ def unpack(packed: Packed) -> Any:
 
 def _frame(messages: list[Any]) -> bytes:
     buffers: list[pickle.PickleBuffer] = []
-    segments = [pickle.dumps(messages, pickle.HIGHEST_PROTOCOL, buffer_callback=buffers.append), *buffers]
+    segments: list[Any] = [pickle.dumps(messages, pickle.HIGHEST_PROTOCOL, buffer_callback=buffers.append), *buffers]
     sizes = [memoryview(segment).nbytes for segment in segments]
     parts: list[Any] = [struct.pack(f"{len(sizes)}Q", *sizes)]
     end = _HEAD.size + len(parts[0])
