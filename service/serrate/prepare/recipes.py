@@ -36,7 +36,8 @@ class Recipes:
         self._eager = EagerBackend(copies, prepared.matrices, firsts, settings.tables_on_host)
         self.inductor = InductorBackend(copies, job.cache_dir / "compiled")
         self._onnx: list[Backend] = [OnnxBackend(entry.note, torch.get_num_threads())] if self._on_cpu else []
-        self._reduced = [layers, *self._onnx] if (layers := layers_in(settings.precision, copies)) else []
+        layers = layers_in(settings.precision, copies)
+        self._reduced: list[Backend] = [layers, *self._onnx] if layers else []
         """What runs the layers under `--precision`."""
         if self._on_cpu and settings.precision is Precision.INT8:
             self._reduced = [OnnxBackend(entry.note, torch.get_num_threads(), Precision.INT8)]
