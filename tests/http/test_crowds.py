@@ -66,6 +66,7 @@ def answers(server, requests):
         worker = server.children()["worker-0"]
         worker.suspend()
         try:
+            server.wait_for(lambda: worker.status() == "stopped")  # the signal only asks for that
             for own, request in zip(sockets, requests, strict=True):
                 own.sendall(on_the_wire(*request))
         finally:
