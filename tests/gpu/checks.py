@@ -87,8 +87,8 @@ def check_under_load(server, specs, repeats):
         assert_scores(reply, expected, specs[name]["tolerance"])
 
 
-def check_counts(server, name, spec):
-    """Each batch is one copy in, one graph launch, one copy out and one wait, with no rung dropped."""
+def count_batches(server, name, spec):
+    """What the device does for each of the model's batches, on average."""
     wait_for_load(server, name)
     bodies = [body for body, _ in requests_of(spec)]
     for body in bodies:  # a rare kind of batch is captured when it first comes
@@ -98,7 +98,12 @@ def check_counts(server, name, spec):
         for body in bodies:
             post(server, name, body).raise_for_status()
     batches = server.metric("serrate_batch_requests_count", model=name) - before
-    engine = server.client.get(f"/models/{name}").json()["engine"]
     assert batches >= len(bodies)
-    assert counted == {kind: count * batches for kind, count in ONE_BATCH.items()}, f"other counts: {engine}"
-    assert not engine["fallbacks"]
+    return {kind: count / batches for kind, count in counted.items()}
+
+
+def check_counts(server, name, spec):
+    """Each batch is one copy in, one graph launch, one copy out and one wait, with no rung dropped."""
+    counted = count_batches(server, name, spec)
+    fallbacks = server.client.get(f"/models/{name}").json()["engine"]["fallbacks"]
+    assert (counted, fallbacks) == (ONE_BATCH, {}), f"other counts: {counted}, with the fallbacks {fallbacks}"
