@@ -11,7 +11,8 @@ import msgspec
 import numpy as np
 
 from serrate.config import Batching, Precision, Settings, TableDtype
-from serrate.config_files.toml import did_you_mean, mistake, read_text, read_toml
+from serrate.config_files.source import ConfigSource, config_path, source_beside
+from serrate.config_files.toml import did_you_mean, mistake, parse_toml
 from serrate.errors import ConfigError
 from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules
 from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature
@@ -101,15 +102,18 @@ class ModelConfig:
 
 def read_model_config(archive: Path) -> ModelConfig:
     """The file with the archive's stem, which need not exist."""
-    path = archive.parent / f"{archive.stem}.toml"
-    if path == archive or not (path.exists() or path.is_symlink()):
-        return ModelConfig(path)
-    file, vocabularies, read_once = read_toml(path, File), {}, cache(read_vocabulary)
+    source = source_beside(archive)
+    return parse_model_config(source) if source else ModelConfig(config_path(archive))
+
+
+def parse_model_config(source: ConfigSource) -> ModelConfig:
+    path, read_once = source.path, cache(lambda name: read_vocabulary(source, name))
+    file, vocabularies = parse_toml(source.toml, path, File), {}
     for name, entry in file.features.items():
         try:
             check_together(entry)
             if entry.vocabulary is not None:
-                vocabularies[name] = read_once(path.parent / entry.vocabulary)
+                vocabularies[name] = read_once(entry.vocabulary)
         except Misfit as error:
             raise mistake(path, ("features", name, error.args[0]), error.args[1]) from None
         except ConfigError as error:
@@ -117,11 +121,11 @@ def read_model_config(archive: Path) -> ModelConfig:
     return ModelConfig(path, file.batching, file.features, vocabularies, file.table_dtype, file.precision)
 
 
-def read_vocabulary(path: Path) -> dict[str, int]:
+def read_vocabulary(source: ConfigSource, name: str) -> dict[str, int]:
     """A word on each line, and the first has id 0. Whatever might shift an id or hide a word is refused."""
     ids: dict[str, int] = {}
-    for position, word in enumerate(re.sub(r"\n\s*\Z", "", read_text(path)).split("\n")):
-        place = f"{path}, line {position + 1}"
+    for position, word in enumerate(re.sub(r"\n\s*\Z", "", source.text(name)).split("\n")):
+        place = f"{source.place(name)}, line {position + 1}"
         if not word or word != word.strip() or "\t" in word:
             raise ConfigError(f"{place}: expected one word, with no tab and no space around it; found {word!r:.80}")
         if ids.setdefault(word, position) != position:

@@ -19,9 +19,13 @@ Key = tuple[str, ...]
 
 
 def read_toml(path: Path, kind: type[T], newest_format: int = 1) -> T:
+    return parse_toml(read_bytes(path), path, kind, newest_format)
+
+
+def parse_toml(data: bytes, path: Path, kind: type[T], newest_format: int = 1) -> T:
     """Any file may give its `format`, which is 1 if left out. It is checked first, and is no field of `kind`."""
     try:
-        document = tomllib.loads(read_text(path))
+        document = tomllib.loads(as_text(data, path))
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
     version = document.pop("format", 1)
@@ -34,15 +38,23 @@ def read_toml(path: Path, kind: type[T], newest_format: int = 1) -> T:
 
 
 def read_text(path: Path) -> str:
+    return as_text(read_bytes(path), path)
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"can't read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def as_text(data: bytes, path: Path) -> str:
     """UTF-8, or UTF-16 with a byte-order mark, as Windows writes it. Every line comes back ending in LF."""
     try:
-        data = path.read_bytes()
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"can't read {path}: {getattr(error, 'strerror', error)}") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

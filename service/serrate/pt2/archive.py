@@ -20,7 +20,7 @@ from torch import Tensor
 
 from serrate.errors import LoadError
 from serrate.pt2 import schema
-from serrate.pt2.container import REDO, identify, open_zip
+from serrate.pt2.container import REDO, has_checksums, identify, open_zip
 
 _CHUNK = 4 << 20
 _ENTRY_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and the padding that follow it
@@ -60,7 +60,7 @@ class Archive:
         self._entries = {entry.filename.partition("/")[2]: entry for entry in zipped.infolist()}
         self._done, self._total = 0, sum(entry.file_size for entry in zipped.infolist())
         self.identity, self.fingerprint = identify(file, zipped)
-        if not any(entry.CRC for entry in zipped.infolist()):
+        if not has_checksums(zipped):
             for entry in zipped.infolist():
                 del entry.CRC  # zipfile then checks none
         model = self._model_name()

@@ -11,6 +11,7 @@ from typing import BinaryIO, NamedTuple
 
 from serrate.errors import LoadError
 
+OWN_FOLDER = "serrate/"  # of `members.py`
 REDO = "write it with serrate.export, or with torch.export.export and torch.export.save"
 
 
@@ -35,10 +36,15 @@ def open_zip(path: Path) -> Iterator[tuple[BinaryIO, zipfile.ZipFile]]:
 def identify(file: BinaryIO, zipped: zipfile.ZipFile) -> Identities:
     stat = os.fstat(file.fileno())
     contents: list[object] = [stat.st_size, *((entry.CRC, entry.file_size) for entry in zipped.infolist())]
-    if not any(entry.CRC for entry in zipped.infolist()):  # torch can be told not to compute them
+    if not has_checksums(zipped):
         contents += [stat.st_mtime_ns, stat.st_dev, stat.st_ino, stat.st_ctime_ns]
     fingerprint = hashlib.sha256(repr(contents).encode()).hexdigest()
     return Identities(f"{fingerprint} {stat.st_mtime_ns}", fingerprint)
+
+
+def has_checksums(zipped: zipfile.ZipFile) -> bool:
+    """torch can be told not to compute them for its entries."""
+    return any(entry.CRC for entry in zipped.infolist() if not entry.filename.partition("/")[2].startswith(OWN_FOLDER))
 
 
 def _unzip(file: BinaryIO) -> zipfile.ZipFile:
