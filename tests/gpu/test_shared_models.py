@@ -52,3 +52,15 @@ def test_all_the_models_share_the_device_at_once(server):
     check_under_load(server, SPECS, repeats=2)
     assert server.metric("serrate_batch_requests_sum") > server.metric("serrate_batch_requests_count")
     assert server.metric("serrate_process_restarts_total") == 0
+
+
+def test_tables_on_the_host_need_no_fallback_and_no_more_copies(tmp_path):
+    (models := tmp_path / "models").mkdir()
+    specs = {name: SPECS[name] for name in ("ir_weighted_mean", "jagged_output") if shared("exports", name)}
+    for name in specs:
+        shutil.copy2(shared("exports", name, "model.pt2"), models / f"{name}.pt2")
+    with on_stand_in(models, "--tables-on-host") as server:
+        check_under_load(server, specs, repeats=4)
+        check_counts(server, "ir_weighted_mean", specs["ir_weighted_mean"])
+        engine = server.client.get("/models/jagged_output").json()["engine"]
+        assert (engine["routes"][0]["stages"][0], engine["fallbacks"]) == ("native lookup", {})

@@ -130,7 +130,8 @@ def _on_host(kernel: Kernel, rows: Rows) -> list[Array]:
     """As bytes, since NumPy has no bfloat16."""
     assert kernel.read
     results = (kernel.run if kernel.numpy else _with_tensors(kernel.run))(*kernel.read(rows))
-    return [torch.as_tensor(vectors).view(torch.uint8).numpy() for vectors in results]
+    tensors = map(torch.as_tensor, results)  # an empty array has strides of 0, with which torch takes no such view
+    return [(each if each.numel() else each.new_empty(each.shape)).view(torch.uint8).numpy() for each in tensors]
 
 
 def _from_bytes(dtypes: list[torch.dtype], *sent: Tensor) -> list[Tensor]:
