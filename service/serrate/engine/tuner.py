@@ -55,8 +55,8 @@ class Tuning(msgspec.Struct):
 
 
 class _Differs(Exception):
-    def __init__(self, choice: Choice) -> None:
-        self.choice = choice
+    def __init__(self, choice: Choice, cause: str) -> None:
+        self.choice, self.cause = choice, cause
 
 
 class Tuner:
@@ -85,7 +85,7 @@ class Tuner:
             try:
                 tuning.choices.append(self._fastest_by_size(number, own if own and always_hoist else [*plain, *own]))
             except _Differs as wrong:  # it may have been chosen for other batches already
-                tuning.failures[wrong.choice.recipe], tuning.choices = OTHER_SCORES, []
+                tuning.failures[wrong.choice.recipe], tuning.choices = wrong.cause, []
                 self._wrong.add(wrong.choice)
         moved = [self._moved[choice] for choices in tuning.choices for choice in choices if choice in self._moved]
         tuning.difference = max(moved, default=None)
@@ -109,8 +109,8 @@ class Tuner:
             try:
                 for batches in self._batches(number, self._engine(first), _TRIAL_SIZES) if name != first.recipe else ():
                     self._compare([choice], batches)
-            except _Differs:
-                return OTHER_SCORES
+            except _Differs as wrong:
+                return wrong.cause
             if failure := self._router.route(*choice).failure:
                 return failure
         return None
@@ -141,7 +141,7 @@ class Tuner:
             except DeviceLost:
                 raise
             except Exception as error:
-                cause = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error!s:.200}"
+                cause = _cause(error)
                 if not number and not at:
                     raise LoadError(f"on {self._router.device}, with the back end {name}, {cause}") from error
                 failures.setdefault(name, cause)
@@ -188,10 +188,12 @@ class Tuner:
 
     def _compare(self, choices: list[Choice], batches: list[Check]) -> None:
         for choice in choices:
-            with suppress(*REFUSED):
-                if self._passes(choice, batches):
-                    continue
-            raise _Differs(choice)
+            try:
+                passes = self._passes(choice, batches)
+            except REFUSED as error:
+                raise _Differs(choice, _cause(error)) from None
+            if not passes:
+                raise _Differs(choice, OTHER_SCORES)
 
     def _times(self, choices: list[Choice], batches: list[Rows]) -> dict[Choice, float]:
         """The least of each one's seconds. They take turns, and the closer a rival is, the more it gets."""
@@ -226,6 +228,10 @@ def _fastest(choices: Sequence[Choice], seconds: dict[Choice, float]) -> Choice:
     for choice in choices:
         best = choice if seconds[choice] < _CLEAR_GAIN * seconds[best] else best
     return best
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error!s:.200}"
 
 
 def _scores(engine: Engine, rows: Rows) -> Scores:
