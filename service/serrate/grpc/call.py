@@ -37,6 +37,8 @@ DETAILS_BYTES = 2000  # each may be escaped as three, and clients take 8 kB of m
 
 
 class GrpcCall(Call[InferRequest, bytes]):
+    dialect = "grpc"
+
     def __init__(self, gateway: Gateway, context: Context) -> None:
         super().__init__(gateway, headers_of(context))
         self._context, self._seconds = context, _time_left(context)

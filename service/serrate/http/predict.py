@@ -75,6 +75,8 @@ class HttpCall(Call[R, Encoded]):
 
 
 class PredictCall(HttpCall[Request]):
+    dialect = "predict"
+
     def decode(self, model: Model, body: bytes) -> Request:
         self._encoding = encoding = request_encoding(self.headers.get(b"content-type"), body)
         return model.decoder.decode(body, encoding)
@@ -85,6 +87,8 @@ class PredictCall(HttpCall[Request]):
 
 
 class InferCall(HttpCall[InferRequest]):
+    dialect = "infer"
+
     def decode(self, model: Model, body: bytes) -> InferRequest:
         """Content-Type is not read: clients send binary tensors under any, or under none."""
         return decode_request(model.tensors, model.decoder, self.headers.get(JSON_SIZE), body)

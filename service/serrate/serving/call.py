@@ -14,13 +14,14 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import partial
 from time import perf_counter, thread_time
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from serrate.batching.jobs import Scored, Ticket
 from serrate.config import Settings
 from serrate.errors import DeadlineExceeded, InternalError, Overloaded, RequestError, drop_traceback
 from serrate.rows import Scores
 from serrate.serving.admission import UNCOUNTED_BYTES, Admission, Claim
+from serrate.serving.answered import Answered, Dialect, Listener
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.credentials import Credentials, read_credentials
 from serrate.serving.deadlines import Deadlines
@@ -56,6 +57,7 @@ class Gateway:
         self.keys, self.certificate = credentials or read_credentials(settings)
         self.tracer: Tracer | None = None
         self.deadlines = Deadlines()
+        self.after_answer: list[Listener] = []
         catalogue.watchers.append(self._count_models)
         self._count_models()
 
@@ -68,6 +70,8 @@ class Call(ABC, Generic[R, A]):
 
     The call ends in exactly one `answer` or `refuse`, perhaps from within one of those. After that, they do nothing.
     """
+
+    dialect: ClassVar[Dialect]
 
     def __init__(self, gateway: Gateway, headers: dict[bytes, bytes]) -> None:
         """The names of `headers` are in lower case."""
@@ -134,6 +138,7 @@ class Call(ABC, Generic[R, A]):
             self.grow(len(body))
         if not (model := self._model):
             return
+        self._body = body
         try:
             if compression is None and len(body) <= INLINE_BODY_BYTES:
                 start = perf_counter()
@@ -196,6 +201,17 @@ class Call(ABC, Generic[R, A]):
             model.metrics.record_rules(self._request.rule_uses)
         self._end(200, None, stages)
         self.answer(encoded, stages)
+        if self._gateway.after_answer:
+            self._tell_listeners(model, scored.scores, stages)
+
+    def _tell_listeners(self, model: Model, scores: Scores, stages: Stages) -> None:
+        sent = self.request_id, self.dialect, self.headers, self._body
+        answered = Answered(model, *sent, self._request, scores, stages, self.decode)
+        for listener in self._gateway.after_answer:
+            try:
+                listener(answered)
+            except Exception as error:
+                _internal(error)
 
     def _off_loop(self, thread: Executor | None, work: Callable[[], Any], then: Callable[..., None]) -> None:
         """`work` gives the arguments of `then`."""
