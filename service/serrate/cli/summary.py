@@ -37,11 +37,12 @@ def summary(infos: Sequence[ModelInfo], url: str, seconds: float, roles: Sequenc
 
 
 def _facts(info: ModelInfo) -> list[tuple[str, str]]:
-    signature, report = info.signature, info.report
+    signature, report, origin = info.signature, info.report, info.contents and info.contents.origin
     return [
         ("sparse", _names(signature.sparse)),
         ("dense", _names(signature.dense)),
         ("outputs", _names(signature.outputs)),
+        *([("rules", origin)] if origin else []),
         ("weights", f"{size(report.weight_bytes)} on {report.device}"),
         ("path", f"{report.path}: {report.reason}"),
         ("batches", batches(signature)),

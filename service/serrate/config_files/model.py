@@ -133,6 +133,12 @@ def read_vocabulary(source: ConfigSource, name: str) -> dict[str, int]:
     return ids
 
 
+def named_files(source: ConfigSource) -> set[str]:
+    """Every file that the config file names. They are stored with it, and watched."""
+    entries = parse_toml(source.toml, source.path, File).features.values()
+    return {entry.vocabulary for entry in entries if entry.vocabulary is not None}
+
+
 def check_together(entry: FeatureEntry) -> None:
     if entry.hash and entry.vocabulary is not None:
         raise Misfit("hash", "give a hash or a vocabulary, not both")

@@ -1,11 +1,24 @@
 """Where a model's config file and the files that it names come from: a folder, or the archive."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from serrate.config_files.toml import as_text, read_bytes
 from serrate.errors import ConfigError
+
+FORMAT = 1
+MEMBERS = "config/"
+"""The names of the archive's members that hold a config start with this."""
+_MANIFEST, _TOML, _FILE = f"{MEMBERS}manifest.json", f"{MEMBERS}model.toml", f"{MEMBERS}files/{{}}"
+
+
+class _Manifest(msgspec.Struct):
+    format: int
+    files: list[str] = []
+    """As the config file spells them. Their members are numbered, since a name may hold `..`."""
 
 
 @dataclass(frozen=True)
@@ -40,3 +53,26 @@ def source_beside(archive: Path) -> ConfigSource | None:
     """The file with the archive's stem, if there is one."""
     path = config_path(archive)
     return ConfigSource(path, read_bytes(path)) if path != archive and (path.exists() or path.is_symlink()) else None
+
+
+def as_members(source: ConfigSource, names: Iterable[str]) -> dict[str, bytes]:
+    """The config file and these files that it names, byte for byte, as an archive stores them."""
+    manifest = _Manifest(FORMAT, sorted(names))
+    files = {_FILE.format(number): source.read(name) for number, name in enumerate(manifest.files)}
+    return {_MANIFEST: msgspec.json.encode(manifest), _TOML: source.toml, **files}
+
+
+def stored_source(archive: Path, members: Mapping[str, bytes]) -> ConfigSource | None:
+    """The reverse of `as_members`. None where the archive has no such members."""
+    if not members:
+        return None
+    try:
+        if (found := msgspec.json.decode(members[_MANIFEST])["format"]) > FORMAT:
+            raise ConfigError(
+                f"{archive}: its rules are in format {found}, and this serrate reads up to {FORMAT}; upgrade serrate"
+            )
+        names = msgspec.json.decode(members[_MANIFEST], type=_Manifest).files
+        files = {name: members[_FILE.format(number)] for number, name in enumerate(names)}
+        return ConfigSource(archive / "model.toml", members[_TOML], files)
+    except (KeyError, TypeError, msgspec.DecodeError) as error:
+        raise ConfigError(f"{archive}: its stored rules are damaged ({error!r:.200}); export it again") from None

@@ -18,9 +18,14 @@ def add_members(archive: Path, members: Mapping[str, bytes]) -> None:
 def read_members(archive: Path, prefix: str = "") -> dict[str, bytes]:
     """Those whose names start with `prefix`, by their whole names. Raises `LoadError`."""
     with open_zip(archive) as (_, zipped):
-        entries = {entry.filename.partition("/")[2]: entry for entry in zipped.infolist()}
-        return {
-            name.removeprefix(OWN_FOLDER): zipped.read(entry)
-            for name, entry in entries.items()
-            if name.startswith(OWN_FOLDER + prefix)
-        }
+        return members_of(zipped, prefix)
+
+
+def members_of(zipped: zipfile.ZipFile, prefix: str = "") -> dict[str, bytes]:
+    """`read_members`, of an archive that is open."""
+    entries = {entry.filename.partition("/")[2]: entry for entry in zipped.infolist()}
+    return {
+        name.removeprefix(OWN_FOLDER): zipped.read(entry)
+        for name, entry in entries.items()
+        if name.startswith(OWN_FOLDER + prefix)
+    }

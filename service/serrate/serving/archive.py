@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from serrate.config import Settings
-from serrate.config_files.model import ModelConfig, read_model_config
 from serrate.host import usable_cpus
 from serrate.prepare.cache import Entry
 from serrate.prepare.fetching import Apart, Progress, fetch
-from serrate.prepare.job import Job, job_for
+from serrate.prepare.job import Job, installed_code
 from serrate.report import Report
+from serrate.serving.contents import Contents, read_contents
 from serrate.serving.model import Model, ModelInfo
 from serrate.serving.warmup import profile_batches, warm_up
 from serrate.telemetry.metrics import Snapshot
@@ -24,10 +24,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """An archive with the config file beside it."""
+    """A model's contents, and the job of preparing them for this process."""
 
     job: Job
-    config: ModelConfig
+    contents: Contents
     entry: Entry | None = None
     """Without one, it is prepared by whoever opens it."""
 
@@ -48,14 +48,19 @@ def import_torch(settings: Settings) -> None:
 
 
 def files_of(path: Path, settings: Settings) -> ModelFiles:
-    config = read_model_config(path)
+    return files_for(read_contents(path), settings)
+
+
+def files_for(contents: Contents, settings: Settings) -> ModelFiles:
     threads = settings.threads or max(1, usable_cpus() - 1)  # the event loop needs a core too
-    return ModelFiles(job_for(path, replace(config.over(settings), threads=threads), config.batching), config)
+    own = replace(contents.config.over(settings), threads=threads)
+    job = Job(contents.archive, own, contents.config.batching, contents.identity, installed_code())
+    return ModelFiles(job, contents)
 
 
-def prepare_apart(path: Path, settings: Settings, progress: Progress, niceness: int) -> ModelFiles:
+def prepare_apart(contents: Contents, settings: Settings, progress: Progress, niceness: int) -> ModelFiles:
     """Blocks until it is in the cache. This process needs no torch for that."""
-    files = files_of(path, settings)
+    files = files_for(contents, settings)
     return replace(files, entry=fetch(files.job, progress, Apart(niceness)))
 
 
@@ -64,8 +69,8 @@ def open_engine(files: ModelFiles, name: str | None = None, version: str = "1") 
 
     job = files.job
     loaded = load(job, files.entry, import_module("serrate.ray.shards").RayShards if job.settings.shards else None)
-    signature, rules = files.config.apply(loaded.signature, job.settings.out_of_range)
-    return ModelInfo(name or name_of(job.archive), version, signature, loaded.report, rules), loaded
+    signature, rules = files.contents.config.apply(loaded.signature, job.settings.out_of_range)
+    return ModelInfo(name or name_of(job.archive), version, signature, loaded.report, rules, files.contents), loaded
 
 
 def open_model(files: ModelFiles, name: str | None = None, version: str = "1") -> Model:

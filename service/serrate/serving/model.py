@@ -17,6 +17,7 @@ from serrate.report import Report
 from serrate.rows import Rows
 from serrate.rules import Rules
 from serrate.serving.admission import Load
+from serrate.serving.contents import Contents
 from serrate.signature import Signature
 from serrate.telemetry.metrics import ModelMetrics
 from serrate.traffic.recorder import Recorder
@@ -39,6 +40,7 @@ class ModelInfo:
     signature: Signature
     report: Report
     rules: Rules = field(default_factory=dict)
+    contents: Contents | None = None
 
     def decoder(self, settings: Settings) -> Decoder:
         limits = Limits(max_rows=settings.max_rows, max_ids=settings.max_ids, max_depth=settings.max_depth)

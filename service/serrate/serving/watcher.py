@@ -12,6 +12,7 @@ from serrate.host import release_memory, size, usable_memory
 from serrate.report import Report
 from serrate.serving import archive
 from serrate.serving.catalogue import Catalogue, Problem
+from serrate.serving.contents import read_contents
 from serrate.serving.model import Model
 from serrate.serving.repository import Folder, Version, scan
 from serrate.serving.versions import Versions
@@ -70,7 +71,8 @@ class Watcher:
         self._require_room(found)
         progress, niceness = _progress(name, version), NICENESS_WHILE_SERVING if self._started else 0
         try:
-            files = await asyncio.to_thread(archive.prepare_apart, found.archive, self._settings, progress, niceness)
+            contents = await asyncio.to_thread(read_contents, found.archive)
+            files = await asyncio.to_thread(archive.prepare_apart, contents, self._settings, progress, niceness)
             await asyncio.wait([self._torch])
             return await asyncio.to_thread(archive.open_model, files, name, version)
         except Exception as error:  # whatever a new version does, the old ones go on serving

@@ -1,0 +1,47 @@
+"""What a model is made of: an archive, and the config that is stored in it or lies beside it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from serrate.config_files.model import ModelConfig, named_files, parse_model_config
+from serrate.config_files.source import MEMBERS, as_members, config_path, source_beside, stored_source
+from serrate.prepare.job import explaining
+from serrate.pt2.container import identify, open_zip
+from serrate.pt2.members import members_of
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A model's files as they were when read. With the cache, any process can open the same model from it."""
+
+    archive: Path
+    identity: str
+    """The archive's."""
+    config: ModelConfig
+    stored: bool = False
+    """Whether the archive holds a config."""
+    beside: bool = False
+    """Whether a config file lies beside it. That one wins."""
+    overridden: bool = False
+    """Whether there are both, and they differ."""
+
+    @property
+    def origin(self) -> str | None:
+        """Where its rules come from, if it has any."""
+        if not self.beside:
+            return "stored in the archive" if self.stored else None
+        if not self.stored:
+            return f"from {self.config.path}"
+        relation = "in place of the different ones" if self.overridden else "the same as those"
+        return f"from {self.config.path}, {relation} stored in the archive"
+
+
+def read_contents(archive: Path) -> Contents:
+    """Raises `LoadError` or `ConfigError`."""
+    with explaining(archive), open_zip(archive) as (file, zipped):  # opened once, as it may be replaced at any time
+        identity, members = identify(file, zipped).identity, members_of(zipped, MEMBERS)
+    beside = source_beside(archive)
+    source = beside or stored_source(archive, members)
+    config = parse_model_config(source) if source else ModelConfig(config_path(archive))
+    overridden = bool(beside and members and as_members(beside, named_files(beside)) != members)
+    return Contents(archive, identity, config, bool(members), bool(beside), overridden)
