@@ -12,31 +12,41 @@ from torch import nn
 from serrate.exporting import ExportWarning, transformers
 from serrate.exporting.causes import failing_as
 from serrate.exporting.example import Example, run
+from serrate.exporting.features import Features
 from serrate.exporting.torch_private import temporary_records, writes_to
 from serrate.exporting.trace import trace
 from serrate.exporting.twin import shared_tensors, twin_of
 from serrate.exporting.verify import ScoresDiffer, verify
+from serrate.pt2.members import add_members
 
 
-def export(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str]) -> Path:
+def export(
+    model: nn.Module,
+    example_inputs: Any,
+    path: str | os.PathLike[str],
+    *,
+    features: str | os.PathLike[str] | None = None,
+) -> Path:
     """Write `model` to `path` as an archive that takes any number of rows and of ids, and return the path.
 
     `example_inputs` is a tuple of the arguments of `forward`, or a dict of them by name. One row is enough.
     Neither it nor `model` is changed. Unless the archive then loads and gives the scores that `model` gives,
     this raises `ExportError` and leaves `path` as it was.
+
+    `features` is a file of feature rules. It must fit the model, and is stored in the archive with its vocabularies.
     """
-    target = Path(path)
+    target, rules = Path(path), None if features is None else Features(Path(features))
     with temporary_records():
         eager = twin_of(model)
         if writes_to(shared_tensors(eager), lambda: _working_example(eager, example_inputs)):
             eager = twin_of(model, share=False)
         example = _working_example(eager, example_inputs)
         try:
-            _write(twin_of(eager), eager, example, target)
+            _write(twin_of(eager), eager, example, target, rules)
         except ScoresDiffer:
             if not transformers.zero_the_padding(second := twin_of(eager)):
                 raise
-            _write(second, eager, example, target, transformers.RUNS_ALONE)
+            _write(second, eager, example, target, rules, transformers.RUNS_ALONE)
     return target
 
 
@@ -47,7 +57,9 @@ def _working_example(model: nn.Module, inputs: Any) -> Example:
     return example
 
 
-def _write(twin: nn.Module, eager: nn.Module, example: Example, target: Path, *notes: str) -> None:
+def _write(
+    twin: nn.Module, eager: nn.Module, example: Example, target: Path, rules: Features | None, *notes: str
+) -> None:
     """Trace `twin`, and publish the archive if it scores as `eager` does."""
     program, guards = trace(twin, example)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -56,7 +68,11 @@ def _write(twin: nn.Module, eager: nn.Module, example: Example, target: Path, *n
         draft = Path(folder, "model.pt2")
         with failing_as("torch traced the model, but can't save it", unless=OSError):
             torch.export.save(program, draft)
-        for note in (*verify(draft, eager, example, guards), *notes):
+        notes = (*verify(draft, eager, example, guards), *notes)
+        if rules:
+            notes += (*rules.check(draft, target),)
+            add_members(draft, rules.members)
+        for note in notes:
             warnings.warn(note, ExportWarning, stacklevel=3)
         with draft.open("rb") as file:
             os.fsync(file.fileno())
