@@ -19,7 +19,7 @@ from serrate.processes.layout import count_gpus, lay_out
 from serrate.processes.supervisor import Supervisor
 from serrate.ray.cluster import LOCAL, connect, require_ray
 from serrate.serving.model import ModelInfo
-from serrate.serving.repository import scan
+from serrate.serving.repository import scan, why_ignored
 from serrate.telemetry.logs import configure_logs, printable
 from serrate.telemetry.tracing import check_tracing
 
@@ -82,7 +82,9 @@ def _require_models(source: Path) -> None:
         folders = scan(source).values()
         if not any(folder.versions for folder in folders):
             advice = f"{source} holds no model: put an archive at {source / 'NAME/VERSION/model.pt2'}, or try --demo"
-            raise LoadError(next((folder.error for folder in folders if folder.error), advice))
+            errors = [folder.error for folder in folders if folder.error]
+            errors += [why_ignored(path) for folder in folders for path in folder.ignored]
+            raise LoadError(errors[0] if errors else advice)
     except FileNotFoundError:
         raise LoadError(f"{source} does not exist; give a .pt2 archive or a folder of models") from None
     except OSError as error:

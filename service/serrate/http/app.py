@@ -17,7 +17,7 @@ from serrate.http.openapi import OPEN_ROUTES, complete
 from serrate.http.replies import error_reply, to_pairs
 from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
-from serrate.serving.description import describe
+from serrate.serving.description import describe, describe_changes
 from serrate.telemetry.prometheus import MEDIA_TYPE
 from serrate.wire.schema import example_request
 
@@ -55,7 +55,10 @@ def _add_models(api: FastAPI, catalogue: Catalogue) -> None:
     @api.get("/models", tags=["models"])
     async def list_models() -> dict[str, Any]:
         """Every version that serves, described in full, and why any other does not."""
-        models = [describe(model) | {"traffic_share": catalogue.share_of(model)} for model in catalogue]
+        models = [
+            describe(model) | {"traffic_share": catalogue.share_of(model), "changes": describe_changes(model)}
+            for model in catalogue
+        ]
         return {"models": models, "problems": [asdict(problem) for problem in catalogue.problems]}
 
     @api.get("/models/{name}", tags=["models"])

@@ -12,9 +12,10 @@ from typing import Any
 
 from serrate.processes.channel import Channel
 from serrate.processes.layout import ProcessSpec
-from serrate.processes.messages import Poll, Start, Status, Stop
+from serrate.processes.messages import Poll, Serving, Start, Status, Stop
 from serrate.processes.restarts import Restarts
 from serrate.serving.credentials import CredentialFiles
+from serrate.serving.versions import Served
 from serrate.telemetry.metrics import Snapshot, add_up, counters_of
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,10 @@ class Child:
         """The number of the last poll that it answered."""
         self.legacy: Snapshot = {}
         """What earlier processes of this name had counted when last heard from."""
+        self.serving = Serving([], [], [])
+        """As last heard."""
+        self.resume: list[Served] = []
+        """What its next process starts with."""
         self._channel = Channel(self._hear)
         self._sockets: socket.socket | None = None
         self._has_served = False
@@ -114,8 +119,8 @@ class Child:
             await channel.open(messages)
             # Nothing is awaited from here to `on_start`, so `Start` comes first, and no pair is linked twice.
             self._sockets, self._channel = sockets, channel
-            spec = self.spec
-            self.send(Start(spec.name, spec.role, self._source, spec.settings, self._files.current, self._has_served))
+            spec, keys = self.spec, self._files.current
+            self.send(Start(spec.name, spec.role, self._source, spec.settings, keys, self._has_served, self.resume))
             if self._stopping.is_set():
                 self.stop()
             on_start(self)
@@ -133,4 +138,6 @@ class Child:
                 self._has_served = True
             if self._silence is not None or not message.not_ready:
                 self._silence = 0.0
+        elif isinstance(message, Serving):
+            self.serving = message
         self._on_message(self, message)

@@ -17,7 +17,19 @@ from serrate.errors import SerrateError
 from serrate.http.server import NO_ROOM_SECONDS, Server
 from serrate.processes.channel import Channel
 from serrate.processes.link import EngineEnd, FrontEnd
-from serrate.processes.messages import CALLER, CannotStart, Health, Poll, Scrape, Serving, Start, Status, Stop
+from serrate.processes.messages import (
+    CALLER,
+    CannotStart,
+    Elsewhere,
+    Health,
+    Notice,
+    Poll,
+    Scrape,
+    Serving,
+    Start,
+    Status,
+    Stop,
+)
 from serrate.serving.archive import gpu_snapshot
 from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
@@ -44,6 +56,7 @@ class Process:
         self._server: Server | None = None
         self._grpc: GrpcServer | None = None
         self._recording: Recording | None = None
+        self._watcher: Watcher | None = None
         self._stop = asyncio.Event()
         self._scrapes: dict[int, asyncio.Future[bytes]] = {}
         self._numbers = itertools.count()
@@ -93,8 +106,10 @@ class Process:
 
     async def _follow(self, start: Start) -> None:
         try:
-            watcher = Watcher(start.source, start.settings, self._catalogue)
-            await watcher.run(must_serve=start.has_served or start.source.is_file())
+            self._watcher = Watcher(
+                start.source, start.settings, self._catalogue, lambda text: self._channel.send(Notice(text))
+            )
+            await self._watcher.run(start.has_served or start.source.is_file(), start.resume)
         except SerrateError as error:
             if self._catalogue.lost:  # the next start leaves out what faulted
                 log.error("%s", self._catalogue.lost)
@@ -118,11 +133,14 @@ class Process:
                 waiting.set_result(text)
             case Credentials():
                 self._gateway.keys, self._gateway.certificate = message
+            case Elsewhere(served) if self._watcher:
+                self._watcher.hear(served)
             case Stop():
                 self._stop.set()
 
     def _on_change(self) -> None:
-        self._channel.send(Serving([model.info for model in self._catalogue], self._catalogue.problems))
+        served = self._watcher.served if self._watcher else []
+        self._channel.send(Serving([model.info for model in self._catalogue], self._catalogue.problems, served))
         self._report(0)
 
     def _report(self, number: int) -> None:

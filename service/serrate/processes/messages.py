@@ -8,6 +8,7 @@ from serrate.config import Settings
 from serrate.serving.catalogue import Problem
 from serrate.serving.credentials import Credentials
 from serrate.serving.model import ModelInfo
+from serrate.serving.versions import Served
 from serrate.telemetry.metrics import Snapshot
 
 Role = Literal["worker", "front", "engine"]
@@ -27,6 +28,8 @@ class Start:
     """Whenever they change, they are sent again as a message of their own."""
     has_served: bool
     """An earlier process of this name was ready, so one that can load nothing has failed."""
+    resume: list[Served]
+    """What the server was last heard to serve."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,22 @@ class Serving:
 
     infos: list[ModelInfo]
     problems: list[Problem]
+    served: list[Served]
+    """Empty from a front, and from a child that is starting."""
+
+
+@dataclass(frozen=True)
+class Elsewhere:
+    """For a child with a problem: each version that serves, from the child that read its files last."""
+
+    served: list[Served]
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning that several children may give. The supervisor logs it once."""
+
+    text: str
 
 
 @dataclass(frozen=True)

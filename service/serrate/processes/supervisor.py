@@ -20,13 +20,25 @@ from serrate.http.server import Server
 from serrate.processes.child import Child
 from serrate.processes.layout import ProcessSpec
 from serrate.processes.listener import Listener
-from serrate.processes.messages import CALLER, LINK, CannotStart, Health, Poll, Scrape, Serving, Status
+from serrate.processes.messages import (
+    CALLER,
+    LINK,
+    CannotStart,
+    Elsewhere,
+    Health,
+    Notice,
+    Poll,
+    Scrape,
+    Serving,
+    Status,
+)
 from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.credentials import CredentialFiles
 from serrate.serving.model import ModelInfo
 from serrate.serving.recording import require_writable
 from serrate.serving.tasks import Tasks
+from serrate.serving.versions import Served
 from serrate.telemetry.metrics import Snapshot, add_up
 from serrate.telemetry.prometheus import exposition
 from serrate.telemetry.usage import usage_of
@@ -55,6 +67,7 @@ class Supervisor:
         self._stopping, self._hurry, self._news = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._health = Health()
         self._cards: list[ModelInfo] = []
+        self._noticed: set[str] = set()
         self._announced = self._ever_ready = False
         self._failure: str | None = None
 
@@ -130,8 +143,13 @@ class Supervisor:
                 self._ever_ready |= not message.not_ready
                 self._news.set()
                 self._tell_health()
-            case Serving(infos, problems):
+            case Serving(infos, problems, served):
                 self._cards, self._catalogue.problems = infos or self._cards, problems
+                if served:
+                    self._keep_in_step(served)
+            case Notice(text) if text not in self._noticed:
+                self._noticed.add(text)
+                log.warning("%s", text)
             case Scrape(number):
                 self._tasks.start(self._answer_scrape(child, number))
             case CannotStart(reason) if self._ever_ready:
@@ -144,6 +162,16 @@ class Supervisor:
         if not self._announced and not self._stopping.is_set() and not any(c.not_ready for c in self._children):
             self._announced = True
             self._on_ready(self._cards)
+
+    def _keep_in_step(self, served: list[Served]) -> None:
+        """So that a child which is restarted, or can't load a version's files, serves what the others do."""
+        children = [child for child in self._children if child.spec.role != "front"]
+        by_age = sorted((each for c in children for each in c.serving.served), key=lambda each: each.contents.read_at)
+        newest = list({(each.name, each.version): each for each in by_age}.values())
+        for child in children:
+            child.resume = served
+            if child.serving.problems:
+                child.send(Elsewhere(newest))
 
     async def _watch(self) -> None:
         seconds = min(POLL_SECONDS, self._settings.hang_seconds / 5)

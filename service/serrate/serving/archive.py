@@ -13,6 +13,7 @@ from serrate.prepare.cache import Entry
 from serrate.prepare.fetching import Apart, Progress, fetch
 from serrate.prepare.job import Job, installed_code
 from serrate.report import Report
+from serrate.serving.changes import Interface
 from serrate.serving.contents import Contents, read_contents
 from serrate.serving.model import Model, ModelInfo
 from serrate.serving.warmup import profile_batches, warm_up
@@ -73,9 +74,12 @@ def open_engine(files: ModelFiles, name: str | None = None, version: str = "1") 
     return ModelInfo(name or name_of(job.archive), version, signature, loaded.report, rules, files.contents), loaded
 
 
-def open_model(files: ModelFiles, name: str | None = None, version: str = "1") -> Model:
+def open_model(
+    files: ModelFiles, name: str | None = None, version: str = "1", previous: Interface | None = None
+) -> Model:
     """Blocks until the model is checked and warm. Compiling may go on, and then updates the model's info."""
     info, loaded = open_engine(files, name, version)
+    info = replace(info, previous=previous)
     from serrate.prepare.compiling import Compilation
 
     settings = files.job.settings

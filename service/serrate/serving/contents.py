@@ -1,7 +1,8 @@
 """What a model is made of: an archive, and the config that is stored in it or lies beside it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from time import monotonic
 
 from serrate.config_files.model import ModelConfig, named_files, parse_model_config
 from serrate.config_files.source import MEMBERS, as_members, config_path, source_beside, stored_source
@@ -24,6 +25,8 @@ class Contents:
     """Whether a config file lies beside it. That one wins."""
     overridden: bool = False
     """Whether there are both, and they differ."""
+    read_at: float = field(default_factory=monotonic)
+    """By a clock that all processes of the host share."""
 
     @property
     def origin(self) -> str | None:

@@ -36,6 +36,10 @@ def describe(model: Model) -> dict[str, Any]:
     }
 
 
+def describe_changes(model: Model) -> list[dict[str, str]]:
+    return [change._asdict() for change in model.info.changes]
+
+
 def _rules(feature: Feature, rules: FeatureRules) -> dict[str, Any]:
     """Only those that are set. A vocabulary shows only its size."""
     shown = {

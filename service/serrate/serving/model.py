@@ -17,6 +17,7 @@ from serrate.report import Report
 from serrate.rows import Rows
 from serrate.rules import Rules
 from serrate.serving.admission import Load
+from serrate.serving.changes import Change, Interface, changes
 from serrate.serving.contents import Contents
 from serrate.signature import Signature
 from serrate.telemetry.metrics import ModelMetrics
@@ -41,6 +42,16 @@ class ModelInfo:
     report: Report
     rules: Rules = field(default_factory=dict)
     contents: Contents | None = None
+    previous: Interface | None = None
+    """That of the version which had most of the traffic when this one loaded."""
+
+    @property
+    def interface(self) -> Interface:
+        return Interface.of(self.version, self.signature, self.rules)
+
+    @property
+    def changes(self) -> list[Change]:
+        return list(changes(self.previous, self.interface)) if self.previous else []
 
     def decoder(self, settings: Settings) -> Decoder:
         limits = Limits(max_rows=settings.max_rows, max_ids=settings.max_ids, max_depth=settings.max_depth)

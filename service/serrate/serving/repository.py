@@ -4,8 +4,12 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
+from serrate.config_files.model import named_files
+from serrate.config_files.source import config_path, source_beside
+from serrate.errors import ConfigError
 from serrate.serving.archive import name_of
 from serrate.traffic.profile import SUFFIX
 
@@ -13,17 +17,20 @@ ARCHIVE, POLICY = "model.pt2", "versions.toml"
 _VERSION = re.compile(r"v?[0-9]+([._T-][0-9]+)*")  # so that `7.tmp` is none
 
 Stamp = tuple[tuple[str, int, int], ...]
-"""The name, size and time of some files. It changes whenever they do."""
+"""The path, size and time of some files. It changes whenever they do."""
 
 
 @dataclass(frozen=True)
 class Version:
     archive: Path
     stamp: Stamp
+    """Of what the model is made of: the archive, its config file and each file that this names. A change reloads it."""
+    rest: Stamp = ()
+    """Of the other entries in its folder. They too must lie still before it loads, but a change reloads nothing."""
 
     @property
     def bytes(self) -> int:
-        return sum(size for name, size, _ in self.stamp if name == self.archive.name)
+        return sum(size for name, size, _ in self.stamp if name == str(self.archive))
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,8 @@ class Folder:
     policy_stamp: Stamp = ()
     error: str | None = None
     """Why it can't be read."""
+    ignored: tuple[Path, ...] = ()
+    """Folders that hold an archive, and whose names are no version's."""
 
 
 def scan(source: Path) -> dict[str, Folder]:
@@ -46,7 +55,7 @@ def scan(source: Path) -> dict[str, Folder]:
         if entry.is_dir():
             try:
                 folder = _folder(entry)
-                if folder.versions or folder.policy or not _entries(entry):
+                if folder.versions or folder.policy or folder.ignored or not _entries(entry):
                     models[entry.name] = folder
             except OSError as error:
                 models[entry.name] = Folder(error=f"can't read {error.filename}: {error.strerror}")
@@ -56,25 +65,46 @@ def scan(source: Path) -> dict[str, Folder]:
 
 
 def _folder(path: Path) -> Folder:
-    versions = {
-        entry.name: _version(entry) for entry in _entries(path) if _VERSION.fullmatch(entry.name) and entry.is_dir()
-    }
+    folders = [entry for entry in _entries(path) if entry.is_dir()]
+    versions = {entry.name: _version(entry) for entry in folders if _VERSION.fullmatch(entry.name)}
+    ignored = tuple(entry for entry in folders if entry.name not in versions and _stamp([entry / ARCHIVE]))
     if not versions and (path / ARCHIVE).exists():
-        return _lone(path / ARCHIVE)
+        return _lone(path / ARCHIVE, ignored)
     stamp = _stamp([path / POLICY])
-    return Folder(versions, path / POLICY if stamp else None, stamp)
+    return Folder(versions, path / POLICY if stamp else None, stamp, ignored=ignored)
 
 
 def _version(path: Path) -> Version:
+    stamp = stamp_of(path / ARCHIVE)
+    rest: Stamp = ()
+    with suppress(OSError):  # loading it will say why, and the other versions are not held up
+        rest = _stamp(file for file in _entries(path) if not file.name.endswith(SUFFIX))  # a profile changes no score
+    return Version(path / ARCHIVE, stamp, tuple(sorted({*rest} - {*stamp})))
+
+
+def _lone(archive: Path, ignored: tuple[Path, ...] = ()) -> Folder:
+    return Folder({"1": Version(archive, stamp_of(archive))}, ignored=ignored)
+
+
+def stamp_of(archive: Path) -> Stamp:
+    """Of all that the model is made of, wherever it lies."""
+    config = _stamp([config_path(archive)])
     try:
-        files = [file for file in _entries(path) if not file.name.endswith(SUFFIX)]  # a profile changes no score
-        return Version(path / ARCHIVE, _stamp(files))
-    except OSError:  # loading it will say why, and the other versions are not held up
-        return Version(path / ARCHIVE, ())
+        named = _named_files(archive, config) if config else []
+    except ConfigError:  # loading it will say why
+        named = []
+    return _stamp([archive]) + config + _stamp(named)
 
 
-def _lone(archive: Path) -> Folder:
-    return Folder({"1": Version(archive, _stamp([archive, archive.with_suffix(".toml")]))})
+@lru_cache(4096)
+def _named_files(archive: Path, _config: Stamp) -> list[Path]:
+    """The config file is read again only when it has changed."""
+    source = source_beside(archive)
+    return sorted(map(source.place, named_files(source))) if source else []
+
+
+def why_ignored(folder: Path) -> str:
+    return f"{folder} is ignored: a version's name is numbers, as in 42, v1.10 or 20261225-1500"
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -86,7 +116,7 @@ def _entries(folder: Path) -> list[Path]:
 def _stamp(files: Iterable[Path]) -> Stamp:
     stamp = []
     for file in files:
-        with suppress(FileNotFoundError):
+        with suppress(OSError, ValueError):  # a config file may name anything
             found = file.stat()
-            stamp.append((file.name, found.st_size, found.st_ctime_ns))
+            stamp.append((str(file), found.st_size, found.st_ctime_ns))
     return tuple(stamp)

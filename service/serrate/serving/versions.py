@@ -1,19 +1,36 @@
 """The versions of one model: which are loaded, which serve, and why the others do not."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from time import monotonic
 from typing import NamedTuple
 
 from serrate.errors import ConfigError, SerrateError
 from serrate.serving.catalogue import Problem
+from serrate.serving.changes import Interface
+from serrate.serving.contents import Contents
 from serrate.serving.model import Model
 from serrate.serving.repository import POLICY, Folder, Stamp, Version
 from serrate.serving.version_policy import plans, read_policy, settled
 
 RETRY_SECONDS = 120.0  # a version that lacked memory or disk may fit later
 
+
+class Served(NamedTuple):
+    """A version as one process serves it. Another can open the same, whatever has become of its files."""
+
+    name: str
+    version: str
+    share: float
+    stamp: Stamp
+    contents: Contents
+    previous: Interface | None
+
+
 Load = Callable[[str, str, Version], Awaitable[Model]]
 """Gets a model's name, a version's name and its files. Raises a `SerrateError`."""
+Reopen = Callable[[Served], Awaitable[Model]]
+"""Raises a `SerrateError` too."""
 
 
 class _Loaded(NamedTuple):
@@ -28,8 +45,10 @@ class _Failure(NamedTuple):
 
 
 class Versions:
-    def __init__(self, name: str, load: Load) -> None:
-        self._name, self._load = name, load
+    def __init__(self, name: str, load: Load, reopen: Reopen) -> None:
+        self._name, self._load, self._reopen = name, load, reopen
+        self.elsewhere: dict[str, Served] = {}
+        """What other processes serve, for when a version's files fail here."""
         self.loaded: dict[str, _Loaded] = {}
         """Those that serve, and those that wait for the rest of their plan."""
         self.problems: list[Problem] = []
@@ -39,6 +58,25 @@ class Versions:
     @property
     def serving(self) -> dict[Model, float]:
         return {self.loaded[version].model: share for version, share in self._shares.items()}
+
+    @property
+    def served(self) -> list[Served]:
+        return [
+            Served(self._name, model.version, share, self.loaded[model.version].stamp, contents, model.info.previous)
+            for model, share in self.serving.items()
+            if (contents := model.info.contents)
+        ]
+
+    @property
+    def interface(self) -> Interface | None:
+        """That of the version with most of the traffic, which is the one that callers are written for."""
+        main = max(self.loaded, key=lambda version: self._shares.get(version, 0), default=None)
+        return None if main is None else self.loaded[main].model.info.interface
+
+    async def resume(self, served: Sequence[Served]) -> None:
+        """Serve what another process does: all of it, or none. Raises a `SerrateError`."""
+        self.loaded = {each.version: _Loaded(await self._reopen(each), each.stamp) for each in served}
+        self._shares = {each.version: each.share for each in served}
 
     async def follow(self, folder: Folder, before: Folder) -> None:
         """Only what has stayed the same since the scan `before` is acted on: the rest may be half written."""
@@ -56,7 +94,7 @@ class Versions:
         present = still.keys() | (self._shares.keys() & {*folder.versions, *before.versions})
         plan, problems = dict[str, float](), []
         for plan in plans(policy, present):
-            for version in plan:
+            for version in sorted(plan, key=plan.__getitem__, reverse=True):  # a canary is compared with the main one
                 if version in still and (failure := await self._refresh(version, still[version])):
                     problems.append(Problem(self._name, version, failure.error))
                 elif policy.names_versions and version not in folder.versions:
@@ -72,6 +110,7 @@ class Versions:
             return None
         failure = self._failures.get(version)
         if failure and failure.stamp == found.stamp and monotonic() < failure.retry_at:
+            await self._catch_up(version)
             return failure
         try:
             self.loaded[version] = _Loaded(await self._load(self._name, version, found), found.stamp)
@@ -79,3 +118,13 @@ class Versions:
             self._failures[version] = _Failure(found.stamp, monotonic() + RETRY_SECONDS, str(error))
             return self._failures[version]
         return None
+
+    async def _catch_up(self, version: str) -> None:
+        """Another process may have read the files in the moment between a good edit and a bad one."""
+        other, own = self.elsewhere.pop(version, None), self.loaded.get(version)
+        if not other or (own and own.stamp == other.stamp):
+            return
+        if own and (contents := own.model.info.contents) and contents.read_at > other.contents.read_at:
+            return
+        with suppress(SerrateError):  # the version is a listed problem already
+            self.loaded[version] = _Loaded(await self._reopen(other), other.stamp)

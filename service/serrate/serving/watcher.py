@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from time import monotonic
 
@@ -12,10 +13,11 @@ from serrate.host import release_memory, size, usable_memory
 from serrate.report import Report
 from serrate.serving import archive
 from serrate.serving.catalogue import Catalogue, Problem
-from serrate.serving.contents import read_contents
+from serrate.serving.changes import Interface
+from serrate.serving.contents import Contents, read_contents
 from serrate.serving.model import Model
-from serrate.serving.repository import Folder, Version, scan
-from serrate.serving.versions import Versions
+from serrate.serving.repository import Folder, Version, scan, stamp_of, why_ignored
+from serrate.serving.versions import Served, Versions
 
 log = logging.getLogger(__name__)
 
@@ -25,17 +27,34 @@ PROCESS_BYTES = 450e6  # what a worker takes beside its models
 
 
 class Watcher:
-    def __init__(self, source: Path, settings: Settings, catalogue: Catalogue) -> None:
-        self._source, self._settings, self._catalogue = source, settings, catalogue
+    def __init__(
+        self, source: Path, settings: Settings, catalogue: Catalogue, notice: Callable[[str], None] = log.warning
+    ) -> None:
+        """`notice` gets what is worth one line in the whole server's log."""
+        self._source, self._settings, self._catalogue, self._notice = source, settings, catalogue, notice
+        self._ignored: set[Path] = set()
         self._models: dict[str, Versions] = {}
         self._reports: list[Report] = []  # as last published
         self._started = False
 
-    async def run(self, must_serve: bool) -> None:
-        """Never returns. With `must_serve`, it raises if nothing loads at the start, rather than wait for better."""
+    @property
+    def served(self) -> list[Served]:
+        """Empty until the start is over."""
+        return [each for versions in self._models.values() for each in versions.served] if self._started else []
+
+    def hear(self, elsewhere: Sequence[Served]) -> None:
+        """Of what other processes serve."""
+        for name, versions in self._models.items():
+            failed = {problem.version for problem in versions.problems}
+            versions.elsewhere = {e.version: e for e in elsewhere if e.name == name and e.version in failed}
+
+    async def run(self, must_serve: bool, resume: Sequence[Served] = ()) -> None:
+        """Never returns. With `must_serve`, it raises if nothing loads at the start, rather than wait for better.
+
+        It starts with the versions in `resume`, and meets later changes to their files as the other processes do.
+        """
         self._torch = asyncio.create_task(asyncio.to_thread(archive.import_torch, self._settings))
-        before = await asyncio.to_thread(scan, self._source)
-        await asyncio.gather(self._torch, self._follow(before, before))  # the first model is prepared meanwhile
+        _, before = await asyncio.gather(self._torch, self._start(resume))  # the first model is prepared meanwhile
         if must_serve and not self._catalogue:
             raise LoadError(next((p.error for p in self._catalogue.problems), f"{self._source} holds no model"))
         self._started = True
@@ -52,31 +71,71 @@ class Watcher:
             await self._follow(found, before)
             before = found
 
+    async def _start(self, resume: Sequence[Served]) -> dict[str, Folder]:
+        for name in dict.fromkeys(each.name for each in resume):
+            versions = Versions(name, self._load, self._reopen)
+            try:
+                await versions.resume([each for each in resume if each.name == name])
+                self._models[name] = versions
+            except SerrateError as error:
+                log.warning("%r can't go on as it served, so its files are read afresh: %s", name, error)
+        try:
+            found = await asyncio.to_thread(scan, self._source)
+        except OSError:
+            if not self._models:
+                raise
+            found = {}
+        for name in [name for name in found if name not in self._models]:
+            await self._follow_model(name, found[name], found[name])
+        self._publish()
+        return found
+
     async def _follow(self, found: dict[str, Folder], before: dict[str, Folder]) -> None:
         for name, folder in found.items():
-            versions = self._models.setdefault(name, Versions(name, self._load))
-            serving = versions.serving
-            await versions.follow(folder, before.get(name, Folder()))
-            if self._started and versions.serving != serving:
-                shares = (f"version {model.version} ({share:.0%})" for model, share in versions.serving.items())
-                log.info("%r now serves %s", name, ", ".join(shares))
-            self._publish()
+            await self._follow_model(name, folder, before.get(name, Folder()))
         if found and before:  # an empty repository is likelier a lost mount than a wish
             for name in self._models.keys() - found.keys() - before.keys():
                 log.info("%r is gone from the repository", name)
                 del self._models[name]
                 self._publish()
 
+    async def _follow_model(self, name: str, folder: Folder, before: Folder) -> None:
+        for path in sorted({*folder.ignored} & {*before.ignored} - self._ignored):
+            self._ignored.add(path)
+            self._notice(why_ignored(path))
+        versions = self._models.setdefault(name, Versions(name, self._load, self._reopen))
+        serving = versions.serving
+        await versions.follow(folder, before)
+        if self._started and versions.serving != serving:
+            shares = (f"version {model.version} ({share:.0%})" for model, share in versions.serving.items())
+            log.info("%r now serves %s", name, ", ".join(shares))
+        self._publish()
+
     async def _load(self, name: str, version: str, found: Version) -> Model:
         self._require_room(found)
+        model = await self._open(name, version, found.archive, partial(_read, found), self._models[name].interface)
+        if changes := model.info.changes:
+            earlier = "before" if changes[0].since == version else f"version {changes[0].since}"
+            log.warning("%r, version %s, unlike %s, %s", name, version, earlier, "; ".join(c.text for c in changes))
+        if self._started and (contents := model.info.contents) and contents.overridden:  # or else the summary says so
+            log.warning("%r, version %s, has its rules %s", name, version, contents.origin)
+        return model
+
+    async def _reopen(self, served: Served) -> Model:
+        contents = served.contents
+        return await self._open(served.name, served.version, contents.archive, lambda: contents, served.previous)
+
+    async def _open(
+        self, name: str, version: str, path: Path, read: Callable[[], Contents], previous: Interface | None
+    ) -> Model:
         progress, niceness = _progress(name, version), NICENESS_WHILE_SERVING if self._started else 0
         try:
-            contents = await asyncio.to_thread(read_contents, found.archive)
+            contents = await asyncio.to_thread(read)
             files = await asyncio.to_thread(archive.prepare_apart, contents, self._settings, progress, niceness)
             await asyncio.wait([self._torch])
-            return await asyncio.to_thread(archive.open_model, files, name, version)
+            return await asyncio.to_thread(archive.open_model, files, name, version, previous)
         except Exception as error:  # whatever a new version does, the old ones go on serving
-            cause = str(error) if isinstance(error, SerrateError) else f"can't load {found.archive}: {error!r:.200}"
+            cause = str(error) if isinstance(error, SerrateError) else f"can't load {path}: {error!r:.200}"
             if isinstance(error, DeviceLost) or isinstance(error.__cause__, DeviceLost):
                 self._catalogue.lost = f"the engine is lost, and needs a restart: {cause}"
         await asyncio.to_thread(release_memory)
@@ -117,6 +176,14 @@ class Watcher:
             if problem not in known:
                 what = f"version {problem.version}" if problem.version else "as told"
                 log.error("%r can't serve %s: %s", problem.name, what, problem.error)
+
+
+def _read(found: Version) -> Contents:
+    """Only of the files that were seen lying still: a vocabulary that is half written would load."""
+    contents = read_contents(found.archive)
+    if stamp_of(found.archive) != found.stamp:
+        raise LoadError(f"can't load {found.archive}: its files changed while they were read")
+    return contents
 
 
 def _progress(name: str, version: str) -> Callable[[int, int], None]:
