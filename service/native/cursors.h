@@ -28,6 +28,30 @@ struct Integer {
     double as_double() const { return negative ? double(int64_t(bits)) : double(bits); }
 };
 
+inline bool is_ascii(std::string_view text) {
+    uint8_t seen = 0;
+    for (const uint8_t byte : text) seen |= byte;
+    return seen < 0x80;
+}
+
+inline bool is_utf8(std::string_view text) {
+    if (is_ascii(text)) return true;
+    static constexpr uint32_t LEAST[] = {0, 0x80, 0x800, 0x10000};
+    for (size_t at = 0; at < text.size();) {
+        const uint8_t lead = text[at++];
+        if (lead < 0x80) continue;
+        const size_t following = (lead >= 0xc0) + (lead >= 0xe0) + (lead >= 0xf0);
+        if (!following || lead >= 0xf8 || following > text.size() - at) return false;
+        uint32_t point = lead & 0x3f >> following;
+        for (const size_t end = at + following; at < end; at++) {
+            if (uint8_t(text[at]) >> 6 != 2) return false;
+            point = point << 6 | (text[at] & 0x3f);
+        }
+        if (point < LEAST[following] || point > 0x10ffff || point >> 11 == 0x1b) return false;
+    }
+    return true;
+}
+
 class Bytes {
 public:
     explicit Bytes(std::string_view body) : at_(body.data()), end_(at_ + body.size()) {}
@@ -112,7 +136,7 @@ public:
         return value;
     }
 
-    // It lasts until the next call. Its bytes are not checked, since they count only if they equal a name.
+    // It lasts until the next call. Its bytes are not checked, since most count only if they equal a name.
     std::string_view text() {
         expect(skip('"'));
         std::string_view found = plain_text();
@@ -122,6 +146,11 @@ public:
     }
 
     std::string_view binary() { throw Unusual{}; }
+
+    void skip_scalar() {
+        if (token() == '"') expect(is_utf8(text()));
+        else at_boolean() ? boolean() : number();
+    }
 
     void end() { token(), expect(at_ == end_); }
 
@@ -274,6 +303,13 @@ public:
     std::string_view text() { return peek() >> 5 == 0x5 ? take(big_endian(1) % 32) : sized(0xd9); }
 
     std::string_view binary() { return sized(0xc4); }
+
+    void skip_scalar() {
+        const uint8_t tag = peek();
+        if (tag >> 5 == 0x5 || (tag >= 0xd9 && tag <= 0xdb)) expect(is_utf8(text()));
+        else if (tag >= 0xc4 && tag <= 0xc6) binary();
+        else at_boolean() ? boolean() : number();
+    }
 
     void end() const { expect(at_ == end_); }
 

@@ -1,6 +1,7 @@
 // `serrate._native.pack`: a request of Python objects and NumPy arrays as msgpack, which the reader takes.
 #include <algorithm>
 #include <cstring>
+#include <optional>
 
 #include "binding.h"
 
@@ -24,6 +25,7 @@ public:
         if (depth > MOST_DEPTH || bytes.size() > MOST_BYTES) return false;
         if (PyLong_CheckExact(object)) return integer(object);
         if (PyFloat_CheckExact(object)) return number(0xcb, PyFloat_AS_DOUBLE(object));
+        if (PyUnicode_CheckExact(object)) return string(object).has_value();
         if (PyDict_CheckExact(object)) return map(py::reinterpret_borrow<py::dict>(given), depth, place);
         if (PyList_CheckExact(object)) {
             number(0xdd, uint32_t(PyList_GET_SIZE(object)));
@@ -76,14 +78,19 @@ private:
 
     void text(std::string_view given, uint8_t tag = 0xdb) { number(tag, uint32_t(given.size())), bytes += given; }
 
+    std::optional<std::string_view> string(PyObject* object) {
+        Py_ssize_t size;
+        const char* data = PyUnicode_AsUTF8AndSize(object, &size);
+        if (!data) return PyErr_Clear(), std::nullopt;
+        const std::string_view given(data, size);
+        return text(given), given;
+    }
+
     bool map(const py::dict& given, int depth, Place place) {
         number(0xdf, uint32_t(given.size()));
         for (auto [key, item] : given) {
-            Py_ssize_t size;
-            const char* name = PyUnicode_AsUTF8AndSize(key.ptr(), &size);
-            if (!name) return PyErr_Clear(), false;
-            const std::string_view field(name, size);
-            text(field);
+            const auto field = string(key.ptr());
+            if (!field) return false;
             const bool is_column = depth ? place == Place::column : field == "inputs";
             if (!value(item, depth + 1, is_column ? Place::column : Place::cell)) return false;
         }

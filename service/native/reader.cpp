@@ -10,6 +10,7 @@ namespace serrate {
 namespace {
 
 constexpr int64_t NO_BAG = -1;
+constexpr size_t IGNORED_DEPTH = 3;  // of the lists and maps in an unknown feature's value
 
 // The fields of a packed array.
 struct Packed {
@@ -91,13 +92,14 @@ public:
     Reading(const Reader& model, std::string_view body, Parsed& parsed)
         : model_(model), in_(body), out_(parsed), width_(model.sparse), places_(model.features.size()) {
         out_.dense.resize(model.features.size() - width_);
+        if (model.has_rules) out_.uses.resize(model.features.size());
         const size_t guess = std::min<size_t>(body.size() / 6, 1 << 16);
         for (auto* array : {&out_.values, &out_.lengths, &out_.features}) array->reserve(guess);
     }
 
     void envelope() {
         bool by_row = false, by_column = false;
-        struct { bool instances, inputs, shared, outputs, packed, rows; } seen{};
+        struct { bool instances, inputs, shared, outputs, packed, rows, top_k, rank_by; } seen{};
         std::optional<size_t> stated;
         in_.map([&](std::string_view key) {
             if (key == "instances") field(seen.instances, [&] { by_row = true, in_.list([&] { instance(); }); });
@@ -105,6 +107,8 @@ public:
             else if (key == "shared") field(seen.shared, [&] { each_feature([&](size_t f) { shared_cell(f); }); });
             else if (key == "outputs") field(seen.outputs, [&] { outputs(); });
             else if (key == "packed") field(seen.packed, [&] { out_.packed = in_.boolean(); });
+            else if (key == "top_k") field(seen.top_k, [&] { out_.top_k = count(), expect(out_.top_k); });
+            else if (key == "rank_by") field(seen.rank_by, [&] { out_.rank_by = output(); });
             else expect(key == "rows"), field(seen.rows, [&] { stated = count(); });
         });
         in_.end();
@@ -137,7 +141,7 @@ private:
         in_.map([&](std::string_view name) {
             if (f >= places_.size() || model_.features[f].name != name) {  // mostly they come in the model's order
                 const auto found = model_.positions.find(name);
-                expect(found != model_.positions.end());
+                if (found == model_.positions.end()) return ignore(name);
                 f = found->second;
             }
             expect(places_[f].last_map != map);
@@ -146,13 +150,29 @@ private:
         });
     }
 
+    [[gnu::noinline]] void ignore(std::string_view name) {
+        expect(model_.never_ignored && !model_.never_ignored->count(std::string(name)) && is_utf8(name));
+        out_.had_unknown = true;
+        skip(IGNORED_DEPTH);
+    }
+
+    void skip(size_t depth) {
+        switch (in_.next()) {
+            case Next::list: expect(depth), in_.list([&] { skip(depth - 1); }); break;
+            case Next::map: expect(depth), in_.map([&](auto key) { expect(is_utf8(key)), skip(depth - 1); }); break;
+            case Next::null: in_.null(); break;
+            case Next::other: in_.skip_scalar();
+        }
+    }
+
     void instance() {
         expect(++out_.rows <= model_.max_rows);
         const size_t first = out_.index.size();
         out_.index.resize(first + width_, NO_BAG);
         each_feature([&](size_t f) {
-            places_[f].own_rows++;
             if (f < width_) out_.index[first + f] = out_.lengths.size();
+            else fill_rows(f, out_.rows - 1);
+            places_[f].own_rows++;
             cell(f);
         });
     }
@@ -178,23 +198,25 @@ private:
     }
 
     void outputs() {
-        in_.list([&] {
-            const auto found = std::find(model_.outputs.begin(), model_.outputs.end(), in_.text());
-            expect(found != model_.outputs.end() && out_.outputs.size() < model_.outputs.size());
-            out_.outputs.push_back(found - model_.outputs.begin());
-        });
+        in_.list([&] { expect(out_.outputs.size() < model_.outputs.size()), out_.outputs.push_back(output()); });
         expect(!out_.outputs.empty());
+    }
+
+    size_t output() {
+        const auto found = std::find(model_.outputs.begin(), model_.outputs.end(), in_.text());
+        expect(found != model_.outputs.end());
+        return found - model_.outputs.begin();
     }
 
     // One row's value.
     void cell(size_t f) {
-        if (f >= width_) return dense_cell(model_.features[f], 0, out_.dense[f - width_]);
+        if (f >= width_) return dense_cell(f, 0);
         const size_t first = out_.values.size();
         switch (in_.next()) {
-            case Next::list: in_.list([&] { id(); }); break;
+            case Next::list: listed_ids(f); break;
             case Next::map: weighted_cell(f); break;
             case Next::null: in_.null(); break;
-            case Next::other: id();
+            case Next::other: model_.features[f].words ? word(f) : id();
         }
         push(out_.lengths, out_.values.size() - first);
         end_bags(f);
@@ -207,6 +229,23 @@ private:
         push(out_.values, id.bits);
     }
 
+    void listed_ids(size_t f) { model_.features[f].words ? in_.list([&] { word(f); }) : in_.list([&] { id(); }); }
+
+    void word(size_t f) { expect(out_.values.size() < model_.max_ids), push(out_.values, word_id(f, 0)); }
+
+    int64_t word_id(size_t f, size_t position) {
+        const Words& words = *model_.features[f].words;
+        if (words.spelling == Words::Spelling::integer) return words.id_of(in_.integer().bits, position, out_.uses[f]);
+        return words.id_of(in_.text(), position, out_.uses[f]);
+    }
+
+    // Those from `first` on came packed, and the feature has a vocabulary.
+    void look_up(size_t f, std::vector<int64_t>& numbers, size_t first) {
+        const Words& words = *model_.features[f].words;
+        expect(words.spelling == Words::Spelling::integer);
+        for (size_t i = first; i < numbers.size(); i++) numbers[i] = words.id_of(numbers[i], i, out_.uses[f]);
+    }
+
     void mark_unsigned(size_t position) {
         auto& marks = out_.unsigned_ids;
         if (position >= marks.size()) marks.resize(2 * position + 64);  // `finish` cuts it to size
@@ -216,7 +255,7 @@ private:
     void weighted_cell(size_t f) {
         bool values = false, weights = false;
         in_.map([&](std::string_view key) {
-            if (key == "values") once(values), ids();
+            if (key == "values") once(values), ids(f);
             else expect(key == "weights"), field(weights, [&] { weight_run(f); });
         });
         expect(values);
@@ -229,14 +268,22 @@ private:
         if (model_.weighted) out_.weights.resize(out_.values.size(), 1);
     }
 
-    void dense_cell(const Feature& feature, size_t depth, Numbers& into) {
+    void dense_cell(size_t f, size_t depth) {
+        const Feature& feature = model_.features[f];
         const auto& shape = feature.shape;
-        if (depth < shape.size() && (in_.next() == Next::list || depth + 1 < shape.size() || shape[depth] != 1)) {
+        Numbers& into = out_.dense[f - width_];
+        if (model_.has_rules && in_.next() == Next::null) {
+            expect(!depth || depth == shape.size());
+            in_.null(), fill(f, depth ? 1 : feature.default_size());
+        } else if (depth < shape.size() && (in_.next() == Next::list || depth + 1 < shape.size() || shape[depth] != 1)) {
             size_t items = 0;
-            in_.list([&] { expect(++items <= shape[depth]), dense_cell(feature, depth + 1, into); });
+            in_.list([&] { expect(++items <= shape[depth]), dense_cell(f, depth + 1); });
             expect(items == shape[depth]);
         } else if (feature.kind == Kind::floats) {
             into.floats.push_back(in_.number());
+            if (feature.takes_nan) count_nans(f, into.floats.size() - 1);
+        } else if (feature.words) {
+            push(into.integers, word_id(f, into.integers.size()));
         } else if (feature.kind == Kind::booleans && in_.at_boolean()) {
             push(into.integers, in_.boolean());
         } else {
@@ -247,6 +294,34 @@ private:
         }
     }
 
+    // The next `count` values of a dense feature are its defaults.
+    void fill(size_t f, size_t count) {
+        const Feature& feature = model_.features[f];
+        Numbers& into = out_.dense[f - width_];
+        expect(feature.default_size() && (defaults_ += count) <= model_.max_ids);
+        out_.uses[f].defaults += count;
+        const auto extend = [count](auto& values, const auto& row) {
+            for (size_t i = 0; i < count; i++) values.push_back(row[row.size() > 1 ? values.size() % row.size() : 0]);
+        };
+        if (feature.kind == Kind::floats) return extend(into.floats, feature.defaults.floats);
+        extend(into.integers, feature.defaults.integers);
+        expect(!((into.is_signed |= feature.defaults.is_signed) && into.is_unsigned));
+    }
+
+    // Until a dense feature has that many rows.
+    void fill_rows(size_t f, size_t rows) {
+        const size_t lacking = rows - std::exchange(places_[f].own_rows, rows);
+        if (lacking) expect(lacking <= rows), fill(f, lacking * model_.features[f].default_size());
+    }
+
+    // Those from `first` on are gaps, and stay as they are.
+    void count_nans(size_t f, size_t first) {
+        const auto &sent = out_.dense[f - width_].floats, &row = model_.features[f].defaults.floats;
+        for (size_t i = first; i < sent.size(); i++) {
+            if (std::isnan(sent[i])) expect(std::isnan(row[i % row.size()])), out_.uses[f].defaults++;
+        }
+    }
+
     // A flat form, or a packed array with an id for each row. Returns its rows.
     size_t flat_column(size_t f) {
         const size_t first_id = out_.values.size(), first_bag = out_.lengths.size();
@@ -254,7 +329,7 @@ private:
         bool counted = false, by_offsets = false;
         Packed packed;
         in_.map([&](std::string_view key) {
-            if (key == "values") once(seen.values), ids();
+            if (key == "values") once(seen.values), ids(f);
             else if (key == "lengths") field(seen.lengths, [&] { once(counted), counts(); });
             else if (key == "offsets") field(seen.offsets, [&] { once(counted), counts(), by_offsets = true; });
             else if (key == "weights") field(seen.weights, [&] { weight_run(f); });
@@ -265,14 +340,14 @@ private:
             check_weights();
             check_lengths(first_bag, out_.values.size() - first_id, by_offsets);
         } else {
-            packed_ids(packed, model_.max_rows);
+            packed_ids(f, packed, model_.max_rows);
             out_.lengths.resize(first_bag + out_.values.size() - first_id, 1);
         }
         end_bags(f);
         return out_.lengths.size() - first_bag;
     }
 
-    void ids() { in_.next() == Next::list ? in_.list([&] { id(); }) : packed_ids(packed_array(), model_.max_ids); }
+    void ids(size_t f) { in_.next() == Next::list ? listed_ids(f) : packed_ids(f, packed_array(), model_.max_ids); }
 
     // A column's lengths or offsets.
     void counts() {
@@ -330,9 +405,10 @@ private:
         return sizes;
     }
 
-    void packed_ids(const Packed& packed, size_t limit) {
+    void packed_ids(size_t f, const Packed& packed, size_t limit) {
         const size_t first = out_.values.size();
         unpack_run(packed, out_.values, std::min(limit, model_.max_ids - first));
+        if (model_.features[f].words) return look_up(f, out_.values, first);
         if (packed.dtype != "uint64") return;
         for (size_t i = first; i < out_.values.size(); i++) {
             if (out_.values[i] < 0) mark_unsigned(i);
@@ -348,11 +424,13 @@ private:
         const size_t limit = each * model_.max_rows;
         if (feature.kind == Kind::floats) {
             size = unpack(packed, into.floats, limit);
+            if (feature.takes_nan) count_nans(f, 0);
         } else if (feature.kind == Kind::booleans && packed.dtype == "bool") {
             size = append<Boolean>(packed.data, into.integers, limit);
         } else {
             size = unpack(packed, into.integers, limit);
-            into.is_unsigned = packed.dtype == "uint64";
+            if (feature.words) look_up(f, into.integers, 0);
+            else into.is_unsigned = packed.dtype == "uint64";
         }
         expect(each && size % each == 0);
         std::vector<size_t> shape = feature.shape;
@@ -366,7 +444,8 @@ private:
         const size_t rows = out_.rows;
         for (size_t f = 0; f < places_.size(); f++) {
             Place& place = places_[f];
-            expect(place.shared ? !place.own_rows && !place.has_column : f < width_ || place.own_rows == rows);
+            if (place.shared) expect(!place.own_rows && !place.has_column);
+            else if (f >= width_) fill_rows(f, rows);
             if (place.shared || place.own_rows == rows) continue;
             place.bag = out_.lengths.size();
             out_.lengths.push_back(0);
@@ -387,7 +466,7 @@ private:
     Parsed& out_;
     const size_t width_;
     std::vector<Place> places_;
-    size_t maps_ = 0;
+    size_t maps_ = 0, defaults_ = 0;
     bool unchecked_weights_ = false;
 };
 

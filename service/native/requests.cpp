@@ -37,12 +37,14 @@ py::array array_of(std::vector<T>& numbers, std::vector<size_t> shape) {
 template <class T>
 py::array array_of(std::vector<T>& numbers) { return array_of(numbers, {numbers.size()}); }
 
-// As float32, or nothing where one of them is not finite there.
-std::optional<py::array> singles(const std::vector<double>& numbers) {
+bool is_valid(double number, bool takes_nan) { return takes_nan ? !std::isinf(number) : std::isfinite(number); }
+
+// As float32, or nothing where one of them is not valid there.
+std::optional<py::array> singles(const std::vector<double>& numbers, bool takes_nan = false) {
     py::array_t<float> array(numbers.size());
     float* next = array.mutable_data();
     bool finite = true;
-    for (double number : numbers) finite &= std::isfinite(*next++ = number);
+    for (double number : numbers) finite &= is_valid(*next++ = number, takes_nan);
     return finite ? std::optional<py::array>(array) : std::nullopt;
 }
 
@@ -70,6 +72,30 @@ public:
         ranges_ = {ids, lengths, columns, blocks, max_cells};
     }
 
+    using Column = std::tuple<int64_t, int64_t, int64_t, uint64_t, int64_t, bool>;
+
+    void take_words(size_t f, int spelling, int policy, const std::optional<py::buffer>& table,
+                    const std::vector<Column>& columns) {
+        Words& words = ruled(f).words.emplace(Words{Words::Spelling(spelling), Words::Policy(policy), {}, {}});
+        if (table) words.vocabulary.emplace(static_cast<const char*>(tables_.emplace_back(table->request()).ptr));
+        for (const auto& [min, max, floor, size, fallback, is_id] : columns) {
+            words.columns.push_back({min, max, floor, size, fallback, is_id});
+        }
+    }
+
+    void fill_gaps(size_t f, const py::sequence& row) {
+        Feature& feature = ruled(f);
+        Numbers& own = feature.defaults;
+        for (const py::handle value : row) {
+            if (feature.kind != Kind::floats) own.is_signed |= own.integers.emplace_back(value.cast<int64_t>()) < 0;
+            else feature.takes_nan |= std::isnan(own.floats.emplace_back(value.cast<double>()));
+        }
+    }
+
+    void count_as(std::vector<std::array<py::object, 3>> keys) { use_keys_ = std::move(keys); }
+
+    void ignore_all_but(std::unordered_set<std::string> names) { reader_.never_ignored = std::move(names); }
+
     py::object read(const py::bytes& sent, bool json) const {
         const std::string_view body = sent;
         Parsed parsed;
@@ -87,10 +113,24 @@ public:
         if (!parsed.unsigned_ids.empty()) unsigned_ids = array_of(parsed.unsigned_ids).attr("view")("bool");
         return py::make_tuple(array_of(parsed.values), weights, array_of(parsed.lengths), array_of(parsed.features),
                               array_of(parsed.index, {parsed.rows, reader_.sparse}), dense, parsed.shared,
-                              parsed.outputs, parsed.packed, unsigned_ids, settled);
+                              parsed.outputs, parsed.packed, unsigned_ids, settled, uses(parsed), parsed.had_unknown,
+                              parsed.top_k, parsed.rank_by);
     }
 
 private:
+    Feature& ruled(size_t f) { return reader_.has_rules = true, reader_.features.at(f); }
+
+    py::dict uses(const Parsed& parsed) const {
+        py::dict found;
+        for (size_t f = 0; f < parsed.uses.size(); f++) {
+            const size_t counts[] = {parsed.uses[f].words, parsed.uses[f].repairs, parsed.uses[f].defaults};
+            for (size_t kind = 0; kind < 3; kind++) {
+                if (counts[kind]) found[use_keys_.at(f)[kind]] = counts[kind];
+            }
+        }
+        return found;
+    }
+
     static std::vector<Feature> features_of(const std::vector<Sparse>& sparse, const std::vector<Dense>& dense) {
         std::vector<Feature> features;
         for (const auto& [name, weighted] : sparse) features.push_back({name, weighted, Kind::integers, {}});
@@ -105,8 +145,9 @@ private:
         py::tuple dense(parsed.dense.size());
         for (size_t d = 0; d < parsed.dense.size(); d++) {
             Numbers& numbers = parsed.dense[d];
-            const bool integral = reader_.features[reader_.sparse + d].kind != Kind::floats;
-            const auto array = dtypes_[d] == "float32" ? singles(numbers.floats)
+            const Feature& feature = reader_.features[reader_.sparse + d];
+            const bool integral = feature.kind != Kind::floats;
+            const auto array = dtypes_[d] == "float32" ? singles(numbers.floats, feature.takes_nan)
                                : integral              ? array_of(numbers.integers)
                                                        : array_of(numbers.floats);
             if (!array) return std::nullopt;
@@ -166,6 +207,7 @@ private:
         for (size_t d : members) {
             const std::vector<Range>& ranges = ranges_->columns.at(d);
             const std::vector<Read>& numbers = parsed.dense[d].*held;
+            [[maybe_unused]] const bool takes_nan = reader_.features[reader_.sparse + d].takes_nan;
             if (parsed.dense[d].is_unsigned || ranges.size() != width) return std::nullopt;
             if (numbers.size() != (shared[d] ? 1 : rows) * width) return std::nullopt;
             for (size_t row = 0; row < rows; row++) {
@@ -173,7 +215,7 @@ private:
                 for (size_t column = 0; column < width; column++) {
                     const T value = into[row * stride + column] = T(from[column]);
                     if constexpr (std::is_integral_v<T>) fine &= within(from[column], ranges[column]);
-                    else fine &= std::isfinite(value) && within(double(value), ranges[column]);
+                    else fine &= is_valid(value, takes_nan) && within(double(value), ranges[column]);
                 }
             }
             into += width;
@@ -188,6 +230,8 @@ private:
     Reader reader_;
     std::vector<std::string> dtypes_;  // by dense feature
     std::optional<Ranges> ranges_;
+    std::vector<py::buffer_info> tables_;  // which keep the vocabularies mapped
+    std::vector<std::array<py::object, 3>> use_keys_;
 };
 
 }  // namespace
@@ -197,6 +241,10 @@ void bind_reader(py::module_& module) {
         .def(py::init<std::vector<PyReader::Sparse>, std::vector<PyReader::Dense>, std::vector<std::string>, size_t,
                       size_t>())
         .def("settle_within", &PyReader::settle_within)
+        .def("take_words", &PyReader::take_words)
+        .def("fill_gaps", &PyReader::fill_gaps)
+        .def("count_as", &PyReader::count_as)
+        .def("ignore_all_but", &PyReader::ignore_all_but)
         .def("read", &PyReader::read);
     module.def("pack", pack);
 }

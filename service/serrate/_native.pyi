@@ -29,15 +29,27 @@ class Reader:
     ) -> None:
         """From now on, a request that keeps to these is settled: it needs no check or repair."""
 
-    def read(
-        self, body: bytes, json: bool, /
-    ) -> (
-        tuple[Ints, Array | None, Ints, Ints, Ints, tuple[Array, ...], list[int], list[int], bool, Array | None, bool]
-        | None
-    ):
+    def take_words(
+        self,
+        feature: int,  # sparse ones first
+        spelling: int,  # these two as `words.h` numbers them
+        policy: int,
+        vocabulary: memoryview | None,
+        columns: Sequence[tuple[int, int, int, int, int, bool]],  # each a `Words::Column`
+        /,
+    ) -> None: ...
+    def fill_gaps(self, feature: int, default: Sequence[float], /) -> None: ...
+    def count_as(self, keys: Sequence[Sequence[tuple[str, str]]], /) -> None:
+        """By feature, the keys in `RuleUses` of its words, of its repairs and of its defaults."""
+
+    def ignore_all_but(self, names: set[str], /) -> None:
+        """From now on it skips unknown features, but leaves a request with one of these names to Python."""
+
+    def read(self, body: bytes, json: bool, /) -> tuple[Any, ...] | None:
         """The first six fields of `Rows`; the shared features and the outputs, by position; `packed`; a mask of the
-        ids that were sent from 2^63 up, if any; and whether it is settled. If so, the dense values are in their
-        blocks. If not, each feature's are flat: finite float32, float64, int64 or uint64.
+        ids that were sent from 2^63 up, if any; whether it is settled; `RuleUses`; whether a feature was ignored;
+        `top_k` or 0; and `rank_by`, by position. If it is settled, the dense values are in their blocks. If not,
+        each feature's are flat: float32 that is finite or a default, float64, int64 or uint64.
         """
 
 def pack(document: object, /) -> bytes | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from serrate.errors import ConfigError
-from serrate.rules import OutOfRange
+from serrate.rules import OutOfRange, UnknownFeatures
 
 
 class Layout(StrEnum):
@@ -128,6 +128,9 @@ class Settings:
     import_: tuple[str, ...] = setting((), "A module that registers operators which the model uses. Repeatable.")
     out_of_range: OutOfRange = setting(
         OutOfRange.REJECT, "What an id outside its table gets, unless the model's config file says; fallback is id 0."
+    )
+    unknown_features: UnknownFeatures = setting(
+        UnknownFeatures.REJECT, "What to do with a feature that the model lacks, unless its config file says."
     )
 
     ray: str | None = setting(None, "Serve through Ray Serve: on a cluster of its own (local), or at this address.")

@@ -1,9 +1,14 @@
 """What each feature does with ids out of range, strings, lists and gaps. Plain data that can be pickled."""
 
 import enum
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
+
+from serrate.vocabulary import Vocabulary
+
+Hash: TypeAlias = Literal["sha256", "murmur3", "murmur3_unsigned", "xxh64"]
 
 
 class OutOfRange(enum.StrEnum):
@@ -13,14 +18,19 @@ class OutOfRange(enum.StrEnum):
     FALLBACK = "fallback"
 
 
+class UnknownFeatures(enum.StrEnum):
+    REJECT = "reject"
+    IGNORE = "ignore"
+
+
 @dataclass(frozen=True)
 class FeatureRules:
     out_of_range: OutOfRange = OutOfRange.REJECT
     """It also decides what becomes of a word that the vocabulary lacks."""
     fallback_id: int | None = None
     """None for the lowest id from 0 up that each column takes."""
-    vocabulary: Mapping[str, int] | None = None
-    hash: Literal["sha256"] | None = None
+    vocabulary: Vocabulary | None = None
+    hash: Hash | None = None
     max_length: int | None = None
     keep: Literal["first", "last"] | None = None
     default: tuple[float, ...] | None = None
@@ -35,10 +45,17 @@ class FeatureRules:
     pad_id: float = 0
     length_of: str | None = None
     """The padded feature whose lists this one counts."""
+    base: Literal[10, 16] | None = None
+    """Values are integers, even with a vocabulary. In base 16 they come as strings."""
 
     @property
     def takes_words(self) -> bool:
-        return self.vocabulary is not None or self.hash is not None
+        """Whether it takes strings, and no numbers."""
+        return self.hash is not None or self.base == 16 or (self.vocabulary is not None and self.base is None)
+
+    @property
+    def takes_nan(self) -> bool:
+        return any(map(math.isnan, self.default or ()))
 
 
 NO_RULES = FeatureRules()

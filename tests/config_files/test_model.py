@@ -100,7 +100,7 @@ def test_the_file_is_optional(tmp_path):
         ('features."user.hour".out_of_range = "drop"', 'features."user.hour".out_of_range: a dense feature'),
         ('features."user.hour".default = 24', "from 0 to 23"),
         ('features.price.hash = "sha256"', "not ids"),
-        ("features.price.default = nan", "found nan"),
+        ("features.price.default = inf", "found inf"),
         ("features.price.default = 1e5", "expected float16"),
         ("features.price.default = [1, 2, 3]", "shape [2]"),
     ],
@@ -304,3 +304,31 @@ def test_the_files_table_dtype_wins_over_the_setting(tmp_path):
     (tmp_path / "m.toml").write_text('table_dtype = "fp16"')
     with pytest.raises(ConfigError, match=r"m\.toml: table_dtype: shards"):
         read_model_config(archive).over(Settings(shards=2))
+
+
+def patterned(tmp_path, text):
+    (tmp_path / "model.toml").write_text(text)
+    signature = Signature(tuple(SparseFeature(name, 3) for name in ("C1", "C2", "D1")), (DenseFeature("I1"),))
+    return read_model_config(tmp_path / "model.pt2").apply(signature)[1]
+
+
+def test_a_pattern_gives_each_match_its_own_vocabulary_and_a_name_wins_over_it(tmp_path):
+    (tmp_path / "C1.txt").write_text("ff\n0A\n")
+    text = '[features]\n"C*" = {vocabulary = "{feature}.txt", base = 16}\nC2.hash = "xxh64"\n"I?".default = nan'
+    rules = patterned(tmp_path, text)
+    assert (dict(rules["C1"].vocabulary), rules["C2"].hash, rules["I1"].takes_nan) == ({255: 0, 10: 1}, "xxh64", True)
+    assert "D1" not in rules
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('"E*".base = 16', "matches no feature"),
+        ('"C*".base = 16\n"?1".base = 16', "'C1' also matches 'C\\*'"),
+        ('"*".base = 16', "for 'I1': the feature holds float32"),
+        ('"C*".vocabulary = "{feature}.txt"', "for 'C1': can't read .*C1.txt"),
+    ],
+)
+def test_a_pattern_that_does_not_fit_names_the_feature(tmp_path, text, cause):
+    with pytest.raises(ConfigError, match=cause):
+        patterned(tmp_path, f"[features]\n{text}")

@@ -15,9 +15,11 @@ from serrate.replay.target import described
 from serrate.report import Report
 from serrate.rules import FeatureRules
 from serrate.serving.description import describe
+from serrate.serving.model import ModelInfo
 from serrate.signature import DenseFeature, IdCount, Shapes, Signature, SparseFeature
 from serrate.traffic.profile import Dense, Profile, RequestKind, Sparse
 from serrate.traffic.synthesis import Synthesizer
+from serrate.vocabulary import Vocabulary
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits
 from tests.replay.toy import SIGNATURE, recorded, row
@@ -42,7 +44,7 @@ AWKWARD = Signature(
 )
 NAMES = [feature.name for feature in (*AWKWARD.sparse, *AWKWARD.dense)]
 RULES = {
-    "word": FeatureRules(vocabulary={"x": 0, "y": 1}),
+    "word": FeatureRules(vocabulary=Vocabulary.of("xy")),
     "text": FeatureRules(hash="sha256", max_length=2, keep="last"),
 }
 SHAPES = [
@@ -74,9 +76,8 @@ profiles = st.builds(
 def test_whatever_the_profile_says_the_server_takes_every_request(profile, shapes, packed):
     signature, limits = replace(AWKWARD, shapes=shapes), Limits(max_rows=50, max_ids=3000)
     report = Report("cpu", "fused", "", (), 0, "", ())
-    page = describe(
-        SimpleNamespace(name="m", version="1", signature=signature, rules=RULES, limits=limits, report=report)
-    )
+    info = ModelInfo("m", "1", signature, report, RULES)
+    page = describe(SimpleNamespace(**vars(info), info=info, limits=limits))
     model, decoder = described(msgspec.json.decode(msgspec.json.encode(page))), Decoder(signature, limits, RULES)
     for body in write_bodies(Synthesizer(model.signature, model.limits, profile), model, 3, packed):
         request = decoder.decode(body, Encoding.MSGPACK if packed else Encoding.JSON)

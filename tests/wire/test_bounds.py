@@ -13,14 +13,15 @@ from serrate.rules import NO_RULES, FeatureRules, OutOfRange
 from serrate.signature import DenseFeature, IdRange, Output, Signature, SparseFeature
 from serrate.traffic.profile import Dense, Profile, Sparse, misfits
 from serrate.traffic.synthesis import Synthesizer
+from serrate.vocabulary import Vocabulary
 from serrate.wire.bounds import ranges_of
-from serrate.wire.convert import hash_of
 from serrate.wire.decode import Decoder
 from serrate.wire.oip.request import decode_request
 from serrate.wire.oip.schema import example_infer_request
 from serrate.wire.oip.tensors import Tensors
 from serrate.wire.request import Encoding, Limits
 from serrate.wire.schema import example_request, request_schema
+from serrate.wire.words import HASHES
 from tests.wire.spellings import Speller, encoded, meaning
 
 MODULO, FALLBACK, TOP = FeatureRules(OutOfRange.MODULO), FeatureRules(OutOfRange.FALLBACK), 2**64 - 1
@@ -201,7 +202,7 @@ def test_each_column_is_repaired_by_its_own_range(signature, row, rules, expecte
         (matrix("bool", (0, 1), (0, 0)), [True, True], None, "0 to 0"),
         (matrix("int64", (0, 49), (0, 6)), [99, 99], FeatureRules(OutOfRange.FALLBACK, 7), "id 99"),
         (matrix("int64", (0, 49), (0, 6)), [None, None], FeatureRules(default=(7, 7)), "id 7"),
-        (matrix("int64", (0, 49), (0, 0)), ["b", "b"], FeatureRules(vocabulary={"a": 0, "b": 1}), "id 1"),
+        (matrix("int64", (0, 49), (0, 0)), ["b", "b"], FeatureRules(vocabulary=Vocabulary.of("ab")), "id 1"),
         (Signature((SparseFeature("x", 9, min_id=-1),)), [-1, -2], None, "-1 to 8"),
     ],
 )
@@ -218,7 +219,7 @@ def test_a_plain_column_beside_ids_must_still_fit_the_dtype():
 
 def test_a_hash_lands_in_its_own_column_even_after_a_gap():
     signature, rules = matrix("int32", (0, 6), (-50, 49), (1, 10), None), FeatureRules(hash="sha256", default=(6,) * 4)
-    digest = hash_of("abc")
+    digest = HASHES["sha256"](b"abc")
     assert decoded(signature, ["abc"] * 4, rules) == [digest % 7, 24, 4, digest % 2**31]
     assert decoded(signature, [None, "abc", None, "abc"], rules) == [6, 24, 6, digest % 2**31]
 
@@ -232,7 +233,7 @@ def test_an_unknown_word_is_not_taken_for_a_valid_negative_id():
 
 
 def test_the_example_has_a_word_that_is_in_range():
-    signature, rules = matrix("int64", (0, 6), (1, 9)), {"x": FeatureRules(vocabulary={"a": 0, "b": 1})}
+    signature, rules = matrix("int64", (0, 6), (1, 9)), {"x": FeatureRules(vocabulary=Vocabulary.of("ab"))}
     assert example_request(signature, rules) == {"instances": [{"x": ["b", "b"]}]}
 
 

@@ -13,6 +13,7 @@ from serrate.errors import RequestError
 from serrate.rows import Column
 from serrate.rules import FeatureRules, OutOfRange
 from serrate.signature import DenseFeature, Output, Signature, SparseFeature
+from serrate.vocabulary import Vocabulary
 from serrate.wire.decode import Decoder
 from serrate.wire.oip.request import decode_request
 from serrate.wire.oip.response import encode_response
@@ -203,7 +204,7 @@ def test_bfloat16_is_widened_and_a_last_dimension_of_one_is_ignored():
 
 
 def test_a_feature_of_words_is_a_bytes_tensor():
-    rules = FeatureRules(vocabulary={"a": 0, "é": 1, "": 2})
+    rules = FeatureRules(vocabulary=Vocabulary.of(["a", "é", ""]))
     assert Tensors(SPARSE, {"f": rules}).listed_inputs()[0] == {"name": "f_values", "datatype": "BYTES", "shape": [-1]}
     for values in (
         tensor("f_values", ["é", "", "a"], "BYTES"),

@@ -11,13 +11,14 @@ import pytest
 from serrate.errors import IdOutOfRange, InvalidRequest, MissingFeature, TooLarge, UnknownFeature
 from serrate.rules import FeatureRules, OutOfRange
 from serrate.signature import DenseFeature, Output, Signature, SparseFeature, Width
-from serrate.wire.convert import hash_of
+from serrate.vocabulary import Vocabulary
 from serrate.wire.decode import Decoder
 from serrate.wire.oip.request import decode_request
 from serrate.wire.oip.schema import example_infer_request
 from serrate.wire.oip.tensors import Tensors
 from serrate.wire.request import Encoding, Limits
 from serrate.wire.schema import example_request, request_schema
+from serrate.wire.words import HASHES
 from tests.wire.spellings import encoded
 
 HISTORY, LENGTH = DenseFeature("h", (4,), "int64", 50), DenseFeature("n", (), "int64")
@@ -142,8 +143,12 @@ def test_an_error_names_the_item_as_it_was_sent():
 @pytest.mark.parametrize(
     ("rules", "sent", "ids"),
     [
-        ({"vocabulary": {"a": 1, "b": 2}, "out_of_range": OutOfRange.FALLBACK, "fallback_id": 3}, ["b", "?"], [2, 3]),
-        ({"hash": "sha256"}, ["a", "b"], [hash_of("a") % 50, hash_of("b") % 50]),
+        (
+            {"vocabulary": Vocabulary.of("-ab"), "out_of_range": OutOfRange.FALLBACK, "fallback_id": 3},
+            ["b", "?"],
+            [2, 3],
+        ),
+        ({"hash": "sha256"}, ["a", "b"], [HASHES["sha256"](b"a") % 50, HASHES["sha256"](b"b") % 50]),
         ({"out_of_range": OutOfRange.MODULO}, [52, 2**64 - 1], [2, 15]),
         ({"default": (8,) * 4}, [None, 5], [8, 5]),
         ({"min": 10}, [10, 11], [10, 11]),

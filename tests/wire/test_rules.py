@@ -9,13 +9,14 @@ import pytest
 from serrate.errors import IdOutOfRange, InvalidRequest, MissingFeature, TooLarge
 from serrate.rules import FeatureRules, OutOfRange
 from serrate.signature import DenseFeature, Signature, SparseFeature
+from serrate.vocabulary import Vocabulary
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits
 from serrate.wire.schema import example_request, request_schema
 from tests.wire.spellings import Speller, encoded, meaning, packed, random_case
 
 MODULO, TOP = FeatureRules(OutOfRange.MODULO), 2**64 - 1
-WORDS = {"a": 0, "7": 1, "é": 2}
+WORDS = Vocabulary.of("a7é")
 SPARSE = Signature((SparseFeature("f", 1000, kjt="kjt"), SparseFeature("g", 7, kjt="kjt")))
 DENSE = Signature((), (DenseFeature("d", (2,), "int64", 1000), DenseFeature("x", (2,))))
 
@@ -146,8 +147,10 @@ def test_a_feature_of_words_refuses_numbers_and_its_example_works(rules):
 
 def test_an_accent_matches_in_either_encoding_and_an_exact_match_wins():
     document = {"inputs": {"f": [["\u00e9", "e\u0301"]]}}
-    for words, expected in (({"\u00e9": 4}, [4, 4]), ({"e\u0301": 5}, [5, 5]), ({"\u00e9": 4, "e\u0301": 5}, [4, 5])):
-        assert ids_of(decode(document, SPARSE, f=FeatureRules(vocabulary=words))[0]) == [expected]
+    for words, expected in ((["\u00e9"], [1, 1]), (["e\u0301"], [1, 1]), (["\u00e9", "e\u0301"], [1, 2])):
+        assert ids_of(decode(document, SPARSE, f=FeatureRules(vocabulary=Vocabulary.of(["a", *words])))[0]) == [
+            expected
+        ]
 
 
 def test_the_hash_starts_like_the_published_digests():

@@ -22,6 +22,7 @@ LOADING = (
     "cache_dir",
     "import_",
     "out_of_range",
+    "unknown_features",
     "table_dtype",
     "tables_on_host",
     "native",

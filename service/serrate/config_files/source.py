@@ -1,12 +1,12 @@
 """Where a model's config file and the files that it names come from: a folder, or the archive."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from serrate.config_files.toml import as_text, read_bytes
+from serrate.config_files.toml import read_bytes
 from serrate.errors import ConfigError
 
 FORMAT = 1
@@ -41,8 +41,12 @@ class ConfigSource:
             raise ConfigError(f"can't read {self.place(name)}: it is not stored with the model; export it again")
         return self.stored[name]
 
-    def text(self, name: str) -> str:
-        return as_text(self.read(name), self.place(name))
+    def equals(self, other: "ConfigSource") -> bool:
+        """Whether its config file, and each file that `other` stores, are the same."""
+        try:
+            return self.toml == other.toml and all(self.read(n) == data for n, data in (other.stored or {}).items())
+        except ConfigError:
+            return False
 
 
 def config_path(archive: Path) -> Path:
@@ -55,9 +59,9 @@ def source_beside(archive: Path) -> ConfigSource | None:
     return ConfigSource(path, read_bytes(path)) if path != archive and (path.exists() or path.is_symlink()) else None
 
 
-def as_members(source: ConfigSource, names: Iterable[str]) -> dict[str, bytes]:
-    """The config file and these files that it names, byte for byte, as an archive stores them."""
-    manifest = _Manifest(FORMAT, sorted(names))
+def as_members(source: ConfigSource) -> dict[str, bytes]:
+    """The config file and those stored with it, byte for byte, as an archive holds them."""
+    manifest = _Manifest(FORMAT, sorted(source.stored or ()))
     files = {_FILE.format(number): source.read(name) for number, name in enumerate(manifest.files)}
     return {_MANIFEST: msgspec.json.encode(manifest), _TOML: source.toml, **files}
 

@@ -17,7 +17,6 @@ from serrate.exporting.torch_private import temporary_records, writes_to
 from serrate.exporting.trace import trace
 from serrate.exporting.twin import shared_tensors, twin_of
 from serrate.exporting.verify import ScoresDiffer, verify
-from serrate.pt2.members import add_members
 
 
 def export(
@@ -70,8 +69,7 @@ def _write(
             torch.export.save(program, draft)
         notes = (*verify(draft, eager, example, guards), *notes)
         if rules:
-            notes += (*rules.check(draft, target),)
-            add_members(draft, rules.members)
+            notes += (*rules.store_in(draft, target),)
         for note in notes:
             warnings.warn(note, ExportWarning, stacklevel=3)
         with draft.open("rb") as file:

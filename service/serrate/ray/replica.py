@@ -61,7 +61,7 @@ class Replica:
             raise NotReady(fault)
 
     async def infos(self) -> list[ModelInfo]:
-        return [model.info for model in self._catalogue]
+        return [model.info.for_another_host() for model in self._catalogue]
 
     async def _metrics(self) -> bytes:
         snapshot = self._catalogue.snapshot()

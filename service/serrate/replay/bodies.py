@@ -10,6 +10,7 @@ import numpy as np
 from serrate.replay.target import Described
 from serrate.rows import Array, Rows, offsets_of
 from serrate.traffic.synthesis import Synthesizer
+from serrate.vocabulary import Word
 
 MOST_BODIES = 10_000
 MOST_BYTES = 64 * 2**20
@@ -26,9 +27,11 @@ def write_bodies(synthesizer: Synthesizer, model: Described, count: int, packed:
 
 
 def _document(rows: Rows, model: Described, packed: bool) -> dict[str, Any]:
-    def spell(name: str, array: Array, words: Mapping[str, str | None] = model.words) -> Any:
+    def spell(name: str, array: Array, words: Mapping[str, Word | None] = model.words) -> Any:
         if name in words:
-            return (array.astype(str) if words[name] is None else np.full(array.shape, words[name])).tolist()
+            if words[name] is None:
+                return np.char.mod("%x", array.astype(np.uint64)).tolist()
+            return np.full(array.shape, words[name]).tolist()
         if packed and name not in rows.shared:
             return {"dtype": array.dtype.name, "data": array.astype(array.dtype.newbyteorder("<")).tobytes()}
         return array.tolist()

@@ -13,6 +13,7 @@ import msgspec
 
 from serrate.errors import ConfigError
 from serrate.signature import DenseFeature, IdCount, Shapes, Signature, SparseFeature
+from serrate.vocabulary import Word
 from serrate.wire.request import Limits
 
 ROUTE = re.compile(r"(.*?)(?:/models/([^/]+)(?:/versions/([^/]+))?)?(?:/predict)?/*", re.DOTALL)
@@ -25,8 +26,8 @@ class Described:
     signature: Signature
     """Its lengths are also within those of the features' rules."""
     limits: Limits
-    words: dict[str, str | None]
-    """For each feature that takes strings, a word of its vocabulary, or None where any string will do."""
+    words: dict[str, Word | None]
+    """For each feature that takes no plain ids, a word of its vocabulary, or None where ids go as hexadecimal."""
     ends: dict[str, tuple[float | None, float | None]]
     """The rules `min` and `max`, of each feature that has either."""
 
@@ -111,7 +112,7 @@ class Target:
 def described(page: dict[str, Any]) -> Described:
     """From what `GET /models/NAME` gives."""
     sparse, dense, batch = [], [], page["batch"]
-    words: dict[str, str | None] = {}
+    words: dict[str, Word | None] = {}
     ends: dict[str, tuple[float | None, float | None]] = {}
     for name, entry in page["features"].items():
         rules = entry["rules"]
@@ -122,10 +123,10 @@ def described(page: dict[str, Any]) -> Described:
             dense.append(msgspec.convert(entry | {"name": name}, DenseFeature))
         if "min" in rules or "max" in rules:
             ends[name] = rules.get("min"), rules.get("max")
-        if "hash" in rules:
-            words[name] = None
-        elif "vocabulary_size" in rules:
+        if "vocabulary_size" in rules:
             words[name] = _first_word([row[name] for row in page["example"]["instances"]])
+        elif "hash" in rules or "base" in rules:
+            words[name] = None
     bounds = [
         IdCount(argument, _features_in(argument, sparse), bound["least"], bound["most"])
         for argument, bound in batch["ids"].items()
@@ -146,9 +147,9 @@ def _features_in(argument: str, sparse: list[SparseFeature]) -> tuple[int, ...]:
     return tuple(f for f, own in enumerate(holders) if own == holder)
 
 
-def _first_word(value: Any) -> str | None:
+def _first_word(value: Any) -> Word | None:
     if isinstance(value, dict):
         return _first_word(value["values"])
     if isinstance(value, list):
-        return next(filter(None, map(_first_word, value)), None)
-    return str(value)
+        return next((word for word in map(_first_word, value) if word is not None), None)
+    return value if isinstance(value, int) else str(value)

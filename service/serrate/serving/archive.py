@@ -3,6 +3,7 @@
 import gc
 import weakref
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from serrate.host import usable_cpus
 from serrate.prepare.cache import Entry
 from serrate.prepare.fetching import Apart, Progress, fetch
 from serrate.prepare.job import Job, installed_code
+from serrate.prepare.vocabularies import cached_vocabulary
 from serrate.report import Report
 from serrate.serving.changes import Interface
 from serrate.serving.contents import Contents, read_contents
@@ -70,8 +72,10 @@ def open_engine(files: ModelFiles, name: str | None = None, version: str = "1") 
 
     job = files.job
     loaded = load(job, files.entry, import_module("serrate.ray.shards").RayShards if job.settings.shards else None)
-    signature, rules = files.contents.config.apply(loaded.signature, job.settings.out_of_range)
-    return ModelInfo(name or name_of(job.archive), version, signature, loaded.report, rules, files.contents), loaded
+    share = partial(cached_vocabulary, job.cache_dir)
+    signature, rules = files.contents.config.apply(loaded.signature, job.settings.out_of_range, share)
+    facts = name or name_of(job.archive), version, signature, loaded.report, rules, files.contents
+    return ModelInfo(*facts, unknown_features=job.settings.unknown_features), loaded
 
 
 def open_model(

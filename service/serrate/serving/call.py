@@ -199,6 +199,8 @@ class Call(ABC, Generic[R, A]):
         model.metrics.record_stages(stages)
         if self._request.rule_uses:
             model.metrics.record_rules(self._request.rule_uses)
+        if self._request.had_unknown:
+            model.metrics.had_unknown += 1
         self._end(200, None, stages)
         self.answer(encoded, stages)
         if self._gateway.after_answer:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
 
-from serrate.config_files.model import ModelConfig, named_files, parse_model_config
-from serrate.config_files.source import MEMBERS, as_members, config_path, source_beside, stored_source
+from serrate.config_files.model import ModelConfig, parse_model_config
+from serrate.config_files.source import MEMBERS, config_path, source_beside, stored_source
 from serrate.prepare.job import explaining
 from serrate.pt2.container import identify, open_zip
 from serrate.pt2.members import members_of
@@ -43,8 +43,8 @@ def read_contents(archive: Path) -> Contents:
     """Raises `LoadError` or `ConfigError`."""
     with explaining(archive), open_zip(archive) as (file, zipped):  # opened once, as it may be replaced at any time
         identity, members = identify(file, zipped).identity, members_of(zipped, MEMBERS)
-    beside = source_beside(archive)
-    source = beside or stored_source(archive, members)
+    beside, stored = source_beside(archive), stored_source(archive, members)
+    source = beside or stored
     config = parse_model_config(source) if source else ModelConfig(config_path(archive))
-    overridden = bool(beside and members and as_members(beside, named_files(beside)) != members)
+    overridden = bool(beside and stored and not beside.equals(stored))
     return Contents(archive, identity, config, bool(members), bool(beside), overridden)

@@ -1,5 +1,6 @@
 """A model as plain data for its callers: what `/models` shows."""
 
+import math
 from dataclasses import asdict
 from typing import Any
 
@@ -23,6 +24,7 @@ def describe(model: Model) -> dict[str, Any]:
         "name": model.name,
         "version": model.version,
         "features": features,
+        "unknown_features": model.info.unknown_features.value,
         "outputs": {output.name: _without_name(output) for output in signature.outputs},
         "batch": {
             "min_rows": shapes.min_rows,
@@ -48,9 +50,10 @@ def _rules(feature: Feature, rules: FeatureRules) -> dict[str, Any]:
         "fallback_id": _fallback(feature, rules) if rules.out_of_range is OutOfRange.FALLBACK else None,
         "vocabulary_size": None if rules.vocabulary is None else len(rules.vocabulary),
         "hash": rules.hash,
+        "base": rules.base,
         "max_length": rules.max_length,
         "keep": rules.keep,
-        "default": rules.default,
+        "default": rules.default and ["nan" if math.isnan(value) else value for value in rules.default],
         "min": rules.min,
         "max": rules.max,
         "pad": rules.pad,

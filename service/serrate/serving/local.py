@@ -13,7 +13,7 @@ from serrate.batching.pieces import Budget, Piece
 from serrate.config import Precision, Settings, TableDtype
 from serrate.errors import DeviceLost, ModelError, NotReady, RequestError
 from serrate.rows import Array, Column, Scores, no_scores, offsets_of
-from serrate.rules import OutOfRange
+from serrate.rules import OutOfRange, UnknownFeatures
 from serrate.serving.archive import files_of, open_engine
 from serrate.serving.model import ModelInfo
 
@@ -90,6 +90,7 @@ def load(
     cache_dir: str | os.PathLike[str] | None = None,
     imports: Sequence[str] = (),
     out_of_range: Literal["reject", "modulo", "drop", "fallback"] = "reject",
+    unknown_features: Literal["reject", "ignore"] = "reject",
     table_dtype: Literal["exact", "fp16", "int8", "int4"] = "exact",
     precision: Literal["fp32", "tf32", "bf16", "fp16", "int8"] = "fp32",
     tables_on_host: bool = False,
@@ -111,6 +112,7 @@ def load(
         cache_dir=None if cache_dir is None else Path(cache_dir),
         import_=(imports,) if isinstance(imports, str) else tuple(imports),
         out_of_range=cast(OutOfRange, out_of_range),  # Settings checks and converts it
+        unknown_features=cast(UnknownFeatures, unknown_features),
         table_dtype=cast(TableDtype, table_dtype),
         precision=cast(Precision, precision),
         tables_on_host=tables_on_host,

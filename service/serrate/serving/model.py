@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol, Self
 
 from serrate.batching.cost import CostModel, Costs
@@ -15,13 +15,14 @@ from serrate.config import Settings
 from serrate.errors import RequestError
 from serrate.report import Report
 from serrate.rows import Rows
-from serrate.rules import Rules
+from serrate.rules import Rules, UnknownFeatures
 from serrate.serving.admission import Load
 from serrate.serving.changes import Change, Interface, changes
 from serrate.serving.contents import Contents
 from serrate.signature import Signature
 from serrate.telemetry.metrics import ModelMetrics
 from serrate.traffic.recorder import Recorder
+from serrate.vocabulary import Vocabulary
 from serrate.wire.decode import Decoder
 from serrate.wire.oip.tensors import Tensors
 from serrate.wire.request import Limits
@@ -41,6 +42,7 @@ class ModelInfo:
     signature: Signature
     report: Report
     rules: Rules = field(default_factory=dict)
+    unknown_features: UnknownFeatures = field(default=UnknownFeatures.REJECT, kw_only=True)
     contents: Contents | None = None
     previous: Interface | None = None
     """That of the version which had most of the traffic when this one loaded."""
@@ -55,7 +57,14 @@ class ModelInfo:
 
     def decoder(self, settings: Settings) -> Decoder:
         limits = Limits(max_rows=settings.max_rows, max_ids=settings.max_ids, max_depth=settings.max_depth)
-        return Decoder(self.signature, limits, self.rules, settings.native)
+        return Decoder(self.signature, limits, self.rules, settings.native, self.unknown_features)
+
+    def for_another_host(self) -> Self:
+        """Its vocabularies are pickled whole, and not as places in this host's cache."""
+        rules = {
+            n: replace(r, vocabulary=Vocabulary(r.vocabulary.table)) for n, r in self.rules.items() if r.vocabulary
+        }
+        return replace(self, rules={**self.rules, **rules})
 
 
 class Scorer(Protocol):

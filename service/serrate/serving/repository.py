@@ -1,5 +1,6 @@
 """What lies in a model repository: `DIR/<name>/<version>/model.pt2`, or archives with no version."""
 
+import glob
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from serrate.config_files.model import named_files
+from serrate.config_files.model import file_patterns
 from serrate.config_files.source import config_path, source_beside
 from serrate.errors import ConfigError
 from serrate.serving.archive import name_of
@@ -89,18 +90,18 @@ def _lone(archive: Path, ignored: tuple[Path, ...] = ()) -> Folder:
 def stamp_of(archive: Path) -> Stamp:
     """Of all that the model is made of, wherever it lies."""
     config = _stamp([config_path(archive)])
-    try:
-        named = _named_files(archive, config) if config else []
-    except ConfigError:  # loading it will say why
-        named = []
-    return _stamp([archive]) + config + _stamp(named)
+    named: list[str] = []
+    with suppress(ConfigError, ValueError):  # loading it will say why
+        for pattern in _file_patterns(archive, config) if config else ():
+            named += glob.glob(pattern, root_dir=archive.parent, include_hidden=True)  # noqa: PTH207 (it may be absolute)
+    return _stamp([archive]) + config + _stamp(archive.parent / name for name in sorted(named))
 
 
 @lru_cache(4096)
-def _named_files(archive: Path, _config: Stamp) -> list[Path]:
+def _file_patterns(archive: Path, _config: Stamp) -> set[str]:
     """The config file is read again only when it has changed."""
     source = source_beside(archive)
-    return sorted(map(source.place, named_files(source))) if source else []
+    return file_patterns(source) if source else set()
 
 
 def why_ignored(folder: Path) -> str:

@@ -36,6 +36,7 @@ METRICS = {
     "serrate_request_duration_seconds": Metric("histogram", "From a request's headers to its answer.", _by(), SECONDS),
     "serrate_stage_duration_seconds": Metric("histogram", "A scored request's time by stage.", _by("stage"), SECONDS),
     "serrate_feature_rules_total": Metric("counter", "Values that a feature's rule acted on.", _by("feature", "rule")),
+    "serrate_unknown_features_total": Metric("counter", "Scored requests in which a feature was ignored.", _by()),
     "serrate_feature_smallest": Metric("least", "The smallest value sampled in the last minute.", _by("feature")),
     "serrate_feature_largest": Metric("most", "The largest value sampled in the last minute.", _by("feature")),
     "serrate_feature_lists_total": Metric("counter", "A feature's lists, from a sample.", _by("feature")),
@@ -150,6 +151,7 @@ class ModelMetrics(RequestMetrics):
         self._sizes, self._ids = Histograms(ROWS, 2), Histograms(IDS)
         self._padding, self._busy, self._on_device = 0, 0.0, 0.0
         self._rule_uses: Counter[tuple[str, str]] = Counter()
+        self.had_unknown = 0
 
     def record_stages(self, stages: Stages) -> None:
         self._stages.observe(stages)
@@ -170,6 +172,7 @@ class ModelMetrics(RequestMetrics):
             yield "serrate_stage_duration_seconds", (stage,), numbers
         for feature_and_rule, count in self._rule_uses.items():
             yield "serrate_feature_rules_total", feature_and_rule, [count]
+        yield "serrate_unknown_features_total", (), [self.had_unknown]
         for counted, numbers in zip(
             ("requests", "rows", "ids"), self._sizes.numbers() + self._ids.numbers(), strict=True
         ):

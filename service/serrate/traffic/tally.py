@@ -71,7 +71,8 @@ class Surveyor:
             if array.size:
                 values = (array[:1] if feature.name in rows.shared else array).ravel()
                 number = float if array.dtype.kind == "f" else int
-                tally.widen(feature.name, number(values.min()), number(values.max()))
+                if not np.isnan(least := np.fmin.reduce(values)):  # NaN stands for a missing value
+                    tally.widen(feature.name, number(least), number(np.fmax.reduce(values)))
         if self._signature.sparse:
             self._add_lengths(tally, rows, weight)
         if len(rows.values):

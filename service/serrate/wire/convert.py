@@ -1,21 +1,20 @@
 """The feature rules that need a value as it was sent: words, the sign of a 64-bit id, limits, and gaps."""
 
-import hashlib
-import unicodedata
+import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from serrate.errors import IdOutOfRange, InvalidRequest
 from serrate.rows import Array, Ints
-from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules
-from serrate.signature import DenseFeature, IdRange
-from serrate.wire.bounds import UINT64, Bounds, Feature, bounds_of, dtype_range, from_zero, wrap, wrap_all
-from serrate.wire.numbers import INT64, Locate, Numbers, pack_ids, to_dense, to_ids
+from serrate.rules import NO_RULES, FeatureRules, Hash, OutOfRange, Rules
+from serrate.signature import DenseFeature
+from serrate.vocabulary import Vocabulary, Word, key_of
+from serrate.wire.bounds import UINT64, Bounds, Feature, bounds_of, wrap, wrap_all
+from serrate.wire.numbers import INT64, Locate, Numbers, hex_bits_of, pack_ids, to_dense, to_ids
 from serrate.wire.wording import shown
-
-UNKNOWN_WORD = -(2**63)  # a policy takes it for out of range, whatever the range
+from serrate.wire.words import HASHES, UNKNOWN_WORD, hash_ranges, look_up
 
 
 class Converter:
@@ -29,29 +28,27 @@ class Converter:
     def ids(self, sent: Numbers, feature: Feature, locate: Locate, positions: Ints | None = None) -> Ints:
         """`positions` are those of a dense feature's values in its flattened rows, where some are left out."""
         rules = self.rules.get(feature.name, NO_RULES)
-        if rules.takes_words:
-            self.uses[feature.name, "hash" if rules.hash else "vocabulary"] += len(sent)
-            words = checked_words(sent, feature, locate)
-            if rules.vocabulary is None:
-                return hashed(words, feature, range(len(words)) if positions is None else positions.tolist())
-            return word_ids(words, feature, rules.vocabulary, rules.out_of_range, locate)
-        ids = to_ids(sent, locate)
-        if rules.out_of_range is OutOfRange.MODULO and np.count_nonzero(negative := ids < 0):
-            positive = sent > 0 if isinstance(sent, np.ndarray) else np.array([int(number) > 0 for number in sent])
-            if np.count_nonzero(unsigned := positive & negative):
-                return congruent(ids, unsigned, bounds_of(feature), positions)
-        return ids
+        if rules.hash:
+            self.uses[feature.name, "hash"] += len(sent)
+            places = range(len(sent)) if positions is None else positions.tolist()
+            return hashed(checked_words(sent, feature, locate), rules.hash, feature, places)
+        if rules.vocabulary is not None:
+            self.uses[feature.name, "vocabulary"] += len(sent)
+            return word_ids(sent, feature, rules.vocabulary, rules, locate)
+        sent = from_hex(sent, feature, locate) if rules.base == 16 else sent
+        return plain_ids(sent, feature, rules, locate, positions)
 
     def dense(self, sent: Numbers, feature: DenseFeature, locate: Locate, positions: Ints | None = None) -> Array:
         """Whole rows, flat, as `to_dense` gives them, or else the values at `positions` in such rows."""
         rules = self.rules.get(feature.name)
         if rules is None:
             return to_dense(sent, feature, locate)
-        if rules.default is not None and not isinstance(sent, np.ndarray):
-            given = [position for position, number in enumerate(sent) if number is not None]
+        if rules.default is not None and (rules.takes_nan or not isinstance(sent, np.ndarray)):
+            given = not_missing(sent, rules, positions)
             if len(given) < len(sent):
                 positions = np.arange(len(sent)) if positions is None else positions
-                part = self.dense([sent[at] for at in given], feature, lambda i: locate(given[i]), positions[given])
+                numbers = sent[given] if isinstance(sent, np.ndarray) else [sent[at] for at in given]
+                part = self.dense(numbers, feature, lambda i: locate(int(given[i])), positions[given])
                 self.admit(feature, "default", len(sent) - len(given))
                 values: Array = np.array(rules.default, part.dtype)[positions % len(rules.default)]
                 values[given] = part
@@ -78,6 +75,34 @@ class Converter:
         self._defaults += values
         self._admit_defaults(self._defaults)
         self.uses[feature.name, rule] += values
+
+
+def plain_ids(
+    sent: Numbers, feature: Feature, rules: FeatureRules, locate: Locate, positions: Ints | None = None
+) -> Ints:
+    ids = to_ids(sent, locate)
+    if rules.out_of_range is OutOfRange.MODULO and np.count_nonzero(negative := ids < 0):
+        positive = sent > 0 if isinstance(sent, np.ndarray) else np.array([int(number) > 0 for number in sent])
+        if np.count_nonzero(unsigned := positive & negative):
+            return congruent(ids, unsigned, bounds_of(feature), positions)
+    return ids
+
+
+def not_missing(sent: Numbers, rules: FeatureRules, positions: Ints | None) -> Ints:
+    """Where the values are that need no default. NaN is missing too, but only where it is the default."""
+    if isinstance(sent, np.ndarray):
+        missing = np.zeros(len(sent), np.bool_)
+    else:
+        missing = np.array([number is None for number in sent], np.bool_)
+    if rules.default and rules.takes_nan:
+        nans = np.isnan(sent) if isinstance(sent, np.ndarray) else np.array(list(map(is_nan, sent)), np.bool_)
+        columns = (np.arange(len(sent)) if positions is None else positions) % len(rules.default)
+        missing |= nans & np.isnan(np.array(rules.default, np.float64))[columns]
+    return np.flatnonzero(~missing)
+
+
+def is_nan(value: object) -> bool:
+    return isinstance(value, float | np.floating) and math.isnan(value)
 
 
 def within_limits(values: Array, feature: DenseFeature, rules: FeatureRules, locate: Locate) -> Array:
@@ -120,31 +145,32 @@ def checked_words(sent: Numbers, feature: Feature, locate: Locate) -> Sequence[s
     return words
 
 
-def hashed(words: Sequence[str], feature: Feature, positions: Sequence[int]) -> Ints:
-    unbounded = IdRange(0, 2**64 - 1) if feature.dtype == "int64" else dtype_range(feature.dtype)
-    ranges = [from_zero(ids or unbounded) for ids in bounds_of(feature).ranges]
-    ids = [wrap(hash_of(word), ranges[at % len(ranges)]) % 2**64 for word, at in zip(words, positions, strict=True)]
+def from_hex(sent: Numbers, feature: Feature, locate: Locate) -> list[int]:
+    numbers = []
+    for position, word in enumerate(checked_words(sent, feature, locate)):
+        if (number := hex_bits_of(word)) is None:
+            hint = "" if word else "; send null for a missing value"
+            message = f"feature {feature.name!r} takes 1 to 16 hexadecimal digits; found {shown(word)}{hint}"
+            raise InvalidRequest(message, locate(position))
+        numbers.append(number)
+    return numbers
+
+
+def hashed(words: Sequence[str], name: Hash, feature: Feature, positions: Sequence[int]) -> Ints:
+    ranges, hashes = hash_ranges(feature), map(HASHES[name], map(key_of, words))
+    ids = [wrap(number, ranges[at % len(ranges)]) % 2**64 for number, at in zip(hashes, positions, strict=True)]
     return np.frombuffer(pack_ids(ids), INT64)
 
 
-def word_ids(
-    words: Sequence[str], feature: Feature, vocabulary: Mapping[str, int], policy: OutOfRange, locate: Locate
-) -> Ints:
+def word_ids(sent: Numbers, feature: Feature, vocabulary: Vocabulary, rules: FeatureRules, locate: Locate) -> Ints:
+    words: Sequence[Word]
+    if rules.base is None:
+        words = checked_words(sent, feature, locate)
+    else:
+        words = from_hex(sent, feature, locate) if rules.base == 16 else to_ids(sent, locate).tolist()
     ids = [look_up(word, vocabulary) for word in words]
-    if policy is OutOfRange.REJECT and UNKNOWN_WORD in ids:
+    if rules.out_of_range is OutOfRange.REJECT and UNKNOWN_WORD in ids:
         first = ids.index(UNKNOWN_WORD)
-        raise IdOutOfRange(f"{shown(words[first])} is not in the vocabulary of {feature.name!r}", locate(first))
+        word = sent[first].item() if isinstance(sent[first], np.generic) else sent[first]
+        raise IdOutOfRange(f"{shown(word)} is not in the vocabulary of {feature.name!r}", locate(first))
     return np.array(ids, INT64)
-
-
-def look_up(word: str, vocabulary: Mapping[str, int]) -> int:
-    """An exact match comes first. But systems differ in how they encode an accent, and a reader can't see it."""
-    if word in vocabulary or word.isascii():
-        return vocabulary.get(word, UNKNOWN_WORD)
-    composed, decomposed = unicodedata.normalize("NFC", word), unicodedata.normalize("NFD", word)
-    return vocabulary.get(composed, vocabulary.get(decomposed, UNKNOWN_WORD))
-
-
-def hash_of(word: str) -> int:
-    """Trained tables depend on it, so it must never change."""
-    return int.from_bytes(hashlib.sha256(word.encode(errors="surrogatepass")).digest()[:8], "big")

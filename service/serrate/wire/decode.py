@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from serrate import extension
-from serrate.rules import Rules
+from serrate.rules import Rules, UnknownFeatures
 from serrate.signature import Signature
 from serrate.wire.assemble import Assembler
 from serrate.wire.general import GeneralReader
@@ -19,12 +19,20 @@ from serrate.wire.survey import SMALL_BODY, Surveyor
 class Decoder:
     """Any number of threads may share one. Its methods raise only `RequestError`."""
 
-    def __init__(self, signature: Signature, limits: Limits, rules: Rules | None = None, native: bool = True) -> None:
-        self.limits = limits
+    def __init__(
+        self,
+        signature: Signature,
+        limits: Limits,
+        rules: Rules | None = None,
+        native: bool = True,
+        unknown_features: UnknownFeatures = UnknownFeatures.REJECT,
+    ) -> None:
+        self.limits, self.ignores_unknown = limits, unknown_features is UnknownFeatures.IGNORE
         self.assembler = assembler = Assembler(signature, limits, rules)
-        self._general = GeneralReader(signature, assembler)
+        self._general = GeneralReader(signature, assembler, self.ignores_unknown)
         self.surveyor = Surveyor(self._general)
-        self._native = NativeReader(signature, assembler) if native and NativeReader.suits(assembler) else None
+        suits = native and NativeReader.suits(assembler)
+        self._native = NativeReader(signature, assembler, self.ignores_unknown) if suits else None
 
     def decode_quickly(self, body: bytes, encoding: Encoding) -> Request | None:
         """None where `decode` would need Python for the body, or would explain what is wrong with it."""

@@ -29,8 +29,8 @@ NO_INTS = np.empty(0, np.int64)
 
 
 class GeneralReader:
-    def __init__(self, signature: Signature, assembler: Assembler) -> None:
-        self.signature, self.assembler = signature, assembler
+    def __init__(self, signature: Signature, assembler: Assembler, ignores_unknown: bool) -> None:
+        self.signature, self.assembler, self.ignores_unknown = signature, assembler, ignores_unknown
         self.features, rules = signature.features, assembler.rules
         self.listed = {f.name for f in signature.dense if takes_lists(f, rules.get(f.name, NO_RULES))}
         self.counted = {name: own.length_of for name, own in rules.items() if own.length_of is not None}
@@ -39,6 +39,9 @@ class GeneralReader:
         for feature in signature.sparse:
             if feature.kjt is not None:
                 self.kjts.setdefault(feature.kjt, {})[feature.name if feature.key is None else feature.key] = feature
+
+    def ignores(self, name: object) -> bool:
+        return self.ignores_unknown and isinstance(name, str) and name not in self.features and name not in self.kjts
 
     def feature(self, name: Any, container: str) -> SparseFeature | DenseFeature:
         if (feature := self.features.get(name)) is None:
@@ -79,7 +82,8 @@ class GeneralReader:
         joined = reading.join()
         flat = [reading.dense[feature.name].values for feature in self.assembler.signature.dense]
         uses = dict(+reading.convert.uses)  # without the zeros
-        return Request(self.assembler.assemble(joined, flat, reading, uses), picked, bool(packed), uses)
+        checked = self.assembler.assemble(joined, flat, reading, uses)
+        return Request(checked, picked, bool(packed), uses, had_unknown=reading.had_unknown)
 
 
 class Reading(Paths):
@@ -97,11 +101,13 @@ class Reading(Paths):
         self.rows: int | None = None
         self.counted_in = ""  # the path that first told the number of rows
         self.ids = 0
+        self.had_unknown = False
         self.container = "inputs"  # where a feature that was left out would stand
 
     def add_shared(self, shared: Mapping[Any, Any]) -> None:
         for name, cell in shared.items():
-            self._add_cells(self._claim(name, "shared"), [cell], partial(in_shared, name))
+            if not self._skips(name):
+                self._add_cells(self._claim(name, "shared"), [cell], partial(in_shared, name))
         self.shared = frozenset(self.places)
 
     def add_instances(self, instances: Sequence[Any]) -> None:
@@ -113,6 +119,8 @@ class Reading(Paths):
                 raise InvalidRequest(f"a row is an object of features, not {shown(instance)}", f"instances[{row}]")
             for name in instance:
                 if name not in present:
+                    if self._skips(name):
+                        continue
                     self._claim(name, f"instances[{row}]")
                     present[name] = []
                 present[name].append(row)
@@ -131,11 +139,13 @@ class Reading(Paths):
 
     def add_inputs(self, inputs: Mapping[Any, Any]) -> None:
         for name, column in inputs.items():
+            if self._skips(name):
+                continue
             by_key, path = self.reader.kjts.get(name), below("inputs", name)
             if isinstance(column, dict):
                 self.reader.assembler.admit_rows(rows_in(column, len(by_key) if by_key else 1))
             if by_key and (name not in self.reader.features or (isinstance(column, dict) and "keys" in column)):
-                for feature, bags in read_kjt(column, by_key, path, self._admit_ids, self.convert):
+                for feature, bags in read_kjt(column, by_key, path, self._admit_ids, self.convert, self._skips):
                     self._claim(feature.name, path)
                     self._add_column(feature, bags, path if bags.index is None else f"{path}.inverse_indices")
                 continue
@@ -194,6 +204,11 @@ class Reading(Paths):
 
     def of_dense(self, name: str, position: int) -> str | None:
         return self.dense[name].locate(position)
+
+    def _skips(self, name: object) -> bool:
+        ignored = self.reader.ignores(name)
+        self.had_unknown |= ignored
+        return ignored
 
     def _claim(self, name: Any, container: str) -> SparseFeature | DenseFeature:
         feature, path = self.reader.feature(name, container), below(container, name)

@@ -16,16 +16,21 @@ from serrate.wire.wording import nearest, require_known_fields, shown
 KJT_FIELDS = ("keys", *FLAT_FIELDS, "stride_per_key_per_rank", "inverse_indices")
 MAX_RANKS = 2**16
 
+Skips = Callable[[str], bool]
+"""Whether to ignore a key that the KJT does not have."""
+
 
 def read_kjt(
-    form: object, by_key: Mapping[str, SparseFeature], path: str, admit_ids: Admit, convert: Converter
+    form: object, by_key: Mapping[str, SparseFeature], path: str, admit_ids: Admit, convert: Converter, skips: Skips
 ) -> Iterator[tuple[SparseFeature, Bags]]:
     """A whole KeyedJaggedTensor, key by key. A variable batch stays as it came: distinct lists and an index."""
     if not isinstance(form, dict):
         raise InvalidRequest(f"expected a KeyedJaggedTensor with 'keys' and 'values', found {shown(form)}", path)
     require_known_fields(form, KJT_FIELDS, path)
-    features = read_keys(form.get("keys"), by_key, f"{path}.keys")
-    whole = read_flat(form, features, path, admit_ids)
+    features = read_keys(form.get("keys"), by_key, f"{path}.keys", skips)
+    known = [feature for feature in features if feature]
+    complete = len(known) == len(features)  # if not, weights and strings may belong to a key that is ignored
+    whole = read_flat(form, known if complete else [], path, admit_ids)
     offsets = offsets_of(whole.lengths)
     if form.get("lengths") is not None and form.get("offsets") is not None:
         sent = to_counts(form["offsets"], 2**62, f"{path}.offsets")
@@ -44,9 +49,13 @@ def read_kjt(
     def values_from(start: int) -> Locate:
         return lambda position: f"{path}.values[{start + position}]"
 
-    alike = None if convert.rules else to_ids(whole.sent, values_from(0))  # with no rules, all keys in one step
+    # With no rules, all keys take one step.
+    alike = to_ids(whole.sent, values_from(0)) if complete and not convert.rules else None
     first = 0
     for k, (feature, stride) in enumerate(zip(features, strides, strict=True)):
+        if feature is None:
+            first += stride
+            continue
         ids = slice(offsets[first], offsets[first + stride])
         weights = whole.weights[ids] if feature.weighted and whole.weights is not None else None
         index = None if indices is None else to_counts(indices[k], stride - 1, f"{path}.inverse_indices[{k}]")
@@ -63,18 +72,19 @@ def rows_in(form: Mapping[Any, Any], keys: int) -> int:
     return max(sizes)
 
 
-def read_keys(keys: object, by_key: Mapping[str, SparseFeature], path: str) -> list[SparseFeature]:
+def read_keys(keys: object, by_key: Mapping[str, SparseFeature], path: str, skips: Skips) -> list[SparseFeature | None]:
+    """None stands for a key that is ignored."""
     if not isinstance(keys, list | tuple):
         raise InvalidRequest(f"expected a list of feature names, found {shown(keys)}", path)
-    found: dict[str, SparseFeature] = {}
+    found: dict[str, SparseFeature | None] = {}
     for position, key in enumerate(keys):
         if not isinstance(key, str):
             raise InvalidRequest(f"expected a feature's name, found {shown(key)}", f"{path}[{position}]")
-        if key not in by_key:
+        if key not in by_key and not skips(key):
             raise UnknownFeature(f"this KJT has no key {shown(key)}{nearest(key, by_key)}", f"{path}[{position}]")
         if key in found:
             raise InvalidRequest(f"key {key!r} is given twice", f"{path}[{position}]")
-        found[key] = by_key[key]
+        found[key] = by_key.get(key)
     return list(found.values())
 
 

@@ -6,25 +6,29 @@ from serrate import extension
 from serrate.dense import NO_DENSE, DenseBlocks, layout_of
 from serrate.errors import RequestError, TooLarge
 from serrate.rows import Array, Rows
-from serrate.rules import NO_RULES, FeatureRules, RuleUses
+from serrate.rules import NO_RULES, FeatureRules, OutOfRange
 from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature
 from serrate.wire.assemble import NO_PATHS, Assembler
-from serrate.wire.bounds import ANY_ID, dtype_range, id_range, max_length, overlap, ranges_of
-from serrate.wire.convert import UNKNOWN_WORD, Converter
-from serrate.wire.numbers import nowhere
+from serrate.wire.bounds import ANY_ID, Bounds, Feature, dtype_range, id_range, max_length, overlap, ranges_of
+from serrate.wire.convert import plain_ids, within_limits
+from serrate.wire.numbers import nowhere, to_dense
+from serrate.wire.padded import takes_lists
+from serrate.wire.repair import fallbacks
 from serrate.wire.request import Encoding, Request
+from serrate.wire.words import UNKNOWN_WORD, hash_ranges
 
 SURROGATE = re.compile("[\ud800-\udfff]")  # a name that holds one has no UTF-8
+# In the order of `words.h`.
+SPELLINGS = (None, 16, 10, "sha256", "murmur3", "murmur3_unsigned", "xxh64")
+POLICIES = (OutOfRange.REJECT, OutOfRange.MODULO, OutOfRange.DROP, OutOfRange.FALLBACK)
 
 
 class NativeReader:
-    def __init__(self, signature: Signature, assembler: Assembler) -> None:
+    def __init__(self, signature: Signature, assembler: Assembler, ignores_unknown: bool = False) -> None:
         self._assembler, self._dense = assembler, signature.dense
-        self._names = [feature.name for feature in signature.sparse] + [feature.name for feature in signature.dense]
+        features: list[Feature] = [*signature.sparse, *signature.dense]
+        self._names = [feature.name for feature in features]
         self._outputs = [output.name for output in signature.outputs]
-        self._as_read = {f.name for f in signature.dense if f.dtype == "float32" and f.name not in assembler.rules}
-        # Words and gaps never get this far, so this converter counts nothing and threads may share it.
-        self._converter = Converter(assembler.rules, assembler.admit_defaults)
         reader = extension.native.Reader(
             [(feature.name, feature.weighted) for feature in signature.sparse],
             [(feature.name, feature.shape, feature.dtype) for feature in signature.dense],
@@ -35,6 +39,15 @@ class NativeReader:
         self._parse = reader.read
         self._layout = layout = layout_of([(feature.shape, feature.array_dtype) for feature in signature.dense])
         rules = [assembler.rules.get(name, NO_RULES) for name in self._names]
+        for at, (feature, own) in enumerate(zip(features, rules, strict=True)):
+            if own.takes_words or own.base:
+                table = None if own.vocabulary is None else own.vocabulary.table
+                reader.take_words(at, _spelling(own), POLICIES.index(own.out_of_range), table, _words(feature, own))
+            if own.default and isinstance(feature, DenseFeature) and not takes_lists(feature, own):
+                reader.fill_gaps(at, own.default)
+        reader.count_as([_use_keys(name, own) for name, own in zip(self._names, rules, strict=True)])
+        if ignores_unknown:
+            reader.ignore_all_but({*signature.features, *(feature.kjt for feature in signature.sparse if feature.kjt)})
         rounds = any(feature.dtype == "bfloat16" for feature in signature.dense)
         if not (signature.free_widths or rounds) and all(own.min is own.max is None for own in rules):
             reader.settle_within(
@@ -48,11 +61,12 @@ class NativeReader:
     @staticmethod
     def suits(assembler: Assembler) -> bool:
         signature, rules = assembler.signature, assembler.rules
-        names = [*signature.features, *(output.name for output in signature.outputs)]
+        names = [*signature.features, *(o.name for o in signature.outputs), *(f.kjt or "" for f in signature.sparse)]
         return not (
             extension.MISSING
             or SURROGATE.search("".join(names))
-            or any(own.takes_words or own.length_of for own in rules.values())
+            or any(own.length_of for own in rules.values())
+            or any(signature.features[name].dtype == "uint64" for name in rules)
             # A dense list of the feature's own shape needs no padding, but it may have to be cut.
             or any(rules.get(feature.name, NO_RULES).max_length for feature in signature.dense)
             # It measures no depth, so all that it takes must be within the limit.
@@ -64,13 +78,13 @@ class NativeReader:
         parsed = self._parse(body, encoding is Encoding.JSON)
         if parsed is None:
             return None
-        values, weights, lengths, features, index, dense, shared, outputs, packed, unsigned, settled = parsed
+        values, weights, lengths, features, index, dense, shared, outputs, packed, unsigned, settled = parsed[:11]
+        uses, had_unknown, top_k, rank_by = parsed[11:]
         rows = Rows(
             values, weights, lengths, features, index, DenseBlocks(dense, self._layout) if settled else NO_DENSE
         )
         if shared:
             rows.shared = frozenset([self._names[at] for at in shared])
-        uses: RuleUses = {}
         try:
             if not settled:
                 flat = list(map(self._converted, self._dense, dense))
@@ -82,10 +96,31 @@ class NativeReader:
         except RequestError:
             return None
         names = self._assembler.pick_outputs([self._outputs[at] for at in outputs]) if outputs else None
-        return Request(rows, names, packed, uses)
+        return None if top_k or rank_by is not None else Request(rows, names, packed, uses, had_unknown=had_unknown)
 
     def _converted(self, feature: DenseFeature, values: Array) -> Array:
-        return values if feature.name in self._as_read else self._converter.dense(values, feature, nowhere)
+        """Words are ids by now, and gaps are filled."""
+        rules = self._assembler.rules.get(feature.name, NO_RULES)
+        if "int" in feature.dtype and not (rules.takes_words or rules.base):
+            values = plain_ids(values, feature, rules, nowhere)
+        values = values if feature.dtype == "float32" else to_dense(values, feature, nowhere)
+        return within_limits(values, feature, rules, nowhere)
+
+
+def _spelling(rules: FeatureRules) -> int:
+    return SPELLINGS.index(rules.hash or rules.base)
+
+
+def _use_keys(name: str, rules: FeatureRules) -> list[tuple[str, str]]:
+    return [(name, rule) for rule in ("hash" if rules.hash else "vocabulary", rules.out_of_range.value, "default")]
+
+
+def _words(feature: Feature, rules: FeatureRules) -> list[tuple[int, int, int, int, int, bool]]:
+    if rules.hash:
+        return [(0, 0, ids.min, (ids.max - ids.min + 1) % 2**64, 0, True) for ids in hash_ranges(feature)]
+    own = Bounds(feature)
+    columns = own.mins, own.maxs, own.floors, own.sizes, fallbacks(own, rules), own.is_id
+    return list(zip(*(column.ravel().tolist() for column in columns), strict=True))
 
 
 def _lengths(feature: SparseFeature, rules: FeatureRules) -> tuple[int, int]:

@@ -27,6 +27,7 @@ PACKED_DTYPES = {
     name: np.dtype(name).newbyteorder("<") for name in (*INTEGER_NAMES, "float16", "float32", "float64", "bool")
 }
 DECIMAL = re.compile(r"-?[0-9]{1,20}")
+HEXADECIMAL = re.compile(r"(0[xX])?[0-9a-fA-F]{1,16}")
 BFLOAT16_OVERFLOW = 2.0**128 - 2.0**119  # the least magnitude that rounds to infinity
 
 
@@ -124,6 +125,10 @@ def bits_of(value: object) -> int | None:
     elif isinstance(value, np.integer):
         value = int(value)
     return value % 2**64 if type(value) is int and -(2**63) <= value < 2**64 else None
+
+
+def hex_bits_of(word: str) -> int | None:
+    return int(word, 16) if HEXADECIMAL.fullmatch(word) else None
 
 
 def not_an_id(value: object, path: str | None) -> InvalidRequest:

@@ -8,7 +8,7 @@ from serrate.rows import Array, Ints, Rows, offsets_of, ranges
 from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules, RuleUses
 from serrate.signature import DenseFeature, Signature
 from serrate.wire.bounds import INT64, UINT64, Bounds, wrap_all
-from serrate.wire.convert import UNKNOWN_WORD
+from serrate.wire.words import UNKNOWN_WORD
 
 ENDLESS = 2**63 - 1
 
@@ -113,7 +113,7 @@ class DenseRepair:
             outside |= ids == UNKNOWN_WORD
         if not (count := int(np.count_nonzero(outside))):
             return values
-        uses[self._key] = count
+        uses[self._key] = uses.get(self._key, 0) + count
         repaired = wrap_all(ids, bounds.floors_if_any, bounds.sizes) if self._wraps else self._fallbacks
         if not bounds.is_float:
             return np.where(outside, repaired, ids).ravel()

@@ -1,7 +1,7 @@
 """A decoded request, and what bounds it."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from serrate.rows import Rows
 from serrate.rules import RuleUses
@@ -25,3 +25,4 @@ class Request:
     outputs: tuple[str, ...] | None = None  # None for all of them
     packed: bool = False
     rule_uses: RuleUses | None = None  # for the event loop to count, since decoding may run on any thread
+    had_unknown: bool = field(default=False, kw_only=True)  # features that the model lacks, which were ignored

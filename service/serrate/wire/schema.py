@@ -11,6 +11,7 @@ import numpy as np
 from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules
 from serrate.signature import DenseFeature, IdRange, Output, Signature, SparseFeature
 from serrate.wire.bounds import ANY_ID, Feature, dtype_range, from_zero, id_range, max_length, overlap, ranges_of, wrap
+from serrate.wire.numbers import HEXADECIMAL
 from serrate.wire.padded import SPAN_FIELDS, longest, takes_lists
 from serrate.wire.request import Limits
 
@@ -18,6 +19,7 @@ Schema: TypeAlias = dict[str, Any]
 
 NULL: Schema = {"type": "null"}
 DECIMAL: Schema = {"type": "string", "pattern": "^-?[0-9]{1,20}$"}
+HEX: Schema = {"type": "string", "pattern": f"^{HEXADECIMAL.pattern}$"}
 COUNTS: Schema = {"type": "array", "items": {"anyOf": [{"type": "integer", "minimum": 0, "maximum": 2**62}, DECIMAL]}}
 ERROR_SCHEMA: Schema = {
     "type": "object",
@@ -30,8 +32,9 @@ ERROR_SCHEMA: Schema = {
 }
 
 
-def request_schema(signature: Signature, limits: Limits, rules: Rules | None = None) -> Schema:
-    rules = rules or {}
+def request_schema(signature: Signature, limits: Limits, rules: Rules | None = None, ignores: bool = False) -> Schema:
+    """`ignores` is for a model that ignores unknown features."""
+    rules, others = rules or {}, {"additionalProperties": ignores}
     cells = {f.name: sparse_cell(f, rules.get(f.name, NO_RULES)) for f in signature.sparse}
     cells |= {f.name: dense_cell(f, rules.get(f.name, NO_RULES)) for f in signature.dense}
     columns = {name: array(cell, maxItems=limits.max_rows) for name, cell in cells.items()}
@@ -46,19 +49,20 @@ def request_schema(signature: Signature, limits: Limits, rules: Rules | None = N
     for argument in dict.fromkeys(feature.kjt for feature in signature.sparse if feature.kjt is not None):
         kjt = whole_kjt([feature for feature in signature.sparse if feature.kjt == argument], rules)
         columns[argument] = any_of(columns[argument], kjt) if argument in columns else kjt
+    row, inputs = closed(cells) | others, closed(columns) | others
     options = {
-        "shared": closed(cells) | {"description": "Values that apply to every row. A feature stands in one place."},
+        "shared": row | {"description": "Values that apply to every row. A feature stands in one place."},
         "rows": {"type": "integer", "minimum": 0, "maximum": limits.max_rows},
         "outputs": array({"enum": [output.name for output in signature.outputs]}, minItems=1),
         "packed": {"type": "boolean", "description": "Asks for packed outputs, in msgpack only."},
     }
     options = {name: or_null(schema) for name, schema in options.items()}  # null reads as left out
-    instances = array(closed(cells), maxItems=limits.max_rows)
+    instances = array(row, maxItems=limits.max_rows)
     return {
         "description": "A dense feature that no rule fills is required, in every row or in `shared`.",
         "oneOf": [
             {"title": "By row"} | closed({"instances": instances, "inputs": NULL} | options, "instances"),
-            {"title": "By column"} | closed({"inputs": closed(columns), "instances": NULL} | options, "inputs"),
+            {"title": "By column"} | closed({"inputs": inputs, "instances": NULL} | options, "inputs"),
         ],
     }
 
@@ -95,11 +99,15 @@ def example_request(signature: Signature, rules: Rules | None = None) -> dict[st
     }
 
 
-def example_words(feature: Feature, rules: FeatureRules) -> list[str]:
-    """A word for each column: the first that all of them take or, failing that, the nearest to it."""
-    ranges = [from_zero(ids or ANY_ID) for ids in ranges_of(feature)]
-    first, words = max((ids.min for ids in ranges), default=0), {at: w for w, at in (rules.vocabulary or {}).items()}
-    return [words.get(min(first, ids.max), next(iter(words.values()), "example")) for ids in ranges]
+def as_sent(ids: list[Any], feature: Feature, rules: FeatureRules) -> list[Any]:
+    """What a caller sends for whole rows of `ids`, or in their place."""
+    if rules.hash:
+        return ["example"] * len(ids)
+    if (words := rules.vocabulary) is not None:  # the first that all columns take or, failing that, the nearest to it
+        ranges = [from_zero(own or ANY_ID) for own in ranges_of(feature)]
+        places = [min(max(own.min for own in ranges), ranges[at % len(ranges)].max) for at in range(len(ids))]
+        ids = [words.word(place if 0 <= place < len(words) else 0) for place in places]
+    return [f"{number % 2**64:x}" for number in ids] if rules.base == 16 else ids
 
 
 def example_dense(feature: DenseFeature, rules: FeatureRules) -> Any:
@@ -108,13 +116,12 @@ def example_dense(feature: DenseFeature, rules: FeatureRules) -> Any:
     numbers = [number(min(max(1, ids.min), ids.max)) if ids else plain for ids in ranges_of(feature)]
     numbers = [each if rules.min is None else max(each, number(rules.min)) for each in numbers]
     numbers = [each if rules.max is None else min(each, number(rules.max)) for each in numbers]
-    row = example_words(feature, rules) if rules.takes_words else numbers
-    return np.array(row, object).reshape(feature.shape).tolist()
+    return np.array(as_sent(numbers, feature, rules), object).reshape(feature.shape).tolist()
 
 
 def example_cell(feature: SparseFeature, length: int, rules: FeatureRules) -> Any:
     numbers = [wrap(i + 1, from_zero(id_range(feature))) for i in range(length)]
-    ids = example_words(feature, rules) * length if rules.takes_words else numbers
+    ids = as_sent(numbers, feature, rules)
     return {"values": ids, "weights": [1.0] * length} if feature.weighted else ids
 
 
@@ -150,8 +157,8 @@ def number(dtype: str) -> Schema:
 
 def one_id(ids: IdRange, rules: FeatureRules) -> Schema:
     if rules.takes_words:
-        return any_of({"type": "string"})
-    return integer(*(ids if rules.out_of_range is OutOfRange.REJECT else ANY_ID))
+        return any_of(HEX if rules.base == 16 else {"type": "string"})
+    return integer(*(ids if rules.out_of_range is OutOfRange.REJECT and not rules.base else ANY_ID))
 
 
 def truncated(ids: IdRange) -> Schema:
@@ -206,7 +213,7 @@ def dense_value(feature: DenseFeature, ids: IdRange | None, rules: FeatureRules)
     elif kind == "b":
         value = any_of({"type": "boolean"}, integer(*valid))
     else:
-        value = one_id(valid, rules) if ids or rules.takes_words else integer(*valid)
+        value = one_id(valid, rules) if ids or rules.takes_words or rules.base else integer(*valid)
     if limits := {key: end for key, end in (("minimum", rules.min), ("maximum", rules.max)) if end is not None}:
         value = {"allOf": [value, limits]}
     return value if rules.default is None else any_of(value, NULL)

@@ -23,6 +23,7 @@ SPARE = 2**20  # nodes or scalars, for all that is not in a row and for longer s
 CELL_NODES, WEIGHT_NODES = 4, 2  # "name": {"values": [], "weights": []}
 CELL_SCALARS = 4  # beside its ids: a length, an offset, an index, or the fields of a packed array
 COLUMN_KEYS = 1 + len(KJT_FIELDS)
+MOST_IGNORED_KEYS = 2**14
 
 
 class Surveyor:
@@ -36,6 +37,7 @@ class Surveyor:
         self.item_nodes = 1 + lists
         """The lists and objects in a row or a cell that stand under no key."""
         self.max_keys = 256 + COLUMN_KEYS * (features + len(reader.kjts))
+        self.max_keys += MOST_IGNORED_KEYS * reader.ignores_unknown
         self.spare_nodes = SPARE + self.row_nodes
         if any(feature.name in reader.listed and len(feature.shape) > 1 for feature in signature.dense):
             self.spare_nodes += max(HARMLESS_CELLS, self.assembler.limits.max_ids)  # lists of lists, of any length
@@ -79,7 +81,7 @@ class Survey:
         for key in self._cursor.keys():  # noqa: SIM118 (it is no dict)
             if not path:
                 require_known_fields({key: None}, FIELDS, "")
-            elif path == ("shared",) or (path == ("inputs",) and key not in reader.kjts):
+            elif (path == ("shared",) or (path == ("inputs",) and key not in reader.kjts)) and not reader.ignores(key):
                 reader.feature(key, str(path[0]))
             self._keys += 1
             if self._keys > (limit := self._surveyor.max_keys):
@@ -104,6 +106,8 @@ class Survey:
     def _has_rows(self, path: tuple[object, ...]) -> bool:
         """Whether a list there has an item for each row."""
         match path:
+            case ("inputs", name, *_) if self._surveyor.reader.ignores(name):
+                return False
             case ("instances",) | ("inputs", _):
                 return True
             case ("inputs", name, "lengths"):

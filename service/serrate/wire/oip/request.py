@@ -114,14 +114,15 @@ def decode_tensors(tensors: Tensors, decoder: Decoder, head: Head, elements: Ele
     _admit(head.inputs, tensors, decoder)
     try:
         wanted = _wanted(head, tensors)
-        arrays = _arrays(head.inputs, tensors, elements)
+        arrays = _arrays(head.inputs, tensors, elements, decoder.ignores_unknown)
         request = _decode(arrays, tensors, decoder)
     except RequestError as error:
         if error.path is None:
             raise
         # The protocol's clients show only the message.
         raise type(error)(f"{error.path}: {error}", error.path) from None
-    return InferRequest(request.rows, rule_uses=request.rule_uses, id=head.id, wanted=wanted)
+    had_unknown = len(arrays) < len(head.inputs)
+    return InferRequest(request.rows, rule_uses=request.rule_uses, had_unknown=had_unknown, id=head.id, wanted=wanted)
 
 
 def _json_size(header: bytes | None, body: bytes) -> int:
@@ -188,19 +189,22 @@ def _supported(parameters: Parameters | None, path: str) -> Parameters:
     return parameters
 
 
-def _arrays(inputs: list[Input], tensors: Tensors, elements: Elements) -> dict[str, Array]:
+def _arrays(inputs: list[Input], tensors: Tensors, elements: Elements, ignores_unknown: bool) -> dict[str, Array]:
     if not inputs:
         raise InvalidRequest("send at least one tensor, to give the number of rows", "inputs")
     arrays: dict[str, Array] = {}
     for position, tensor in enumerate(inputs):
         name, datatype, path = tensor.name, tensor.datatype, below("", tensor.name)
-        if name not in tensors.inputs:
+        if name not in tensors.inputs and not ignores_unknown:
             raise UnknownFeature(f"the model has no such input tensor{nearest(name, tensors.inputs)}", path)
         if name in arrays:
             raise InvalidRequest("this tensor is given twice", path)
         if datatype not in DATATYPES:
             raise InvalidRequest(f"datatype is {shown(datatype)}; use one of {', '.join(DATATYPES)}", path)
         shape = list(map(int, tensor.shape))
+        if name not in tensors.inputs:
+            elements(position, shape, path)  # the next tensor's bytes lie after these
+            continue
         column_shape = _column_shape(shape, tensors.inputs[name], name in tensors.listed, path)
         _supported(tensor.parameters, path)
         arrays[name] = elements(position, shape, path).reshape(column_shape)

@@ -76,7 +76,8 @@ class Tensors:
         return f"{parts['values']!r} with {parts['lengths']!r} or {parts['offsets']!r}, or else {name!r} alone"
 
     def _datatype(self, name: str, dtype: str) -> str:
-        return "BYTES" if self._rules.get(name, NO_RULES).takes_words else DATATYPE_OF[dtype]
+        rules = self._rules.get(name, NO_RULES)
+        return "BYTES" if rules.takes_words else "INT64" if rules.base else DATATYPE_OF[dtype]
 
 
 def free_name(name: str, taken: Collection[str]) -> str:
