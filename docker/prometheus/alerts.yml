@@ -73,3 +73,30 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.device }} of {{ $labels.instance }} is nearly full, so the next version may not fit."
+
+      - alert: SerrateNonFiniteScores
+        expr: |
+          sum by (job, model, version, output) (rate(serrate_nonfinite_scores_total[5m]))
+            / sum by (job, model, version, output) (
+              rate(serrate_nonfinite_scores_total[5m]) + rate(serrate_score_count[5m])
+            ) > 0.001
+            and on (job, model, version) serrate_model_traffic_share > 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.model }}/{{ $labels.version }} gives NaN or infinity for {{ $labels.output }}."
+
+      # Against the same hour yesterday, since traffic has a daily rhythm. It suits scores whose mean is not near 0.
+      - alert: SerrateScoresShifted
+        expr: |
+          abs(
+            sum by (job, model, output) (rate(serrate_score_sum[1h]))
+              / sum by (job, model, output) (rate(serrate_score_count[1h]))
+              / sum by (job, model, output) (rate(serrate_score_sum[1h] offset 1d))
+              * sum by (job, model, output) (rate(serrate_score_count[1h] offset 1d))
+            - 1
+          ) > 0.3
+        for: 30m
+        labels: {severity: ticket}
+        annotations:
+          summary: "The mean {{ $labels.output }} of {{ $labels.model }} is over 30% away from yesterday's."

@@ -130,3 +130,35 @@ tests:
         exp_alerts:
           - exp_labels: {severity: ticket, instance: a, device: "cuda:0"}
             exp_annotations: {summary: "cuda:0 of a is nearly full, so the next version may not fit."}
+
+  - name: NaN pages for a version with traffic, and not for a shadow
+    interval: 1m
+    input_series:
+      - {series: 'serrate_nonfinite_scores_total{model="m", version="1", output="y"}', values: 0+5x10}
+      - {series: 'serrate_nonfinite_scores_total{model="m", version="2", output="y"}', values: 0+5x10}
+      - {series: 'serrate_nonfinite_scores_total{model="m", version="1", output="z"}', values: 0x10}
+      - {series: 'serrate_score_count{model="m", version="1", output="y"}', values: 0x10}
+      - {series: 'serrate_score_count{model="m", version="2", output="y"}', values: 0x10}
+      - {series: 'serrate_score_count{model="m", version="1", output="z"}', values: 0+5x10}
+      - {series: 'serrate_model_traffic_share{model="m", version="1"}', values: 1x10}
+      - {series: 'serrate_model_traffic_share{model="m", version="2"}', values: 0x10}
+    alert_rule_test:
+      - alertname: SerrateNonFiniteScores
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: page, model: m, version: "1", output: "y"}
+            exp_annotations: {summary: "m/1 gives NaN or infinity for y."}
+
+  - name: a mean score that doubled since yesterday makes a ticket
+    interval: 5m
+    input_series:
+      - {series: 'serrate_score_count{model="m", output="y"}', values: 0+100x330}
+      - {series: 'serrate_score_sum{model="m", output="y"}', values: 0+10x299 3000+20x30}
+      - {series: 'serrate_score_count{model="m", output="z"}', values: 0+100x330}
+      - {series: 'serrate_score_sum{model="m", output="z"}', values: 0+10x330}
+    alert_rule_test:
+      - alertname: SerrateScoresShifted
+        eval_time: 27h
+        exp_alerts:
+          - exp_labels: {severity: ticket, model: m, output: "y"}
+            exp_annotations: {summary: "The mean y of m is over 30% away from yesterday's."}

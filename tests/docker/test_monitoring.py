@@ -60,13 +60,15 @@ def running(command, log):
 
 @pytest.fixture(scope="module")
 def watched(tmp_path_factory):
-    """A server with a feature rule and a broken version, under the demo's traffic, and a client of its Prometheus."""
+    """A server with a rule, a shadow and a broken version, under the demo's traffic, and its Prometheus's client."""
     prometheus, folder = program("prometheus"), tmp_path_factory.mktemp("monitoring")
     good, broken = folder / "models/demo/1", folder / "models/demo/2"
     for version in (good, broken):
         version.mkdir(parents=True)
     shutil.copy(DEMO, good)
     (good / "model.toml").write_text('[features.history]\nmax_length = 5\nkeep = "last"\n')
+    shutil.copytree(good, folder / "models/demo/3")
+    (folder / "models/demo/versions.toml").write_text("shadow = 3\nshadow_share = 1")
     (broken / "model.pt2").write_text("not an archive")
 
     with serving(folder / "models", "--feature-metrics") as server:
@@ -84,6 +86,7 @@ def watched(tmp_path_factory):
                 server.wait_for(lambda: client.get("/-/ready").is_success)
                 server.wait_for(lambda: results(client, "sum(rate(serrate_errors_total[1m])) > 0"))
                 server.wait_for(lambda: results(client, "sum(rate(serrate_feature_ids_total[1m])) > 0"))
+                server.wait_for(lambda: results(client, "sum(rate(serrate_shadow_difference_count[1m])) > 0"))
                 yield server, client
 
 

@@ -109,7 +109,7 @@ def test_a_models_description_gives_its_true_features_and_batch_limit(export):
     server, spec = export
     (model,) = server.client.get("/models").json()["models"]
     assert model.pop("traffic_share") == 1
-    assert model.pop("changes") == []
+    assert (model.pop("changes"), model.pop("shadow_share")) == ([], 0)
     assert model == server.client.get(f"/models/{model['name']}/versions/1").json()
     assert model["batch"]["max_rows"] == spec["max_batch"]
     assert model["features"].keys() == spec["features"].keys()

@@ -225,7 +225,7 @@ def test_a_hash_lands_in_its_own_column_even_after_a_gap():
 
 
 def test_an_unknown_word_is_not_taken_for_a_valid_negative_id():
-    rules = FeatureRules(OutOfRange.FALLBACK, 2, {"a": 0, "b": 1, "c": 2})
+    rules = FeatureRules(OutOfRange.FALLBACK, 2, Vocabulary.of("abc"))
     assert decoded(Signature((SparseFeature("x", 9, min_id=-1),)), ["b", "?"], rules) == [1, 2]
     assert decoded(Signature((SparseFeature("x"),)), ["b", "?"], rules) == [1, 2]
     assert decoded(matrix("int8", (-1, 8), None, (1, 9)), ["?", "?", "a"], rules) == [2, 2, 2]

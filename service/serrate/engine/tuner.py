@@ -36,6 +36,8 @@ OTHER_SCORES = "it gave other scores"
 class Check(NamedTuple):
     rows: Rows
     scores: Scores
+    tolerance: float = 0.0
+    """Where the scores come from another host, how far they may be off."""
 
 
 class Choice(NamedTuple):
@@ -125,8 +127,8 @@ class Tuner:
 
     def _passes(self, choice: Choice, checks: Sequence[Check]) -> bool:
         engine, reduced = self._engine(choice), self._router.route(*choice).tolerance
-        for rows, scores in checks:
-            if not agree(scores, found := _scores(engine, rows), max(self._tolerance, reduced)):
+        for rows, scores, tolerance in checks:
+            if not agree(scores, found := _scores(engine, rows), max(self._tolerance, reduced, tolerance)):
                 return False
             if reduced:
                 self._moved[choice] = max(self._moved.get(choice, 0.0), largest_difference(scores, found))
@@ -158,7 +160,7 @@ class Tuner:
             count = len(batches[0].rows)
             racing = [choice for choice in rivals if slices[choice] < count] or rivals
             self._compare([choice for choice in racing if choice != reference], batches)
-            seconds = self._times(racing, [rows for rows, _ in batches])
+            seconds = self._times(racing, [check.rows for check in batches])
             brief = [c for c in racing if c in yielding or seconds[c] < _MAX_SECONDS_WITH_THE_GIL * len(batches)]
             beyond = _fastest([choice for choice in racing if choice in yielding], seconds)
             chosen += [_fastest(brief, seconds)] * (count.bit_length() + 1 - len(chosen))

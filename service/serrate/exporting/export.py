@@ -17,6 +17,8 @@ from serrate.exporting.torch_private import temporary_records, writes_to
 from serrate.exporting.trace import trace
 from serrate.exporting.twin import shared_tensors, twin_of
 from serrate.exporting.verify import ScoresDiffer, verify
+from serrate.exporting.weights import require_finite
+from serrate.prepare.eager_checks import store_checks
 
 
 def export(
@@ -61,16 +63,16 @@ def _write(
 ) -> None:
     """Trace `twin`, and publish the archive if it scores as `eager` does."""
     program, guards = trace(twin, example)
+    require_finite(program)
     target.parent.mkdir(parents=True, exist_ok=True)
     # The draft lies beside the target, so that one rename publishes it whole.
     with TemporaryDirectory(prefix=".exporting-", dir=target.parent) as folder:
         draft = Path(folder, "model.pt2")
         with failing_as("torch traced the model, but can't save it", unless=OSError):
             torch.export.save(program, draft)
-        notes = (*verify(draft, eager, example, guards), *notes)
-        if rules:
-            notes += (*rules.store_in(draft, target),)
-        for note in notes:
+        signature, checks, found = verify(draft, eager, example, guards)
+        store_checks(draft, signature, checks)
+        for note in (*found, *notes, *(rules.store_in(draft, target, signature) if rules else ())):
             warnings.warn(note, ExportWarning, stacklevel=3)
         with draft.open("rb") as file:
             os.fsync(file.fileno())

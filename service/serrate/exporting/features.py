@@ -5,18 +5,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
-
-from serrate.config import Settings
 from serrate.config_files.model import parse_model_config
 from serrate.config_files.source import ConfigSource, as_members, config_path, source_beside
 from serrate.config_files.toml import read_bytes
 from serrate.errors import ConfigError
 from serrate.exporting import ExportError
-from serrate.prepare.document import Document
-from serrate.prepare.fetching import fetch
-from serrate.prepare.job import job_for
 from serrate.pt2.members import add_members
+from serrate.signature import Signature
 
 
 class Features:
@@ -25,10 +20,8 @@ class Features:
             self._source = ConfigSource(path, read_bytes(path))
             self._config = parse_model_config(self._source)
 
-    def store_in(self, draft: Path, target: Path) -> list[str]:
-        """Returns what the author should be warned of. It reads the cache that `verify` left beside `draft`."""
-        prepared = fetch(job_for(draft, Settings(device="cpu", cache_dir=draft.parent)))
-        signature = msgspec.json.decode(prepared.document, type=Document).signature
+    def store_in(self, draft: Path, target: Path, signature: Signature) -> list[str]:
+        """Returns what the author should be warned of."""
         with _refusing():  # each file is read once, so that what is stored is what was checked
             names = {entry.vocabulary for entry in self._config.entries_for(signature).values()}
             stored = replace(self._source, stored={name: self._source.read(name) for name in names if name})

@@ -19,12 +19,13 @@ from serrate.exporting.size_guards import Size, SizeGuard
 from serrate.exporting.torch_private import Path
 from serrate.rows import Rows, with_lengths
 from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature
+from serrate.traffic.samples import sample
 from serrate.wire.bounds import Feature, exact_range, from_zero, id_range, ranges_of
 
 LARGE_ROWS = 300
 LONGEST_LIST = 6
 LONG_LIST = 100
-PADDED_ROWS = 8
+PADDED_ROWS = STORED_ROWS = 8
 
 
 class Kind(Enum):
@@ -92,6 +93,21 @@ class Trials:
             yield self._trial(name, self._made_up(count, shortest, longest), Kind.USUAL)
         yield self._trial("long lists", self._made_up(min(3, large), LONG_LIST // 2, LONG_LIST), Kind.EDGE)
         yield from self._padded(min(PADDED_ROWS, large))
+
+    def to_store(self) -> Iterator[Trial]:
+        """These owe nothing to the example, which may be somebody's data."""
+        rng, most = np.random.default_rng(0), row_capacity(self._signature) or STORED_ROWS
+        for count, longest in ((1, LONGEST_LIST), (min(2, most), 0), (min(STORED_ROWS, most), LONGEST_LIST)):
+            rows = sample(self._signature, rng, count, longest)
+            features = self._example.features.take(torch.zeros(len(rows), dtype=torch.int64))
+            for path, bags in zip(self._sparse, rows.index.T, strict=True):
+                like, at = features.sparse[path], rows.positions(bags)
+                weights = None if like.weights is None else _like(like.weights, rng.uniform(0.5, 1.5, len(at)))
+                lengths = _like(like.lengths, rows.lengths[bags])
+                features.sparse[path] = Lists(_like(like.values, rows.values[at]), weights, lengths)
+            for path, array in zip(self._dense, rows.dense, strict=True):
+                features.dense[path] = _like(features.dense[path], array)
+            yield self._trial(f"{len(rows)} made-up rows", features, Kind.EDGE)
 
     def _made_up(self, count: int, shortest: int, longest: int, lengths: dict[Path, Tensor] | None = None) -> Features:
         features = self._example.features.take(self._below(self._example.rows, count))
@@ -187,6 +203,10 @@ class Trials:
 def as_array(tensor: Tensor) -> np.ndarray:
     """A copy. NumPy has no bfloat16, so that becomes float32."""
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy().copy()
+
+
+def _like(like: Tensor, array: np.ndarray) -> Tensor:
+    return torch.tensor(array).to(like.dtype)
 
 
 def _columns_by_range(feature: DenseFeature) -> dict[IdRange | None, list[int]]:

@@ -1,8 +1,9 @@
 """Loads an archive as the server would, and compares its scores with the eager model's."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import fx, nn
 from serrate.batching.collate import collate, concatenate
 from serrate.batching.pieces import Budget
 from serrate.config import BackendName, Settings
+from serrate.engine.tuner import Check
 from serrate.errors import ImpureModel, LoadError, RequestError
 from serrate.exporting import ExportError
 from serrate.exporting.causes import failing_as
@@ -27,6 +29,7 @@ from serrate.pt2.archive import Archive, open_archive
 from serrate.pt2.operators import Operators
 from serrate.pt2.reading import read_program
 from serrate.rows import Column, Rows, Scores
+from serrate.signature import Signature
 
 # How far apart two scores may lie, relative to the largest of their output, by the coarsest type among the weights.
 FULL_TOLERANCE = 1e-4
@@ -35,6 +38,7 @@ HALF_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # A guard beyond these is reported, and not tried.
 MAX_TRIED_ROWS, MAX_TRIED_IDS = 100_000, 2_000_000
 MAX_NAMED_IDS = 8
+MAX_STORED_BYTES = 1 << 20  # of one trial's scores
 
 _TORCH_NAMESPACES = ("aten", "prims", "quantized", "mkl", "mkldnn", "onednn", "sparse")
 _COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
@@ -46,8 +50,16 @@ class ScoresDiffer(ExportError):
     """The archive loads and runs, and is not the model."""
 
 
-def verify(archive: Path, model: nn.Module, example: Example, guards: Sequence[SizeGuard]) -> list[str]:
-    """Returns what its author should be warned of. Leaves the loader's cache beside `archive`."""
+class Verified(NamedTuple):
+    signature: Signature
+    checks: list[Check]
+    """Some of the made-up rows, with the eager model's scores."""
+    notes: list[str]
+    """What its author should be warned of."""
+
+
+def verify(archive: Path, model: nn.Module, example: Example, guards: Sequence[SizeGuard]) -> Verified:
+    """Leaves the loader's cache beside `archive`."""
     settings = Settings(device="cpu", cache_dir=archive.parent, backend=BackendName.EAGER)
     try:
         loaded = load(job_for(archive, settings))
@@ -57,16 +69,25 @@ def verify(archive: Path, model: nn.Module, example: Example, guards: Sequence[S
         notes, ids = _bare_server_notes(opened), _named_ids(read_program(opened).program.graph)
     dtypes = {parameter.dtype for parameter in model.parameters()} | result_dtypes(model)
     tolerance = max((HALF_TOLERANCES.get(dtype, FULL_TOLERANCE) for dtype in dtypes), default=FULL_TOLERANCE)
-    budget = Budget(loaded.signature, settings)
-    for trial in Trials(example, loaded.signature, [guard for guard in guards if _can_try(guard)], ids):
-        _compare(
-            trial, lambda trial: _eager(model, example, trial), lambda rows: _serve(loaded, budget, rows), tolerance
-        )
-    return notes + [
+    eager = partial(_eager, model, example)
+    serve = partial(_serve, loaded, Budget(loaded.signature, settings))
+    trials, checks = Trials(example, loaded.signature, [guard for guard in guards if _can_try(guard)], ids), []
+    for trial in trials:
+        _compare(trial, eager, serve, tolerance)
+    for trial in trials.to_store():
+        if _is_worth_storing(scores := _compare(trial, eager, serve, tolerance)):
+            checks.append(Check(trial.rows, scores, 2 * tolerance))  # a route may add its own rounding
+    notes += [
         f"{guard.line} takes another way from {guard.outside} on, which is too large to check: keep requests below it"
         for guard in guards
         if guard.line and not _can_try(guard)
     ]
+    return Verified(loaded.signature, checks, notes)
+
+
+def _is_worth_storing(scores: Scores) -> bool:
+    arrays = [column.values for column in scores.values()]
+    return 0 < sum(array.nbytes for array in arrays) < MAX_STORED_BYTES and not any(np.isnan(a).any() for a in arrays)
 
 
 def _reason(error: LoadError, archive: Path, guards: Sequence[SizeGuard]) -> str:
@@ -85,19 +106,20 @@ def _reason(error: LoadError, archive: Path, guards: Sequence[SizeGuard]) -> str
 
 def _compare(
     trial: Trial, eager: Callable[[Trial], list[Column]], serve: Callable[[Rows], Scores], tolerance: float
-) -> None:
+) -> Scores:
+    """Returns the eager model's scores, as the server shapes them, or none where the trial has none."""
     try:
         with failing_as(f"the model itself fails on {trial.name}"):
             expected = eager(trial)
     except ExportError:
         if trial.kind is Kind.GIVEN:
             raise
-        return
+        return {}
     try:
         found = serve(trial.rows)
     except Exception as error:
         if trial.kind is Kind.EDGE and isinstance(error, RequestError):
-            return
+            return {}
         raise ExportError(
             f"on {trial.name}, the model works but its export fails: {error}. {_branch(trial)}".strip()
         ) from error
@@ -112,6 +134,8 @@ def _compare(
             raise ScoresDiffer(
                 f"on {trial.name}, output {name!r} of the export differs from the model's: {difference}. {cause}"
             )
+    pairs = zip(found.items(), expected, strict=True)
+    return {name: ours._replace(values=theirs.values.reshape(ours.values.shape)) for (name, ours), theirs in pairs}
 
 
 def _branch(trial: Trial) -> str:

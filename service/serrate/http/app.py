@@ -56,7 +56,9 @@ def _add_models(api: FastAPI, catalogue: Catalogue) -> None:
     async def list_models() -> dict[str, Any]:
         """Every version that serves, described in full, and why any other does not."""
         models = [
-            describe(model) | {"traffic_share": catalogue.share_of(model), "changes": describe_changes(model)}
+            describe(model)
+            | {"traffic_share": catalogue.share_of(model), "shadow_share": catalogue.shadow_share_of(model)}
+            | {"changes": describe_changes(model)}
             for model in catalogue
         ]
         return {"models": models, "problems": [asdict(problem) for problem in catalogue.problems]}

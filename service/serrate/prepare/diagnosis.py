@@ -105,9 +105,10 @@ class Diagnosis:
         for engine, stored, batches in zip(engines, self._opened.checks, self._batches, strict=True):
             checks = [*stored, *batches] * 2  # a graph is captured the first time, and only replayed the second
             tolerance = max(self._opened.tolerance, engine.plan.routes[0].tolerance)
-            for (rows, expected), found in zip(checks, _in_flight(engine, [rows for rows, _ in checks]), strict=True):
+            results = _in_flight(engine, [check.rows for check in checks])
+            for (rows, expected, allowed), found in zip(checks, results, strict=True):
                 trial.difference = max(trial.difference, largest_difference(expected, found))
-                if not agree(expected, found, tolerance):
+                if not agree(expected, found, max(tolerance, allowed)):
                     trial.verdict = Verdict.WRONG
                     trial.detail += f"; other scores than the CPU's for a batch of {len(rows)} rows"
                     return

@@ -26,6 +26,7 @@ class SavedCheck(msgspec.Struct):
     """The fields of `Rows` up to `index`, and then the dense features."""
     requests: list[int] | None
     scores: dict[str, tuple[Location, Location | None]]
+    tolerance: float
 
     @classmethod
     def of(cls, check: Check, store: StoreWriter) -> Self:
@@ -38,7 +39,8 @@ class SavedCheck(msgspec.Struct):
             name: (add(values), None if lengths is None else add(lengths))
             for name, (values, lengths) in check.scores.items()
         }
-        return cls([None if array is None else add(array) for array in arrays], rows.requests, scores)
+        locations = [None if array is None else add(array) for array in arrays]
+        return cls(locations, rows.requests, scores, check.tolerance)
 
     def opened(self, memory: mmap.mmap, shared: frozenset[str]) -> Check:
         def array(location: Location | None) -> Any:
@@ -46,7 +48,7 @@ class SavedCheck(msgspec.Struct):
 
         values, weights, lengths, features, index, *dense = map(array, self.arrays)
         rows = Rows(values, weights, lengths, features, index, DenseBlocks.of(dense), shared, requests=self.requests)
-        return Check(rows, {name: Column(*map(array, both)) for name, both in self.scores.items()})
+        return Check(rows, {name: Column(*map(array, both)) for name, both in self.scores.items()}, self.tolerance)
 
 
 class Document(msgspec.Struct):
@@ -54,7 +56,7 @@ class Document(msgspec.Struct):
     report: Report
     programs: list[SavedProgram]
     checks: list[list[SavedCheck]]
-    """For each program, made-up rows with the scores that the unchanged graph gave them."""
+    """For each program, made-up rows with the scores that the unchanged graph, or the eager model, gave them."""
     tolerance: float
     tables: list[Table]
     matrices: list[tuple[TableKind, Location]]

@@ -18,10 +18,12 @@ from serrate.passes.driver import Observer
 from serrate.passes.pipeline import Optimised, optimise
 from serrate.prepare.cache import Entry, in_memory, open_entry, write_entry
 from serrate.prepare.document import Document, SavedCheck
+from serrate.prepare.eager_checks import stored_checks
 from serrate.prepare.fetching import Progress
 from serrate.prepare.job import Job, explaining, installed_code
 from serrate.prepare.opening import Opened
 from serrate.prepare.reporting import report_on
+from serrate.prepare.vetting import checks_for, require_finite_scores, require_same_scores
 from serrate.pt2.archive import Archive, open_archive
 from serrate.pt2.reading import read_program
 from serrate.report import Report
@@ -121,11 +123,23 @@ def _laid_out(job: Job, work: _Work) -> tuple[bytes, StoreWriter]:
     saved = [save_program(program, partial(stored, program)) for program in programs]
     for name in work.mapped.keys() - streamed - (remote.spans.keys() if remote else set()):
         _drain(partial(work.archive.chunks, work.archive.stored(name)))  # some constant was computed from it
-    checks = [[SavedCheck.of(Check(*each), store) for each in driver.reference.expected(own)] for own in programs]
+    checks = [[SavedCheck.of(check, store) for check in own] for own in _checks(job, work.optimised)]
     halves = any(table.format == "fp16" or "16" in table.dtype for table in tables)  # a sum may round another way
     tolerance = HALF_TOLERANCE if halves else driver.tolerance
     document = Document(programs[0].signature, work.report, saved, checks, tolerance, tables, matrices, remote)
     return msgspec.json.encode(document), store
+
+
+def _checks(job: Job, optimised: Optimised) -> list[list[Check]]:
+    """For each program. Raises `LoadError` where the model is not fit to serve."""
+    programs, driver = optimised.programs, optimised.driver
+    stored = list(stored_checks(job.archive, programs[0].signature))
+    require_same_scores(optimised.exported, stored)
+    checks = [[Check(*each) for each in driver.reference.expected(program)] for program in programs]
+    require_finite_scores(checks[0] + stored)
+    if driver.difference is not None:  # smaller tables have moved its scores
+        return checks
+    return [own + checks_for(program, stored) for program, own in zip(programs, checks, strict=True)]
 
 
 def _drain(chunks: Callable[[], Iterator[bytes]]) -> None:

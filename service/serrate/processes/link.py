@@ -19,7 +19,7 @@ from serrate.errors import NotReady, RequestError
 from serrate.processes.channel import Channel, pack, unpack
 from serrate.processes.remote import RemoteScheduler, Sent
 from serrate.rows import Rows
-from serrate.serving.catalogue import Catalogue, Problem
+from serrate.serving.catalogue import Catalogue, Problem, Shadow
 from serrate.serving.model import Model, ModelInfo
 
 LOST = "the engine stopped, and is being restarted"
@@ -31,6 +31,7 @@ class Offer:
     """Each with a key, and its share of the traffic to its name."""
     problems: list[Problem]
     unavailable: str | None
+    shadows: dict[str, Shadow]
 
 
 class EngineEnd:
@@ -51,7 +52,7 @@ class EngineEnd:
                 self._offered[model.key] = model
                 model.users += 1
         models = [(model.key, model.info, catalogue.share_of(model)) for model in catalogue]
-        self._channel.send(Offer(models, catalogue.problems, catalogue.unavailable))
+        self._channel.send(Offer(models, catalogue.problems, catalogue.unavailable, catalogue.shadows))
 
     def _hear(self, message: Any) -> None:
         match message:
@@ -121,7 +122,7 @@ class FrontEnd:
         for key, info, _ in offer.models:
             self._models[key].info = info
         shares = {self._models[key]: share for key, _, share in offer.models}
-        self._catalogue.update(shares, offer.problems, offer.unavailable)
+        self._catalogue.update(shares, offer.problems, offer.unavailable, offer.shadows)
 
     def _close(self) -> None:
         self.fault = LOST

@@ -26,6 +26,7 @@ from serrate.serving.catalogue import Catalogue
 from serrate.serving.credentials import Credentials, read_credentials
 from serrate.serving.deadlines import Deadlines
 from serrate.serving.model import Model
+from serrate.serving.shadow import Shadowing
 from serrate.telemetry.metrics import Stages
 from serrate.telemetry.tracing import trace_id_in
 from serrate.wire.media import decompress
@@ -58,11 +59,16 @@ class Gateway:
         self.tracer: Tracer | None = None
         self.deadlines = Deadlines()
         self.after_answer: list[Listener] = []
-        catalogue.watchers.append(self._count_models)
-        self._count_models()
+        self._shadowing = Shadowing(catalogue, settings)
+        catalogue.watchers.append(self._follow_catalogue)
+        self._follow_catalogue()
 
-    def _count_models(self) -> None:
+    def _follow_catalogue(self) -> None:
         self.admission.models = len(self.catalogue)
+        if self._shadowing in self.after_answer:
+            self.after_answer.remove(self._shadowing)
+        if self.catalogue.shadows:  # with no listener, a request costs a little less
+            self.after_answer.append(self._shadowing)
 
 
 class Call(ABC, Generic[R, A]):
@@ -203,6 +209,7 @@ class Call(ABC, Generic[R, A]):
             model.metrics.had_unknown += 1
         self._end(200, None, stages)
         self.answer(encoded, stages)
+        model.metrics.record_scores(scored.scores)
         if self._gateway.after_answer:
             self._tell_listeners(model, scored.scores, stages)
 

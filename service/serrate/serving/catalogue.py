@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import monotonic
+from typing import NamedTuple
 
 from serrate.errors import ModelNotFound, NotReady
 from serrate.host import release_memory
@@ -25,10 +26,19 @@ class Problem:
     error: str
 
 
+class Shadow(NamedTuple):
+    """A version that scores a share of the requests that others have answered."""
+
+    version: str
+    share: float
+
+
 class Catalogue:
     def __init__(self, default: str | None = None) -> None:
         self.default = default
         self.problems: list[Problem] = []
+        self.shadows: dict[str, Shadow] = {}
+        """By the model's name. Each is among the versions that serve, most often with no share of the traffic."""
         self.unavailable: str | None = "the model is still loading"
         """Why no request is taken now."""
         self.leaving: str | None = None
@@ -53,7 +63,13 @@ class Catalogue:
     def __len__(self) -> int:
         return len(self._shares)
 
-    def update(self, shares: dict[Model, float], problems: list[Problem], unavailable: str | None = None) -> None:
+    def update(
+        self,
+        shares: dict[Model, float],
+        problems: list[Problem],
+        unavailable: str | None = None,
+        shadows: dict[str, Shadow] | None = None,
+    ) -> None:
         """Serve exactly these from now on, each with its share of the traffic to its name."""
         for model in set(self) - shares.keys():
             self._retiring.add(model)
@@ -62,12 +78,16 @@ class Catalogue:
         for model, share in shares.items():
             self._shares.setdefault(model.name, {})[model] = share
         self._names = sorted({*self._shares, *(problem.name for problem in problems)})
-        self.problems, self.unavailable = problems, unavailable
+        self.problems, self.unavailable, self.shadows = problems, unavailable, shadows or {}
         for watcher in self.watchers:
             watcher()
 
     def share_of(self, model: Model) -> float:
         return self._shares[model.name][model]
+
+    def shadow_share_of(self, model: Model) -> float:
+        shadow = self.shadows.get(model.name)
+        return shadow.share if shadow and shadow.version == model.version else 0.0
 
     def resolve(self, name: str | None = None, version: str | None = None) -> Model:
         if self.unavailable:
@@ -103,6 +123,7 @@ class Catalogue:
             gauges |= {("serrate_model_fallback", *labels, rung): [1] for rung in report.fallbacks}
             gauges["serrate_model_weight_bytes", *labels] = [report.weight_bytes]
             gauges["serrate_model_traffic_share", *labels] = [self.share_of(model)]
+            gauges["serrate_model_shadow_share", *labels] = [self.shadow_share_of(model)]
             gauges["serrate_queue_depth", *labels] = [model.scheduler.depth]
         counts = [model.metrics.snapshot() for model in (*self, *self._retiring)]
         return add_up([gauges, self.unrouted.snapshot(), *counts, *(counts for _, counts in self._retired.values())])

@@ -16,13 +16,24 @@ class Policy(msgspec.Struct, frozen=True):
 
     pin: str | int | None = None
     weights: dict[str, float] | None = None
+    shadow: str | int | None = None
+    """It takes no traffic for being the newest."""
+    shadow_share: float = 0.1
 
     def __post_init__(self) -> None:
+        if not 0 <= self.shadow_share <= 1:
+            raise ValueError("shadow_share must be from 0 to 1")
+        if self.shadow == "":
+            raise ValueError("shadow must name a version")
         if self.pin is not None and self.weights is not None:
             raise ValueError("give either pin or weights")
         weights = (self.weights if self.weights is not None else {"": 1.0}).values()
         if not 0 < sum(weights) < math.inf or min(weights) < 0:
             raise ValueError("weights must be 0 or more, and not all 0")
+
+    @property
+    def shadow_version(self) -> str | None:
+        return None if self.shadow is None else str(self.shadow)
 
     @property
     def names_versions(self) -> bool:
@@ -33,7 +44,7 @@ def read_policy(path: Path | None) -> Policy:
     if path is None:
         return Policy()
     if not read_text(path).strip():  # a write that failed must not undo a rollback
-        raise ConfigError(f"{path} is empty; give pin or weights, or delete it to serve the newest version")
+        raise ConfigError(f"{path} is empty; give pin, weights or shadow, or delete it to serve the newest version")
     try:
         return read_toml(path, Policy)
     except ValueError as error:
@@ -46,7 +57,8 @@ def plans(policy: Policy, present: Collection[str]) -> list[dict[str, float]]:
         return [{str(policy.pin): 1.0}]
     if policy.weights is not None:
         return [{version: weight / sum(policy.weights.values()) for version, weight in policy.weights.items()}]
-    return [{version: 1.0} for version in sorted(present, key=_age, reverse=True)]
+    newest_first = sorted(present, key=_age, reverse=True)
+    return [{version: 1.0} for version in newest_first if version != policy.shadow_version]
 
 
 def settled(wanted: dict[str, float], loaded: Collection[str], serving: dict[str, float]) -> dict[str, float]:

@@ -6,7 +6,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from serrate.errors import ConfigError, SerrateError
-from serrate.serving.catalogue import Problem
+from serrate.serving.catalogue import Problem, Shadow
 from serrate.serving.changes import Interface
 from serrate.serving.contents import Contents
 from serrate.serving.model import Model
@@ -52,6 +52,7 @@ class Versions:
         self.loaded: dict[str, _Loaded] = {}
         """Those that serve, and those that wait for the rest of their plan."""
         self.problems: list[Problem] = []
+        self.shadow: Shadow | None = None
         self._shares: dict[str, float] = {}
         self._failures: dict[str, _Failure] = {}
 
@@ -93,15 +94,27 @@ class Versions:
         self._failures = {version: failure for version, failure in self._failures.items() if version in still}
         present = still.keys() | (self._shares.keys() & {*folder.versions, *before.versions})
         plan, problems = dict[str, float](), []
+
+        async def try_to_load(version: str, named: bool) -> None:
+            if version in still and (failure := await self._refresh(version, still[version])):
+                problems.append(Problem(self._name, version, failure.error))
+            elif named and version not in folder.versions:
+                problems.append(Problem(self._name, version, f"{POLICY} names it, but it is not there"))
+
         for plan in plans(policy, present):
             for version in sorted(plan, key=plan.__getitem__, reverse=True):  # a canary is compared with the main one
-                if version in still and (failure := await self._refresh(version, still[version])):
-                    problems.append(Problem(self._name, version, failure.error))
-                elif policy.names_versions and version not in folder.versions:
-                    problems.append(Problem(self._name, version, f"{POLICY} names it, but it is not there"))
+                await try_to_load(version, policy.names_versions)
             if plan.keys() <= self.loaded.keys():
                 break
-        self.problems, self._shares = problems, settled(plan, self.loaded, self._shares)
+        shadow, shares = policy.shadow_version, settled(plan, self.loaded, self._shares)
+        if shadow and not shares and not problems and folder.versions.keys() == {shadow}:
+            problems.append(Problem(self._name, shadow, f"{POLICY} makes it a shadow, and no other version is there"))
+        if shadow and shares and shadow not in plan:
+            await try_to_load(shadow, True)
+        self.shadow = Shadow(shadow, policy.shadow_share) if shadow and shares and shadow in self.loaded else None
+        self.problems, self._shares = problems, dict(shares)
+        if self.shadow:
+            self._shares.setdefault(self.shadow.version, 0.0)
         self.loaded = {version: self.loaded[version] for version in self.loaded.keys() & {*plan, *self._shares}}
 
     async def _refresh(self, version: str, found: Version) -> _Failure | None:

@@ -162,8 +162,10 @@ class Watcher:
         shares = {model: share for versions in self._models.values() for model, share in versions.serving.items()}
         problems = [problem for versions in self._models.values() for problem in versions.problems]
         unavailable = None if shares else "no model has loaded; the log and /models say why"
-        state = shares, problems, unavailable if self._started else catalogue.unavailable
-        before = {model: catalogue.share_of(model) for model in catalogue}, known, catalogue.unavailable
+        shadows = {name: versions.shadow for name, versions in self._models.items() if versions.shadow}
+        state = shares, problems, unavailable if self._started else catalogue.unavailable, shadows
+        published = {model: catalogue.share_of(model) for model in catalogue}
+        before = published, known, catalogue.unavailable, catalogue.shadows
         reports = [model.report for model in shares]
         if state != before or reports != self._reports:
             self._reports = reports

@@ -7,11 +7,16 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from serrate.rows import Scores
 from serrate.rules import RuleUses
+from serrate.telemetry.distributions import Distributions
 
 SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2e-3, 3e-3, 5e-3, 7.5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 ROWS = tuple(2**n for n in range(14))
 IDS = tuple(4**n for n in range(13))
+_PROBABILITIES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+SCORES = (-100, -10, -5, -3, -2, -1, -0.5, -0.1, 0, *_PROBABILITIES, 1, 2, 3, 4, 5, 10, 100, 1000)
+DIFFERENCES = (0, 1e-6, 1e-5, 1e-4, 3e-4, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 100)
 MOST_UNCOUNTED = 1024
 
 
@@ -35,6 +40,10 @@ METRICS = {
     "serrate_errors_total": Metric("counter", "Predict requests that got no scores, by error code.", _by("code")),
     "serrate_request_duration_seconds": Metric("histogram", "From a request's headers to its answer.", _by(), SECONDS),
     "serrate_stage_duration_seconds": Metric("histogram", "A scored request's time by stage.", _by("stage"), SECONDS),
+    "serrate_score": Metric("histogram", "An output's finite scores.", _by("output"), SCORES),
+    "serrate_nonfinite_scores_total": Metric("counter", "An output's scores that were NaN or infinite.", _by("output")),
+    "serrate_shadow_requests_total": Metric("counter", "Requests drawn for a shadow version.", _by("outcome")),
+    "serrate_shadow_difference": Metric("histogram", "A shadow's distance from a score.", _by("output"), DIFFERENCES),
     "serrate_feature_rules_total": Metric("counter", "Values that a feature's rule acted on.", _by("feature", "rule")),
     "serrate_unknown_features_total": Metric("counter", "Scored requests in which a feature was ignored.", _by()),
     "serrate_feature_smallest": Metric("least", "The smallest value sampled in the last minute.", _by("feature")),
@@ -53,6 +62,7 @@ METRICS = {
     "serrate_model_fallback": Metric("fact", "1 for each rung that failed its check and was dropped.", _by("rung")),
     "serrate_model_weight_bytes": Metric("fact", "The size of the model's weights, tables included."),
     "serrate_model_traffic_share": Metric("fact", "The version's share of the requests that name no version."),
+    "serrate_model_shadow_share": Metric("fact", "The share of the requests that a shadow version scores too."),
     "serrate_model_load_failed": Metric("fact", "1 for each version, or policy file, that can't be used."),
     "serrate_ready": Metric("fact", "1 while /health/ready passes.", ()),
     "serrate_gpu_memory_used_bytes": Metric("fact", "The GPU's memory in use, by any process.", ("device",)),
@@ -152,9 +162,19 @@ class ModelMetrics(RequestMetrics):
         self._padding, self._busy, self._on_device = 0, 0.0, 0.0
         self._rule_uses: Counter[tuple[str, str]] = Counter()
         self.had_unknown = 0
+        self._scores, self._differences = Distributions(SCORES), Distributions(DIFFERENCES)
+        self._shadowed: Counter[str] = Counter()
 
     def record_stages(self, stages: Stages) -> None:
         self._stages.observe(stages)
+
+    def record_scores(self, scores: Scores) -> None:
+        self._scores.observe(scores)
+
+    def record_shadow(self, outcome: str, differences: Scores | None = None) -> None:
+        self._shadowed[outcome] += 1
+        if differences:
+            self._differences.observe(differences)
 
     def record_rules(self, uses: RuleUses) -> None:
         self._rule_uses.update(uses)
@@ -170,6 +190,13 @@ class ModelMetrics(RequestMetrics):
         yield from super()._series()
         for stage, numbers in zip(Stages._fields, self._stages.numbers(), strict=True):
             yield "serrate_stage_duration_seconds", (stage,), numbers
+        for output, numbers, nonfinite in self._scores.totals():
+            yield "serrate_score", (output,), numbers
+            yield "serrate_nonfinite_scores_total", (output,), [nonfinite]
+        for output, numbers, _ in self._differences.totals():
+            yield "serrate_shadow_difference", (output,), numbers
+        for outcome, count in self._shadowed.items():
+            yield "serrate_shadow_requests_total", (outcome,), [count]
         for feature_and_rule, count in self._rule_uses.items():
             yield "serrate_feature_rules_total", feature_and_rule, [count]
         yield "serrate_unknown_features_total", (), [self.had_unknown]

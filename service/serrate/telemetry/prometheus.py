@@ -48,6 +48,9 @@ class _Families(Collector):
                 bounds = [*map(floatToGoString, metric.buckets), "+Inf"]
                 for values, (*counts, total) in series:
                     histogram.add_metric(values, list(zip(bounds, accumulate(counts), strict=True)), total)
+                    if metric.buckets[0] < 0:  # the library then leaves these out, but a mean score needs them
+                        for suffix, number in (("_count", sum(counts)), ("_sum", total)):
+                            histogram.add_sample(name + suffix, dict(zip(labels, values, strict=True)), number)
                 yield histogram
             else:
                 kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily

@@ -1,0 +1,48 @@
+"""What a version must show before it may serve: the scores that it gave when it was exported, and finite ones."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from serrate.engine.tuner import Check
+from serrate.errors import LoadError
+from serrate.ir.interpreter import interpret
+from serrate.ir.program import Program
+from serrate.ir.scores import agree, largest_difference
+
+
+def require_same_scores(exported: Program, stored: Sequence[Check]) -> None:
+    """Of the unchanged graph, on this host's torch."""
+    for rows, scores, tolerance in stored:
+        if not agree(scores, found := interpret(exported, rows), tolerance):
+            moved = largest_difference(scores, found)
+            lost = any(np.isnan(found[name].values).sum() > np.isnan(scores[name].values).sum() for name in scores)
+            raise LoadError(
+                f"it gives {'NaN' if lost else f'scores that are off by {moved:.2g}'} for rows whose scores were "
+                "stored at export: its weights were changed, or this torch computes it differently; export it again"
+            )
+
+
+def require_finite_scores(checks: Sequence[Check]) -> None:
+    """Only rows with an id in every list count, since an empty list reads no table."""
+    outputs: dict[str, list[np.ndarray]] = {}
+    for rows, scores, _ in checks:
+        full = rows.lengths[rows.index].all(axis=1)
+        for name, (values, lengths) in scores.items():
+            if (own := values[full if lengths is None else full.repeat(lengths)]).size:
+                outputs.setdefault(name, []).append(own.ravel())
+    joined = {name: np.concatenate(parts) for name, parts in outputs.items()}
+    hopeless = not any(np.isfinite(values).any() for values in joined.values())
+    for name, values in joined.items():
+        if hopeless or np.isnan(values).all():
+            raise LoadError(
+                f"its output {name!r} is NaN or infinite for every made-up row that was tried: "
+                "its training has probably diverged, and serrate.export would name the weight"
+            )
+
+
+def checks_for(program: Program, stored: Sequence[Check]) -> list[Check]:
+    """One row shares all its features, so it suits a program that hoists shared work too."""
+    suited = [check for check in stored if len(check.rows) == 1 or not program.shared]
+    return [check._replace(rows=replace(check.rows, shared=program.shared)) for check in suited]

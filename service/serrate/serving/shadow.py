@@ -1,0 +1,123 @@
+"""Scores some answered requests on a shadow version too, while there is time to spare, and counts the differences."""
+
+import asyncio
+import random
+from functools import partial
+from time import perf_counter, thread_time
+
+import numpy as np
+
+from serrate.batching.jobs import Scored
+from serrate.config import Settings
+from serrate.errors import DeadlineExceeded, NotReady, Overloaded, RequestError, drop_traceback
+from serrate.rows import Column, Scores
+from serrate.serving.admission import UNCOUNTED_BYTES
+from serrate.serving.answered import Answered
+from serrate.serving.catalogue import Catalogue
+from serrate.serving.model import Model
+from serrate.wire.request import Request
+
+TARGET_SHARE = 0.01
+"""A wait of this much of the latency target is a sign of load. Callers are refused only at the whole of it."""
+MAX_BUSY, WINDOW_SECONDS = 0.75, 0.1
+"""So is an event loop that works for this share of so long a time."""
+PAUSE_SECONDS = 0.25
+MAX_HELD_BYTES = 1 << 20
+
+
+class Slack:
+    """Whether there is time for work that nobody waits for. Pure logic: no I/O, and no clock of its own."""
+
+    def __init__(self, target_seconds: float) -> None:
+        self._max_wait = TARGET_SHARE * target_seconds
+        self._since, self._worked, self._paused_until = -np.inf, 0.0, -np.inf
+
+    def allows(self, now: float, worked: float, wait: float) -> bool:
+        """`worked` is the event loop's CPU time so far, and `wait` what requests spend in a queue."""
+        loaded = wait > self._max_wait
+        if now - self._since >= WINDOW_SECONDS:
+            loaded |= worked - self._worked > MAX_BUSY * (now - self._since)
+            self._since, self._worked = now, worked
+        if loaded:
+            self._paused_until = now + PAUSE_SECONDS
+        return now >= self._paused_until
+
+
+class Shadowing:
+    """A `Listener`. The shadow reads the body itself, since its features and its rules may be others."""
+
+    def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
+        self._catalogue, self._target = catalogue, settings.target_ms / 1000
+        self._slack = Slack(self._target)
+        self._held = 0  # bytes of the requests in hand, of which admission knows nothing
+
+    def __call__(self, answered: Answered) -> None:
+        catalogue, model = self._catalogue, answered.model
+        wanted = catalogue.shadows.get(model.name)
+        if not wanted or wanted.version == model.version or random.random() >= wanted.share or catalogue.unavailable:
+            return
+        shadow = catalogue.resolve(model.name, wanted.version)
+        wait = max(answered.stages.queue, model.wait, shadow.wait)
+        if not self._slack.allows(perf_counter(), thread_time(), wait) or self._held >= MAX_HELD_BYTES:
+            shadow.metrics.record_shadow("shed")
+            return
+        shadow.users += 1
+        self._held += _size(answered)
+        loop = asyncio.get_running_loop()
+        if len(answered.body) <= UNCOUNTED_BYTES:
+            loop.call_soon(lambda: self._submit(shadow, answered, _decoded(shadow, answered)))
+        else:
+            decoding = loop.run_in_executor(shadow.thread, _decoded, shadow, answered)
+            decoding.add_done_callback(lambda done: self._submit(shadow, answered, done.result()))
+
+    def _submit(self, shadow: Model, answered: Answered, request: Request | Exception) -> None:
+        if isinstance(request, Exception):
+            return self._end(shadow, answered, request)
+        try:
+            shadow.submit(request.rows, perf_counter() + self._target, partial(self._end, shadow, answered))
+        except Exception as error:
+            self._end(shadow, answered, error)
+        return None
+
+    def _end(self, shadow: Model, answered: Answered, outcome: Scored | Exception) -> None:
+        shadow.users -= 1
+        self._held -= _size(answered)
+        if isinstance(outcome, Scored):
+            shadow.metrics.record_scores(outcome.scores)
+            found = differences(answered.scores, outcome.scores)
+            shadow.metrics.record_shadow("compared" if len(found) == len(answered.scores) else "other_outputs", found)
+        else:
+            shadow.metrics.record_shadow(_outcome_of(outcome))
+            drop_traceback(outcome)
+
+
+def differences(answer: Scores, shadow: Scores) -> Scores:
+    """For each output that both have in the same shape. Whole numbers are ids or classes, so they differ by 0 or 1."""
+    found = {}
+    for name, (values, lengths) in answer.items():
+        other = shadow.get(name)
+        if other is None or other.values.shape != values.shape or np.any(other.lengths != lengths):
+            continue
+        if values.dtype.kind == "f":
+            with np.errstate(all="ignore"):
+                found[name] = Column(np.abs(np.subtract(values, other.values, dtype=np.float64)))
+        else:
+            found[name] = Column((values != other.values).astype(np.float64))
+    return found
+
+
+def _decoded(shadow: Model, answered: Answered) -> Request | Exception:
+    try:
+        return answered.decode(shadow, answered.body)
+    except Exception as error:
+        return error
+
+
+def _size(answered: Answered) -> int:
+    return max(len(answered.body), UNCOUNTED_BYTES)
+
+
+def _outcome_of(error: Exception) -> str:
+    if isinstance(error, Overloaded | DeadlineExceeded | NotReady):
+        return "shed"
+    return "refused" if isinstance(error, RequestError) and error.status < 500 else "failed"
