@@ -77,7 +77,7 @@ $(DEMO)/installed: $(BUILD)
 # TorchRec's metadata asks for the CUDA build of fbgemm, so its dependencies are named here instead.
 $(TEST)/installed: $(BUILD)
 	$(PYTHON) -m venv $(TEST)
-	$(TEST)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable ".[grpc,otel,ray,test]"
+	$(TEST)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable ".[arrow,grpc,otel,ray,storage,test]"
 	$(TEST)/bin/python $(PIP_INSTALL) fbgemm-gpu-cpu tensordict torchmetrics tqdm pyre-extensions
 	$(TEST)/bin/python $(PIP_INSTALL) --no-deps torchrec
 	touch $@
@@ -91,7 +91,7 @@ $(TEST)/triton/installed: $(TEST)/installed
 # OpenVINO comes without its telemetry package. PyTriton holds the real Triton, whose Python back end needs NumPy 1.
 $(BENCH)/installed: $(BUILD) benchmarks/requirements.txt
 	$(PYTHON) -m venv $(BENCH)
-	$(BENCH)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable ".[ray]" --requirement benchmarks/requirements.txt
+	$(BENCH)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable ".[arrow,ray]" --requirement benchmarks/requirements.txt
 	$(BENCH)/bin/python $(PIP_INSTALL) --no-deps torchrec openvino==2026.5.1
 	$(BENCH)/bin/python -m pip install --no-deps --upgrade --target $(BENCH)/pytriton nvidia-pytriton==0.7.0 numpy==1.26.4
 	touch $@

@@ -25,7 +25,7 @@ RUN python3 -m venv /opt/serrate \
 COPY LICENSE README.md pyproject.toml setup.py ./
 COPY service service
 # pip would go on without the extension if it failed to build.
-RUN pip install --constraint constraints.txt '.[grpc,otel]' && python -c 'import serrate._native'
+RUN pip install --constraint constraints.txt '.[arrow,grpc,otel,storage]' && python -c 'import serrate._native'
 
 FROM system AS cpu
 

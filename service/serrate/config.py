@@ -88,6 +88,8 @@ class Settings:
     log_format: LogFormat = setting(LogFormat.TEXT, "How log lines are written.")
     access_log: bool = setting(False, "Log every predict request, and not only those that get 500.")
     profile_dir: Path | None = setting(None, "Sample each model's traffic into NAME.profile.json in this folder.")
+    prediction_log: Path | None = setting(None, "Write sampled requests and their scores to Parquet in this folder.")
+    prediction_log_share: float = setting(0.01, "The share of the requests that go there.", least=0, most=1)
     feature_metrics: bool = setting(False, "Sample each feature's range, lengths and empty share into the metrics.")
 
     device: str = setting("auto", "Where models run: cpu, cuda:N, cuda (every GPU) or auto (cuda if there is one).")

@@ -79,3 +79,20 @@ def test_the_movielens_script_says_which_folder_it_wants(run, tmp_path, capsys):
     with pytest.raises(SystemExit):
         run("movielens", tmp_path)
     assert f"no ratings.csv in {tmp_path}" in capsys.readouterr().err
+
+
+def test_raw_criteo_rows_are_served_from_one_archive_with_their_offline_scores(run, tmp_path):
+    model, (rows, inputs), auc, archive = run("criteo")
+    assert auc > 0.7
+    assert [path.name for path in tmp_path.iterdir()] == ["my model.pt2"]
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    assert None in columns["I1"]
+    assert None in columns["C1"]
+    assert_served(archive, columns, model(inputs))
+
+
+def test_the_criteo_script_reads_a_users_own_file(run, tmp_path):
+    lines = importlib.import_module("models.criteo").made_up_lines(5000)
+    (tmp_path / "day_0").write_text("".join(f"{line}\r\n" for line in lines))
+    _, (rows, _), auc, _ = run("criteo", tmp_path / "day_0")
+    assert (len(rows), auc > 0.6) == (500, True)

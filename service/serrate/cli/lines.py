@@ -27,6 +27,8 @@ def read_lines(read: Callable[[int], bytes], max_bytes: int) -> Iterator[list[Li
     while chunk := read(READ_BYTES):
         if number == 1 and not start and chunk.startswith(NOT_UTF8):
             raise ConfigError("the input is UTF-16 or gzip; pipe it through iconv or zcat, and give - as its name")
+        if number == 1 and not start and chunk.startswith(b"PAR1"):
+            raise ConfigError("the input is Parquet; give it as a file whose name ends in .parquet")
         *texts, rest = chunk.split(b"\n")
         if texts:
             texts[0], start = bytes(start) + texts[0], bytearray()

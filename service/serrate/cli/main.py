@@ -15,6 +15,7 @@ from serrate.cli.flags import COMPILING, EVERYTHING, LOADING, SCORING, with_sett
 from serrate.cli.replay import replay
 from serrate.config import Settings
 from serrate.errors import ConfigError, LoadError, SerrateError
+from serrate.storage import source_named
 from serrate.telemetry.logs import printable
 
 DEMO = Path(__file__).parents[1] / "demo" / "model.pt2"
@@ -42,19 +43,21 @@ def serrate(
 def serve(
     settings: Settings,
     model: Annotated[
-        Path | None,
-        typer.Argument(help="An archive (.pt2), or a folder of NAME/VERSION/model.pt2.", envvar="SERRATE_MODEL"),
+        str | None,
+        typer.Argument(
+            help="An archive (.pt2), or a folder of NAME/VERSION/model.pt2: a path, or s3://, gs:// or az://.",
+            envvar="SERRATE_MODEL",
+        ),
     ] = None,
     demo: Annotated[bool, typer.Option("--demo", help="Serve the small model that comes with serrate.")] = False,
 ) -> None:
     """Serve a model, or a folder of them, over HTTP."""
-    path = DEMO if demo else model
-    if path is None or (demo and model and str(model) != os.environ.get("SERRATE_MODEL")):
+    if not (demo or model) or (demo and model and model != os.environ.get("SERRATE_MODEL")):
         raise ConfigError("give either an archive (serrate serve model.pt2), a folder of models, or --demo")
 
     from serrate.cli.serve import serve_until_stopped
 
-    serve_until_stopped(path, settings)
+    serve_until_stopped(source_named(model) if model and not demo else DEMO, settings)
 
 
 @app.command()
@@ -103,15 +106,20 @@ def inspect(
 def predict(
     settings: Settings,
     model: Archive,
-    rows: Annotated[Path, typer.Argument(help="JSON Lines: a row or a whole request on each line. - is stdin.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where the answers go. - is stdout.")] = Path("-"),
+    rows: Annotated[
+        Path, typer.Argument(help="A .parquet file or a folder of them, a .csv file, or JSON Lines. - is stdin.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A .parquet or .csv file, or JSON Lines. - is stdout.")
+    ] = Path("-"),
+    keep: Annotated[list[str] | None, typer.Option(help="A column to copy to the output. Repeatable.")] = None,
 ) -> None:
-    """Score a file, and write a line for each of its lines."""
+    """Score a file, and write an answer for each of its rows."""
     require_file(model)
 
     from serrate.cli.predict import predict_file
 
-    predict_file(model, rows, output, settings)
+    predict_file(model, rows, output, keep or [], settings)
 
 
 app.command()(replay)

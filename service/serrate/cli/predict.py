@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 from tqdm import tqdm
 
+from serrate.arrow import format_of, require_arrow
 from serrate.cli.answers import Answerer
 from serrate.cli.lines import read_lines
 from serrate.config import Settings
@@ -23,21 +24,31 @@ STANDARD_STREAM = Path("-")
 STDIN, STDOUT = 0, 1
 
 
-def predict_file(archive: Path, source: Path, target: Path, settings: Settings) -> None:
-    """Raises a `SerrateError` at the end if any line failed."""
-    settings = replace(settings, max_queue=sys.maxsize)  # a round is small, and nobody could try again
+def predict_file(archive: Path, source: Path, target: Path, keep: list[str], settings: Settings) -> None:
+    """Raises a `SerrateError` at the end if any row failed."""
+    settings = replace(settings, compile=False, max_queue=sys.maxsize)  # a round is small, and nobody could try again
     try:
-        with FileIO(STDIN, closefd=False) if source == STANDARD_STREAM else FileIO(source) as reader:
-            _refuse_to_overwrite(target, {"input": os.fstat(reader.fileno()), "model": archive.stat()})
-            model = open_model(files_of(archive, replace(settings, compile=False)))
-            gc.freeze()  # torch's objects live for good, and every full collection would walk them
-            answerer = Answerer(model, settings)
-            with closing(model.scheduler), _open_for_writing(target) as writer:
-                count = _stream(reader, writer, answerer, settings.max_body_bytes)
+        read = os.fstat(STDIN) if source == STANDARD_STREAM else source.stat()
+        _refuse_to_overwrite(target, {"input": read, "model": archive.stat()})
+        if not keep and format_of(source) == format_of(target) == "jsonl":
+            return _predict_lines(archive, source, target, settings)
+        require_arrow("Parquet, CSV or --keep")
+        from serrate.cli.predict_table import predict_table
+
+        return predict_table(archive, source, target, keep, settings)
     except BrokenPipeError:
         raise  # the reader has seen enough, and Typer exits without a word
     except OSError as error:
         raise SerrateError(f"{error.filename or f'scoring {source} into {target}'}: {error.strerror}") from error
+
+
+def _predict_lines(archive: Path, source: Path, target: Path, settings: Settings) -> None:
+    with FileIO(STDIN, closefd=False) if source == STANDARD_STREAM else FileIO(source) as reader:
+        model = open_model(files_of(archive, settings))
+        gc.freeze()  # torch's objects live for good, and every full collection would walk them
+        answerer = Answerer(model, settings)
+        with closing(model.scheduler), _open_for_writing(target) as writer:
+            count = _stream(reader, writer, answerer, settings.max_body_bytes)
     if answerer.failures:
         raise SerrateError(f'{answerer.failures} of {count} lines failed; their answers have an "error"')
 

@@ -20,14 +20,17 @@ from serrate.processes.supervisor import Supervisor
 from serrate.ray.cluster import LOCAL, connect, require_ray
 from serrate.serving.model import ModelInfo
 from serrate.serving.repository import scan, why_ignored
+from serrate.storage.bucket import Bucket
+from serrate.storage.mirror import Mirror
 from serrate.telemetry.logs import configure_logs, printable
 from serrate.telemetry.tracing import check_tracing
 
 log = logging.getLogger(__name__)
 
 
-def serve_until_stopped(source: Path, settings: Settings) -> None:
-    _require_models(source)
+def serve_until_stopped(source: Path | str, settings: Settings) -> None:
+    """A string is a URL."""
+    _require_models(source) if isinstance(source, Path) else Bucket(source)
     configure_logs(settings.log_format, "supervisor")
     raise_open_file_limit()
     check_tracing()
@@ -38,7 +41,7 @@ def serve_until_stopped(source: Path, settings: Settings) -> None:
     _say("Stopped.", settings)
 
 
-def _serve_here(source: Path, settings: Settings) -> None:
+def _serve_here(source: Path | str, settings: Settings) -> None:
     def announce(infos: list[ModelInfo]) -> None:
         _say(summary(infos, url, monotonic() - start, [spec.role for spec in specs], settings), settings)
 
@@ -48,11 +51,13 @@ def _serve_here(source: Path, settings: Settings) -> None:
     with listen(settings.host, settings.port) as listener, reserved_port(settings) as grpc_port:
         settings, url = replace(settings, grpc_port=grpc_port), url_of(listener, tls=settings.tls_cert is not None)
         specs = lay_out(settings, usable_cpus(), count_gpus(settings.device))
-        supervisor = Supervisor(source, settings, specs, announce)
+        supervisor = Supervisor(
+            source if isinstance(source, Path) else Mirror(source, settings), settings, specs, announce
+        )
         uvloop.run(supervisor.run(listener, lambda: _say_listening(url, source, settings)))
 
 
-def _serve_on_ray(source: Path, settings: Settings, address: str) -> None:
+def _serve_on_ray(source: Path | str, settings: Settings, address: str) -> None:
     require_ray()
     from serrate.ray.app import require_supported
     from serrate.ray.running import deploy, listening
@@ -69,7 +74,7 @@ def _serve_on_ray(source: Path, settings: Settings, address: str) -> None:
                 sleep(1)
 
 
-def _say_listening(url: str, source: Path, settings: Settings) -> None:
+def _say_listening(url: str, source: Path | str, settings: Settings) -> None:
     _say(printable(f"Listening on {url}, and loading {source}"), settings)
 
 

@@ -37,8 +37,6 @@ DETAILS_BYTES = 2000  # each may be escaped as three, and clients take 8 kB of m
 
 
 class GrpcCall(Call[InferRequest, bytes]):
-    dialect = "grpc"
-
     def __init__(self, gateway: Gateway, context: Context) -> None:
         super().__init__(gateway, headers_of(context))
         self._context, self._seconds = context, _time_left(context)
@@ -72,6 +70,9 @@ class GrpcCall(Call[InferRequest, bytes]):
 
     def decode(self, model: Model, body: bytes) -> InferRequest:
         return decode_message(model, body)
+
+    def document(self, body: bytes, request: InferRequest) -> dict[str, Any]:
+        return request.document
 
     def encode(self, model: Model, scores: Scores, request: InferRequest) -> bytes:
         return encode_message(model, scores, request)

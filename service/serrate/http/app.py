@@ -61,7 +61,7 @@ def _add_models(api: FastAPI, catalogue: Catalogue) -> None:
             | {"changes": describe_changes(model)}
             for model in catalogue
         ]
-        return {"models": models, "problems": [asdict(problem) for problem in catalogue.problems]}
+        return {"models": models, "problems": [asdict(problem) for problem in catalogue.all_problems]}
 
     @api.get("/models/{name}", tags=["models"])
     async def describe_model(name: str) -> dict[str, Any]:

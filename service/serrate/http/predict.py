@@ -13,6 +13,7 @@ from serrate.rows import Scores
 from serrate.serving.call import Call, Gateway, R
 from serrate.serving.model import Model
 from serrate.telemetry.metrics import Stages
+from serrate.wire.cells import parse_document
 from serrate.wire.encode import encode_scores
 from serrate.wire.media import request_encoding, response_encoding
 from serrate.wire.oip.request import InferRequest, decode_request
@@ -75,11 +76,12 @@ class HttpCall(Call[R, Encoded]):
 
 
 class PredictCall(HttpCall[Request]):
-    dialect = "predict"
-
     def decode(self, model: Model, body: bytes) -> Request:
         self._encoding = encoding = request_encoding(self.headers.get(b"content-type"), body)
         return model.decoder.decode(body, encoding)
+
+    def document(self, body: bytes, request: Request) -> dict[str, Any]:
+        return parse_document(body, self._encoding)
 
     def encode(self, model: Model, scores: Scores, request: Request) -> Encoded:
         encoding = response_encoding(self.headers.get(b"accept"), self._encoding)
@@ -87,11 +89,12 @@ class PredictCall(HttpCall[Request]):
 
 
 class InferCall(HttpCall[InferRequest]):
-    dialect = "infer"
-
     def decode(self, model: Model, body: bytes) -> InferRequest:
         """Content-Type is not read: clients send binary tensors under any, or under none."""
         return decode_request(model.tensors, model.decoder, self.headers.get(JSON_SIZE), body)
+
+    def document(self, body: bytes, request: InferRequest) -> dict[str, Any]:
+        return request.document
 
     def encode(self, model: Model, scores: Scores, request: InferRequest) -> Encoded:
         body, json_size = encode_response(model.tensors, model.name, model.version, scores, request)

@@ -65,7 +65,7 @@ class Diagnosis:
     def __init__(self, opened: Opened) -> None:
         self._opened = opened
         self._batches = [list(_batches(program)) for program in opened.programs]
-        self.sizes = [len(rows) for rows, _ in self._batches[0]]
+        self.sizes = [len(rows) for rows, *_ in self._batches[0]]
         """Those that are timed."""
 
     def eager_torch(self) -> Trial:
@@ -75,7 +75,7 @@ class Diagnosis:
             with open_archive(self._opened.job.archive, None) as archive:
                 program = read_program(archive).program
                 runner = _eager_runner(program, device)
-                for rows, _ in self._batches[0]:
+                for rows, *_ in self._batches[0]:
                     results_for(program, rows)  # it has no guards, and on a GPU a bad index would be fatal
                     trial.seconds[len(rows)] = _seconds(runner(rows))
         except Exception as error:
@@ -115,7 +115,7 @@ class Diagnosis:
             if failure := engine.plan.routes[0].failure:
                 trial.verdict, trial.detail = Verdict.FAILED, failure
                 return
-        for rows, _ in self._batches[0]:
+        for rows, *_ in self._batches[0]:
             trial.seconds[len(rows)] = _seconds(partial(_in_flight, engines[0], [rows]))
 
 

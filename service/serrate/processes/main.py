@@ -42,6 +42,7 @@ from serrate.telemetry.tracing import start_tracing
 
 if TYPE_CHECKING:
     from serrate.grpc.server import GrpcServer
+    from serrate.serving.prediction_log import PredictionLog
 
 log = logging.getLogger("serrate.processes.main")
 
@@ -56,6 +57,7 @@ class Process:
         self._server: Server | None = None
         self._grpc: GrpcServer | None = None
         self._recording: Recording | None = None
+        self._predictions: PredictionLog | None = None
         self._watcher: Watcher | None = None
         self._stop = asyncio.Event()
         self._scrapes: dict[int, asyncio.Future[bytes]] = {}
@@ -72,6 +74,8 @@ class Process:
             await self._serving
             if self._gateway.tracer:
                 await asyncio.to_thread(self._gateway.tracer.close)
+        if self._predictions:
+            await asyncio.to_thread(self._predictions.close)
         if self._recording:
             await self._recording.finish()
         self._report(0)
@@ -92,6 +96,11 @@ class Process:
                 from serrate.grpc.server import GrpcServer
 
                 self._grpc = GrpcServer(self._gateway)
+            if settings.prediction_log:
+                from serrate.serving.prediction_log import PredictionLog
+
+                self._predictions = PredictionLog(settings.prediction_log, settings.prediction_log_share)
+                self._gateway.after_answer.append(self._predictions)
             if settings.profile_dir or settings.feature_metrics:
                 self._recording = Recording(self._catalogue, settings)
                 self._tasks.start(self._recording.keep_ticking())
@@ -127,7 +136,8 @@ class Process:
                 self._start(message)
             case Poll(number):
                 self._report(number)
-            case Health(not_ready, not_live):
+            case Health(not_ready, not_live, store_problems):
+                self._catalogue.store_problems = list(store_problems)
                 self._catalogue.leaving, self._catalogue.not_live = not_ready, not_live
             case Scrape(number, text) if not (waiting := self._scrapes.pop(number)).done():
                 waiting.set_result(text)
@@ -155,6 +165,8 @@ class Process:
         snapshot, device = self._catalogue.snapshot(), self._settings.device
         if self._role != "front" and device.startswith("cuda") and not self._catalogue.not_ready:
             snapshot |= gpu_snapshot(device)
+        if self._predictions:
+            snapshot |= self._predictions.snapshot()
         if self._recording:
             snapshot |= self._recording.snapshot
         self._channel.send(Status(number, self._catalogue.not_ready, snapshot))

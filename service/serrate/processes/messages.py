@@ -38,6 +38,7 @@ class Health:
 
     not_ready: str | None = None
     not_live: str | None = None
+    store_problems: tuple[Problem, ...] = ()
 
 
 class Stop:

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from serrate.arrow import require_arrow
 from serrate.config import Settings
 from serrate.errors import LoadError
 from serrate.http.server import Server
@@ -39,6 +40,7 @@ from serrate.serving.model import ModelInfo
 from serrate.serving.recording import require_writable
 from serrate.serving.tasks import Tasks
 from serrate.serving.versions import Served
+from serrate.storage.mirror import Mirror
 from serrate.telemetry.metrics import Snapshot, add_up
 from serrate.telemetry.prometheus import exposition
 from serrate.telemetry.usage import usage_of
@@ -51,13 +53,22 @@ SCRAPE_PATIENCE_SECONDS = 2.0
 
 class Supervisor:
     def __init__(
-        self, source: Path, settings: Settings, specs: list[ProcessSpec], on_ready: Callable[[list[ModelInfo]], None]
+        self,
+        source: Path | Mirror,
+        settings: Settings,
+        specs: list[ProcessSpec],
+        on_ready: Callable[[list[ModelInfo]], None],
     ) -> None:
         if settings.profile_dir:
-            require_writable(settings.profile_dir)
+            require_writable(settings.profile_dir, "--profile-dir")
+        if settings.prediction_log:
+            require_arrow("--prediction-log")
+            require_writable(settings.prediction_log, "--prediction-log")
         self._settings, self._on_ready = settings, on_ready
         self._files = CredentialFiles(settings)
-        self._children = [Child(spec, source, self._files, self._hear) for spec in specs]
+        self._mirror = source if isinstance(source, Mirror) else None
+        path = source.path if isinstance(source, Mirror) else source
+        self._children = [Child(spec, path, self._files, self._hear) for spec in specs]
         self._fronts = [child for child in self._children if child.spec.role != "engine"]
         self._engines = [child for child in self._children if child.spec.role == "engine"]
         self._catalogue = Catalogue()  # stays empty
@@ -76,7 +87,8 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         on_listening()
-        running = {child: asyncio.create_task(child.keep_running(self._link)) for child in self._children}
+        self._fetching = asyncio.create_task(self._fetch())
+        running = {child: asyncio.create_task(self._keep_running(child)) for child in self._children}
         serving = asyncio.create_task(self._server.run_until_drained())
         listener = Listener(port, self._server.make_room)
         dealing = asyncio.create_task(self._deal(listener))
@@ -84,6 +96,7 @@ class Supervisor:
         self._tasks.start(self._follow_credentials())
         await self._stopping.wait()
 
+        self._fetching.cancel()
         self._tell_health()
         if self._ever_ready:
             with suppress(TimeoutError):
@@ -100,6 +113,26 @@ class Supervisor:
         await asyncio.gather(serving, *running.values())
         if self._failure:
             raise LoadError(self._failure)
+
+    async def _fetch(self) -> None:
+        """From object storage, until there is something to serve."""
+        if self._mirror:
+            try:
+                await self._mirror.start()
+                self._tasks.start(self._mirror.follow(self._tell_health))
+            except LoadError as error:
+                self._give_up(str(error))
+
+    async def _keep_running(self, child: Child) -> None:
+        await asyncio.wait([self._fetching])
+        if not self._stopping.is_set():
+            await child.keep_running(self._link)
+
+    def _give_up(self, reason: str) -> None:
+        self._failure = reason
+        self._stopping.set()
+        for child in self._children:
+            child.stop()
 
     def _on_signal(self, number: int) -> None:
         if self._stopping.is_set() and number == signal.SIGINT:
@@ -145,6 +178,8 @@ class Supervisor:
                 self._tell_health()
             case Serving(infos, problems, served):
                 self._cards, self._catalogue.problems = infos or self._cards, problems
+                if self._mirror and child.spec.role != "front":
+                    self._mirror.hear(infos, problems)
                 if served:
                     self._keep_in_step(served)
             case Notice(text) if text not in self._noticed:
@@ -155,10 +190,7 @@ class Supervisor:
             case CannotStart(reason) if self._ever_ready:
                 log.error("%s", reason)
             case CannotStart(reason):
-                self._failure = reason
-                self._stopping.set()
-                for each in self._children:
-                    each.stop()
+                self._give_up(reason)
         if not self._announced and not self._stopping.is_set() and not any(c.not_ready for c in self._children):
             self._announced = True
             self._on_ready(self._cards)
@@ -195,6 +227,7 @@ class Supervisor:
         health = Health(
             "the server is shutting down" if self._stopping.is_set() else None,
             "its processes keep failing, and restarting them does not help" if hopeless else None,
+            tuple(self._mirror.problems if self._mirror else ()),
         )
         reasons = filter(None, (child.not_ready for child in self._children))
         self._catalogue.unavailable = health.not_ready or next(reasons, "the server is starting")

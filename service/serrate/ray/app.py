@@ -12,6 +12,7 @@ from serrate.config import Settings, flag_of, key_of
 from serrate.errors import ConfigError
 from serrate.ray.replica import Replica
 from serrate.serving.credentials import read_credentials
+from serrate.storage import source_named
 
 REQUESTS_FOR_EACH_REPLICA = 32  # Serve's default of 2 would add a replica where a fuller batch would do
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
@@ -23,6 +24,7 @@ _NOT_ON_RAY = {
     "lame_duck_seconds": "Ray's proxy decides when it takes requests",
     "workers": "use --min-replicas and --max-replicas",
     "profile_dir": "replicas record no traffic",
+    "prediction_log": "replicas record no traffic",
     "feature_metrics": "replicas record no traffic",
     "layout": "each replica runs the models itself",
 }
@@ -34,17 +36,18 @@ def build(args: dict[str, Any]) -> serve.Application:
     declared = {key_of(field.name): field for field in fields(Settings) if field.name not in _NOT_IN_ARGS}
     kinds = [(field.name, field.type, field.default) for field in declared.values()]
     names = {field.name: key for key, field in declared.items()}
-    schema = msgspec.defstruct("Args", [("model", Path), *kinds], rename=names, forbid_unknown_fields=True)
+    schema = msgspec.defstruct("Args", [("model", str), *kinds], rename=names, forbid_unknown_fields=True)
     try:
         given = msgspec.structs.asdict(msgspec.convert(args, schema, strict=False, dec_hook=lambda _, text: Path(text)))
     except msgspec.ValidationError as error:
         raise ConfigError(f"the application's args are wrong: {error}") from None
-    return application(given.pop("model"), Settings(**given))
+    return application(source_named(given.pop("model")), Settings(**given))
 
 
-def application(source: Path, settings: Settings) -> serve.Application:
-    """Every node must find the model at `source`."""
+def application(source: Path | str, settings: Settings) -> serve.Application:
+    """Every node must find the model at `source`. A string is a URL."""
     require_supported(settings)
+    source = source.absolute() if isinstance(source, Path) else source
     credentials = read_credentials(settings)  # here, since other nodes may lack the file
     settings = replace(settings, threads=settings.threads or 1)
     deployment = serve.deployment(
@@ -64,7 +67,7 @@ def application(source: Path, settings: Settings) -> serve.Application:
         max_constructor_retry_count=1,  # for the first replica only: a bad archive would be loaded twenty times
         logging_config=QUIET,
     )
-    bound: serve.Application = deployment.bind(source.absolute(), settings, credentials)
+    bound: serve.Application = deployment.bind(source, settings, credentials)
     return bound
 
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import ray
@@ -25,6 +26,7 @@ from serrate.serving.catalogue import Catalogue
 from serrate.serving.credentials import Credentials
 from serrate.serving.model import ModelInfo
 from serrate.serving.watcher import Watcher
+from serrate.storage.mirror import Mirror
 from serrate.telemetry.logs import configure_logs
 from serrate.telemetry.prometheus import exposition
 from serrate.telemetry.tracing import start_tracing
@@ -32,7 +34,7 @@ from serrate.telemetry.usage import usage_of
 
 
 class Replica:
-    async def __init__(self, source: Path, settings: Settings, credentials: Credentials) -> None:  # type: ignore[misc]
+    async def __init__(self, source: Path | str, settings: Settings, credentials: Credentials) -> None:  # type: ignore[misc]
         """Serve awaits this, and sends no request until the models are warm."""
         self._id = serve.get_replica_context().replica_id.unique_id
         configure_logs(settings.log_format, f"replica-{self._id}")
@@ -43,6 +45,10 @@ class Replica:
             settings = replace(settings, device="cpu")
         self._settings, self._catalogue = settings, Catalogue(settings.default_model)
         self._credentials = credentials
+        if isinstance(source, str):
+            mirror = Mirror(source, settings)
+            await mirror.start()
+            source, self._mirroring = mirror.path, asyncio.create_task(mirror.follow(partial(self._share, mirror)))
         self._following = asyncio.create_task(Watcher(source, settings, self._catalogue).run(must_serve=True))
         while self._catalogue.unavailable:
             self.check_health()
@@ -62,6 +68,10 @@ class Replica:
 
     async def infos(self) -> list[ModelInfo]:
         return [model.info.for_another_host() for model in self._catalogue]
+
+    def _share(self, mirror: Mirror) -> None:
+        mirror.hear([model.info for model in self._catalogue], self._catalogue.problems)
+        self._catalogue.store_problems = mirror.problems
 
     async def _metrics(self) -> bytes:
         snapshot = self._catalogue.snapshot()

@@ -43,7 +43,7 @@ def listening(settings: Settings) -> Iterator[str]:
         yield url
 
 
-def deploy(source: Path, settings: Settings) -> list[ModelInfo]:
+def deploy(source: Path | str, settings: Settings) -> list[ModelInfo]:
     """Returns once the least number of replicas is ready."""
     try:
         handle = serve.run(application(source, settings), name=NAME)

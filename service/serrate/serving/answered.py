@@ -1,7 +1,7 @@
 """What is known of a request once its scores have been sent, for work that must not hold them up."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -10,16 +10,10 @@ from serrate.serving.model import Model
 from serrate.telemetry.metrics import Stages
 from serrate.wire.request import Request
 
-Dialect = Literal["predict", "infer", "grpc"]
-"""serrate's own route, or the Open Inference Protocol over HTTP or over gRPC."""
-
 
 class Answered(Struct, gc=False):
     model: Model
     request_id: bytes | None
-    dialect: Dialect
-    headers: dict[bytes, bytes]
-    """By their names in lower case. They give the body's encoding."""
     body: bytes
     """As it was sent, but decompressed."""
     request: Request
@@ -28,7 +22,14 @@ class Answered(Struct, gc=False):
     stages: Stages
     decode: Callable[[Model, bytes], Request]
     """Reads the body for any model, on any thread. Raises a `RequestError`."""
+    document: Callable[[bytes, Any], dict[str, Any]]
+    """From the body and the request to what was sent, as serrate's own route spells it. On any thread."""
 
 
-Listener = Callable[[Answered], None]
-"""Runs on the event loop while the rest of the batch waits for its answers, so it only samples and hands on."""
+class Listener(Protocol):
+    """It runs on the event loop while the rest of the batch waits for its answers, so it only samples and hands on."""
+
+    def draws(self, model: Model) -> bool:
+        """Whether it wants this request."""
+
+    def hear(self, answered: Answered) -> None: ...

@@ -14,14 +14,14 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import partial
 from time import perf_counter, thread_time
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from serrate.batching.jobs import Scored, Ticket
 from serrate.config import Settings
 from serrate.errors import DeadlineExceeded, InternalError, Overloaded, RequestError, drop_traceback
 from serrate.rows import Scores
 from serrate.serving.admission import UNCOUNTED_BYTES, Admission, Claim
-from serrate.serving.answered import Answered, Dialect, Listener
+from serrate.serving.answered import Answered, Listener
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.credentials import Credentials, read_credentials
 from serrate.serving.deadlines import Deadlines
@@ -77,8 +77,6 @@ class Call(ABC, Generic[R, A]):
     The call ends in exactly one `answer` or `refuse`, perhaps from within one of those. After that, they do nothing.
     """
 
-    dialect: ClassVar[Dialect]
-
     def __init__(self, gateway: Gateway, headers: dict[bytes, bytes]) -> None:
         """The names of `headers` are in lower case."""
         self._gateway, self.headers, self._arrived = gateway, headers, perf_counter()
@@ -101,6 +99,10 @@ class Call(ABC, Generic[R, A]):
     @abstractmethod
     def decode(self, model: Model, body: bytes) -> R:
         """On any thread. Raises a `RequestError`."""
+
+    @abstractmethod
+    def document(self, body: bytes, request: R) -> dict[str, Any]:
+        """What was sent, as serrate's own route spells it. On any thread."""
 
     @abstractmethod
     def encode(self, model: Model, scores: Scores, request: R) -> A:
@@ -210,17 +212,16 @@ class Call(ABC, Generic[R, A]):
         self._end(200, None, stages)
         self.answer(encoded, stages)
         model.metrics.record_scores(scored.scores)
-        if self._gateway.after_answer:
-            self._tell_listeners(model, scored.scores, stages)
-
-    def _tell_listeners(self, model: Model, scores: Scores, stages: Stages) -> None:
-        sent = self.request_id, self.dialect, self.headers, self._body
-        answered = Answered(model, *sent, self._request, scores, stages, self.decode)
         for listener in self._gateway.after_answer:
-            try:
-                listener(answered)
-            except Exception as error:
-                _internal(error)
+            if listener.draws(model):
+                self._tell(listener, model, scored.scores, stages)
+
+    def _tell(self, listener: Listener, model: Model, scores: Scores, stages: Stages) -> None:
+        sent = self.request_id, self._body, self._request
+        try:
+            listener.hear(Answered(model, *sent, scores, stages, self.decode, self.document))
+        except Exception as error:
+            _internal(error)
 
     def _off_loop(self, thread: Executor | None, work: Callable[[], Any], then: Callable[..., None]) -> None:
         """`work` gives the arguments of `then`."""

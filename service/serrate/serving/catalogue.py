@@ -37,6 +37,8 @@ class Catalogue:
     def __init__(self, default: str | None = None) -> None:
         self.default = default
         self.problems: list[Problem] = []
+        self.store_problems: list[Problem] = []
+        """Of the object store that the repository is a copy of. One with no name concerns the whole store."""
         self.shadows: dict[str, Shadow] = {}
         """By the model's name. Each is among the versions that serve, most often with no share of the traffic."""
         self.unavailable: str | None = "the model is still loading"
@@ -106,6 +108,10 @@ class Catalogue:
         raise ModelNotFound(f"the model has no version {version!r:.80}; it has {', '.join(m.version for m in shares)}")
 
     @property
+    def all_problems(self) -> list[Problem]:
+        return self.problems + self.store_problems
+
+    @property
     def fault(self) -> str | None:
         return self.lost or next(filter(None, (model.scheduler.fault for model in self)), None)
 
@@ -116,7 +122,8 @@ class Catalogue:
     def snapshot(self) -> Snapshot:
         now, present = monotonic(), {(model.name, model.version) for model in self}
         self._retired = {key: kept for key, kept in self._retired.items() if key in present or kept[0] > now}
-        gauges: Snapshot = {("serrate_model_load_failed", p.name, p.version): [1] for p in self.problems}
+        gauges: Snapshot = {("serrate_model_load_failed", p.name, p.version): [1] for p in self.all_problems if p.name}
+        gauges["serrate_store_failing",] = [any(not problem.name for problem in self.store_problems)]
         for model in self:
             report, labels = model.report, (model.name, model.version)
             gauges["serrate_model_info", *labels, report.device, report.path, report.torch_version] = [1]

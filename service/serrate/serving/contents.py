@@ -10,6 +10,8 @@ from serrate.prepare.job import explaining
 from serrate.pt2.container import identify, open_zip
 from serrate.pt2.members import members_of
 
+DELTAS = "deltas"
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -48,3 +50,8 @@ def read_contents(archive: Path) -> Contents:
     config = parse_model_config(source) if source else ModelConfig(config_path(archive))
     overridden = bool(beside and stored and not beside.equals(stored))
     return Contents(archive, identity, config, bool(members), bool(beside), overridden)
+
+
+def deltas_folder(archive: Path) -> Path:
+    """Only a `model.pt2` has its folder to itself."""
+    return archive.with_name(DELTAS if archive.name == "model.pt2" else f"{archive.stem}.{DELTAS}")

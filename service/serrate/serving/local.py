@@ -8,67 +8,41 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
+from serrate.arrow import require_arrow
 from serrate.batching.collate import collate, concatenate
 from serrate.batching.pieces import Budget, Piece
 from serrate.config import Precision, Settings, TableDtype
 from serrate.errors import DeviceLost, ModelError, NotReady, RequestError
-from serrate.rows import Array, Column, Scores, no_scores, offsets_of
+from serrate.rows import Array, Column, Rows, Scores, no_scores, offsets_of
 from serrate.rules import OutOfRange, UnknownFeatures
 from serrate.serving.archive import files_of, open_engine
-from serrate.serving.model import ModelInfo
 
 if TYPE_CHECKING:
     from serrate.engine.engine import Engine
 
 
-class Predictor:
-    """A loaded model, from `serrate.load`. Threads may share it. It starts none itself, and needs no event loop."""
+class LocalModel:
+    """A decoder and an engine, with no queue between them."""
 
-    def __init__(self, info: ModelInfo, engine: "Engine", settings: Settings) -> None:
-        self._signature, self._decoder = info.signature, info.decoder(settings)
-        self._budget = Budget(info.signature, settings)
-        self._engine: Engine | None = engine
+    def __init__(self, archive: Path, settings: Settings) -> None:
+        self.info, loaded = open_engine(files_of(archive, settings))
+        self.decoder, self.budget = self.info.decoder(settings), Budget(self.info.signature, settings)
+        self._engine: Engine | None = loaded.engine
         self._lock = threading.Lock()  # an engine runs one batch at a time
 
-    def predict(
-        self,
-        *,
-        instances: Sequence[Mapping[str, Any]] | None = None,
-        inputs: Mapping[str, Any] | None = None,
-        shared: Mapping[str, Any] | None = None,
-        rows: int | None = None,
-        outputs: Sequence[str] | None = None,
-    ) -> dict[str, Any]:
-        """Score a request, whose fields are those of the HTTP API. A NumPy array may stand for a list of numbers.
-
-        Each output is an array with an entry per row or, where it is jagged, a list with an array per row.
-        Raises a `RequestError`.
-        """
-        if instances is not None and isinstance(instances, Sequence) and not isinstance(instances, str):
-            instances = [_plain(instance) for instance in instances]
-        request = self._decoder.decode_objects(
-            dict(instances=instances, inputs=_plain(inputs), shared=_plain(shared), rows=rows, outputs=outputs)  # noqa: C408
-        )
-        if len(request.rows):
-            scores = concatenate([self._run(piece) for piece in self._budget.cut(request.rows)])
-        else:
-            scores = no_scores(self._signature)
-        return {name: _owned(scores[name]) for name in request.outputs or scores}
+    def score(self, rows: Rows) -> Scores:
+        """Raises a `RequestError`."""
+        if not len(rows):
+            return no_scores(self.info.signature)
+        return concatenate([self._run(piece) for piece in self.budget.cut(rows)])
 
     def close(self) -> None:
-        """Free the model's memory now, rather than when this object is collected. `predict` then raises `NotReady`."""
         with self._lock:
             self._engine = None
         gc.collect()  # a graph is full of cycles
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _run(self, piece: Piece) -> Scores:
-        batch = collate([piece.take()], self._signature)
+        batch = collate([piece.take()], self.info.signature)
         with self._lock:
             if self._engine is None:
                 raise NotReady("the model is closed; load it again")
@@ -80,6 +54,51 @@ class Predictor:
                 raise NotReady(f"the device is lost, and only a new process helps: {error}") from error
             except Exception as error:
                 raise ModelError(f"the model failed on this request: {type(error).__name__}: {error}") from error
+
+
+class Predictor:
+    """A loaded model, from `serrate.load`. Threads may share it. It starts none itself, and needs no event loop."""
+
+    def __init__(self, model: LocalModel) -> None:
+        self._model = model
+
+    def predict(
+        self,
+        *,
+        instances: Sequence[Mapping[str, Any]] | None = None,
+        inputs: Any = None,
+        shared: Mapping[str, Any] | None = None,
+        rows: int | None = None,
+        outputs: Sequence[str] | None = None,
+    ) -> dict[str, Any]:
+        """Score a request, whose fields are those of the HTTP API. A NumPy array may stand for a list of numbers.
+
+        `inputs` may also be a DataFrame or an Arrow table, with a column for each feature.
+        Each output is an array with an entry per row or, where it is jagged, a list with an array per row.
+        Raises a `RequestError`.
+        """
+        if instances is not None and isinstance(instances, Sequence) and not isinstance(instances, str):
+            instances = [_plain(instance) for instance in instances]
+        fields = {"instances": instances, "shared": _plain(shared), "rows": rows, "outputs": outputs}
+        if hasattr(inputs, "__arrow_c_stream__"):
+            require_arrow("a DataFrame")
+            from serrate.arrow.requests import as_table, decode_table
+
+            request = decode_table(self._model.decoder, as_table(inputs), fields)
+        else:
+            request = self._model.decoder.decode_objects(fields | {"inputs": _plain(inputs)})
+        scores = self._model.score(request.rows)
+        return {name: _owned(scores[name]) for name in request.outputs or scores}
+
+    def close(self) -> None:
+        """Free the model's memory now, rather than when this object is collected. `predict` then raises `NotReady`."""
+        self._model.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 def load(
@@ -121,8 +140,7 @@ def load(
         batch_rows=batch_rows,
         batch_ids=batch_ids,
     )
-    info, loaded = open_engine(files_of(Path(path), settings))
-    return Predictor(info, loaded.engine, settings)
+    return Predictor(LocalModel(Path(path), settings))
 
 
 def _plain(value: Any) -> Any:

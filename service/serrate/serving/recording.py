@@ -28,12 +28,12 @@ TICKING_SHARE = SAVING_SHARE = 0.0025  # of the time, which makes both rarer whe
 LAST_SAVE_SECONDS = 2.0
 
 
-def require_writable(folder: Path) -> None:
+def require_writable(folder: Path, flag: str) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder, prefix=".").close()
     except OSError as error:
-        raise ConfigError(f"can't write profiles in {folder}: {error.strerror}; choose another --profile-dir") from None
+        raise ConfigError(f"can't write in {folder}: {error.strerror}; choose another {flag}") from None
 
 
 class Recording:

@@ -65,9 +65,13 @@ def scan(source: Path) -> dict[str, Folder]:
     return models
 
 
+def is_version(name: str) -> bool:
+    return bool(_VERSION.fullmatch(name))
+
+
 def _folder(path: Path) -> Folder:
     folders = [entry for entry in _entries(path) if entry.is_dir()]
-    versions = {entry.name: _version(entry) for entry in folders if _VERSION.fullmatch(entry.name)}
+    versions = {entry.name: _version(entry) for entry in folders if is_version(entry.name)}
     ignored = tuple(entry for entry in folders if entry.name not in versions and _stamp([entry / ARCHIVE]))
     if not versions and (path / ARCHIVE).exists():
         return _lone(path / ARCHIVE, ignored)

@@ -51,12 +51,13 @@ class Shadowing:
         self._slack = Slack(self._target)
         self._held = 0  # bytes of the requests in hand, of which admission knows nothing
 
-    def __call__(self, answered: Answered) -> None:
+    def draws(self, model: Model) -> bool:
+        wanted = self._catalogue.shadows.get(model.name)
+        return bool(wanted and wanted.version != model.version and random.random() < wanted.share)
+
+    def hear(self, answered: Answered) -> None:
         catalogue, model = self._catalogue, answered.model
-        wanted = catalogue.shadows.get(model.name)
-        if not wanted or wanted.version == model.version or random.random() >= wanted.share or catalogue.unavailable:
-            return
-        shadow = catalogue.resolve(model.name, wanted.version)
+        shadow = catalogue.resolve(model.name, catalogue.shadows[model.name].version)
         wait = max(answered.stages.queue, model.wait, shadow.wait)
         if not self._slack.allows(perf_counter(), thread_time(), wait) or self._held >= MAX_HELD_BYTES:
             shadow.metrics.record_shadow("shed")

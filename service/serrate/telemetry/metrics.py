@@ -64,6 +64,8 @@ METRICS = {
     "serrate_model_traffic_share": Metric("fact", "The version's share of the requests that name no version."),
     "serrate_model_shadow_share": Metric("fact", "The share of the requests that a shadow version scores too."),
     "serrate_model_load_failed": Metric("fact", "1 for each version, or policy file, that can't be used."),
+    "serrate_store_failing": Metric("fact", "1 while the object store can't be listed.", ()),
+    "serrate_prediction_log_rows_total": Metric("counter", "Sampled rows: written, or dropped.", ("model", "outcome")),
     "serrate_ready": Metric("fact", "1 while /health/ready passes.", ()),
     "serrate_gpu_memory_used_bytes": Metric("fact", "The GPU's memory in use, by any process.", ("device",)),
     "serrate_gpu_memory_total_bytes": Metric("fact", "All the GPU's memory.", ("device",)),

@@ -25,6 +25,11 @@ class Converter:
         self.uses: Counter[tuple[str, str]] = Counter()
         self._defaults = 0
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it reads the ids of all features alike."""
+        return not self.rules
+
     def ids(self, sent: Numbers, feature: Feature, locate: Locate, positions: Ints | None = None) -> Ints:
         """`positions` are those of a dense feature's values in its flattened rows, where some are left out."""
         rules = self.rules.get(feature.name, NO_RULES)

@@ -27,10 +27,11 @@ class Decoder:
         native: bool = True,
         unknown_features: UnknownFeatures = UnknownFeatures.REJECT,
     ) -> None:
+        self.signature = signature
         self.limits, self.ignores_unknown = limits, unknown_features is UnknownFeatures.IGNORE
         self.assembler = assembler = Assembler(signature, limits, rules)
-        self._general = GeneralReader(signature, assembler, self.ignores_unknown)
-        self.surveyor = Surveyor(self._general)
+        self.general = GeneralReader(signature, assembler, self.ignores_unknown)
+        self.surveyor = Surveyor(self.general)
         suits = native and NativeReader.suits(assembler)
         self._native = NativeReader(signature, assembler, self.ignores_unknown) if suits else None
 
@@ -56,7 +57,7 @@ class Decoder:
         document = parse(body, encoding, Any, self.limits.max_depth)
         if deeper_than(document, self.limits.max_depth):
             raise too_deep(self.limits.max_depth)
-        return self._general.read(document)
+        return self.general.read(document)
 
     def decode_objects(self, document: object) -> Request:
         """As `decode_document`, but by the native reader where that takes it."""
@@ -65,7 +66,7 @@ class Decoder:
 
     def decode_document(self, document: object) -> Request:
         """A request that is already parsed. NumPy arrays may stand wherever a packed array may."""
-        return self._general.read(document)
+        return self.general.read(document)
 
 
 def deeper_than(document: Any, depth: int) -> bool:

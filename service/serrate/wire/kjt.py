@@ -50,7 +50,7 @@ def read_kjt(
         return lambda position: f"{path}.values[{start + position}]"
 
     # With no rules, all keys take one step.
-    alike = to_ids(whole.sent, values_from(0)) if complete and not convert.rules else None
+    alike = to_ids(whole.sent, values_from(0)) if complete and convert.is_plain else None
     first = 0
     for k, (feature, stride) in enumerate(zip(features, strides, strict=True)):
         if feature is None:

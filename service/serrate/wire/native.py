@@ -101,6 +101,8 @@ class NativeReader:
     def _converted(self, feature: DenseFeature, values: Array) -> Array:
         """Words are ids by now, and gaps are filled."""
         rules = self._assembler.rules.get(feature.name, NO_RULES)
+        if rules.vocabulary is not None:
+            return values  # they stay int64 until their range is checked
         if "int" in feature.dtype and not (rules.takes_words or rules.base):
             values = plain_ids(values, feature, rules, nowhere)
         values = values if feature.dtype == "float32" else to_dense(values, feature, nowhere)

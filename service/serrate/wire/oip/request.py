@@ -79,6 +79,7 @@ Elements = Callable[[int, list[int], str], Array]
 class InferRequest(Request):
     id: str | None = None
     wanted: dict[str, bool] = field(default_factory=dict)  # each output tensor, and whether it goes as binary
+    document: dict[str, Any] = field(default_factory=dict)  # the same request, as serrate's own route spells it
 
 
 def decode_request(tensors: Tensors, decoder: Decoder, header_length: bytes | None, body: bytes) -> InferRequest:
@@ -115,14 +116,17 @@ def decode_tensors(tensors: Tensors, decoder: Decoder, head: Head, elements: Ele
     try:
         wanted = _wanted(head, tensors)
         arrays = _arrays(head.inputs, tensors, elements, decoder.ignores_unknown)
-        request = _decode(arrays, tensors, decoder)
+        document = {"inputs": _columns(arrays, tensors)}
+        request = _decode(document, arrays, tensors, decoder)
     except RequestError as error:
         if error.path is None:
             raise
         # The protocol's clients show only the message.
         raise type(error)(f"{error.path}: {error}", error.path) from None
     had_unknown = len(arrays) < len(head.inputs)
-    return InferRequest(request.rows, rule_uses=request.rule_uses, had_unknown=had_unknown, id=head.id, wanted=wanted)
+    return InferRequest(
+        request.rows, rule_uses=request.rule_uses, had_unknown=had_unknown, id=head.id, wanted=wanted, document=document
+    )
 
 
 def _json_size(header: bytes | None, body: bytes) -> int:
@@ -228,7 +232,7 @@ def _trimmed(shape: list[int]) -> list[int]:
     return _trimmed(shape[:-1]) if shape[-1:] == [1] else shape
 
 
-def _decode(arrays: dict[str, Array], tensors: Tensors, decoder: Decoder) -> Request:
+def _columns(arrays: dict[str, Array], tensors: Tensors) -> dict[str, Any]:
     columns: dict[str, Any] = {}
     heights: dict[str, int] = {}  # the rows that each tensor speaks of
     for name, array in arrays.items():
@@ -247,8 +251,12 @@ def _decode(arrays: dict[str, Array], tensors: Tensors, decoder: Decoder) -> Req
         elif part == "offsets" and not has_lengths and len(array):
             heights[name] = len(array) - 1
     _require_one_height(heights)
+    return columns
+
+
+def _decode(document: dict[str, Any], arrays: dict[str, Array], tensors: Tensors, decoder: Decoder) -> Request:
     try:
-        return decoder.decode_objects({"inputs": columns})
+        return decoder.decode_objects(document)
     except RequestError as error:
         raise type(error)(str(error), error.path and _tensor_path(error.path, arrays, tensors)) from None
 

@@ -1,0 +1,114 @@
+"""Writes sampled requests to Parquet on a thread of its own. Where that falls behind or fails, records are dropped."""
+
+import logging
+import secrets
+import threading
+from collections import Counter, defaultdict, deque
+from pathlib import Path
+from random import random
+from time import monotonic, time
+
+import pyarrow as pa
+
+from serrate.arrow.log_files import Record, log_table, write_log
+from serrate.serving.answered import Answered
+from serrate.serving.model import Model
+from serrate.telemetry.metrics import Snapshot
+from serrate.wire.cells import rows_as_sent
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS, FILE_SECONDS, CLOSE_SECONDS = 1.0, 60.0, 10.0
+MAX_WAITING_BYTES, FILE_BYTES = 64 << 20, 32 << 20
+RECORD_BYTES = 4096  # what a request holds beside its body
+
+
+class PredictionLog:
+    """A `Listener`."""
+
+    def __init__(self, folder: Path, share: float) -> None:
+        self._folder, self._share = folder, share
+        self._waiting: deque[tuple[float, Answered]] = deque()
+        self._taken_bytes = self._done_bytes = 0  # each has one writer, so neither needs a lock
+        self._shed, self._counts = Counter[str](), Counter[tuple[str, str]]()  # likewise
+        self._unwritten: dict[tuple[str, pa.Schema], list[pa.Table]] = defaultdict(list)
+        self._complaint = ""
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._keep_writing, name="serrate-prediction-log", daemon=True)
+        self._thread.start()
+
+    def draws(self, model: Model) -> bool:
+        return random() < self._share
+
+    def hear(self, answered: Answered) -> None:
+        if self._taken_bytes - self._done_bytes > MAX_WAITING_BYTES:
+            self._shed[answered.model.name] += _rows_in(answered)
+        elif _rows_in(answered):
+            self._taken_bytes += _size(answered)
+            self._waiting.append((time(), answered))
+
+    def close(self) -> None:
+        """A disk that hangs must not keep the process from ending."""
+        self._closing.set()
+        self._thread.join(CLOSE_SECONDS)
+
+    def snapshot(self) -> Snapshot:
+        counts = Counter(dict(self._counts)) + Counter({(name, "dropped"): n for name, n in self._shed.items()})
+        return {("serrate_prediction_log_rows_total", *labels): [count] for labels, count in counts.items()}
+
+    def _keep_writing(self) -> None:
+        due, closing = monotonic() + FILE_SECONDS, False
+        while not closing:
+            closing = self._closing.wait(TICK_SECONDS)
+            self._convert()
+            held = sum(table.get_total_buffer_size() for tables in self._unwritten.values() for table in tables)
+            if closing or held > FILE_BYTES or monotonic() > due:
+                due = monotonic() + FILE_SECONDS
+                self._write()
+
+    def _convert(self) -> None:
+        by_model: dict[Model, list[tuple[float, Answered]]] = defaultdict(list)
+        for _ in range(len(self._waiting)):
+            by_model[self._waiting[0][1].model].append(self._waiting.popleft())
+        for model, taken in by_model.items():
+            try:
+                records = [_record(*each) for each in taken]
+                table = log_table(model.name, model.version, model.signature, model.rules, records)
+                self._unwritten[model.name, table.schema].append(table)
+            except Exception as error:  # its message may quote a feature's value
+                self._drop(model.name, sum(_rows_in(answered) for _, answered in taken), type(error).__name__)
+            self._done_bytes += sum(_size(answered) for _, answered in taken)
+
+    def _write(self) -> None:
+        while self._unwritten:
+            (name, _), tables = self._unwritten.popitem()
+            rows = sum(map(len, tables))
+            try:
+                write_log(self._folder / name, tables)
+            except (OSError, pa.ArrowException) as error:
+                self._drop(name, rows, getattr(error, "strerror", None) or str(error))
+            else:
+                self._counts[name, "written"] += rows
+                self._complaint = ""
+
+    def _drop(self, name: str, rows: int, cause: str) -> None:
+        self._counts[name, "dropped"] += rows
+        if cause != self._complaint:
+            log.error("the prediction log in %s drops records: %s", self._folder, cause)
+        self._complaint = cause
+
+
+def _record(when: float, answered: Answered) -> Record:
+    document, reader = answered.document(answered.body, answered.request), answered.model.decoder.general
+    request_id = answered.request_id.decode() if answered.request_id else secrets.token_hex(8)
+    return Record(when, request_id, rows_as_sent(document, _rows_in(answered), reader), answered.scores)
+
+
+def _rows_in(answered: Answered) -> int:
+    values, lengths = next(iter(answered.scores.values()))
+    return len(values if lengths is None else lengths)
+
+
+def _size(answered: Answered) -> int:
+    """A shared value is written for every row."""
+    return RECORD_BYTES + len(answered.body) * (_rows_in(answered) if answered.request.rows.shared else 1)
