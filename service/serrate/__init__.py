@@ -8,6 +8,7 @@ from serrate.errors import ConfigError, LoadError, RequestError, SerrateError
 
 if TYPE_CHECKING:
     from serrate.exporting import ExportError, ExportWarning
+    from serrate.exporting.delta import export_delta
     from serrate.exporting.export import export
     from serrate.serving.local import Predictor, load
 
@@ -20,6 +21,7 @@ __all__ = [
     "RequestError",
     "SerrateError",
     "export",
+    "export_delta",
     "load",
 ]
 __version__ = "0.1.0"
@@ -30,6 +32,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Each is imported at its first use, because torch takes seconds to import.
 _HOMES = {
     "export": "serrate.exporting.export",
+    "export_delta": "serrate.exporting.delta",
     "ExportError": "serrate.exporting",
     "ExportWarning": "serrate.exporting",
     "load": "serrate.serving.local",

@@ -34,8 +34,14 @@ class Layout:
             self.places.append((block, None if word == _OWN_BLOCK else column))
             self.views.append({"": ..., "0": np.s_[:, column], "1": np.s_[:, column : column + 1]}[rank])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Caches go by a layout's identity, so each process has one of each."""
+        return layout_named, (self.key,)
 
-layout_named = cache(Layout)
+
+@cache
+def layout_named(key: str) -> Layout:
+    return Layout(key)
 
 
 def layout_of(features: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]) -> Layout:

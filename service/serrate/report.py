@@ -25,6 +25,8 @@ class TableReport:
     """Whether a fused lookup reads it."""
     reason: str | None = None
     """Why some read of it is not fused."""
+    frozen: str | None = None
+    """Why it takes no deltas."""
 
 
 @dataclass(frozen=True)

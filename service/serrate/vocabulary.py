@@ -14,6 +14,8 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from xxhash import xxh64_intdigest
 
+from serrate.flat import FlatTable
+
 Word: TypeAlias = str | int
 
 FORMAT = 1
@@ -40,11 +42,11 @@ def table_of(keys: Sequence[bytes], integers: bool) -> bytes:
     return b"".join([header.data, offsets.data, slots.data, b"".join(keys)])
 
 
-class Vocabulary(Mapping[Word, int]):
+class Vocabulary(FlatTable, Mapping[Word, int]):
     """From strings, or from 64-bit integers, to the ids from 0 up. It copies nothing out of its table."""
 
     def __init__(self, table: Any) -> None:
-        self.table = memoryview(table).toreadonly()
+        super().__init__(table)
         self._count, self._mask, slots, integers = self.table[:_HEADER_BYTES].cast("Q")
         self.integers = bool(integers)
         slots_at = _HEADER_BYTES + 8 * (self._count + 1)
@@ -80,6 +82,3 @@ class Vocabulary(Mapping[Word, int]):
 
     def __len__(self) -> int:
         return self._count
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Vocabulary, (bytes(self.table),)

@@ -220,3 +220,27 @@ def test_a_request_past_its_deadline_never_runs():
     with closing(Scheduler(TOY, engine, Settings(), lambda *_: None)) as scheduler:
         assert type(asyncio.run(score(scheduler, toy_rows(TOY, 1), deadline=0))) is DeadlineExceeded
     assert engine.batches == []
+
+
+@pytest.mark.parametrize(("inline_ms", "in_flight"), [(ON_LOOP, 1), (ON_THREAD, 1), (ON_THREAD, 3)])
+def test_a_change_falls_between_requests_however_many_are_split(inline_ms, in_flight):
+    changes, seen = [], {}
+
+    def note(rows):
+        for request in rows.dense[0].tolist():
+            seen.setdefault(request, set()).add(len(changes))
+
+    async def call(first):
+        for request in range(first, 60, 3):
+            await score(scheduler, toy_rows(TOY, 1 + request % 7 * 3, x=request))
+            if request % 5 == 0:
+                scheduler.between_requests(lambda: changes.append(True))
+
+    async def send():
+        await asyncio.gather(*map(call, range(3)))
+
+    settings = Settings(batch_rows=4, inline_ms=inline_ms)
+    with closing(Scheduler(TOY, ToyEngine(TOY, note, in_flight), settings, lambda *_: None)) as scheduler:
+        asyncio.run(send())
+    assert {len(states) for states in seen.values()} == {1}
+    assert len(set.union(*seen.values())) > 5

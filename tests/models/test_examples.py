@@ -96,3 +96,22 @@ def test_the_criteo_script_reads_a_users_own_file(run, tmp_path):
     (tmp_path / "day_0").write_text("".join(f"{line}\r\n" for line in lines))
     _, (rows, _), auc, _ = run("criteo", tmp_path / "day_0")
     assert (len(rows), auc > 0.6) == (500, True)
+
+
+def test_retrieval_on_movielens_gives_the_eager_models_top_100_for_every_user(run):
+    model, (histories, catalogue), recall, archive = run("retrieval", shared("data", "movielens"))
+    assert recall > 0.1
+    script, movies = importlib.import_module("models.retrieval"), np.array(catalogue["movie"])
+    with serving(archive, command=(sys.executable, "-m", "serrate")) as server, torch.no_grad():
+        items = model.item_tower(*script.item_inputs(catalogue))
+        for history in histories:
+            expected = (items * model.user_tower(*script.bags([history]))).sum(dim=1).numpy()
+            expected[np.isin(movies, history)] = -np.inf
+            body = {"shared": {"history": history}, "items": "all", "top_k": 100, "exclude": history}
+            answer = server.client.post("/predict", json=body).json()
+            # Films may swap places only where their scores are within rounding of each other.
+            best = np.sort(expected)[::-1][:100]
+            np.testing.assert_allclose(expected[movies.searchsorted(answer["items"])], best, atol=1e-5)
+            np.testing.assert_allclose(answer["outputs"]["score"], best, atol=1e-5)
+            assert len(set(answer["items"])) == 100
+    assert len(histories) > 500

@@ -30,7 +30,7 @@ def catalogue():
 def test_a_request_is_answered_by_the_model_that_it_names(catalogue, asked, found):
     body = b'{"instances": [{"x": 1, "history": [4]}]}'
     model = catalogue.resolve(*asked)
-    scored = asyncio.run(model.score(model.decoder.decode(body, Encoding.JSON).rows))
+    scored = asyncio.run(model.score(model.decoder.decode(body, Encoding.JSON)))
     assert (model.name, model.version, scored.scores["score"].values.tolist()) == (*found, [6])
 
 

@@ -80,7 +80,7 @@ def test_a_folder_that_is_ignored_for_its_name_is_logged_once(server):
 
 def test_a_worker_that_missed_a_good_edit_takes_it_from_another():
     def model(read_at):
-        return SimpleNamespace(info=SimpleNamespace(contents=SimpleNamespace(read_at=read_at)))
+        return SimpleNamespace(info=SimpleNamespace(contents=SimpleNamespace(read_at=read_at)), updates=None)
 
     async def load(_name, _version, found):
         if found.stamp == "bad":

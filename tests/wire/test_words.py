@@ -15,7 +15,7 @@ from sklearn.utils import murmurhash3_32
 from serrate.config_files.source import ConfigSource
 from serrate.config_files.vocabularies import read_vocabulary
 from serrate.errors import InvalidRequest, MalformedBody, RequestError, UnknownFeature
-from serrate.prepare.vocabularies import cached_vocabulary
+from serrate.prepare.sharing import shared_table
 from serrate.rules import FeatureRules, OutOfRange, UnknownFeatures
 from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature
 from serrate.vocabulary import Vocabulary
@@ -92,7 +92,7 @@ def test_a_large_vocabulary_is_built_once_and_travels_as_its_place(tmp_path):
     source, built = ConfigSource(tmp_path / "model.toml", b"", {"words": "\n".join(words).encode()}), []
 
     def share(key, build):
-        return cached_vocabulary(tmp_path, key, lambda: built.append(key) or build())
+        return shared_table(Vocabulary, tmp_path, key, lambda: built.append(key) or build())
 
     first, second = (read_vocabulary(source, "words", None, share) for _ in range(2))
     assert len(built) == 1

@@ -33,6 +33,8 @@ def read_answer(status: int, headers: Mapping[str, str], body: bytes, request_id
     if status == 200:
         with suppress(AttributeError, KeyError, TypeError, ValueError):
             outputs = {name: _output(form) for name, form in document["outputs"].items()}
+            for field in document.keys() & {"indices", "items"}:
+                outputs[field + "_" * (field in outputs)] = _picked(document[field])
             return Prediction(outputs, model=document["model"], version=document["version"], request_id=request_id)
     message, code, path = (document.get(field) for field in ("error", "code", "path"))
     wait = _retry_after(headers)
@@ -62,6 +64,11 @@ def _output(form: Mapping[str, Any]) -> NDArray[Any] | list[NDArray[Any]]:
     if offsets[-1] != len(values):
         raise ValueError("the lengths do not cover the values")
     return [values[start:end] for start, end in pairwise(offsets)]
+
+
+def _picked(rows: list[Any]) -> NDArray[Any]:
+    kinds = [np.int64, np.uint64, object]
+    return np.array(rows, kinds[max((2 if isinstance(row, str) else row >= 2**63 for row in rows), default=0)])
 
 
 def _array(form: Mapping[str, Any]) -> NDArray[Any]:

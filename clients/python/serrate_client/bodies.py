@@ -26,9 +26,13 @@ Inputs: TypeAlias = Sequence[Mapping[str, Any]] | Mapping[str, Any] | Table
 
 
 def encode_body(
-    inputs: Inputs, shared: Mapping[str, Any] | None, rows: int | None, outputs: Sequence[str] | None
+    inputs: Inputs | None,
+    shared: Mapping[str, Any] | None,
+    rows: int | None,
+    outputs: Sequence[str] | None,
+    **ranking: Any,
 ) -> bytes:
-    document: dict[str, Any] = {"packed": True, "shared": shared, "rows": rows}
+    document: dict[str, Any] = {"packed": True, "shared": shared, "rows": rows, **ranking}
     document["outputs"] = [outputs] if isinstance(outputs, str) else outputs
     if isinstance(inputs, list | tuple):
         document["instances"] = inputs
@@ -37,7 +41,7 @@ def encode_body(
     elif is_a(inputs, "pandas", "DataFrame") or is_a(inputs, "pyarrow", "Table", "RecordBatch"):
         columns, height = named_columns(inputs)
         document |= {"inputs": _columns(columns), "rows": height if rows is None else rows}
-    else:
+    elif inputs is not None or ranking.get("items") is None:
         forms = "a list of rows, a dict of columns, a DataFrame or an Arrow table"
         raise InvalidRequest(
             f"expected {forms}, found {type(inputs).__name__}; a tensor or KJT needs a name", path="inputs"

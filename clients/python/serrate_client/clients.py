@@ -5,7 +5,7 @@ import ssl
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import httpx
 
@@ -38,11 +38,15 @@ class Client:
 
     def predict(
         self,
-        inputs: Inputs,
+        inputs: Inputs | None = None,
         *,
         shared: Mapping[str, Any] | None = None,
         rows: int | None = None,
         outputs: Sequence[str] | None = None,
+        top_k: int | None = None,
+        rank_by: str | None = None,
+        items: Literal["all"] | None = None,
+        exclude: Any = None,
         model: str | None = None,
         version: str | int | None = None,
         timeout: float | None = None,
@@ -51,9 +55,11 @@ class Client:
         """Scores a list of rows, a dict of columns, a DataFrame or an Arrow table, or raises a `SerrateError`.
 
         `shared` holds one value per feature, for all rows. `rows` is needed only if `inputs` has no column.
+        With `top_k`, "indices" says which rows came back. With `items` in place of `inputs`, "items" has their keys.
         """
         budget = Budget(self._timeout if timeout is None else timeout, self._retries)
-        call = Call(budget, encode_body(inputs, shared, rows, outputs), model, version, request_id)
+        body = encode_body(inputs, shared, rows, outputs, top_k=top_k, rank_by=rank_by, items=items, exclude=exclude)
+        call = Call(budget, body, model, version, request_id)
         while True:
             try:
                 return self._attempt(call)
@@ -98,11 +104,15 @@ class AsyncClient:
 
     async def predict(
         self,
-        inputs: Inputs,
+        inputs: Inputs | None = None,
         *,
         shared: Mapping[str, Any] | None = None,
         rows: int | None = None,
         outputs: Sequence[str] | None = None,
+        top_k: int | None = None,
+        rank_by: str | None = None,
+        items: Literal["all"] | None = None,
+        exclude: Any = None,
         model: str | None = None,
         version: str | int | None = None,
         timeout: float | None = None,
@@ -110,7 +120,8 @@ class AsyncClient:
     ) -> Prediction:
         """As `Client.predict`."""
         budget = Budget(self._timeout if timeout is None else timeout, self._retries)
-        call = Call(budget, encode_body(inputs, shared, rows, outputs), model, version, request_id)
+        body = encode_body(inputs, shared, rows, outputs, top_k=top_k, rank_by=rank_by, items=items, exclude=exclude)
+        call = Call(budget, body, model, version, request_id)
         while True:
             try:
                 return await self._attempt(call)

@@ -37,7 +37,7 @@ def decode_table(decoder: Decoder, table: pa.Table, fields: dict[str, Any] | Non
 def decode_columns(decoder: Decoder, document: dict[str, Any]) -> Request:
     """Lists are quicker to pack for the native reader than to read in Python, however long they are."""
     lists = [column for column in document["inputs"].values() if isinstance(column, list)]
-    if lists and not document.get("shared") and all(map(_is_plain, lists)):
+    if lists and document.keys() <= {"inputs", "rows"} and all(map(_is_plain, lists)):
         try:
             body = msgspec.msgpack.encode(document, enc_hook=packed_array)
         except (AttributeError, OverflowError, UnicodeError):

@@ -11,6 +11,7 @@ from serrate.batching.pieces import Budget
 from serrate.batching.policy import Queue
 from serrate.errors import RequestError
 from serrate.rows import Rows, Scores
+from serrate.vocabulary import Word
 
 
 class Scored(Struct, gc=False):
@@ -20,6 +21,8 @@ class Scored(Struct, gc=False):
     queue: float
     collate: float
     run: float
+    keys: list[Word] | None = None
+    """After a search, the items that the scores are of."""
 
 
 Done = Callable[[Scored | RequestError], None]

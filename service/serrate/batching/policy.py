@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import add, gt
@@ -55,6 +55,14 @@ class Queue(Generic[Caller]):
     def __contains__(self, caller: Caller) -> bool:
         return caller in self._waiting
 
+    def __iter__(self) -> Iterator[Caller]:
+        return iter(self._waiting)
+
+    @property
+    def split(self) -> Collection[Caller]:
+        """Those that have several pieces left."""
+        return self._split.keys()
+
     @property
     def room(self) -> int:
         """How many more requests may wait."""
@@ -92,12 +100,16 @@ class Queue(Generic[Caller]):
         self.put_first(caller, pieces, deadline)
         self._suspects.add(caller)
 
-    def next_turn(self, now: float, cost: CostModel = _FREE, costs: Costs | None = None) -> Turn[Caller]:
+    def next_turn(
+        self, now: float, cost: CostModel = _FREE, costs: Costs | None = None, held: Collection[Caller] | None = None
+    ) -> Turn[Caller]:
         """As much as fits of what is waiting, a piece per caller at most. It never holds out for more.
 
         Padding can change a score, so a piece of other widths than the first keeps its place for a later batch.
+        So do the callers that are `held`, and then no other yields.
         """
-        budget, waiting, yielding = self._budget, self._waiting, self._yielding() if self._split else ()
+        budget, waiting = self._budget, self._waiting
+        yielding = held if held is not None else self._yielding() if self._split else ()
         turn: Turn[Caller] = Turn()
         bounded: tuple[int, ...] = (0,) * len(budget.ceilings)
         for caller, (pieces, deadline, _, _, _) in waiting.items():

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -50,6 +51,7 @@ class Scheduler:
         self._inline_seconds = settings.inline_ms / 1000 if engine.in_flight == 1 else 0.0
         self._runner = Runner(signature, engine, self._costs, on_batch)
         self._step_due = False
+        self._changes: list[Callable[[], None]] = []
         self._pipeline = Pipeline(engine.in_flight)  # the batches that are off the loop
         self.fault: str | None = None
         """Why the engine will never run again, once that is so."""
@@ -87,6 +89,11 @@ class Scheduler:
         bundle = Bundle(self._queue, self._budget, rows, deadlines, done)
         self._add_members(bundle, bundle.start())
         return bundle
+
+    def between_requests(self, change: Callable[[], None]) -> None:
+        """Calls `change`, which must not raise, as soon as no batch runs and no request is partly scored."""
+        self._changes.append(change)
+        self._step_soon()
 
     def close(self) -> None:
         self._runner.close()
@@ -153,7 +160,16 @@ class Scheduler:
 
     def _step(self) -> None:
         self._step_due, now = False, perf_counter()
-        turn = self._queue.next_turn(now, self.cost, self._costs)
+        held = None
+        if self._changes and any(job.scores for job in self._queue):
+            held = {job for job in self._queue.split if not job.scores}  # or there might always be one
+        elif self._changes and self._pipeline:
+            return
+        elif self._changes:
+            while self._changes:
+                self._changes.pop(0)()
+            now, self._last = perf_counter(), None
+        turn = self._queue.next_turn(now, self.cost, self._costs, held)
         cost = self._costs.expect(turn.rows, turn.ids) if turn.pieces else 0.0
         self._time(cost, now)
         self._keep_current(now)
@@ -184,7 +200,7 @@ class Scheduler:
         return None
 
     def _go_on(self) -> None:
-        if self._queue:
+        if self._queue or self._changes:
             self._step_soon()  # sockets get their turn between batches
         elif not self._pipeline:
             self._last = None

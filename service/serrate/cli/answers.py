@@ -11,7 +11,7 @@ from serrate.cli.lines import Line, is_row
 from serrate.config import Settings
 from serrate.errors import RequestError, TooLarge, drop_traceback
 from serrate.serving.model import Model
-from serrate.wire.encode import encodable, plain_outputs
+from serrate.wire.encode import as_asked, encodable, plain_outputs
 from serrate.wire.request import Encoding, Request
 
 
@@ -87,14 +87,15 @@ class Answerer:
             return b"\n"
         if isinstance(job.request, RequestError):
             return await self._blame(job, job.request)
-        scored = await self._model.score(job.request.rows)
+        scored = await self._model.score(job.request)
         if isinstance(scored, RequestError):
             return await self._blame(job, scored)
-        outputs = plain_outputs({name: scored.scores[name] for name in job.request.outputs or scored.scores})
+        scores, which = as_asked(scored.scores, job.request)
+        outputs = plain_outputs(scores)
         answers = [outputs]
         if job.by_row:
             answers = [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
-        return msgspec.json.Encoder().encode_lines([{"outputs": answer} for answer in answers])
+        return msgspec.json.Encoder().encode_lines([{"outputs": answer, **which} for answer in answers])
 
     async def _blame(self, job: PredictJob, error: RequestError) -> bytes:
         """Joined lines are halved until the bad ones stand alone."""

@@ -52,7 +52,7 @@ def is_row(text: bytes, features: Collection[str]) -> bool:
     try:
         keys = _parse_keys(text)
         if "instances" not in keys and "inputs" not in keys:
-            return True
+            return not {"items", "top_k"} <= keys.keys() - set(features)
         if any(field in keys and field not in features for field in FIELDS):
             return False
         instances, inputs = (msgspec.json.decode(keys.get(field, b"null")) for field in ("instances", "inputs"))

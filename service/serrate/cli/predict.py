@@ -19,6 +19,7 @@ from serrate.cli.lines import read_lines
 from serrate.config import Settings
 from serrate.errors import ConfigError, SerrateError
 from serrate.serving.archive import files_of, open_model
+from serrate.serving.updates import require_no_problem
 
 STANDARD_STREAM = Path("-")
 STDIN, STDOUT = 0, 1
@@ -45,6 +46,7 @@ def predict_file(archive: Path, source: Path, target: Path, keep: list[str], set
 def _predict_lines(archive: Path, source: Path, target: Path, settings: Settings) -> None:
     with FileIO(STDIN, closefd=False) if source == STANDARD_STREAM else FileIO(source) as reader:
         model = open_model(files_of(archive, settings))
+        require_no_problem(model.updates)
         gc.freeze()  # torch's objects live for good, and every full collection would walk them
         answerer = Answerer(model, settings)
         with closing(model.scheduler), _open_for_writing(target) as writer:

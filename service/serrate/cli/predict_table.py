@@ -24,7 +24,7 @@ from serrate.wire.encode import encodable
 
 HOPELESS_ROWS = 1000
 """Where so many fail and none has been scored, the fault is the file's, and it stops."""
-_PLACE = re.compile(r"inputs\.(.+?)\[0\](.*)|(?:inputs|instances\[0\])\.(.+)", re.DOTALL)
+_PLACE = re.compile(r"inputs\.(.+)\.values(\[\d+\])|inputs\.(.+?)\[0\](.*)|(?:inputs|instances\[0\])\.(.+)", re.DOTALL)
 
 
 def predict_table(archive: Path, source: Path, target: Path, keep: list[str], settings: Settings) -> None:

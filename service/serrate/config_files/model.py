@@ -2,7 +2,6 @@
 
 import glob
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -11,12 +10,21 @@ from serrate.config import Batching, Precision, Settings, TableDtype
 from serrate.config_files.entries import PLACEHOLDER, FeatureEntry, Misfit, check_together, keys_by_feature
 from serrate.config_files.fitting import F, check_length, differs_by_place, fit, id_counts, narrowed
 from serrate.config_files.source import ConfigSource, config_path, source_beside
-from serrate.config_files.toml import mistake, parse_toml
+from serrate.config_files.toml import did_you_mean, mistake, parse_toml
 from serrate.config_files.vocabularies import Share, read_vocabulary
 from serrate.errors import ConfigError
 from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules, UnknownFeatures
-from serrate.signature import Signature
+from serrate.signature import DenseFeature, Signature
 from serrate.vocabulary import Vocabulary
+
+
+class Items(msgspec.Struct, frozen=True):
+    key: str
+    file: str
+    """It counts from the archive's folder, and is never stored in the archive."""
+
+
+NO_ITEMS = Items("", "")
 
 
 class File(msgspec.Struct):
@@ -25,6 +33,7 @@ class File(msgspec.Struct):
     precision: Precision | None = None
     unknown_features: UnknownFeatures | None = None
     features: dict[str, FeatureEntry] = {}
+    items: Items = NO_ITEMS
 
 
 @dataclass(frozen=True)
@@ -32,10 +41,12 @@ class ModelConfig:
     path: Path
     batching: Batching = Batching.AUTO
     entries: dict[str, FeatureEntry] = field(default_factory=dict)
-    source: ConfigSource | None = None
+    vocabularies: dict[tuple[str, int | None], Vocabulary | ConfigError] = field(default_factory=dict)
+    """By file and base. A file that a pattern matches may be no feature's, so its mistake waits until it is used."""
     table_dtype: TableDtype | None = None
     precision: Precision | None = None
     unknown_features: UnknownFeatures | None = None
+    items: Items | None = None
 
     def over(self, settings: Settings) -> Settings:
         """The server's settings, with those that the file gives for this model."""
@@ -53,22 +64,32 @@ class ModelConfig:
                 entries[name] = msgspec.structs.replace(entry, vocabulary=entry.vocabulary.replace(PLACEHOLDER, name))
         return entries
 
-    def apply(
-        self, signature: Signature, out_of_range: OutOfRange = OutOfRange.REJECT, share: Share | None = None
-    ) -> tuple[Signature, Rules]:
-        """The signature as `ids` rules narrow it, and the rules, which fit that one. It reads the vocabularies.
+    def item_key(self, signature: Signature) -> str | None:
+        """The name of the feature that stored items are found by."""
+        if self.items is None:
+            return None
+        if (key := signature.features.get(self.items.key)) is None:
+            raise mistake(
+                self.path, ("items", "key"), f"no such feature{did_you_mean(self.items.key, signature.features)}"
+            )
+        if "int" not in key.dtype or (isinstance(key, DenseFeature) and (key.shape not in ((), (1,)) or key.width)):
+            raise mistake(self.path, ("items", "key"), f"{key.name!r} must be a feature with one integer id in a row")
+        return key.name
+
+    def apply(self, signature: Signature, out_of_range: OutOfRange = OutOfRange.REJECT) -> tuple[Signature, Rules]:
+        """The signature as `ids` rules narrow it, and the rules, which fit that one.
 
         `out_of_range` goes to each feature that can follow it and has no policy of its own.
         """
         keys, entries = keys_by_feature(self.entries, signature, self.path), self.entries_for(signature)
         rules: dict[str, FeatureRules] = {}
+        self.item_key(signature)
 
-        @cache
         def vocabulary(name: str | None, base: int | None) -> Vocabulary | None:
-            try:
-                return None if name is None or self.source is None else read_vocabulary(self.source, name, base, share)
-            except ConfigError as error:
-                raise Misfit("vocabulary", str(error)) from None
+            absent = ConfigError(f"can't read {self.path.parent / (name or '')}: there is no such file")
+            if isinstance(found := None if name is None else self.vocabularies.get((name, base), absent), ConfigError):
+                raise Misfit("vocabulary", str(found))
+            return found
 
         def fitted(feature: F) -> F:
             name, entry = feature.name, entries.get(feature.name, FeatureEntry())
@@ -98,18 +119,34 @@ def read_model_config(archive: Path) -> ModelConfig:
     return parse_model_config(source) if source else ModelConfig(config_path(archive))
 
 
-def parse_model_config(source: ConfigSource) -> ModelConfig:
+def parse_model_config(source: ConfigSource, share: Share | None = None) -> ModelConfig:
+    """It reads the vocabularies too."""
     path, file = source.path, parse_toml(source.toml, source.path, File)
     for name, entry in file.features.items():
         try:
             check_together(entry)
         except Misfit as error:
             raise mistake(path, ("features", name, error.args[0]), error.args[1]) from None
-    model_wide = file.table_dtype, file.precision, file.unknown_features
-    return ModelConfig(path, file.batching, file.features, source, *model_wide)
+    vocabularies: dict[tuple[str, int | None], Vocabulary | ConfigError] = {}
+    for spelled, base in {(entry.vocabulary, entry.base) for entry in file.features.values()}:
+        for name in () if spelled is None else source.matching(_glob(spelled)) if PLACEHOLDER in spelled else [spelled]:
+            try:
+                vocabularies[name, base] = read_vocabulary(source, name, base, share)
+            except ConfigError as error:
+                vocabularies[name, base] = ConfigError(str(error))
+    model_wide = file.table_dtype, file.precision, file.unknown_features, None if file.items is NO_ITEMS else file.items
+    return ModelConfig(path, file.batching, file.features, vocabularies, *model_wide)
 
 
 def file_patterns(source: ConfigSource) -> set[str]:
     """The files that a model is made of besides its archive and this one, as globs. They are stored, and watched."""
     names = {entry.vocabulary for entry in parse_toml(source.toml, source.path, File).features.values()}
-    return {"*".join(map(glob.escape, name.split(PLACEHOLDER))) for name in names if name is not None}
+    return {_glob(name) for name in names if name is not None}
+
+
+def items_file(source: ConfigSource) -> str | None:
+    return parse_toml(source.toml, source.path, File).items.file or None
+
+
+def _glob(name: str) -> str:
+    return "*".join(map(glob.escape, name.split(PLACEHOLDER)))

@@ -1,7 +1,10 @@
 """Where a model's config file and the files that it names come from: a folder, or the archive."""
 
+import glob
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import msgspec
@@ -40,6 +43,14 @@ class ConfigSource:
         if name not in self.stored:
             raise ConfigError(f"can't read {self.place(name)}: it is not stored with the model; export it again")
         return self.stored[name]
+
+    def matching(self, pattern: str) -> list[str]:
+        """The names of its files that fit a glob."""
+        if self.stored is not None:
+            return [name for name in self.stored if fnmatchcase(name, pattern)]
+        with suppress(ValueError):  # a null byte
+            return sorted(glob.glob(pattern, root_dir=self.path.parent, include_hidden=True))  # noqa: PTH207
+        return []
 
     def equals(self, other: "ConfigSource") -> bool:
         """Whether its config file, and each file that `other` stores, are the same."""

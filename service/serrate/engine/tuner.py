@@ -99,6 +99,11 @@ class Tuner:
         shared = [program.shared for program in self._router.programs]
         return Plan(routes[0], tuple(zip(shared[1:], routes[1:], strict=True)))
 
+    def rescored(self) -> list[list[Check]]:
+        """Its checks, with the scores that the first recipe gives now."""
+        engine = self._engine(Choice(0, next(iter(self._router.recipes))))
+        return [[Check(check.rows, _scores(engine, check.rows)) for check in own] for own in self._checks]
+
     def trial(self, name: str) -> str | None:
         """Why a recipe can't be used, by the checks and a comparison with the first recipe. Raises as `tune` does."""
         failures: dict[str, str] = {}

@@ -25,7 +25,7 @@ class Features:
         with _refusing():  # each file is read once, so that what is stored is what was checked
             names = {entry.vocabulary for entry in self._config.entries_for(signature).values()}
             stored = replace(self._source, stored={name: self._source.read(name) for name in names if name})
-            replace(self._config, source=stored).apply(signature)
+            parse_model_config(stored).apply(signature)
         add_members(draft, as_members(stored))
         with suppress(ConfigError):
             if not (beside := source_beside(target)) or beside.equals(stored):

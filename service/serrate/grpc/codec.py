@@ -19,7 +19,7 @@ from serrate.wire.oip.request import (
     RequestedOutput,
     decode_tensors,
 )
-from serrate.wire.oip.response import output_tensor
+from serrate.wire.oip.response import output_tensors
 
 MAX_FIELDS = 2**15
 CONTENTS_OF = (
@@ -59,13 +59,14 @@ def decode_message(model: Model, body: bytes) -> InferRequest:
             raise InvalidRequest(f"{datatype} goes in {field} alone; found {' and '.join(given)}", path)
         return from_contents(getattr(tensor.contents, field), datatype, shape, path)
 
-    return decode_tensors(model.tensors, model.decoder, Head(inputs, outputs, message.id), elements)
+    ranking = {name: _value(message.parameters[name]) for name in ("top_k", "rank_by") if name in message.parameters}
+    head = Head(inputs, outputs, message.id, Parameters(**ranking))
+    return decode_tensors(model.tensors, model.decoder, head, elements)
 
 
 def encode_message(model: Model, scores: Scores, request: InferRequest) -> bytes:
     response = MESSAGES["ModelInferResponse"](model_name=model.name, model_version=model.version, id=request.id)
-    for name in request.wanted:
-        output, array = output_tensor(model.tensors, scores, name)
+    for output, array in output_tensors(model.tensors, scores, request):
         response.outputs.add(**output)
         response.raw_output_contents.append(array.tobytes())
     return bytes(response.SerializeToString())
@@ -97,6 +98,10 @@ def _parameters(tensor: Any) -> Parameters | None:
         shared_memory_region=given["shared_memory_region"].string_param if "shared_memory_region" in given else None,
         classification=given["classification"].int64_param if "classification" in given else None,
     )
+
+
+def _value(parameter: Any) -> Any:
+    return next((value for _, value in parameter.ListFields()), None)
 
 
 def _require_few_fields(body: bytes) -> None:

@@ -83,7 +83,11 @@ def _model_paths(model: Model, catalogue: Catalogue, schemas: Json, suffix: str)
     predict = _scoring(
         f"Score rows on {model.name}, version {model.version}",
         "predict",
-        content("Request", request_schema(signature, model.limits, rules, model.decoder.ignores_unknown), *Encoding),
+        content(
+            "Request",
+            request_schema(signature, model.limits, rules, model.decoder.ignores_unknown, bool(model.info.items)),
+            *Encoding,
+        ),
         example_request(signature, rules),
         content("Response", response_schema(signature), *Encoding),
     )

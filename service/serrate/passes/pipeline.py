@@ -7,6 +7,7 @@ from serrate.config import Batching
 from serrate.ir.program import Program
 from serrate.passes.checking import Reference
 from serrate.passes.columns import join_columns
+from serrate.passes.dots import spell_dots
 from serrate.passes.driver import Driver, Observer
 from serrate.passes.grouping import group_lookups, separate_lookups
 from serrate.passes.guards import guard_indices
@@ -39,9 +40,13 @@ class Optimised:
     """The unchanged graph, analysed."""
     mixing: Mixing | None
     driver: Driver
+    for_retrieval: Program | None = None
+    """With each lookup apart, so that its values depend on no more features than they must."""
 
 
-def optimise(program: Program, batching: Batching, format: Format, observe: Observer | None = None) -> Optimised:
+def optimise(
+    program: Program, batching: Batching, format: Format, observe: Observer | None = None, items: bool = False
+) -> Optimised:
     program = guard_indices(freeze_state(program))  # these two can't be undone
     fixed = at_fixed_widths(program) if program.signature.free_widths else []
     driver = Driver(Reference(program), observe)
@@ -61,11 +66,17 @@ def optimise(program: Program, batching: Batching, format: Format, observe: Obse
     for rewrite in (fold_uniform, fold_layers, collect_terms, prune_positions, split_layers, simplify):
         program = driver.apply(rewrite, program)
     programs = [_finished(driver, program)]
-    if not mixing and signature.shapes.min_rows != signature.shapes.max_rows:
+    shapes, for_retrieval = signature.shapes, None
+    if not mixing and shapes.min_rows != shapes.max_rows:
+        if items and not (shapes.id_counts or signature.free_widths):
+            for_retrieval = replace(
+                driver.apply(spell_dots, driver.apply(separate_lookups, program)), signature=signature
+            )
         hoisted = list(_hoisted(driver, program, signature))
         programs += [_finished(driver, each) for each in hoisted if each.shared]
         programs[0] = programs[0].noting(*(each.notes[-1] for each in hoisted if not each.shared))
-    return Optimised(tuple(replace(each, signature=signature) for each in programs), exported, mixing, driver)
+    finished = tuple(replace(each, signature=signature) for each in programs)
+    return Optimised(finished, exported, mixing, driver, for_retrieval)
 
 
 def _hoisted(driver: Driver, program: Program, signature: Signature) -> Iterator[Program]:

@@ -62,6 +62,7 @@ class Document(msgspec.Struct):
     matrices: list[tuple[TableKind, Location]]
     remote: Remote | None
     """Under `--shards`, where the tables lie in the archive. There are then no `matrices`."""
+    for_retrieval: SavedProgram | None
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class Prepared:
     programs: list[Program]
     checks: list[list[Check]]
     matrices: dict[TableKind, Matrix]
+    for_retrieval: Program | None
 
     @classmethod
     def read(cls, text: bytes, memory: mmap.mmap) -> Self:
@@ -78,4 +80,7 @@ class Prepared:
         programs = [open_program(saved, document.signature, view) for saved in document.programs]
         pairs = zip(programs, document.checks, strict=True)
         checks = [[check.opened(memory, program.shared) for check in own] for program, own in pairs]
-        return cls(document, programs, checks, {kind: Matrix(view(at), kind) for kind, at in document.matrices})
+        matrices = {kind: Matrix(view(at), kind) for kind, at in document.matrices}
+        apart = document.for_retrieval
+        for_retrieval = open_program(apart, document.signature, view) if apart else None
+        return cls(document, programs, checks, matrices, for_retrieval)

@@ -25,21 +25,28 @@ class Job:
     identity: str
     code: str
     """A digest of serrate and torch, as the process that made the job found them."""
+    has_items: bool = False
 
     @property
     def cache_dir(self) -> Path:
-        return (self.settings.cache_dir or default_cache_dir()).absolute()
+        return cache_dir_of(self.settings)
 
     @property
     def key(self) -> str:
         own = self.settings
-        return _digest(self.identity, self.batching, own.table_dtype, bool(own.shards), own.import_, self.code)
+        return _digest(
+            self.identity, self.batching, own.table_dtype, bool(own.shards), own.import_, self.code, self.has_items
+        )
 
     def tuning_note(self, compiled: bool = False) -> str:
         """The name under which the tuner's choices lie beside the model."""
         own = self.settings
         facts = own.device, own.threads, own.native, own.backend, own.cuda_graphs, own.tables_on_host, compiled
         return f"tuning-{_digest(*facts, own.precision, processor())}"
+
+
+def cache_dir_of(settings: Settings) -> Path:
+    return (settings.cache_dir or default_cache_dir()).absolute()
 
 
 def job_for(archive: Path, settings: Settings, batching: Batching = Batching.AUTO) -> Job:

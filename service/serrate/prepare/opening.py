@@ -1,37 +1,47 @@
 """Opens a prepared model on a device: its back ends, the tuner's plan, and an engine."""
 
 import logging
-from collections.abc import Collection
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
 import msgspec
 import torch
+from torch import Tensor
 
 from serrate import extension
 from serrate.config import BackendName, Precision
+from serrate.config_files.toml import did_you_mean
 from serrate.engine.backends import Backend
-from serrate.engine.device import CPU, free_memory
+from serrate.engine.device import CPU, free_memory, make_current
 from serrate.engine.engine import Engine
+from serrate.engine.patching import patches_for, write
 from serrate.engine.plan import Plan
 from serrate.engine.precapture import capture_all
 from serrate.engine.precision import TOLERANCES
+from serrate.engine.retrieval import Retriever
 from serrate.engine.routing import Recipe, Router, stages_of
 from serrate.engine.stage import Stage
 from serrate.engine.tuner import OTHER_SCORES, Tuner, Tuning
 from serrate.errors import LoadError
 from serrate.host import size, usable_memory
+from serrate.items import ItemTable
 from serrate.prepare.cache import Entry
 from serrate.prepare.document import Prepared
 from serrate.prepare.job import Job
 from serrate.prepare.ladder import EAGER, GRAPHS, Ladder
 from serrate.prepare.recipes import Recipes
 from serrate.shards.start import StartShards, start_shards
+from serrate.tables.deltas import TableRows
+from serrate.tables.table import TableKind
+from serrate.wire.request import Limits
 
 log = logging.getLogger(__name__)
 
 _NO_FASTER = "it measured no faster"
+_CATALOGUE_SHARE = 0.4  # of the memory; while items are swapped, there are two
 
 
 class Opened:
@@ -54,6 +64,7 @@ class Opened:
             shards, moved = [backend], size(sum(table.bytes for table in document.tables))
             self.report = replace(self.report, reason=f"{self.report.reason}; {moved} of tables sharded {count} ways")
         self._recipes = Recipes(job, entry, prepared, device, shards)
+        self._tuning, self._patched = threading.Lock(), False
 
     def engine(self) -> Engine:
         """Ready to serve."""
@@ -72,7 +83,10 @@ class Opened:
         forced = self.job.settings.backend
         if forced is BackendName.INDUCTOR:
             self.compile()
-        plan, tuning = self._plan(compiled) if self.device == CPU else self._plan_on_gpu(compiled)
+        with self._tuning:
+            if self._patched:  # the stored scores are of the tables as they were exported
+                self.checks, self._patched = self._tuner({EAGER: self._recipes.rungs(False)[EAGER]}).rescored(), False
+            plan, tuning = self._plan(compiled) if self.device == CPU else self._plan_on_gpu(compiled)
         precision = self.job.settings.precision.value  # of which `_moved` tells
         fallbacks = {name: cause for name, cause in tuning.failures.items() if not name.startswith(precision)}
         for name, cause in fallbacks.items():
@@ -88,6 +102,35 @@ class Opened:
             used = plan.sizes_using("inductor")
             self.report = replace(self.report, compiled=used or f"no: {tuning.failures.get('inductor', _NO_FASTER)}")
         return plan
+
+    @contextmanager
+    def patching(self, delta: Mapping[str, TableRows]) -> Iterator[Callable[[], None]]:
+        """Yields the call that writes a delta, which is for between batches. Raises `LoadError`."""
+        reports = {table.name: table for table in self.report.tables}
+        for name in delta:
+            if name not in reports:
+                raise LoadError(f"the model has no table {name!r:.200}{did_you_mean(name, reports)}")
+            if reason := reports[name].frozen:
+                raise LoadError(f"table {name!r} takes no deltas, since {reason}")
+        make_current(self.device)
+        patches = patches_for(delta, self._prepared.document.tables, self._matrix)
+        with self._tuning:
+            self._patched = True
+            yield partial(write, patches)
+
+    def retriever(self, table: ItemTable) -> Retriever | None:
+        """None where the model's graph can't be taken apart."""
+        if (program := self._prepared.for_retrieval) is None:
+            return None
+        make_current(self.device)
+        settings = self.job.settings
+        free = usable_memory() / (settings.workers or 1) if self.device == CPU else free_memory(self.device)
+        limits = Limits(settings.max_rows, settings.max_ids)
+        return Retriever(program, table, self._recipes.eager, self.device, limits, free * _CATALOGUE_SHARE)
+
+    def _matrix(self, kind: TableKind) -> Tensor:
+        data = self._prepared.matrices[kind].data
+        return data if self._recipes.tables_in_memory else self._recipes.copies.of(data)
 
     def compilable(self) -> list[bool]:
         """For each stage that Inductor would take, whether its code is in the cache."""

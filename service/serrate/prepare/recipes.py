@@ -33,7 +33,8 @@ class Recipes:
         self._settings = settings = job.settings
         self._on_cpu, self._shards, document = device == CPU, shards, prepared.document
         firsts, copies = first_rows(document.tables), DeviceCopies(device)
-        self._eager = EagerBackend(copies, prepared.matrices, firsts, settings.tables_on_host)
+        self.copies = copies
+        self.eager = EagerBackend(copies, prepared.matrices, firsts, settings.tables_on_host)
         self.inductor = InductorBackend(copies, job.cache_dir / "compiled")
         self._onnx: list[Backend] = [OnnxBackend(entry.note, torch.get_num_threads())] if self._on_cpu else []
         layers = layers_in(settings.precision, copies)
@@ -61,7 +62,7 @@ class Recipes:
 
     def rungs(self, compiled: bool, without: Collection[str] = ()) -> dict[str, Recipe]:
         """A GPU's ladder, from the bottom."""
-        rungs = {EAGER: Recipe([*self._shards, self._eager])}
+        rungs = {EAGER: Recipe([*self._shards, self.eager])}
         rungs |= {name: self.of(BackendName.AUTO, (*without, GRAPHS)) for name in self._lookups}
         if self._buckets:
             rungs[GRAPHS] = self.of(BackendName.AUTO, without)
@@ -79,7 +80,7 @@ class Recipes:
             if (native := self.of(BackendName.NATIVE)) not in rivals.values():
                 rivals["native"] = native
             rivals |= _whole_and_in_slices("onnx", self.of(BackendName.ONNX))
-            rivals["native and onnx"] = Recipe([*native.backends[:-1], *self._onnx, self._eager])
+            rivals["native and onnx"] = Recipe([*native.backends[:-1], *self._onnx, self.eager])
             if self._reduced:
                 rivals |= _whole_and_in_slices(precision, self.of(BackendName.ONNX, reduced=True))
         else:
@@ -101,7 +102,7 @@ class Recipes:
             backends += self._onnx
         if name is BackendName.INDUCTOR and INDUCTOR not in without:
             backends.append(self.inductor)
-        return Recipe([*backends, self._eager], () if GRAPHS in without else self._buckets)
+        return Recipe([*backends, self.eager], () if GRAPHS in without else self._buckets)
 
 
 def _whole_and_in_slices(name: str, recipe: Recipe) -> dict[str, Recipe]:

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 from torch import Tensor
 
 from serrate.config import Batching, TableDtype
 from serrate.host import size
 from serrate.ir.lookup import Source, lookup
-from serrate.ir.nodes import WEIGHT, calls, value
+from serrate.ir.nodes import WEIGHT, aten, calls, value
 from serrate.ir.program import Program
 from serrate.passes.lookups import NotFused, ids_read_by, lookup_for
 from serrate.passes.pipeline import Optimised
@@ -21,9 +23,10 @@ from serrate.wire.bounds import ranges_of
 _FOLDED = "it is read only at fixed positions, so that is done once, at load"
 
 
-def report_on(optimised: Optimised, job: Job, torch_version: str) -> Report:
+def report_on(read: Program, optimised: Optimised, job: Job, torch_version: str) -> Report:
     program = optimised.programs[0]
     tables, unfused = _tables(optimised)
+    tables = [replace(table, frozen=_why_frozen(table, read, optimised, job)) for table in tables]
     held = {table.name: table.bytes for table in program.tables if not job.settings.shards}
     others = {name for each in optimised.programs for name in _weights_of(each) if name in program.weights}
     held |= {name: program.weights[name].nbytes for name in others - held.keys()}
@@ -75,6 +78,32 @@ def _tables(optimised: Optimised) -> tuple[list[TableReport], int]:
         readers = list(dict.fromkeys(readers))
         reports.append(TableReport(name, len(weight), width, dtype, weight.nbytes, tuple(readers), bool(table), reason))
     return reports, unfused
+
+
+def _why_frozen(table: TableReport, read: Program, optimised: Optimised, job: Job) -> str | None:
+    """A delta changes only what fused lookups read, so nothing else may depend on the table's rows."""
+    exported = optimised.exported
+    nodes = {node: exported.weights[node.meta[WEIGHT]] for node in exported.graph.nodes if WEIGHT in node.meta}
+    weight: Any = exported.weights.get(table.name)
+    if job.settings.shards:
+        return "it is on shards; export a new version"
+    if table.reason or weight is None:
+        return f"not all its reads are fused: {table.reason or 'it is computed at load'}"
+    if read.weights.get(table.name) is not weight:
+        return "its rows are scaled by max_norm at load"
+    for node, other in nodes.items():
+        if not isinstance(other, Tensor) or not node.users or not _overlap(weight, other):
+            continue
+        if node.meta[WEIGHT] != table.name:
+            return f"it is tied to the weight {node.meta[WEIGHT]!r}"
+        readers = [user for user in node.users if user.target is not aten.sym_size.int]
+        if any(user.op == "output" or not ids_read_by(user) or not value(user).features for user in readers):
+            return "the model also reads it other than by a request's ids"
+    return None
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes
 
 
 def _path(program: Program, unfused: int) -> tuple[str, str]:

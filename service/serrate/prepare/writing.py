@@ -81,8 +81,8 @@ def _working_on(job: Job, progress: Progress | None, observe: Observer | None = 
         if job.code != installed_code():
             raise LoadError("serrate or torch was upgraded while this server ran: restart it")
         program, mapped = read_program(archive)
-        optimised = optimise(program, job.batching, job.settings.table_dtype.value, observe)
-        yield _Work(archive, mapped, optimised, report_on(optimised, job, archive.export.torch_version))
+        optimised = optimise(program, job.batching, job.settings.table_dtype.value, observe, job.has_items)
+        yield _Work(archive, mapped, optimised, report_on(program, optimised, job, archive.export.torch_version))
 
 
 def _laid_out(job: Job, work: _Work) -> tuple[bytes, StoreWriter]:
@@ -121,12 +121,16 @@ def _laid_out(job: Job, work: _Work) -> tuple[bytes, StoreWriter]:
         return locations[id(tensor)]
 
     saved = [save_program(program, partial(stored, program)) for program in programs]
+    apart = work.optimised.for_retrieval
+    for_retrieval = save_program(apart, partial(stored, apart)) if apart and not remote else None
     for name in work.mapped.keys() - streamed - (remote.spans.keys() if remote else set()):
         _drain(partial(work.archive.chunks, work.archive.stored(name)))  # some constant was computed from it
     checks = [[SavedCheck.of(check, store) for check in own] for own in _checks(job, work.optimised)]
     halves = any(table.format == "fp16" or "16" in table.dtype for table in tables)  # a sum may round another way
     tolerance = HALF_TOLERANCE if halves else driver.tolerance
-    document = Document(programs[0].signature, work.report, saved, checks, tolerance, tables, matrices, remote)
+    document = Document(
+        programs[0].signature, work.report, saved, checks, tolerance, tables, matrices, remote, for_retrieval
+    )
     return msgspec.json.encode(document), store
 
 

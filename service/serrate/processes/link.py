@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
-from serrate.batching.jobs import Bundle, Scored
+from serrate.batching.jobs import Bundle, Done, Scored
 from serrate.batching.scheduler import Scheduler
 from serrate.config import Settings
 from serrate.dense import DenseBlocks, layout_named
 from serrate.errors import NotReady, RequestError
 from serrate.processes.channel import Channel, pack, unpack
-from serrate.processes.remote import RemoteScheduler, Sent
+from serrate.processes.remote import RemoteScheduler, RemoteSearcher, Sent
+from serrate.ranking import Search
 from serrate.rows import Rows
 from serrate.serving.catalogue import Catalogue, Problem, Shadow
 from serrate.serving.model import Model, ModelInfo
@@ -32,6 +33,12 @@ class Offer:
     problems: list[Problem]
     unavailable: str | None
     shadows: dict[str, Shadow]
+
+
+@dataclass(frozen=True)
+class Found:
+    number: int
+    outcome: Scored | RequestError
 
 
 class EngineEnd:
@@ -64,6 +71,8 @@ class EngineEnd:
             case ("cancel", number, members) if number in self._running:
                 self._running[number].cancel(members)
                 self._forget_if_ended(number)
+            case ("search", number, key, row, search, deadline):
+                self._search(number, self._offered[key], row, search, deadline)
             case ("release", key):
                 self._offered.pop(key).users -= 1
 
@@ -71,6 +80,13 @@ class EngineEnd:
         """`perf_counter`, and so each deadline, is one clock for the host."""
         self._running[number] = scheduler.submit_joined(rows, deadlines, partial(self._answer, number, scheduler))
         self._forget_if_ended(number)
+
+    def _search(self, number: int, model: Model, row: Rows, search: Search, deadline: float) -> None:
+        assert model.searcher
+        try:
+            model.searcher.submit(row, search, deadline, lambda outcome: self._channel.send(Found(number, outcome)))
+        except RequestError as error:
+            self._channel.send(Found(number, error))
 
     def _answer(
         self, number: int, scheduler: Scheduler, members: Sequence[int], outcome: Scored | RequestError
@@ -100,6 +116,7 @@ class FrontEnd:
         self.channel = Channel(self._hear, self._close)
         self.numbers = itertools.count()
         self.waiting: dict[int, Sent] = {}
+        self.searches: dict[int, Done] = {}
         self.fault: str | None = None
         self._models: dict[int, Model] = {}
 
@@ -109,6 +126,9 @@ class FrontEnd:
     def _hear(self, message: Any) -> None:
         if isinstance(message, Offer):
             self._mirror(message)
+        elif isinstance(message, Found):
+            if done := self.searches.pop(message.number, None):
+                done(message.outcome)
         elif sent := self.waiting.get(message[0]):
             sent.remote.hear(sent, *message[1:])
 
@@ -120,12 +140,15 @@ class FrontEnd:
             for key, info, _ in offer.models
         }
         for key, info, _ in offer.models:
-            self._models[key].info = info
+            self._models[key].update(info)
+            self._models[key].searcher = RemoteSearcher(self, key)
         shares = {self._models[key]: share for key, _, share in offer.models}
         self._catalogue.update(shares, offer.problems, offer.unavailable, offer.shadows)
 
     def _close(self) -> None:
         self.fault = LOST
+        while self.searches:
+            self.searches.popitem()[1](NotReady(LOST))
         while self.waiting:
             sent = next(iter(self.waiting.values()))
             sent.remote.hear(sent, range(len(sent.members)), NotReady(LOST))

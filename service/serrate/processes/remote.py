@@ -4,8 +4,9 @@ One engine serves many fronts, so its work must be for each message, and not for
 """
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from serrate.batching.scheduler import INLINE_CELLS
 from serrate.config import Settings
 from serrate.errors import NotReady, Overloaded, RequestError
 from serrate.processes.channel import pack, unpack
+from serrate.ranking import Search
 from serrate.rows import Column, Rows, join
 from serrate.signature import Signature
 from serrate.telemetry.metrics import ModelMetrics
@@ -174,3 +176,29 @@ class RemoteScheduler:
                 self._link.waiting.pop(sent.number, None)
                 sent.members = []  # they refer to it, and cycles are seldom collected
         return done
+
+
+class RemoteSearcher:
+    """The engine's `Searching`, as a front sees it. A search that is cancelled runs all the same, unless it is late."""
+
+    def __init__(self, link: "FrontEnd", key: int) -> None:
+        self._link, self._key = link, key
+
+    def submit(self, row: Rows, search: Search, deadline: float, done: Done) -> Ticket:
+        link, number = self._link, next(self._link.numbers)
+        if link.fault:
+            raise NotReady(link.fault)
+        link.searches[number] = done
+        link.channel.send(("search", number, self._key, row, search, deadline))
+        return _Cancelling(partial(link.searches.pop, number, None))
+
+    def close(self) -> None:
+        """Its scheduler releases the model."""
+
+
+@dataclass
+class _Cancelling:
+    forget: Callable[[], object]
+
+    def cancel(self) -> None:
+        self.forget()

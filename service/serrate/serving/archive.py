@@ -3,21 +3,22 @@
 import gc
 import weakref
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from serrate.config import Settings
 from serrate.host import usable_cpus
+from serrate.items import ItemTable
 from serrate.prepare.cache import Entry
 from serrate.prepare.fetching import Apart, Progress, fetch
 from serrate.prepare.job import Job, installed_code
-from serrate.prepare.vocabularies import cached_vocabulary
 from serrate.report import Report
 from serrate.serving.changes import Interface
 from serrate.serving.contents import Contents, read_contents
 from serrate.serving.model import Model, ModelInfo
+from serrate.serving.searching import Searching
+from serrate.serving.updates import Updates
 from serrate.serving.warmup import profile_batches, warm_up
 from serrate.telemetry.metrics import Snapshot
 
@@ -51,13 +52,20 @@ def import_torch(settings: Settings) -> None:
 
 
 def files_of(path: Path, settings: Settings) -> ModelFiles:
-    return files_for(read_contents(path), settings)
+    return files_for(read_contents(path, settings), settings)
 
 
 def files_for(contents: Contents, settings: Settings) -> ModelFiles:
     threads = settings.threads or max(1, usable_cpus() - 1)  # the event loop needs a core too
     own = replace(contents.config.over(settings), threads=threads)
-    job = Job(contents.archive, own, contents.config.batching, contents.identity, installed_code())
+    job = Job(
+        contents.archive,
+        own,
+        contents.config.batching,
+        contents.identity,
+        installed_code(),
+        bool(contents.config.items),
+    )
     return ModelFiles(job, contents)
 
 
@@ -72,18 +80,25 @@ def open_engine(files: ModelFiles, name: str | None = None, version: str = "1") 
 
     job = files.job
     loaded = load(job, files.entry, import_module("serrate.ray.shards").RayShards if job.settings.shards else None)
-    share = partial(cached_vocabulary, job.cache_dir)
-    signature, rules = files.contents.config.apply(loaded.signature, job.settings.out_of_range, share)
+    signature, rules = files.contents.config.apply(loaded.signature, job.settings.out_of_range)
     facts = name or name_of(job.archive), version, signature, loaded.report, rules, files.contents
     return ModelInfo(*facts, unknown_features=job.settings.unknown_features), loaded
 
 
 def open_model(
-    files: ModelFiles, name: str | None = None, version: str = "1", previous: Interface | None = None
+    files: ModelFiles,
+    name: str | None = None,
+    version: str = "1",
+    previous: Interface | None = None,
+    last_items: ItemTable | None = None,
 ) -> Model:
-    """Blocks until the model is checked and warm. Compiling may go on, and then updates the model's info."""
+    """Blocks until the model is checked and warm. Compiling may go on, and then updates the model's info.
+
+    `last_items` serve if the items' file is bad.
+    """
     info, loaded = open_engine(files, name, version)
-    info = replace(info, previous=previous)
+    updates = Updates(info, files.contents, loaded.opened, last_items)
+    info = updates.shown_in(replace(info, previous=previous))
     from serrate.prepare.compiling import Compilation
 
     settings = files.job.settings
@@ -91,11 +106,12 @@ def open_model(
         settings = replace(settings, inline_ms=0)  # however quick a call to the shards usually is, it may hang
     typical, warnings = profile_batches(files.job.archive, info, settings)
     model = Model.around(info, loaded.engine, settings, warm_up(info.signature, loaded.engine, typical))
+    model.updates, model.searcher = updates, Searching(updates.search, settings) if info.items else None
     held = weakref.ref(model)  # a version that is replaced meanwhile must not stay in memory for this
 
     def show(report: Report) -> None:
         if model := held():
-            model.info = replace(info, report=replace(report, warnings=(*report.warnings, *warnings)))
+            model.info = replace(model.info, report=replace(report, warnings=(*report.warnings, *warnings)))
 
     show(loaded.report)
     if settings.compile or (settings.compile is None and loaded.report.device != "cpu"):

@@ -185,7 +185,7 @@ class Call(ABC, Generic[R, A]):
         if self._claim:
             cost = model.scheduler.cost.seconds(len(request.rows), request.rows.lookups(model.signature))
             self._gateway.admission.note_decoded(self._claim, work + cost)
-        self._waiting_for = model.submit(request.rows, self._deadline, self._scored)
+        self._waiting_for = model.submit(request, self._deadline, self._scored)
 
     def _scored(self, outcome: Scored | RequestError) -> None:
         if isinstance(outcome, RequestError):
@@ -211,6 +211,8 @@ class Call(ABC, Generic[R, A]):
             model.metrics.had_unknown += 1
         self._end(200, None, stages)
         self.answer(encoded, stages)
+        if (ranking := self._request.ranking) and ranking.retrieves:
+            return  # its scores are a catalogue's, or only the best
         model.metrics.record_scores(scored.scores)
         for listener in self._gateway.after_answer:
             if listener.draws(model):

@@ -4,7 +4,7 @@ import asyncio
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from time import monotonic
+from time import monotonic, time
 from typing import NamedTuple
 
 from serrate.errors import ModelNotFound, NotReady
@@ -131,6 +131,10 @@ class Catalogue:
             gauges["serrate_model_weight_bytes", *labels] = [report.weight_bytes]
             gauges["serrate_model_traffic_share", *labels] = [self.share_of(model)]
             gauges["serrate_model_shadow_share", *labels] = [self.shadow_share_of(model)]
+            if items := model.info.items:
+                gauges["serrate_model_items", *labels] = [len(items)]
+            if delta := model.info.delta:
+                gauges["serrate_model_delta_age_seconds", *labels, delta.name] = [time() - delta.written_at]
             gauges["serrate_queue_depth", *labels] = [model.scheduler.depth]
         counts = [model.metrics.snapshot() for model in (*self, *self._retiring)]
         return add_up([gauges, self.unrouted.snapshot(), *counts, *(counts for _, counts in self._retired.values())])

@@ -1,14 +1,18 @@
 """What a model is made of: an archive, and the config that is stored in it or lies beside it."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from time import monotonic
 
+from serrate.config import Settings
 from serrate.config_files.model import ModelConfig, parse_model_config
 from serrate.config_files.source import MEMBERS, config_path, source_beside, stored_source
-from serrate.prepare.job import explaining
+from serrate.prepare.job import cache_dir_of, explaining
+from serrate.prepare.sharing import shared_table
 from serrate.pt2.container import identify, open_zip
 from serrate.pt2.members import members_of
+from serrate.vocabulary import Vocabulary
 
 DELTAS = "deltas"
 
@@ -41,13 +45,14 @@ class Contents:
         return f"from {self.config.path}, {relation} stored in the archive"
 
 
-def read_contents(archive: Path) -> Contents:
-    """Raises `LoadError` or `ConfigError`."""
+def read_contents(archive: Path, settings: Settings | None = None) -> Contents:
+    """With `settings`, large vocabularies go to their cache. Raises `LoadError` or `ConfigError`."""
     with explaining(archive), open_zip(archive) as (file, zipped):  # opened once, as it may be replaced at any time
         identity, members = identify(file, zipped).identity, members_of(zipped, MEMBERS)
     beside, stored = source_beside(archive), stored_source(archive, members)
     source = beside or stored
-    config = parse_model_config(source) if source else ModelConfig(config_path(archive))
+    share = partial(shared_table, Vocabulary, cache_dir_of(settings)) if settings else None
+    config = parse_model_config(source, share) if source else ModelConfig(config_path(archive))
     overridden = bool(beside and stored and not beside.equals(stored))
     return Contents(archive, identity, config, bool(members), bool(beside), overridden)
 

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import asdict
+from time import time
 from typing import Any
 
 from serrate.rules import NO_RULES, FeatureRules, OutOfRange
-from serrate.serving.model import Model
+from serrate.serving.model import Model, ModelInfo
 from serrate.wire.bounds import Bounds, Feature
 from serrate.wire.repair import fallbacks
 from serrate.wire.schema import example_request
@@ -25,6 +26,8 @@ def describe(model: Model) -> dict[str, Any]:
         "version": model.version,
         "features": features,
         "unknown_features": model.info.unknown_features.value,
+        "items": _items(model.info),
+        "delta": _delta(model.info),
         "outputs": {output.name: _without_name(output) for output in signature.outputs},
         "batch": {
             "min_rows": shapes.min_rows,
@@ -36,6 +39,17 @@ def describe(model: Model) -> dict[str, Any]:
         "engine": asdict(model.report),
         "example": example_request(signature, model.rules),
     }
+
+
+def _items(info: ModelInfo) -> dict[str, Any] | None:
+    if info.items is None:
+        return None
+    return {"key": info.items.header.key, "count": len(info.items), "features": sorted(info.items.features)}
+
+
+def _delta(info: ModelInfo) -> dict[str, Any] | None:
+    last = info.delta
+    return last and {"name": last.name, "applied": last.number, "age_seconds": round(time() - last.written_at, 3)}
 
 
 def describe_changes(model: Model) -> list[dict[str, str]]:

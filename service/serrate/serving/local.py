@@ -8,6 +8,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
+import numpy as np
+
 from serrate.arrow import require_arrow
 from serrate.batching.collate import collate, concatenate
 from serrate.batching.pieces import Budget, Piece
@@ -16,16 +18,25 @@ from serrate.errors import DeviceLost, ModelError, NotReady, RequestError
 from serrate.rows import Array, Column, Rows, Scores, no_scores, offsets_of
 from serrate.rules import OutOfRange, UnknownFeatures
 from serrate.serving.archive import files_of, open_engine
+from serrate.serving.updates import Updates, require_no_problem
+from serrate.wire.encode import as_asked
+from serrate.wire.oip.tensors import free_name
+from serrate.wire.request import Request
 
 if TYPE_CHECKING:
     from serrate.engine.engine import Engine
+
+_CLOSED = "the model is closed; load it again"
 
 
 class LocalModel:
     """A decoder and an engine, with no queue between them."""
 
     def __init__(self, archive: Path, settings: Settings) -> None:
-        self.info, loaded = open_engine(files_of(archive, settings))
+        info, loaded = open_engine(files := files_of(archive, settings))
+        self._updates: Updates | None = Updates(info, files.contents, loaded.opened, None)
+        require_no_problem(self._updates)
+        self.info = self._updates.shown_in(info)
         self.decoder, self.budget = self.info.decoder(settings), Budget(self.info.signature, settings)
         self._engine: Engine | None = loaded.engine
         self._lock = threading.Lock()  # an engine runs one batch at a time
@@ -36,16 +47,26 @@ class LocalModel:
             return no_scores(self.info.signature)
         return concatenate([self._run(piece) for piece in self.budget.cut(rows)])
 
+    def answer(self, request: Request) -> tuple[Scores, dict[str, list[Any]]]:
+        """As `as_asked`. Raises a `RequestError`."""
+        if not (ranking := request.ranking) or not ranking.search:
+            return as_asked(self.score(request.rows), request)
+        if not (updates := self._updates):
+            raise NotReady(_CLOSED)
+        scores, keys = updates.search(request.rows, ranking.search)
+        ranking.found(keys)
+        return as_asked(scores, request)
+
     def close(self) -> None:
         with self._lock:
-            self._engine = None
+            self._engine = self._updates = None
         gc.collect()  # a graph is full of cycles
 
     def _run(self, piece: Piece) -> Scores:
         batch = collate([piece.take()], self.info.signature)
         with self._lock:
             if self._engine is None:
-                raise NotReady("the model is closed; load it again")
+                raise NotReady(_CLOSED)
             try:
                 return batch.score_one(self._engine, piece.first)
             except RequestError:
@@ -70,16 +91,22 @@ class Predictor:
         shared: Mapping[str, Any] | None = None,
         rows: int | None = None,
         outputs: Sequence[str] | None = None,
+        top_k: int | None = None,
+        rank_by: str | None = None,
+        items: Literal["all"] | None = None,
+        exclude: Any = None,
     ) -> dict[str, Any]:
         """Score a request, whose fields are those of the HTTP API. A NumPy array may stand for a list of numbers.
 
         `inputs` may also be a DataFrame or an Arrow table, with a column for each feature.
         Each output is an array with an entry per row or, where it is jagged, a list with an array per row.
-        Raises a `RequestError`.
+        With `top_k`, "indices" or "items" is beside them, and says which rows they are. Raises a `RequestError`.
         """
         if instances is not None and isinstance(instances, Sequence) and not isinstance(instances, str):
             instances = [_plain(instance) for instance in instances]
         fields = {"instances": instances, "shared": _plain(shared), "rows": rows, "outputs": outputs}
+        ranking = {"top_k": top_k, "rank_by": rank_by, "items": items, "exclude": exclude}
+        fields |= {name: value for name, value in ranking.items() if value is not None}
         if hasattr(inputs, "__arrow_c_stream__"):
             require_arrow("a DataFrame")
             from serrate.arrow.requests import as_table, decode_table
@@ -87,8 +114,9 @@ class Predictor:
             request = decode_table(self._model.decoder, as_table(inputs), fields)
         else:
             request = self._model.decoder.decode_objects(fields | {"inputs": _plain(inputs)})
-        scores = self._model.score(request.rows)
-        return {name: _owned(scores[name]) for name in request.outputs or scores}
+        scores, which = self._model.answer(request)
+        picked = {free_name(name, scores): _picked(own) for name, own in which.items()}
+        return {name: _owned(column) for name, column in scores.items()} | picked
 
     def close(self) -> None:
         """Free the model's memory now, rather than when this object is collected. `predict` then raises `NotReady`."""
@@ -154,3 +182,10 @@ def _owned(column: Column) -> Array | list[Array]:
     if column.lengths is None:
         return values
     return [values[start:end] for start, end in pairwise(offsets_of(column.lengths).tolist())]
+
+
+def _picked(rows: list[Any]) -> Array:
+    """NumPy would make floats of integers on both sides of 2^63."""
+    if rows and isinstance(rows[0], str):
+        return np.array(rows, object)
+    return np.array(rows, np.uint64 if max(rows, default=0) >= 2**63 else np.int64)

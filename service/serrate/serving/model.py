@@ -6,13 +6,16 @@ import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Protocol, Self
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 from serrate.batching.cost import CostModel, Costs
 from serrate.batching.jobs import Done, Scored, Ticket
 from serrate.batching.scheduler import Scheduler
 from serrate.config import Settings
 from serrate.errors import RequestError
+from serrate.items import ItemTable
+from serrate.ranking import Ranking, Search
 from serrate.report import Report
 from serrate.rows import Rows
 from serrate.rules import Rules, UnknownFeatures
@@ -24,13 +27,23 @@ from serrate.telemetry.metrics import ModelMetrics
 from serrate.traffic.recorder import Recorder
 from serrate.vocabulary import Vocabulary
 from serrate.wire.decode import Decoder
+from serrate.wire.items import ItemDecoder
 from serrate.wire.oip.tensors import Tensors
-from serrate.wire.request import Limits
+from serrate.wire.request import Limits, Request
 
 if TYPE_CHECKING:
     from serrate.engine.engine import Engine
+    from serrate.serving.updates import Updates
 
 _keys = itertools.count()
+
+
+class AppliedDelta(NamedTuple):
+    name: str
+    number: int
+    """How many have been applied, this one included."""
+    written_at: float
+    """By the wall clock."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,11 @@ class ModelInfo:
     contents: Contents | None = None
     previous: Interface | None = None
     """That of the version which had most of the traffic when this one loaded."""
+    items: ItemTable | None = None
+    searches: bool = False
+    """Whether its engine can rank all the items by itself."""
+    delta: AppliedDelta | None = None
+    """The last."""
 
     @property
     def interface(self) -> Interface:
@@ -57,14 +75,23 @@ class ModelInfo:
 
     def decoder(self, settings: Settings) -> Decoder:
         limits = Limits(max_rows=settings.max_rows, max_ids=settings.max_ids, max_depth=settings.max_depth)
-        return Decoder(self.signature, limits, self.rules, settings.native, self.unknown_features)
+        options = self.signature, limits, self.rules, settings.native, self.unknown_features
+        return ItemDecoder(*options, self.items, self.searches) if self.items else Decoder(*options)
 
     def for_another_host(self) -> Self:
-        """Its vocabularies are pickled whole, and not as places in this host's cache."""
+        """Its vocabularies are pickled whole, and not as places in this host's cache. Its items stay here."""
         rules = {
             n: replace(r, vocabulary=Vocabulary(r.vocabulary.table)) for n, r in self.rules.items() if r.vocabulary
         }
-        return replace(self, rules={**self.rules, **rules})
+        contents = self.contents and replace(self.contents, config=replace(self.contents.config, vocabularies={}))
+        return replace(self, rules={**self.rules, **rules}, contents=contents, items=None)
+
+
+class Searcher(Protocol):
+    """A `Searching`, or a stand-in for one in another process."""
+
+    def submit(self, row: Rows, search: Search, deadline: float, done: Done) -> Ticket: ...
+    def close(self) -> None: ...
 
 
 class Scorer(Protocol):
@@ -84,7 +111,7 @@ class Scorer(Protocol):
 
 class Model:
     def __init__(self, info: ModelInfo, scheduler: Callable[[ModelMetrics], Scorer], settings: Settings) -> None:
-        self.info, self.key = info, next(_keys)
+        self.info, self.key, self._settings = info, next(_keys), settings
         self.name, self.version, self.signature = info.name, info.version, info.signature
         self.rules = info.rules
         self.decoder = info.decoder(settings)
@@ -92,6 +119,9 @@ class Model:
         self.tensors = Tensors(info.signature, info.rules)
         self.metrics = ModelMetrics(info.name, info.version)
         self.scheduler = scheduler(self.metrics)
+        self.searcher: Searcher | None = None
+        self.updates: Updates | None = None
+        """Only in the process that has the engine."""
         self.recorder: Recorder | None = None
         self.load = Load()
         self.users = 0
@@ -109,25 +139,34 @@ class Model:
         """A model whose engine is in this process."""
         return cls(info, lambda m: Scheduler(info.signature, engine, settings, m.record_batch, costs), settings)
 
+    def update(self, info: ModelInfo) -> None:
+        """A request that is being decoded goes on with the items that it began with."""
+        if info.items is not self.info.items:
+            self.decoder = info.decoder(self._settings)
+        self.info = info
+
     @property
     def wait(self) -> float:
         return self.scheduler.wait
 
-    def submit(self, rows: Rows, deadline: float, done: Done) -> Ticket:
+    def submit(self, request: Request, deadline: float, done: Done) -> Ticket:
         """The one way to a score, for every protocol and layout. Raises a `RequestError` if the rows can't queue.
 
         `deadline` is by `perf_counter`. All that is submitted in one turn of the event loop is batched together.
         """
+        rows, ranking = request.rows, request.ranking
+        if ranking and ranking.search and self.searcher:
+            return self.searcher.submit(rows, ranking.search, deadline, partial(_found, ranking, done))
         ticket = self.scheduler.submit(rows, deadline, done)
         if self.recorder:
             self.recorder.offer(rows)
         return ticket
 
-    async def score(self, rows: Rows) -> Scored | RequestError:
+    async def score(self, request: Request) -> Scored | RequestError:
         """`submit`, for a coroutine that has no deadline and is never cancelled."""
         ended: asyncio.Future[Scored | RequestError] = asyncio.get_running_loop().create_future()
         try:
-            self.submit(rows, math.inf, ended.set_result)
+            self.submit(request, math.inf, ended.set_result)
         except RequestError as error:
             return error
         return await ended
@@ -135,3 +174,11 @@ class Model:
     def close(self) -> None:
         self.thread.shutdown(wait=False)
         self.scheduler.close()
+        if self.searcher:
+            self.searcher.close()
+
+
+def _found(ranking: Ranking, done: Done, outcome: Scored | RequestError) -> None:
+    if isinstance(outcome, Scored):
+        ranking.found(outcome.keys or [])
+    done(outcome)

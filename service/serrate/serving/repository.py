@@ -1,6 +1,5 @@
 """What lies in a model repository: `DIR/<name>/<version>/model.pt2`, or archives with no version."""
 
-import glob
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,9 +8,10 @@ from functools import lru_cache
 from pathlib import Path
 
 from serrate.config_files.model import file_patterns
-from serrate.config_files.source import config_path, source_beside
+from serrate.config_files.source import ConfigSource, config_path, source_beside
 from serrate.errors import ConfigError
 from serrate.serving.archive import name_of
+from serrate.serving.contents import DELTAS
 from serrate.traffic.profile import SUFFIX
 
 ARCHIVE, POLICY = "model.pt2", "versions.toml"
@@ -56,7 +56,8 @@ def scan(source: Path) -> dict[str, Folder]:
         if entry.is_dir():
             try:
                 folder = _folder(entry)
-                if folder.versions or folder.policy or folder.ignored or not _entries(entry):
+                is_new = not _entries(entry) and entry.name.rpartition(".")[2] != DELTAS
+                if folder.versions or folder.policy or folder.ignored or is_new:
                     models[entry.name] = folder
             except OSError as error:
                 models[entry.name] = Folder(error=f"can't read {error.filename}: {error.strerror}")
@@ -83,7 +84,7 @@ def _version(path: Path) -> Version:
     stamp = stamp_of(path / ARCHIVE)
     rest: Stamp = ()
     with suppress(OSError):  # loading it will say why, and the other versions are not held up
-        rest = _stamp(file for file in _entries(path) if not file.name.endswith(SUFFIX))  # a profile changes no score
+        rest = _stamp(file for file in _entries(path) if not file.name.endswith((SUFFIX, DELTAS)))  # they keep changing
     return Version(path / ARCHIVE, stamp, tuple(sorted({*rest} - {*stamp})))
 
 
@@ -94,18 +95,18 @@ def _lone(archive: Path, ignored: tuple[Path, ...] = ()) -> Folder:
 def stamp_of(archive: Path) -> Stamp:
     """Of all that the model is made of, wherever it lies."""
     config = _stamp([config_path(archive)])
-    named: list[str] = []
-    with suppress(ConfigError, ValueError):  # loading it will say why
-        for pattern in _file_patterns(archive, config) if config else ():
-            named += glob.glob(pattern, root_dir=archive.parent, include_hidden=True)  # noqa: PTH207 (it may be absolute)
-    return _stamp([archive]) + config + _stamp(archive.parent / name for name in sorted(named))
+    named: list[Path] = []
+    with suppress(ConfigError):  # loading it will say why
+        source, patterns = _file_patterns(archive, config)
+        named = [source.place(name) for pattern in patterns for name in source.matching(pattern)] if source else []
+    return _stamp([archive]) + config + _stamp(named)
 
 
 @lru_cache(4096)
-def _file_patterns(archive: Path, _config: Stamp) -> set[str]:
+def _file_patterns(archive: Path, config: Stamp) -> tuple[ConfigSource | None, list[str]]:
     """The config file is read again only when it has changed."""
-    source = source_beside(archive)
-    return file_patterns(source) if source else set()
+    source = source_beside(archive) if config else None
+    return source, sorted(file_patterns(source)) if source else []
 
 
 def why_ignored(folder: Path) -> str:

@@ -6,6 +6,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from serrate.errors import ConfigError, SerrateError
+from serrate.items import ItemTable
 from serrate.serving.catalogue import Problem, Shadow
 from serrate.serving.changes import Interface
 from serrate.serving.contents import Contents
@@ -25,6 +26,7 @@ class Served(NamedTuple):
     stamp: Stamp
     contents: Contents
     previous: Interface | None
+    items: ItemTable | None = None
 
 
 Load = Callable[[str, str, Version], Awaitable[Model]]
@@ -63,7 +65,15 @@ class Versions:
     @property
     def served(self) -> list[Served]:
         return [
-            Served(self._name, model.version, share, self.loaded[model.version].stamp, contents, model.info.previous)
+            Served(
+                self._name,
+                model.version,
+                share,
+                self.loaded[model.version].stamp,
+                contents,
+                model.info.previous,
+                model.info.items,
+            )
             for model, share in self.serving.items()
             if (contents := model.info.contents)
         ]
@@ -119,7 +129,8 @@ class Versions:
 
     async def _refresh(self, version: str, found: Version) -> _Failure | None:
         """Load these files, unless they are loaded already or have lately failed to."""
-        if version in self.loaded and self.loaded[version].stamp == found.stamp:
+        own = self.loaded.get(version)
+        if own and own.stamp == found.stamp and not (own.model.updates and own.model.updates.is_stale):
             return None
         failure = self._failures.get(version)
         if failure and failure.stamp == found.stamp and monotonic() < failure.retry_at:

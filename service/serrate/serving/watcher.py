@@ -3,19 +3,22 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from time import monotonic
+from typing import cast
 
+from serrate.batching.scheduler import Scheduler
 from serrate.config import Settings
 from serrate.errors import DeviceLost, LoadError, SerrateError
 from serrate.host import release_memory, size, usable_memory
-from serrate.report import Report
+from serrate.items import ItemTable
 from serrate.serving import archive
 from serrate.serving.catalogue import Catalogue, Problem
 from serrate.serving.changes import Interface
 from serrate.serving.contents import Contents, read_contents
-from serrate.serving.model import Model
+from serrate.serving.model import Model, ModelInfo
 from serrate.serving.repository import Folder, Version, scan, stamp_of, why_ignored
 from serrate.serving.versions import Served, Versions
 
@@ -34,7 +37,7 @@ class Watcher:
         self._source, self._settings, self._catalogue, self._notice = source, settings, catalogue, notice
         self._ignored: set[Path] = set()
         self._models: dict[str, Versions] = {}
-        self._reports: list[Report] = []  # as last published
+        self._infos: list[ModelInfo] = []  # as last published
         self._started = False
 
     @property
@@ -60,6 +63,23 @@ class Watcher:
         self._started = True
         self._log_problems(known=[])
         self._publish()
+        await asyncio.gather(self._keep_following(before), self._keep_updating())
+
+    async def _keep_updating(self) -> None:
+        """Apart from loading, which may take minutes."""
+        while True:
+            await asyncio.sleep(self._settings.poll_seconds)
+            await asyncio.gather(*map(self._update, self._catalogue))
+
+    async def _update(self, model: Model) -> None:
+        if model.updates:
+            await asyncio.to_thread(model.updates.follow, partial(_between_requests, asyncio.get_running_loop(), model))
+            if (info := model.updates.shown_in(model.info)).items is not model.info.items:
+                log.info("%r, version %s, now has %d stored items", model.name, model.version, len(info.items or ()))
+            model.update(info)
+            self._publish()
+
+    async def _keep_following(self, before: dict[str, Folder]) -> None:
         while True:
             await asyncio.sleep(self._settings.poll_seconds)
             try:
@@ -113,7 +133,9 @@ class Watcher:
 
     async def _load(self, name: str, version: str, found: Version) -> Model:
         self._require_room(found)
-        model = await self._open(name, version, found.archive, partial(_read, found), self._models[name].interface)
+        model = await self._open(
+            name, version, found.archive, partial(_read, found, self._settings), self._models[name].interface
+        )
         if changes := model.info.changes:
             earlier = "before" if changes[0].since == version else f"version {changes[0].since}"
             log.warning("%r, version %s, unlike %s, %s", name, version, earlier, "; ".join(c.text for c in changes))
@@ -123,17 +145,25 @@ class Watcher:
 
     async def _reopen(self, served: Served) -> Model:
         contents = served.contents
-        return await self._open(served.name, served.version, contents.archive, lambda: contents, served.previous)
+        return await self._open(
+            served.name, served.version, contents.archive, lambda: contents, served.previous, served.items
+        )
 
     async def _open(
-        self, name: str, version: str, path: Path, read: Callable[[], Contents], previous: Interface | None
+        self,
+        name: str,
+        version: str,
+        path: Path,
+        read: Callable[[], Contents],
+        previous: Interface | None,
+        last_items: ItemTable | None = None,
     ) -> Model:
         progress, niceness = _progress(name, version), NICENESS_WHILE_SERVING if self._started else 0
         try:
             contents = await asyncio.to_thread(read)
             files = await asyncio.to_thread(archive.prepare_apart, contents, self._settings, progress, niceness)
             await asyncio.wait([self._torch])
-            return await asyncio.to_thread(archive.open_model, files, name, version, previous)
+            return await asyncio.to_thread(archive.open_model, files, name, version, previous, last_items)
         except Exception as error:  # whatever a new version does, the old ones go on serving
             cause = str(error) if isinstance(error, SerrateError) else f"can't load {path}: {error!r:.200}"
             if isinstance(error, DeviceLost) or isinstance(error.__cause__, DeviceLost):
@@ -161,14 +191,15 @@ class Watcher:
         catalogue, known = self._catalogue, self._catalogue.problems
         shares = {model: share for versions in self._models.values() for model, share in versions.serving.items()}
         problems = [problem for versions in self._models.values() for problem in versions.problems]
+        problems += [Problem(m.name, m.version, error) for m in shares if m.updates for error in m.updates.problems]
         unavailable = None if shares else "no model has loaded; the log and /models say why"
         shadows = {name: versions.shadow for name, versions in self._models.items() if versions.shadow}
         state = shares, problems, unavailable if self._started else catalogue.unavailable, shadows
         published = {model: catalogue.share_of(model) for model in catalogue}
         before = published, known, catalogue.unavailable, catalogue.shadows
-        reports = [model.report for model in shares]
-        if state != before or reports != self._reports:
-            self._reports = reports
+        infos = [model.info for model in shares]
+        if state != before or list(map(id, infos)) != list(map(id, self._infos)):
+            self._infos = infos
             catalogue.update(*state)
             if self._started:
                 self._log_problems(known)
@@ -177,12 +208,30 @@ class Watcher:
         for problem in self._catalogue.problems:
             if problem not in known:
                 what = f"version {problem.version}" if problem.version else "as told"
-                log.error("%r can't serve %s: %s", problem.name, what, problem.error)
+                serves = any(
+                    (model.name, model.version) == (problem.name, problem.version) for model in self._catalogue
+                )
+                log.error("%r can't %s %s: %s", problem.name, "update" if serves else "serve", what, problem.error)
 
 
-def _read(found: Version) -> Contents:
+def _between_requests(loop: asyncio.AbstractEventLoop, model: Model, change: Callable[[], None]) -> None:
+    """From another thread."""
+    made = Future[None]()
+
+    def make() -> None:
+        try:
+            change()
+            made.set_result(None)
+        except Exception as error:
+            made.set_exception(error)
+
+    loop.call_soon_threadsafe(cast(Scheduler, model.scheduler).between_requests, make)
+    made.result()
+
+
+def _read(found: Version, settings: Settings) -> Contents:
     """Only of the files that were seen lying still: a vocabulary that is half written would load."""
-    contents = read_contents(found.archive)
+    contents = read_contents(found.archive, settings)
     if stamp_of(found.archive) != found.stamp:
         raise LoadError(f"can't load {found.archive}: its files changed while they were read")
     return contents

@@ -9,7 +9,7 @@ from itertools import count
 
 from serrate.config import Settings
 from serrate.errors import LoadError
-from serrate.prepare.cache import default_cache_dir
+from serrate.prepare.job import cache_dir_of
 from serrate.serving.catalogue import Problem
 from serrate.serving.model import ModelInfo
 from serrate.storage.bucket import Bucket, StoreError
@@ -27,8 +27,7 @@ class Mirror:
     def __init__(self, url: str, settings: Settings) -> None:
         self._url, self._poll_seconds = url, settings.poll_seconds
         bucket = Bucket(url)
-        cache = (settings.cache_dir or default_cache_dir()).absolute()
-        self._copy = LocalCopy(cache / "mirrors" / bucket.identity, bucket.folder_name)
+        self._copy = LocalCopy(cache_dir_of(settings) / "mirrors" / bucket.identity, bucket.folder_name)
         self._sync, self._served = Sync(bucket, self._copy), Served()
         self.path = self._copy.root / (bucket.archive or "")
         """What to serve."""
@@ -58,7 +57,8 @@ class Mirror:
 
     def hear(self, serving: Iterable[ModelInfo], problems: Iterable[Problem]) -> None:
         """What the server has made of the copy. A version that failed calls for the one before it."""
-        self._served = Served({(m.name, m.version) for m in serving}, {(p.name, p.version) for p in problems})
+        versions = {(info.name, info.version) for info in serving}
+        self._served = Served(versions, {(problem.name, problem.version) for problem in problems} - versions)
 
     async def _pause(self, progress: Progress) -> None:
         await asyncio.sleep(min(self._poll_seconds, SETTLE_SECONDS) if progress.waiting else self._poll_seconds)

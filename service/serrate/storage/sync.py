@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path
 
-from serrate.config_files.model import file_patterns
+from serrate.config_files.model import file_patterns, items_file
 from serrate.config_files.source import ConfigSource
 from serrate.errors import ConfigError, LoadError
 from serrate.pt2.container import open_zip
@@ -169,7 +169,8 @@ class Sync:
                 self._kept |= {key for key in self._copy.keys if fnmatchcase(key, pattern)}
                 raise ConfigError(f"{version.rules} names {pattern!r:.200}, which is not in {self._bucket.url}")
             keys |= found
-        return keys
+        items = items_file(source)
+        return keys | ({version.beside(items)} & self._now.keys() if items else set())
 
     def _check_archive(self, version: StoredVersion, staged: Path) -> None:
         try:

@@ -63,6 +63,8 @@ METRICS = {
     "serrate_model_weight_bytes": Metric("fact", "The size of the model's weights, tables included."),
     "serrate_model_traffic_share": Metric("fact", "The version's share of the requests that name no version."),
     "serrate_model_shadow_share": Metric("fact", "The share of the requests that a shadow version scores too."),
+    "serrate_model_items": Metric("fact", "The version's stored items."),
+    "serrate_model_delta_age_seconds": Metric("fact", "Since the last delta applied was written.", _by("delta")),
     "serrate_model_load_failed": Metric("fact", "1 for each version, or policy file, that can't be used."),
     "serrate_store_failing": Metric("fact", "1 while the object store can't be listed.", ()),
     "serrate_prediction_log_rows_total": Metric("counter", "Sampled rows: written, or dropped.", ("model", "outcome")),

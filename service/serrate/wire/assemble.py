@@ -7,6 +7,7 @@ import numpy as np
 
 from serrate.dense import DenseBlocks
 from serrate.errors import IdOutOfRange, InvalidRequest, TooLarge
+from serrate.ranking import Ranking, can_rank_by
 from serrate.rows import Array, Rows, offsets_of
 from serrate.rules import NO_RULES, Rules, RuleUses
 from serrate.signature import IdRange, Signature
@@ -119,6 +120,21 @@ class Assembler:
                 message = f"the model has no output {shown(name)}{nearest(name, self._output_names)}"
                 raise InvalidRequest(message, f"outputs[{position}]")
         return tuple(dict.fromkeys(names))
+
+    def pick_ranking(self, top_k: object, rank_by: object, outputs: Sequence[str] | None) -> Ranking | None:
+        """By default it is by the only output that has one number in a row, among all or among those asked for."""
+        if top_k is None and rank_by is None:
+            return None
+        top_k = int(top_k) if isinstance(top_k, np.integer) or (type(top_k) is float and top_k.is_integer()) else top_k
+        if type(top_k) is not int or top_k < 1:
+            raise InvalidRequest(f"'top_k' must be a whole number, 1 or more, not {shown(top_k)}", "top_k")
+        fit = [output.name for output in self.signature.outputs if can_rank_by(output)]
+        choices = [name for name in fit if name in (outputs or ())] or fit
+        rank_by = choices[0] if rank_by is None and len(choices) == 1 else rank_by
+        if not isinstance(rank_by, str) or rank_by not in fit:
+            cause = f"this model has {', '.join(map(repr, fit)) or 'none'}"
+            raise InvalidRequest(f"'rank_by' must name an output with one number in a row; {cause}", "rank_by")
+        return Ranking(min(top_k, 2**62), rank_by)
 
     def _check_lengths(self, rows: Rows, paths: Paths) -> None:
         wrong = (rows.lengths < self._shortest[rows.features]) | (rows.lengths > self._longest[rows.features])

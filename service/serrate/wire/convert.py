@@ -167,13 +167,16 @@ def hashed(words: Sequence[str], name: Hash, feature: Feature, positions: Sequen
     return np.frombuffer(pack_ids(ids), INT64)
 
 
+def words_of(sent: Numbers, feature: Feature, base: int | None, locate: Locate) -> Sequence[Word]:
+    """As a vocabulary with that `base` holds them."""
+    if base is None:
+        return checked_words(sent, feature, locate)
+    words: Sequence[Word] = from_hex(sent, feature, locate) if base == 16 else to_ids(sent, locate).tolist()
+    return words
+
+
 def word_ids(sent: Numbers, feature: Feature, vocabulary: Vocabulary, rules: FeatureRules, locate: Locate) -> Ints:
-    words: Sequence[Word]
-    if rules.base is None:
-        words = checked_words(sent, feature, locate)
-    else:
-        words = from_hex(sent, feature, locate) if rules.base == 16 else to_ids(sent, locate).tolist()
-    ids = [look_up(word, vocabulary) for word in words]
+    ids = [look_up(word, vocabulary) for word in words_of(sent, feature, rules.base, locate)]
     if rules.out_of_range is OutOfRange.REJECT and UNKNOWN_WORD in ids:
         first = ids.index(UNKNOWN_WORD)
         word = sent[first].item() if isinstance(sent[first], np.generic) else sent[first]

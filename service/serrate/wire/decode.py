@@ -2,6 +2,7 @@
 
 import codecs
 import gc
+from collections.abc import Collection
 from itertools import chain
 from typing import Any
 
@@ -26,14 +27,21 @@ class Decoder:
         rules: Rules | None = None,
         native: bool = True,
         unknown_features: UnknownFeatures = UnknownFeatures.REJECT,
+        reserved: Collection[str] = (),
     ) -> None:
+        """`reserved` names are none of its features, and yet the native reader never ignores them."""
         self.signature = signature
         self.limits, self.ignores_unknown = limits, unknown_features is UnknownFeatures.IGNORE
         self.assembler = assembler = Assembler(signature, limits, rules)
         self.general = GeneralReader(signature, assembler, self.ignores_unknown)
         self.surveyor = Surveyor(self.general)
         suits = native and NativeReader.suits(assembler)
-        self._native = NativeReader(signature, assembler, self.ignores_unknown) if suits else None
+        known = {*self.general.names, *reserved} if self.ignores_unknown else None
+        self._native = NativeReader(signature, assembler, known) if suits else None
+
+    @property
+    def is_native(self) -> bool:
+        return self._native is not None
 
     def decode_quickly(self, body: bytes, encoding: Encoding) -> Request | None:
         """None where `decode` would need Python for the body, or would explain what is wrong with it."""
@@ -57,11 +65,11 @@ class Decoder:
         document = parse(body, encoding, Any, self.limits.max_depth)
         if deeper_than(document, self.limits.max_depth):
             raise too_deep(self.limits.max_depth)
-        return self.general.read(document)
+        return self.decode_document(document)
 
     def decode_objects(self, document: object) -> Request:
         """As `decode_document`, but by the native reader where that takes it."""
-        body = self._native and extension.native.pack(document)
+        body = extension.native.pack(document) if self.is_native else None
         return (body and self.decode_quickly(body, Encoding.MSGPACK)) or self.decode_document(document)
 
     def decode_document(self, document: object) -> Request:

@@ -12,13 +12,18 @@ from serrate.wire.request import Encoding, Request
 
 def encode_scores(model: str, version: str, scores: Scores, request: Request, encoding: Encoding) -> bytes:
     """In JSON, NaN and infinity become null, and outputs are never packed."""
-    if request.outputs is not None:
-        scores = {name: scores[name] for name in request.outputs}
+    scores, which = as_asked(scores, request)
     if request.packed and encoding is Encoding.MSGPACK:
         outputs: dict[str, Any] = {name: packed_column(column) for name, column in scores.items()}
     else:
         outputs = plain_outputs(scores)
-    return encode({"model": model, "version": version, "outputs": outputs}, encoding)
+    return encode({"model": model, "version": version, "outputs": outputs, **which}, encoding)
+
+
+def as_asked(scores: Scores, request: Request) -> tuple[Scores, dict[str, list[Any]]]:
+    """The rows and the outputs that it asked for and, with `top_k`, the field that says which rows those are."""
+    scores, which = request.ranking.apply(scores) if request.ranking else (scores, {})
+    return scores if request.outputs is None else {name: scores[name] for name in request.outputs}, which
 
 
 def encode_error(error: RequestError, encoding: Encoding) -> bytes:

@@ -24,7 +24,7 @@ from serrate.wire.padded import Lists, read_list_cells, read_list_column, takes_
 from serrate.wire.request import Request
 from serrate.wire.wording import below, nearest, require_known_fields, shown
 
-FIELDS = ("instances", "inputs", "shared", "rows", "outputs", "packed")
+FIELDS = ("instances", "inputs", "shared", "rows", "outputs", "packed", "top_k", "rank_by", "items", "exclude")
 NO_INTS = np.empty(0, np.int64)
 
 
@@ -39,9 +39,10 @@ class GeneralReader:
         for feature in signature.sparse:
             if feature.kjt is not None:
                 self.kjts.setdefault(feature.kjt, {})[feature.name if feature.key is None else feature.key] = feature
+        self.names = {*self.features, *self.kjts}
 
     def ignores(self, name: object) -> bool:
-        return self.ignores_unknown and isinstance(name, str) and name not in self.features and name not in self.kjts
+        return self.ignores_unknown and isinstance(name, str) and name not in self.names
 
     def feature(self, name: Any, container: str) -> SparseFeature | DenseFeature:
         if (feature := self.features.get(name)) is None:
@@ -55,7 +56,11 @@ class GeneralReader:
         if not isinstance(document, dict):
             raise InvalidRequest(f"a request is an object with 'instances' or 'inputs', not {shown(document)}")
         require_known_fields(document, FIELDS, "")
-        instances, inputs, shared, rows, outputs, packed = map(document.get, FIELDS)
+        instances, inputs, shared, rows, outputs, packed, top_k, rank_by, items, exclude = map(document.get, FIELDS)
+        if items is not None:
+            raise InvalidRequest("this model stores no items; give it [items] in its TOML file", "items")
+        if exclude is not None:
+            raise InvalidRequest("'exclude' is only for a request with 'items'", "exclude")
         if type(rows) is float and rows.is_integer():  # to JSON Schema, 2.0 is an integer too
             rows = int(rows)
         if (instances is None) == (inputs is None):
@@ -71,7 +76,7 @@ class GeneralReader:
             if value is not None and not valid:
                 raise InvalidRequest(f"{field!r} must be {expected}, not {shown(value)}", field)
         picked = None if outputs is None else self.assembler.pick_outputs(outputs)
-        reading = Reading(self)
+        ranking, reading = self.assembler.pick_ranking(top_k, rank_by, picked), Reading(self)
         if rows is not None:
             reading.agree_on_rows(rows, "rows")
         reading.add_shared(shared or {})
@@ -83,7 +88,7 @@ class GeneralReader:
         flat = [reading.dense[feature.name].values for feature in self.assembler.signature.dense]
         uses = dict(+reading.convert.uses)  # without the zeros
         checked = self.assembler.assemble(joined, flat, reading, uses)
-        return Request(checked, picked, bool(packed), uses, had_unknown=reading.had_unknown)
+        return Request(checked, picked, bool(packed), uses, had_unknown=reading.had_unknown, ranking=ranking)
 
 
 class Reading(Paths):

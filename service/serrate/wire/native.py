@@ -24,7 +24,8 @@ POLICIES = (OutOfRange.REJECT, OutOfRange.MODULO, OutOfRange.DROP, OutOfRange.FA
 
 
 class NativeReader:
-    def __init__(self, signature: Signature, assembler: Assembler, ignores_unknown: bool = False) -> None:
+    def __init__(self, signature: Signature, assembler: Assembler, known: set[str] | None = None) -> None:
+        """With `known`, features that have none of those names are ignored."""
         self._assembler, self._dense = assembler, signature.dense
         features: list[Feature] = [*signature.sparse, *signature.dense]
         self._names = [feature.name for feature in features]
@@ -46,8 +47,8 @@ class NativeReader:
             if own.default and isinstance(feature, DenseFeature) and not takes_lists(feature, own):
                 reader.fill_gaps(at, own.default)
         reader.count_as([_use_keys(name, own) for name, own in zip(self._names, rules, strict=True)])
-        if ignores_unknown:
-            reader.ignore_all_but({*signature.features, *(feature.kjt for feature in signature.sparse if feature.kjt)})
+        if known is not None:
+            reader.ignore_all_but(known)
         rounds = any(feature.dtype == "bfloat16" for feature in signature.dense)
         if not (signature.free_widths or rounds) and all(own.min is own.max is None for own in rules):
             reader.settle_within(
@@ -91,12 +92,16 @@ class NativeReader:
                 self._assembler.assemble(rows, flat, NO_PATHS, uses, unsigned)
             elif len(values) * len(index) > self._assembler.limits.max_ids:
                 self._assembler.admit_ids(rows.lookups(self._assembler.signature))
+            names = self._assembler.pick_outputs([self._outputs[at] for at in outputs]) if outputs else None
+            request = Request(rows, names, packed, uses, had_unknown=had_unknown)
+            if top_k or rank_by is not None:
+                by = None if rank_by is None else self._outputs[rank_by]
+                request.ranking = self._assembler.pick_ranking(top_k or None, by, names)
         except TooLarge:
             raise
         except RequestError:
             return None
-        names = self._assembler.pick_outputs([self._outputs[at] for at in outputs]) if outputs else None
-        return None if top_k or rank_by is not None else Request(rows, names, packed, uses, had_unknown=had_unknown)
+        return request
 
     def _converted(self, feature: DenseFeature, values: Array) -> Array:
         """Words are ids by now, and gaps are filled."""

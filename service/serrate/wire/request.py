@@ -3,6 +3,7 @@
 import enum
 from dataclasses import dataclass, field
 
+from serrate.ranking import Ranking
 from serrate.rows import Rows
 from serrate.rules import RuleUses
 
@@ -26,3 +27,4 @@ class Request:
     packed: bool = False
     rule_uses: RuleUses | None = None  # for the event loop to count, since decoding may run on any thread
     had_unknown: bool = field(default=False, kw_only=True)  # features that the model lacks, which were ignored
+    ranking: Ranking | None = field(default=None, kw_only=True)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from serrate.ranking import can_rank_by
 from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules
 from serrate.signature import DenseFeature, IdRange, Output, Signature, SparseFeature
 from serrate.wire.bounds import ANY_ID, Feature, dtype_range, from_zero, id_range, max_length, overlap, ranges_of, wrap
@@ -21,6 +22,8 @@ NULL: Schema = {"type": "null"}
 DECIMAL: Schema = {"type": "string", "pattern": "^-?[0-9]{1,20}$"}
 HEX: Schema = {"type": "string", "pattern": f"^{HEXADECIMAL.pattern}$"}
 COUNTS: Schema = {"type": "array", "items": {"anyOf": [{"type": "integer", "minimum": 0, "maximum": 2**62}, DECIMAL]}}
+KEY: Schema = {"type": ["integer", "string"]}
+TOP_K: Schema = {"type": "integer", "minimum": 1, "description": "Asks for only the best rows, best first."}
 ERROR_SCHEMA: Schema = {
     "type": "object",
     "properties": {
@@ -32,8 +35,10 @@ ERROR_SCHEMA: Schema = {
 }
 
 
-def request_schema(signature: Signature, limits: Limits, rules: Rules | None = None, ignores: bool = False) -> Schema:
-    """`ignores` is for a model that ignores unknown features."""
+def request_schema(
+    signature: Signature, limits: Limits, rules: Rules | None = None, ignores: bool = False, items: bool = False
+) -> Schema:
+    """`ignores` is for a model that ignores unknown features, and `items` for one that stores items."""
     rules, others = rules or {}, {"additionalProperties": ignores}
     cells = {f.name: sparse_cell(f, rules.get(f.name, NO_RULES)) for f in signature.sparse}
     cells |= {f.name: dense_cell(f, rules.get(f.name, NO_RULES)) for f in signature.dense}
@@ -56,13 +61,17 @@ def request_schema(signature: Signature, limits: Limits, rules: Rules | None = N
         "outputs": array({"enum": [output.name for output in signature.outputs]}, minItems=1),
         "packed": {"type": "boolean", "description": "Asks for packed outputs, in msgpack only."},
     }
+    if ranked := [output.name for output in signature.outputs if can_rank_by(output)]:
+        options |= {"top_k": TOP_K, "rank_by": {"enum": ranked}}
     options = {name: or_null(schema) for name, schema in options.items()}  # null reads as left out
+    retrieval = options | {"items": {"const": "all"}, "top_k": TOP_K, "exclude": or_null(array(KEY)), "rows": NULL}
     instances = array(row, maxItems=limits.max_rows)
     return {
         "description": "A dense feature that no rule fills is required, in every row or in `shared`.",
         "oneOf": [
             {"title": "By row"} | closed({"instances": instances, "inputs": NULL} | options, "instances"),
             {"title": "By column"} | closed({"inputs": inputs, "instances": NULL} | options, "inputs"),
+            *[{"title": "Retrieval"} | closed(retrieval, "items", "top_k")] * items,
         ],
     }
 
@@ -70,7 +79,7 @@ def request_schema(signature: Signature, limits: Limits, rules: Rules | None = N
 def response_schema(signature: Signature) -> Schema:
     outputs = closed({output.name: array(output_entry(output)) for output in signature.outputs})
     fields = {"model": {"type": "string"}, "version": {"type": "string"}, "outputs": outputs}
-    return closed(fields, *fields)
+    return closed(fields | {"indices": array({"type": "integer"}), "items": array(KEY)}, *fields)
 
 
 def example_request(signature: Signature, rules: Rules | None = None) -> dict[str, Any]:

@@ -37,6 +37,8 @@ class Parameters(Struct):
     binary_data: bool | None = None
     shared_memory_region: str | None = None
     classification: int | None = None
+    top_k: Any = None
+    rank_by: Any = None
 
 
 class Shaped(Struct):
@@ -116,7 +118,8 @@ def decode_tensors(tensors: Tensors, decoder: Decoder, head: Head, elements: Ele
     try:
         wanted = _wanted(head, tensors)
         arrays = _arrays(head.inputs, tensors, elements, decoder.ignores_unknown)
-        document = {"inputs": _columns(arrays, tensors)}
+        asked = head.parameters or NO_PARAMETERS
+        document = {"inputs": _columns(arrays, tensors), "top_k": asked.top_k, "rank_by": asked.rank_by}
         request = _decode(document, arrays, tensors, decoder)
     except RequestError as error:
         if error.path is None:
@@ -125,7 +128,13 @@ def decode_tensors(tensors: Tensors, decoder: Decoder, head: Head, elements: Ele
         raise type(error)(f"{error.path}: {error}", error.path) from None
     had_unknown = len(arrays) < len(head.inputs)
     return InferRequest(
-        request.rows, rule_uses=request.rule_uses, had_unknown=had_unknown, id=head.id, wanted=wanted, document=document
+        request.rows,
+        rule_uses=request.rule_uses,
+        had_unknown=had_unknown,
+        ranking=request.ranking,
+        id=head.id,
+        wanted=wanted,
+        document=document,
     )
 
 
@@ -172,17 +181,19 @@ def _parse(text: bytes, kind: type[Parsed]) -> Parsed:
 
 
 def _wanted(head: Head, tensors: Tensors) -> dict[str, bool]:
-    binary = (head.parameters or NO_PARAMETERS).binary_data_output
+    asked = head.parameters or NO_PARAMETERS
+    binary, indices = asked.binary_data_output, [tensors.indices] * (asked.top_k is not None)
     wanted = {}
     for output in head.outputs or ():
         name, path = output.name, below("", output.name)
-        if name not in tensors.outputs:
+        if name not in tensors.outputs and name not in indices:
             raise InvalidRequest(f"the model has no such output tensor{nearest(name, tensors.outputs)}", path)
         if name in wanted:
             raise InvalidRequest("this output is asked for twice", path)
         own = _supported(output.parameters, path).binary_data
         wanted[name] = binary if own is None else own
-    return wanted or dict.fromkeys(tensors.outputs, binary)
+    wanted = wanted or dict.fromkeys(tensors.outputs, binary)
+    return wanted | {name: binary for name in indices if name not in wanted}
 
 
 def _supported(parameters: Parameters | None, path: str) -> Parameters:

@@ -2,12 +2,14 @@
 
 import json
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from serrate.rows import Array, Scores
+from serrate.wire.encode import as_asked
 from serrate.wire.oip.request import InferRequest
 from serrate.wire.oip.tensors import DATATYPE_OF, Tensors
 
@@ -19,8 +21,7 @@ class Answer(NamedTuple):
 
 def encode_response(tensors: Tensors, model: str, version: str, scores: Scores, request: InferRequest) -> Answer:
     outputs, buffers = [], []
-    for name, binary in request.wanted.items():
-        output, array = output_tensor(tensors, scores, name)
+    for (output, array), binary in zip(output_tensors(tensors, scores, request), request.wanted.values(), strict=True):
         if binary:
             buffers.append(array.tobytes())
             output["parameters"] = {"binary_data_size": array.nbytes}
@@ -32,12 +33,16 @@ def encode_response(tensors: Tensors, model: str, version: str, scores: Scores, 
     return Answer(b"".join([head, *buffers]), len(head) if buffers else None)
 
 
-def output_tensor(tensors: Tensors, scores: Scores, name: str) -> tuple[dict[str, Any], Array]:
-    """Its name, datatype and shape, and its elements."""
-    slot = tensors.outputs[name]
-    values, lengths = scores[slot.output]
-    array = lengths.astype(np.int64, copy=False) if slot.is_lengths and lengths is not None else values
-    return {"name": name, "datatype": DATATYPE_OF[array.dtype.name], "shape": array.shape}, array
+def output_tensors(tensors: Tensors, scores: Scores, request: InferRequest) -> Iterator[tuple[dict[str, Any], Array]]:
+    """For each that is wanted: its name, datatype and shape, and its elements."""
+    scores, which = as_asked(scores, request)
+    for name in request.wanted:
+        if slot := tensors.outputs.get(name):
+            values, lengths = scores[slot.output]
+            array = lengths.astype(np.int64, copy=False) if slot.is_lengths and lengths is not None else values
+        else:
+            array = np.array(which["indices"], np.int64)
+        yield {"name": name, "datatype": DATATYPE_OF[array.dtype.name], "shape": array.shape}, array
 
 
 def _elements(array: Array) -> list[Any]:

@@ -7,7 +7,7 @@ from serrate.signature import Signature
 from serrate.wire.oip.data import DATATYPES
 from serrate.wire.oip.request import MOST_DIMENSIONS, MOST_SIZE
 from serrate.wire.oip.tensors import Tensors
-from serrate.wire.schema import Schema, array, closed, example_request, or_null
+from serrate.wire.schema import TOP_K, Schema, array, closed, example_request, or_null
 
 TEXT: Schema = {"type": "string"}
 SIZE: Schema = {"type": "integer", "minimum": 0, "maximum": MOST_SIZE}
@@ -31,7 +31,7 @@ def infer_request_schema(tensors: Tensors) -> Schema:
         "id": or_null(TEXT),
         "inputs": array(_open(tensor, "name", "datatype", "shape"), minItems=1),
         "outputs": or_null(array(_open(output, "name"))),
-        "parameters": _parameters(binary_data_output={"type": "boolean"}),
+        "parameters": _parameters(binary_data_output={"type": "boolean"}, top_k=or_null(TOP_K), rank_by=or_null(TEXT)),
     }
     return _open(fields, "inputs")
 
@@ -39,8 +39,8 @@ def infer_request_schema(tensors: Tensors) -> Schema:
 def infer_response_schema(tensors: Tensors) -> Schema:
     element = {"anyOf": [{"type": ["number", "boolean"]}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}
     tensor = {
-        "name": {"enum": list(tensors.outputs)},
-        "datatype": {"enum": sorted({slot.datatype for slot in tensors.outputs.values()})},
+        "name": {"enum": [*tensors.outputs, tensors.indices]},
+        "datatype": {"enum": sorted({"INT64", *(slot.datatype for slot in tensors.outputs.values())})},
         "shape": SHAPE,
         "data": array(element),
     }

@@ -49,6 +49,8 @@ class Tensors:
                 self.outputs[free_name(f"{output.name}_lengths", taken)] = OutputSlot(output.name, True, "INT64", ())
             else:
                 self.outputs[output.name] = values
+        self.indices = free_name("indices", self.outputs)
+        """The output tensor that says which rows `top_k` picked."""
 
     def listed_inputs(self) -> list[dict[str, Any]]:
         """One spelling of each feature, since a client that follows the metadata sends every tensor in it."""
