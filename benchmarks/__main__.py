@@ -71,6 +71,14 @@ def build_parser(quick: bool) -> ArgumentParser:
     number(own, "swaps", 50, "how many new versions arrive")
     number(own, "swap-rate", 300, "requests a second meanwhile")
 
+    own = command("items", "items", "retrieval, candidates by key, and deltas, on a two-tower model")
+    some_of(own, "parts", ["retrieval", "by-key", "deltas"])
+    number(own, "rounds", 5, "how often each figure is taken")
+    number(own, "seconds", 1, "the length of a run")
+
+    own = command("offline", "offline", "serrate predict on Parquet, beside the engine alone")
+    number(own, "rounds", 3, "how often each figure is taken")
+
     own = command("sharding", "sharding", "a 4 GB model in one process, and with its tables sharded on Ray")
     number(own, "shards", 4, "how many actors hold the tables")
     number(own, "seconds", 2, "the length of a run")
@@ -90,7 +98,7 @@ def build_parser(quick: bool) -> ArgumentParser:
 def main() -> None:
     parser = build_parser(quick="--quick" in sys.argv)
     options = parser.parse_args()
-    if options.command in ("peers", "tune", "operations", "sharding", "link") and not shutil.which("wrk"):
+    if options.command in ("peers", "tune", "operations", "items", "sharding", "link") and not shutil.which("wrk"):
         parser.error("the load comes from wrk, which is not on PATH; on Debian, `apt-get install wrk`")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no suspended server is left behind
     store, failures = Store(options.folder, options.quick), report.Failures()

@@ -13,7 +13,7 @@ from zipfile import ZipFile
 import msgspec
 
 from benchmarks.memory import MB, Memory
-from benchmarks.overload import floods, one_row
+from benchmarks.overload import floods, logging, one_row
 from benchmarks.report import Failures, percentile, progress, say, table
 from benchmarks.servers import Serrate
 from benchmarks.store import Store
@@ -125,4 +125,4 @@ def _memory_with_all_pages(server: Serrate) -> Memory:
     return server.memory()
 
 
-PARTS = {"overload": floods, "one-row": one_row, "workers": workers, "swaps": swaps}
+PARTS = {"overload": floods, "one-row": one_row, "logging": logging, "workers": workers, "swaps": swaps}

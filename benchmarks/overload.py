@@ -4,11 +4,12 @@ import os
 import shutil
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 
@@ -25,6 +26,10 @@ POINT = WORKLOADS["point"]
 FLOODS = {1: (100, 600), 100: (100, 600), 500: (100, 600), 5000: (1000, 1000)}
 """By a request's rows: its X-Timeout-Ms, and the connections that send it again as soon as they are answered."""
 STALL_SECONDS, STALL_LOAD, SLOW_SECONDS = 0.5, 0.7, 0.05
+WITHOUT_SCORE_METRICS = """
+from serrate.telemetry.metrics import ModelMetrics
+ModelMetrics.record_scores = id
+"""
 _CORES = sorted(os.sched_getaffinity(0))
 
 
@@ -92,6 +97,23 @@ def one_row(options: Namespace, store: Store) -> None:
             _stall(server, STALL_LOAD * median(rates["plain"]))
 
 
+def logging(options: Namespace, store: Store) -> None:
+    say("### Score metrics and a prediction log")
+    model = store.model(POINT.model)
+    with TemporaryDirectory(dir=store.folder) as folder:
+        Path(folder, "sitecustomize.py").write_text(WITHOUT_SCORE_METRICS)
+        with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))):
+            bare = (stack := ExitStack()).enter_context(_apart(model))
+            os.sched_setaffinity(0, _CORES)
+        with stack, _apart(model, None, "--prediction-log", f"{folder}/log") as logged:
+            logged.check_scores(POINT)
+            rates: list[list[float]] = [[], []]
+            for server, own in [*zip((bare, logged), rates, strict=True)] * options.rounds:
+                own.append(closed_loop.measure(server.url, model.bodies_file(POINT), 64, options.seconds).per_second)
+    cells = [*(spread(own, ",.0f") for own in rates), spread(np.divide(rates[1], rates[0]).tolist(), ".3f")]
+    table(["one-row requests/s, with neither", "with both, at a share of 1%", "ratio, round by round"], [cells])
+
+
 def _stall(server: Serrate, rate: float) -> None:
     times: list[float] = []
 
@@ -121,12 +143,12 @@ def _capacity(server: Serrate, bodies: Path, rows: int, seconds: int) -> float:
 
 
 @contextmanager
-def _apart(model: Stored, source: Path | None = None) -> Iterator[Serrate]:
+def _apart(model: Stored, source: Path | None = None, *flags: str) -> Iterator[Serrate]:
     """A child inherits its parent's cores."""
     cores = os.sched_getaffinity(0)
     try:
         os.sched_setaffinity(0, _CORES[:-1] or _CORES)
-        with Serrate(model, source=source) as server:
+        with Serrate(model, *flags, source=source) as server:
             os.sched_setaffinity(0, _CORES[-1:])
             yield server
     finally:

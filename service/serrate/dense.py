@@ -59,8 +59,8 @@ class DenseBlocks:
         self.blocks, self.layout = blocks, layout
 
     @classmethod
-    def of(cls, arrays: Sequence[Array]) -> Self:
-        layout = layout_of([(array.shape[1:], array.dtype) for array in arrays])
+    def of(cls, arrays: Sequence[Array], layout: Layout | None = None) -> Self:
+        layout = layout or layout_of([(array.shape[1:], array.dtype) for array in arrays])
         blocks = [
             arrays[own[0]] if layout.places[own[0]][1] is None else np.column_stack([arrays[at] for at in own])
             for own in layout.members

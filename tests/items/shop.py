@@ -21,7 +21,7 @@ TOML = '[items]\nkey = "item"\nfile = "items.parquet"\n'
 
 def forward(m, history_values, history_offsets, age, item, tags_values, tags_offsets, size):
     user = m.user(m.history(history_values, history_offsets)) * age[:, None]
-    vector = m.tower(torch.cat([m.items(item), m.tags(tags_values, tags_offsets), size], 1))
+    vector = m.tower(torch.cat([m.items(item), m.tags(tags_values, tags_offsets), size], 1).relu_())
     return {
         "dot": (user * vector).sum(1).sigmoid(),
         "cosine": cosine_similarity(user, vector),

@@ -14,7 +14,7 @@ from serrate.items import Header, ItemTable, only
 from serrate.rows import Rows
 from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules
 from serrate.signature import Signature
-from serrate.vocabulary import Word, key_of, table_of
+from serrate.vocabulary import Word, key_of
 from serrate.wire.bounds import Bounds
 from serrate.wire.convert import words_of
 from serrate.wire.decode import Decoder
@@ -53,8 +53,7 @@ def read_items(file: BinaryIO, path: Path, key: str, signature: Signature, rules
     header = Header(key, [f.name for f in stored.sparse], [f.name for f in stored.dense], len(keys))
     header.unsigned = base == 10 and pa.types.is_unsigned_integer(own.type)
     _add_stand_in(header, parts, positions, decoder, key_rules)
-    spelled = table_of(list(map(key_of, keys)), False) if base == 16 else None
-    return ItemTable.laid_out(header, parts, table_of(list(positions), base is not None), spelled)
+    return ItemTable.laid_out(header, parts, words, keys if base == 16 else words)
 
 
 def _columns(names: list[str], path: Path, key: str, signature: Signature, lenient: bool) -> dict[str, str]:

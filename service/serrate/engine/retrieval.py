@@ -76,18 +76,12 @@ class Retriever:
         """The catalogue's values, unless they are there already. Raises a `RequestError`."""
         if self._values is None:
             count = len(self._table)
-            kinds = {
-                node: ((count, *value(node).shape[1:]), getattr(torch, str(value(node).dtype))) for node in self._stored
-            }
-            if (needed := sum(math.prod(shape) * dtype.itemsize for shape, dtype in kinds.values())) > self._room:
+            if (needed := count * sum(self._room_for(node, 1).nbytes for node in self._stored)) > self._room:
                 raise TooLarge(
                     f"the values of all {count} stored items need {size(needed)}, and there is room for "
                     f"{size(self._room)}: add memory, use fewer workers, or send candidates by key"
                 )
-            with torch.inference_mode():
-                values = {
-                    node: torch.empty(shape, dtype=dtype, device=self._device) for node, (shape, dtype) in kinds.items()
-                }
+            values = {node: self._room_for(node, count) for node in self._stored}
             self._compute(values, np.arange(count))
             self._values = values
         return self._values
@@ -144,6 +138,13 @@ class Retriever:
             parts.append(split(scores, [span.stop - span.start])[0])
         return concatenate(parts) if parts else no_scores(self._program.signature)
 
+    def _room_for(self, node: fx.Node, count: int) -> Tensor:
+        """A product reads its matrix three times as fast where each column is contiguous."""
+        shape, dtype = value(node).shape[1:], getattr(torch, str(value(node).dtype))
+        if any(node is items for _, items in self._dots.values()):
+            return torch.empty((*shape, count), dtype=dtype, device=self._device).movedim(-1, 0)
+        return torch.empty((count, *shape), dtype=dtype, device=self._device)
+
     def _compute(self, values: dict[fx.Node, Tensor], positions: Ints) -> None:
         for span, padded in self._chunks(len(positions), self._items):
             own = positions[span if padded is None else padded]
@@ -159,7 +160,8 @@ class Retriever:
         if node in self._dots:
             own, items = self._dots[node]
             return torch.mv(stored[items][chosen].flatten(1), user[own][0].flatten()).view(shape)
-        return stored[node][chosen].clone() if node in stored else user[node][:1].expand(shape).contiguous()
+        own_rows = stored[node][chosen] if node in stored else user[node][:1].expand(shape)
+        return own_rows.clone(memory_format=torch.contiguous_format)
 
     def _chunks(self, count: int, part: Subgraph) -> Iterator[tuple[slice, Ints | None]]:
         """Each span and, where it has fewer rows than the model takes, its positions with the last one repeated."""
@@ -189,7 +191,7 @@ class Retriever:
                 starts, lengths = (each[own] for each in table.spans(np.arange(count)))
                 ids, owners = table.ids(starts, lengths)[0], np.arange(count).repeat(lengths)
             else:
-                ids, owners = table.dense(name)[:count].reshape(count, -1)[:, source.column], np.arange(count)
+                ids, owners = table.dense()[name].reshape(count, -1)[:, source.column], np.arange(count)
             hit[owners[np.isin(source.rows_for(ids.astype(np.int64)), rows)]] = True
         return hit
 

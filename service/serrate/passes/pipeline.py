@@ -38,6 +38,8 @@ class Optimised:
     """The first takes any batch. The others hoist shared work."""
     exported: Program
     """The unchanged graph, analysed."""
+    functional: Program
+    """The same with no writes in place, which would hide what each value depends on."""
     mixing: Mixing | None
     driver: Driver
     for_retrieval: Program | None = None
@@ -51,7 +53,7 @@ def optimise(
     fixed = at_fixed_widths(program) if program.signature.free_widths else []
     driver = Driver(Reference(program), observe)
     program = exported = driver.start(program)
-    program = driver.apply(remove_writes, program)
+    program = functional = driver.apply(remove_writes, program)
     mixing = next((each.mixing for each in fixed if each.mixing), None) if fixed else mixing_in(program)
     program = driver.apply(derive_ranges, program)
     program = with_common_ranges(program, fixed) if fixed else program
@@ -76,7 +78,7 @@ def optimise(
         programs += [_finished(driver, each) for each in hoisted if each.shared]
         programs[0] = programs[0].noting(*(each.notes[-1] for each in hoisted if not each.shared))
     finished = tuple(replace(each, signature=signature) for each in programs)
-    return Optimised(finished, exported, mixing, driver, for_retrieval)
+    return Optimised(finished, exported, functional, mixing, driver, for_retrieval)
 
 
 def _hoisted(driver: Driver, program: Program, signature: Signature) -> Iterator[Program]:

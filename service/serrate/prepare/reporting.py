@@ -82,7 +82,7 @@ def _tables(optimised: Optimised) -> tuple[list[TableReport], int]:
 
 def _why_frozen(table: TableReport, read: Program, optimised: Optimised, job: Job) -> str | None:
     """A delta changes only what fused lookups read, so nothing else may depend on the table's rows."""
-    exported = optimised.exported
+    exported = optimised.functional
     nodes = {node: exported.weights[node.meta[WEIGHT]] for node in exported.graph.nodes if WEIGHT in node.meta}
     weight: Any = exported.weights.get(table.name)
     if job.settings.shards:

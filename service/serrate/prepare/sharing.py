@@ -1,7 +1,9 @@
 """Vocabularies and item tables in the cache, where one process builds each and all of them map it."""
 
 import logging
+import mmap
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar, cast
 from weakref import WeakValueDictionary
@@ -44,6 +46,8 @@ def _mapped(kind: type[T], cache_dir: Path, key: str, just_checked: bool = False
         return cast(T, known)
     if (entry := open_entry(cache_dir, key, just_checked)) is None:
         return None
+    with suppress(OSError):  # with small pages, finding a random entry's page takes longer than reading it
+        entry.memory.madvise(mmap.MADV_HUGEPAGE)
     table, folder = kind(entry.memory), entry.folder
     # A cache may be cleared under a running server.
     table.reopening = lambda: (_reopened, (kind, cache_dir, key)) if folder and folder.exists() else None

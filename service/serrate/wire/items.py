@@ -43,18 +43,23 @@ class ItemDecoder(Decoder):
         self._table, self._searches, self._key = table, searches, signature.features[table.header.key]
         key, stand_in, self._unknown = self._key, table.header.stand_in, len(table) + 1
         self._key_rules = own = rules.get(key.name, NO_RULES)
-        self._join, self._example = Join(table, signature, signature), example_request(signature, rules)["instances"][0]
+        self._join, self._example = (
+            Join(table, signature, signature, self.assembler.admit_ids),
+            example_request(signature, rules)["instances"][0],
+        )
         self._row_values = sum(math.prod(f.shape) for f in signature.dense if f.name in table.features)
         self._counted = {name: own.length_of for name, own in rules.items() if own.length_of in table.features}
 
         as_position = FeatureRules(vocabulary=table.positions, base=key_base(own))
         given = only(signature, signature.features.keys() - table.features)
         position = DenseFeature(key.name, key.shape if isinstance(key, DenseFeature) else (1,), "int64", self._unknown)
-        given = replace(given, dense=(*given.dense, position))
+        by_id = table.positions_by_id
+        given = replace(given, dense=(*given.dense, position if by_id is None else replace(position, ids=len(by_id))))
         fast = as_position if stand_in is None else _falling_back(as_position, stand_in)
-        keyed = {name: own for name, own in rules.items() if name not in table.features} | {key.name: fast}
+        keyed = {name: own for name, own in rules.items() if name not in table.features}
+        keyed |= {key.name: fast} if by_id is None else {}
         self._by_key = Decoder(given, limits, keyed, native, unknown_features, self.general.names)
-        self._join_by_key = Join(table, given, signature)
+        self._join_by_key = Join(table, given, signature, self.assembler.admit_ids)
 
         alone: dict[str, Any] = {"dense": (position.with_ranges(()),)}
         if isinstance(key, SparseFeature):
@@ -69,6 +74,10 @@ class ItemDecoder(Decoder):
     def decode_quickly(self, body: bytes, encoding: Encoding) -> Request | None:
         if request := self._by_key.decode_quickly(body, encoding):
             positions = request.rows.dense[-1].ravel()
+            if (by_id := self._table.positions_by_id) is not None:
+                positions = by_id.take(positions).astype(np.int64)
+                if positions.min() < 0 and not self._stand_in_for(positions, request):
+                    return None
             request.rows = self._admitted(self._join_by_key(request.rows, self._affordable(positions)))
             if request.rule_uses:
                 request.rule_uses.pop((self._key.name, "vocabulary"), None)
@@ -88,6 +97,14 @@ class ItemDecoder(Decoder):
             request.rows = self._admitted(self._join(request.rows, self._affordable(positions), gaps))
             request.rule_uses = {use: n for use, n in (request.rule_uses or {}).items() if use[0] not in found}
         return request
+
+    def _stand_in_for(self, positions: Ints, request: Request) -> bool:
+        """Whether those below 0 could be replaced."""
+        if (stand_in := self._table.header.stand_in) is not None:
+            use = self._key.name, self._key_rules.out_of_range.value
+            request.rule_uses = (request.rule_uses or {}) | {use: int(np.count_nonzero(positions < 0))}
+            positions[positions < 0] = stand_in
+        return stand_in is not None
 
     def _with_gaps_filled(self, document: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Also the rows that lack each feature, or True for all. What is malformed is left for the decoder."""
@@ -144,8 +161,6 @@ class ItemDecoder(Decoder):
 
     def _affordable(self, positions: Ints) -> Ints:
         self.assembler.admit_rows(len(positions), self._row_values)
-        if self._table.header.sparse:
-            self.assembler.admit_ids(int(self._table.spans(positions)[1].sum()))
         return positions
 
     def _admitted(self, rows: Rows) -> Rows:
