@@ -65,9 +65,10 @@ class Shop:
 def run(options: Namespace, store: Store, failures: Failures) -> None:
     with TemporaryDirectory(dir=store.folder) as folder, torch.no_grad():
         shop = _made(Path(folder, "shop"), ITEMS // (50 if store.quick else 1))
-        for name in options.parts:
+        for name, part in {"retrieval": retrieval, "by-key": by_key, "deltas": deltas}.items():  # the last changes it
             with failures.apart(name):
-                {"retrieval": retrieval, "by-key": by_key, "deltas": deltas}[name](options, shop)
+                if name in options.parts:
+                    part(options, shop)
 
 
 def retrieval(options: Namespace, shop: Shop) -> None:
@@ -119,6 +120,7 @@ def deltas(_: Namespace, shop: Shop) -> None:
     body, live, during, at_rest = _body({"item": keys.tolist()}), [], [], []
     folder.mkdir()
     with Serrate(shop.stored, "--poll-seconds", "0.05", "--workers", "1") as server:
+        server.offer([body], RATE, 2 * WINDOW_SECONDS)  # meanwhile the preparing process ends
         memory = [server.memory().pss]
         for number in range(1, DELTAS + 1):
             ids, rows = torch.from_numpy(draw.choice(count, changed, replace=False)), torch.randn(changed, WIDTH)

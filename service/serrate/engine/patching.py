@@ -8,6 +8,7 @@ from torch import Tensor
 
 from serrate.engine.device import CPU, upload
 from serrate.errors import LoadError
+from serrate.rows import Array
 from serrate.tables.deltas import TableRows
 from serrate.tables.formats import FORMATS
 from serrate.tables.table import Table, TableKind, first_rows
@@ -34,9 +35,10 @@ def patches_for(
             continue
         if ids.max() >= table.rows:
             raise LoadError(f"table {name!r} has rows 0 to {table.rows - 1}, and no row {ids.max()}")
-        if not (rows := torch.tensor(given).to(getattr(torch, table.dtype))).isfinite().all():
+        order = ids.argsort()  # memory is written fastest in order
+        if not (rows := torch.from_numpy(given[order]).to(getattr(torch, table.dtype))).isfinite().all():
             raise LoadError(f"table {name!r} holds {table.dtype}, and a value is beyond its range")
-        matrix, places = matrix_of(table.kind), torch.from_numpy(ids + firsts[name])
+        matrix, places = matrix_of(table.kind), torch.from_numpy(ids[order] + firsts[name])
         patches.append(
             Patch(matrix, *(upload(each, matrix.device) for each in (places, FORMATS[table.format].pack(rows))))
         )
@@ -51,9 +53,15 @@ def write(patches: Sequence[Patch]) -> None:
     """Only while no batch runs."""
     for matrix, places, rows in patches:
         if matrix.device == CPU:
-            matrix.index_copy_(0, places, rows)
+            _whole_rows(matrix)[places.numpy()] = _whole_rows(rows)
             continue
         api = torch.get_device_module(matrix.device)
         with api.device(matrix.device), api.stream(stream := api.default_stream(matrix.device)):
             matrix.index_copy_(0, places, rows)
             stream.synchronize()
+
+
+def _whole_rows(matrix: Tensor) -> Array:
+    """With each row as one element, which NumPy copies in one move."""
+    data = matrix.view(torch.uint8).numpy()
+    return data.view(f"V{data.shape[1]}")[:, 0]

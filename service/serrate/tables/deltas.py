@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import msgspec
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load, save
+from safetensors.numpy import save
 from xxhash import xxh3_64
 
 from serrate.errors import LoadError
@@ -22,6 +22,12 @@ class TableRows(NamedTuple):
     rows: Array  # (rows, width) finite floats
 
 
+class _Entry(msgspec.Struct):
+    dtype: Literal["I64", "U64", "F16", "F32", "F64"]
+    shape: list[int]
+    data_offsets: tuple[int, int]
+
+
 def delta_bytes(tables: Mapping[str, TableRows]) -> bytes:
     """Raises `LoadError` for what no model would take."""
     for name, own in tables.items():
@@ -34,10 +40,10 @@ def delta_bytes(tables: Mapping[str, TableRows]) -> bytes:
 def read_delta(path: Path) -> dict[str, TableRows]:
     """Raises `LoadError`."""
     try:
-        tensors = load(path.read_bytes())
+        tensors = _tensors_in(path.read_bytes())
     except OSError as error:
         raise LoadError(f"it can't be read: {error.strerror}") from None
-    except (SafetensorError, KeyError, TypeError) as error:
+    except (msgspec.DecodeError, ValueError, OverflowError) as error:
         raise LoadError(f"it is cut short, or is no safetensors file ({error!s:.200})") from None
     found, checksum = (tensors.pop(key, np.zeros(0)).ravel().tolist() for key in (FORMAT_KEY, CHECKSUM_KEY))
     if len(found) != 1 or found[0] < 1:
@@ -53,6 +59,17 @@ def read_delta(path: Path) -> dict[str, TableRows]:
     if checksum and checksum != [_checksum(tensors)]:
         raise LoadError("it is damaged, or is still being written: its checksum is wrong")
     return tables
+
+
+def _tensors_in(data: bytes) -> dict[str, Array]:
+    """As views. The library's reader copies them under the GIL, which holds up every request for as long."""
+    start, tensors = 8 + int.from_bytes(data[:8], "little"), {}
+    for name, text in msgspec.json.decode(data[8:start], type=dict[str, msgspec.Raw]).items():
+        if name != "__metadata__":
+            entry = msgspec.json.decode(text, type=_Entry)
+            own, dtype = memoryview(data)[start:][slice(*entry.data_offsets)], entry.dtype
+            tensors[name] = np.frombuffer(own, f"<{dtype[0].lower()}{int(dtype[1:]) // 8}").reshape(entry.shape)
+    return tensors
 
 
 def _check(name: str, table: TableRows) -> None:
