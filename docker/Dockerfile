@@ -1,5 +1,5 @@
 # From the repository's root:  docker build -f docker/Dockerfile -t serrate .
-# docs/deployment.md explains the arguments.
+# docs/guides/deployment.md explains the arguments.
 ARG BASE=debian:12.11-slim
 ARG DEVICE=cuda
 

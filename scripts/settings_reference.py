@@ -1,4 +1,4 @@
-"""Rewrites the table at the end of docs/configuration.md from the settings."""
+"""Rewrites the table at the end of docs/reference/configuration.md from the settings."""
 
 from dataclasses import Field, fields
 from enum import EnumType
@@ -7,7 +7,7 @@ from typing import Any
 
 from serrate.config import Settings, flag_of
 
-PAGE = Path(__file__).resolve().parents[1] / "docs/configuration.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs/reference/configuration.md"
 HEAD = "| flag | default | takes | meaning |\n|---|---|---|---|\n"
 
 

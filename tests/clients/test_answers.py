@@ -13,7 +13,7 @@ import serrate_client
 from serrate_client import NotReady, Overloaded, SerrateError, UnexpectedResponse
 from serrate_client.answers import read_answer
 
-API = (Path(__file__).resolve().parents[2] / "docs/api.md").read_text()
+API = (Path(__file__).resolve().parents[2] / "docs/reference/api.md").read_text()
 
 
 def error_of(status, body, headers=None):

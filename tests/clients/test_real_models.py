@@ -164,6 +164,6 @@ def test_the_wheel_installs_alone_and_runs_the_manuals_first_example(server, exa
     assert not installed & {"torch", "serrate", "pandas", "pyarrow"}
     assert list(tmp_path.glob("alone/lib/*/site-packages/serrate_client/py.typed"))
 
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/clients.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/guides/clients.md").read_text(), re.DOTALL)[1]
     example = example.replace('"http://localhost:8000"', f"{server.url!r}, api_key='sesame', timeout=60")
     assert_close(json.loads(run(python, "-I", "-c", example)), example_scores)

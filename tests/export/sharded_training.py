@@ -22,7 +22,7 @@ LISTS = {"user": [[0], [49], [25]], "tags": [[1, 30, 49], [], [7]]}
 
 def recipe():
     """The Python blocks of the manual's section on sharded models: one saves, and one exports."""
-    page = (Path(__file__).parents[2] / "docs/exporting.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/exporting.md").read_text()
     section = page.partition("## From a sharded checkpoint")[2].partition("\n## ")[0]
     return re.findall(r"```python\n(.*?)```", section, re.DOTALL)
 

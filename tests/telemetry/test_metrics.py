@@ -44,7 +44,7 @@ def test_over_processes_counts_add_up_and_facts_count_once_under_any_model_name(
 
 
 def test_the_manual_lists_exactly_the_metrics_that_there_are():
-    page = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
     assert set(re.findall(r"^\| `((?:serrate|process)_\w+)`", page, re.MULTILINE)) == {*METRICS, "serrate_build_info"}
 
 

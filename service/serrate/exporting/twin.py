@@ -52,7 +52,7 @@ def _module_fault(module: nn.Module) -> str | None:
     if home.startswith("torchrec.distributed"):
         return (
             f"is a {kind}; load its checkpoint into the unsharded model and export that "
-            "(docs/exporting.md has the steps)"
+            "(docs/guides/exporting.md has the steps)"
         )
     if home == "torchrec.modules.fused_embedding_modules" and any(p.is_cuda for p in module.parameters()):
         return (
