@@ -109,6 +109,7 @@ public:
             else if (key == "packed") field(seen.packed, [&] { out_.packed = in_.boolean(); });
             else if (key == "top_k") field(seen.top_k, [&] { out_.top_k = count(), expect(out_.top_k); });
             else if (key == "rank_by") field(seen.rank_by, [&] { out_.rank_by = output(); });
+            else if (key == "items" || key == "exclude") in_.null();
             else expect(key == "rows"), field(seen.rows, [&] { stated = count(); });
         });
         in_.end();

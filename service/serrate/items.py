@@ -116,7 +116,7 @@ class ItemTable(FlatTable):
 
 def _record_of(header: Header) -> np.dtype[Any]:
     fields = [(str(at), dtype, tuple(shape)) for at, (dtype, shape) in enumerate(header.columns)]
-    return np.dtype(fields or [("none", "u1")], align=True)
+    return np.dtype(fields or [("none", "u1", ())], align=True)
 
 
 def only(signature: Signature, names: Collection[str]) -> Signature:

@@ -12,7 +12,7 @@ import serrate
 from serrate.cli.predict_table import score_file
 from serrate.config import Settings
 from serrate.errors import ConfigError, SerrateError
-from serrate.serving.local import LocalModel
+from serrate.serving.local import LocalModel, open_here
 from tests.arrow.ranker import ROWS, eager
 from tests.exports import assert_close
 
@@ -22,7 +22,7 @@ KEYED = [{"key": f"00{at}"} | row for at, row in enumerate(ROWS)]
 @pytest.fixture(scope="module")
 def score(ranker, tmp_path_factory):
     settings = Settings(device="cpu", batch_rows=1, backend="eager")  # so that a file has several parts
-    model = LocalModel(ranker, settings)
+    model = LocalModel(*open_here(ranker, settings))
 
     def score(source, target="out.parquet", keep=("key",)):
         score_file(model, source, source.with_name(target), list(keep), settings)

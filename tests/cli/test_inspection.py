@@ -9,6 +9,7 @@ from serrate.config_files.model import read_model_config
 from serrate.replay.target import described
 from serrate.report import Report
 from serrate.serving.description import describe
+from serrate.serving.model import ModelInfo
 from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature
 from serrate.wire.bounds import ranges_of
 from serrate.wire.request import Limits
@@ -23,7 +24,8 @@ SIGNATURE = Signature(
 def model():
     report = Report("cpu", "fused", "", (), 0, "2.9", ())
     report = replace(report, suggested_ids={'a "tag" 🙂': (4,), "user.fields": (5, 10, 10, None)})
-    return SimpleNamespace(name="m", version="1", signature=SIGNATURE, report=report, rules={}, limits=Limits())
+    info = ModelInfo("m", "1", SIGNATURE, report)
+    return SimpleNamespace(**vars(info), info=info, limits=Limits())
 
 
 def test_inspect_shows_each_range(model):

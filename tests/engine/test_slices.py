@@ -20,7 +20,7 @@ def attention(m, user, item):
 
 
 def sliced(opened, number, backend):
-    recipe = opened._recipe(backend)._replace(slice_numbers=200)
+    recipe = opened._recipes.of(backend)._replace(slice_numbers=200)
     route = Router(opened.programs, {"sliced": recipe}, opened.device).route(number, "sliced")
     return Engine(Plan.of(route)), [step.kernel.slice_rows for step in route.steps if step.kernel.slice_rows]
 

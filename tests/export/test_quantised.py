@@ -186,7 +186,7 @@ def test_fbgemms_module_is_served_by_itself(tmp_path):
 
 
 def test_quantised_results_are_refused_as_such(tmp_path):
-    with pytest.raises(ExportError, match="sparse: its quantised tables give INT8 vectors"):
+    with pytest.raises(ExportError, match=r"sparse: its quantised tables give torch.int8 vectors"):
         serrate.export(for_inference(bags(), output_dtype=torch.int8), (kjt(draw(6)),), tmp_path / "model.pt2")
 
 

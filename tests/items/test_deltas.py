@@ -10,7 +10,7 @@ from torch import nn
 import serrate
 from serrate.config import Settings
 from serrate.serving.archive import files_of, open_engine
-from serrate.serving.local import LocalModel, Predictor
+from serrate.serving.local import Predictor, open_here
 from serrate.tables.deltas import TableRows
 from serrate.tables.formats import FORMATS
 from tests import exports
@@ -36,12 +36,12 @@ def updated(table_dtype="exact"):
 
 
 def assert_follows_a_delta(archive, folder, tolerance=1e-5, **options):
-    model = LocalModel(shop.write_shop(archive, folder), Settings(**options))
+    opened = open_here(shop.write_shop(archive, folder), Settings(**options))
     serrate.export_delta(folder / "deltas/1.safetensors", {"items.weight": ([3], ROWS[1:])})
     serrate.export_delta(folder / "deltas/2.safetensors", DELTA)
-    model._updates.follow(lambda write: write())
+    opened[-1].follow(lambda write: write())
     expected = eager(module=updated(options.get("table_dtype", "exact")))["dot"]
-    for predictor in map(Predictor, (model, LocalModel(folder / "model.pt2", Settings(**options)))):
+    for predictor in (Predictor(*opened), Predictor(*open_here(folder / "model.pt2", Settings(**options)))):
         assert_close(predictor.predict(shared=USER, inputs={"item": KEYS})["dot"], expected, tolerance)
         found = predictor.predict(shared=USER, items="all", top_k=len(KEYS), outputs=["dot"])
         assert_close(found["dot"], expected[list(map(KEYS.index, found["items"]))], tolerance)
@@ -59,8 +59,8 @@ def assert_follows_a_delta(archive, folder, tolerance=1e-5, **options):
 def test_deltas_reach_every_route_and_the_items_values_and_leave_the_cache_alone(archive, tmp_path, options):
     assert_follows_a_delta(archive, tmp_path / "with", device="cpu", **options)
     if "backend" in options:
-        plain = LocalModel(shop.write_shop(archive, tmp_path / "without"), Settings(device="cpu", **options))
-        assert_close(Predictor(plain).predict(shared=USER, inputs={"item": KEYS})["dot"], eager()["dot"])
+        plain = open_here(shop.write_shop(archive, tmp_path / "without"), Settings(device="cpu", **options))
+        assert_close(Predictor(*plain).predict(shared=USER, inputs={"item": KEYS})["dot"], eager()["dot"])
 
 
 @pytest.mark.gpu

@@ -36,7 +36,7 @@ class Linked:
     def submit(self, rows, deadline=math.inf):
         """Gives the ticket, and the future of its scores or its error."""
         ended = asyncio.get_running_loop().create_future()
-        ticket = self.front.submit(
+        ticket = self.front.scheduler.submit(
             rows, deadline, lambda got: ended.set_result(got if isinstance(got, Exception) else as_lists(got.scores))
         )
         return ticket, ended

@@ -19,7 +19,7 @@ from serrate.cli.table_parts import Part, Parts
 from serrate.config import Settings
 from serrate.errors import ConfigError, NotReady, RequestError, SerrateError
 from serrate.rows import Rows, no_scores
-from serrate.serving.local import LocalModel
+from serrate.serving.local import LocalModel, open_here
 from serrate.wire.encode import encodable
 
 HOPELESS_ROWS = 1000
@@ -28,7 +28,7 @@ _PLACE = re.compile(r"inputs\.(.+)\.values(\[\d+\])|inputs\.(.+?)\[0\](.*)|(?:in
 
 
 def predict_table(archive: Path, source: Path, target: Path, keep: list[str], settings: Settings) -> None:
-    model = LocalModel(archive, settings)
+    model = LocalModel(*open_here(archive, settings))
     gc.freeze()  # torch's objects live for good, and every full collection would walk them
     score_file(model, source, target, list(dict.fromkeys(keep)), settings)
 

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from serrate.batching.collate import concatenate, split
 from serrate.engine.backends import Backend
-from serrate.engine.device import upload
+from serrate.engine.device import CPU, upload
 from serrate.engine.subgraph import Subgraph, sources_of
 from serrate.errors import NotReady, TooLarge
 from serrate.host import size
@@ -141,9 +141,11 @@ class Retriever:
     def _room_for(self, node: fx.Node, count: int) -> Tensor:
         """A product reads its matrix three times as fast where each column is contiguous."""
         shape, dtype = value(node).shape[1:], getattr(torch, str(value(node).dtype))
-        if any(node is items for _, items in self._dots.values()):
-            return torch.empty((*shape, count), dtype=dtype, device=self._device).movedim(-1, 0)
-        return torch.empty((count, *shape), dtype=dtype, device=self._device)
+        if not any(node is items for _, items in self._dots.values()):
+            return torch.empty((count, *shape), dtype=dtype, device=self._device)
+        if self._device == CPU:  # NumPy asks for huge pages, and torch does not
+            return torch.from_numpy(np.empty((*shape, count), np.float32)).movedim(-1, 0)
+        return torch.empty((*shape, count), dtype=dtype, device=self._device).movedim(-1, 0)
 
     def _compute(self, values: dict[fx.Node, Tensor], positions: Ints) -> None:
         for span, padded in self._chunks(len(positions), self._items):

@@ -13,6 +13,7 @@ from serrate.exporting import ExportWarning, transformers
 from serrate.exporting.causes import failing_as
 from serrate.exporting.example import Example, run
 from serrate.exporting.features import Features
+from serrate.exporting.quantised import require_float_results
 from serrate.exporting.torch_private import temporary_records, writes_to
 from serrate.exporting.trace import trace
 from serrate.exporting.twin import shared_tensors, twin_of
@@ -37,6 +38,7 @@ def export(
     `features` is a file of feature rules. It must fit the model, and is stored in the archive with its vocabularies.
     """
     target, rules = Path(path), None if features is None else Features(Path(features))
+    require_float_results(model)
     with temporary_records():
         eager = twin_of(model)
         if writes_to(shared_tensors(eager), lambda: _working_example(eager, example_inputs)):

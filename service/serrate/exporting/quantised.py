@@ -42,6 +42,16 @@ def repack_tables(model: nn.Module) -> None:
                 setattr(module, own, replacement(child, f"{name}.{own}".removeprefix(".")))
 
 
+def require_float_results(model: nn.Module) -> None:
+    """Before the model runs, since fbgemm's kernel for other results crashes on some processors."""
+    for name, module in model.named_modules():
+        if _is_collection(module) and not (dtype := module.output_dtype()).is_floating_point:
+            raise ExportError(
+                f"serrate can't serve {name or 'the model'}: its quantised tables give {dtype} vectors: "
+                "quantise them with a float `output_dtype`"
+            )
+
+
 def result_dtypes(model: nn.Module) -> set[torch.dtype]:
     """Of the vectors that its quantised collections give. fbgemm may round the last bit of one another way."""
     collections: list[Any] = list(filter(_is_collection, model.modules()))

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 from torch import Tensor
 
@@ -84,12 +83,12 @@ def _why_frozen(table: TableReport, read: Program, optimised: Optimised, job: Jo
     """A delta changes only what fused lookups read, so nothing else may depend on the table's rows."""
     exported = optimised.functional
     nodes = {node: exported.weights[node.meta[WEIGHT]] for node in exported.graph.nodes if WEIGHT in node.meta}
-    weight: Any = exported.weights.get(table.name)
+    weight = exported.weights.get(table.name)
     if job.settings.shards:
         return "it is on shards; export a new version"
-    if table.reason or weight is None:
+    if table.reason or not isinstance(weight, Tensor):
         return f"not all its reads are fused: {table.reason or 'it is computed at load'}"
-    if read.weights.get(table.name) is not weight:
+    if id(read.weights.get(table.name)) != id(weight):
         return "its rows are scaled by max_norm at load"
     for node, other in nodes.items():
         if not isinstance(other, Tensor) or not node.users or not _overlap(weight, other):

@@ -18,6 +18,7 @@ from serrate.errors import DeviceLost, ModelError, NotReady, RequestError
 from serrate.rows import Array, Column, Rows, Scores, no_scores, offsets_of
 from serrate.rules import OutOfRange, UnknownFeatures
 from serrate.serving.archive import files_of, open_engine
+from serrate.serving.model import ModelInfo
 from serrate.serving.updates import Updates, require_no_problem
 from serrate.wire.encode import as_asked
 from serrate.wire.oip.tensors import free_name
@@ -32,13 +33,10 @@ _CLOSED = "the model is closed; load it again"
 class LocalModel:
     """A decoder and an engine, with no queue between them."""
 
-    def __init__(self, archive: Path, settings: Settings) -> None:
-        info, loaded = open_engine(files := files_of(archive, settings))
-        self._updates: Updates | None = Updates(info, files.contents, loaded.opened, None)
-        require_no_problem(self._updates)
-        self.info = self._updates.shown_in(info)
-        self.decoder, self.budget = self.info.decoder(settings), Budget(self.info.signature, settings)
-        self._engine: Engine | None = loaded.engine
+    def __init__(self, info: ModelInfo, engine: "Engine", settings: Settings, updates: Updates | None = None) -> None:
+        self.info, self.decoder, self.budget = info, info.decoder(settings), Budget(info.signature, settings)
+        self._engine: Engine | None = engine
+        self._updates = updates
         self._lock = threading.Lock()  # an engine runs one batch at a time
 
     def score(self, rows: Rows) -> Scores:
@@ -80,8 +78,8 @@ class LocalModel:
 class Predictor:
     """A loaded model, from `serrate.load`. Threads may share it. It starts none itself, and needs no event loop."""
 
-    def __init__(self, model: LocalModel) -> None:
-        self._model = model
+    def __init__(self, info: ModelInfo, engine: "Engine", settings: Settings, updates: Updates | None = None) -> None:
+        self._model = LocalModel(info, engine, settings, updates)
 
     def predict(
         self,
@@ -168,7 +166,14 @@ def load(
         batch_rows=batch_rows,
         batch_ids=batch_ids,
     )
-    return Predictor(LocalModel(Path(path), settings))
+    return Predictor(*open_here(Path(path), settings))
+
+
+def open_here(archive: Path, settings: Settings) -> tuple[ModelInfo, "Engine", Settings, Updates]:
+    """The arguments of a `LocalModel`."""
+    info, loaded = open_engine(files := files_of(archive, settings))
+    require_no_problem(updates := Updates(info, files.contents, loaded.opened, None))
+    return updates.shown_in(info), loaded.engine, settings, updates
 
 
 def _plain(value: Any) -> Any:

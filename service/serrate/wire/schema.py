@@ -61,10 +61,12 @@ def request_schema(
         "outputs": array({"enum": [output.name for output in signature.outputs]}, minItems=1),
         "packed": {"type": "boolean", "description": "Asks for packed outputs, in msgpack only."},
     }
+    options |= dict.fromkeys(("top_k", "rank_by", "items", "exclude"), NULL)
     if ranked := [output.name for output in signature.outputs if can_rank_by(output)]:
         options |= {"top_k": TOP_K, "rank_by": {"enum": ranked}}
-    options = {name: or_null(schema) for name, schema in options.items()}  # null reads as left out
-    retrieval = options | {"items": {"const": "all"}, "top_k": TOP_K, "exclude": or_null(array(KEY)), "rows": NULL}
+    options = {name: NULL if own is NULL else or_null(own) for name, own in options.items()}  # null reads as left out
+    retrieval = options | {"items": {"const": "all"}, "top_k": TOP_K, "exclude": or_null(array(KEY))}
+    retrieval |= dict.fromkeys(("instances", "inputs", "rows"), NULL)
     instances = array(row, maxItems=limits.max_rows)
     return {
         "description": "A dense feature that no rule fills is required, in every row or in `shared`.",
