@@ -9,10 +9,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import serrate
+from serrate.arrow.csv_text import from_text
 from serrate.cli.predict_table import score_file
 from serrate.config import Settings
 from serrate.errors import ConfigError, SerrateError
+from serrate.rules import FeatureRules
 from serrate.serving.local import LocalModel, open_here
+from serrate.signature import SparseFeature
 from tests.arrow.ranker import ROWS, eager
 from tests.exports import assert_close
 
@@ -64,6 +67,7 @@ def test_parquet_and_json_lines_give_the_eager_scores_in_any_output_format(score
         as_csv(delimiter=";").encode("utf-8-sig"),
         as_csv(delimiter="\t", lineterminator="\r").encode(),
         as_csv(quoting=csv.QUOTE_ALL).encode() + b"\r\n\r\n",
+        as_csv().replace("côte", " côte ").encode() + b"  \r\n",
         b"sep=;\r\n" + as_csv(delimiter=";").encode(),
         as_csv([{"": at} | row for at, row in enumerate(KEYED)]).encode(),
         as_csv().replace("user,", " user ,").replace(",7,", ", 7.0 ,").replace(',,"[0.5', ',#N/A,"[0.5').encode(),
@@ -120,3 +124,16 @@ def test_a_predictor_takes_a_data_frame_or_a_table(ranker):
             assert_close(predictor.predict(inputs=table)["click"], eager()["click"])
         with pytest.raises(serrate.RequestError, match="no feature 'key'"):
             predictor.predict(inputs=pd.DataFrame(KEYED))
+
+
+def test_a_file_from_pandas_loses_its_index_and_keeps_its_times(score, tmp_path):
+    frame = pd.DataFrame(KEYED, index=[9, 3, 1, 0]).assign(at=pd.Timestamp("2026-01-02T03:04:05.000000006"))
+    frame.to_parquet(source := tmp_path / "in.parquet")
+    assert_scored(score(source, keep=["key", "at"]))
+    score(source, "out.jsonl", ["key", "at"])
+    assert json.loads((tmp_path / "out.jsonl").read_text().splitlines()[0])["at"].startswith("2026-01-02")
+
+
+def test_space_around_a_string_that_is_hashed_is_no_guess():
+    with pytest.raises(serrate.RequestError, match="' b' has space around it"):
+        from_text(pa.chunked_array([["a", " b"]]), SparseFeature("f"), FeatureRules(hash="xxh64"))

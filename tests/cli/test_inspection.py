@@ -5,7 +5,6 @@ import msgspec
 import pytest
 
 from serrate.cli.inspection import inspection
-from serrate.config_files.model import read_model_config
 from serrate.replay.target import described
 from serrate.report import Report
 from serrate.serving.description import describe
@@ -13,6 +12,7 @@ from serrate.serving.model import ModelInfo
 from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature
 from serrate.wire.bounds import ranges_of
 from serrate.wire.request import Limits
+from tests.configs import read_model_config
 
 FIELDS = [IdRange(0, 29), IdRange(-5, 24), IdRange(-5, 24), None]
 SIGNATURE = Signature(

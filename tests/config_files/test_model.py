@@ -6,11 +6,11 @@ import pytest
 
 import serrate
 from serrate.config import Batching, Settings
-from serrate.config_files.model import read_model_config
 from serrate.errors import ConfigError
 from serrate.rules import FeatureRules, OutOfRange
 from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature, Width
 from serrate.wire.bounds import ranges_of
+from tests.configs import read_model_config
 from tests.server import serving
 
 MODEL = Signature(

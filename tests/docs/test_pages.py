@@ -11,8 +11,8 @@ import yaml
 
 from serrate.cli.flags import read_config
 from serrate.cli.main import app
-from serrate.config_files.model import read_model_config
 from serrate.serving.version_policy import read_policy
+from tests.configs import read_model_config
 from tests.docs.pages import PAGES, commands, examples
 from tests.programs import program
 

@@ -12,13 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from serrate.errors import ConfigError
+from serrate.errors import ConfigError, InvalidRequest
 from serrate.rules import FeatureRules
 from serrate.signature import DenseFeature, SparseFeature
 from serrate.wire.bounds import Feature
 
 BLOCK_BYTES = 4 << 20
-NO_NUMBER = pa.array(["", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null"])
+NO_NUMBER = pa.array(["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"])
 _WHOLE = re.compile(r"([+-]?[0-9]{1,20})|([+-]?[0-9]{1,15})\.0*")  # not 1.2E+15, which has lost its digits
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
@@ -39,7 +39,12 @@ def read_csv(path: Path) -> Iterator[pa.Table]:
     numbers = list(map(str, range(len(names))))
     options = (
         pa.csv.ReadOptions(use_threads=False, block_size=BLOCK_BYTES, skip_rows=skipped + 1, column_names=numbers),
-        pa.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=len(names) > 1),
+        pa.csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=len(names) > 1,
+            invalid_row_handler=_skip_if_blank,
+        ),
         pa.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
     )
     named = [at for at, name in enumerate(names) if name]
@@ -54,7 +59,10 @@ def from_text(column: pa.ChunkedArray, feature: Feature, rules: FeatureRules) ->
     """A request's column. An empty cell is missing, a list is JSON, and what is no number is left to the decoder."""
     holds_lists = isinstance(feature, SparseFeature) or bool(feature.shape)
     if rules.takes_words:
-        texts = (pc.utf8_trim_whitespace(column) if rules.base else column).to_pylist()
+        texts = (trimmed := pc.utf8_trim_whitespace(column)).to_pylist()  # no word of a vocabulary has space around it
+        if rules.hash and (row := pc.index(pc.equal(trimmed, column), False).as_py()) >= 0:
+            message = f"{column[row].as_py()!r:.80} has space around it, which would change its hash"
+            raise InvalidRequest(message, f"inputs.{feature.name}[{row}]")
         return [
             _parsed(text) if holds_lists and text.startswith(('["', "['", "[]")) else text or None for text in texts
         ]
@@ -67,6 +75,10 @@ def from_text(column: pa.ChunkedArray, feature: Feature, rules: FeatureRules) ->
             scalar = not isinstance(feature, DenseFeature) or feature.shape in ((), (1,))
             return numbers.to_numpy() if scalar and not numbers.null_count else numbers.to_pylist()
     return [text and _number(text, whole) for text in column.to_pylist()]
+
+
+def _skip_if_blank(row: Any) -> str:
+    return "error" if row.text.strip() else "skip"
 
 
 def _number(text: str, whole: bool) -> Any:

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from serrate.arrow.reading import column_names
 from serrate.arrow.requests import decode_table
 from serrate.errors import ConfigError, RequestError
 from serrate.items import Header, ItemTable, only
@@ -32,7 +33,7 @@ def read_items(file: BinaryIO, path: Path, key: str, signature: Signature, rules
     """With `lenient`, columns that are no feature are left out. Raises `ConfigError`."""
     try:
         parquet = pq.ParquetFile(file, pre_buffer=False)
-        columns = _columns(parquet.schema_arrow.names, path, key, signature, lenient)
+        columns = _columns(column_names(parquet.schema_arrow), path, key, signature, lenient)
         stored = _stored(columns, path, signature, rules)
         decoder = Decoder(stored, NO_LIMITS, {name: own for name, own in rules.items() if name in stored.features})
         parts, keys, column = list[Rows](), list[Word](), next(name for name in columns if columns[name] == key)
@@ -58,7 +59,7 @@ def read_items(file: BinaryIO, path: Path, key: str, signature: Signature, rules
 
 def _columns(names: list[str], path: Path, key: str, signature: Signature, lenient: bool) -> dict[str, str]:
     """From each column to read to its feature's name."""
-    features, names = signature.features, [name for name in names if not name.startswith("__index_level_")]
+    features = signature.features
     columns = {name: features[name].name for name in names if name in features}
     if key not in columns.values():
         raise ConfigError(f"{path} has no column {key!r}, which is the key{nearest(key, names)}")

@@ -30,6 +30,11 @@ def open_parquet(path: Path) -> pq.ParquetFile:
     return file
 
 
+def column_names(schema: pa.Schema) -> list[str]:
+    """Without the index that pandas writes."""
+    return [name for name in schema.names if not name.startswith("__index_level_")]
+
+
 def read_parquet(path: Path, rows: int, columns: list[str] | None = None) -> Iterator[pa.Table]:
     with open_parquet(path) as file:
         try:

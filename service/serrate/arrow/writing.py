@@ -11,6 +11,7 @@ from serrate.arrow import Format
 from serrate.errors import ConfigError
 
 ERROR = "error"
+_JSON = msgspec.json.Encoder(enc_hook=str)
 
 
 class ScoreWriter:
@@ -22,7 +23,7 @@ class ScoreWriter:
 
     def write(self, table: pa.Table) -> None:
         if self._format == "jsonl":
-            self._file.write(msgspec.json.Encoder().encode_lines(map(self._line, table.to_pylist())))
+            self._file.write(_JSON.encode_lines(map(self._line, table.to_pylist())))
             return
         if self._format == "csv":
             table = pa.table(list(map(_flat, table.columns)), table.column_names)
@@ -51,4 +52,4 @@ def _flat(column: pa.ChunkedArray) -> Any:
     """CSV has no lists, so they go as JSON."""
     if not pa.types.is_nested(column.type):
         return column
-    return pa.array([None if c is None else msgspec.json.encode(c).decode() for c in column.to_pylist()], pa.string())
+    return pa.array([None if c is None else _JSON.encode(c).decode() for c in column.to_pylist()], pa.string())

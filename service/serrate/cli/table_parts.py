@@ -15,7 +15,7 @@ import pyarrow as pa
 from serrate.arrow import format_of
 from serrate.arrow.csv_text import from_text, read_csv
 from serrate.arrow.log_files import FEATURES, ROW
-from serrate.arrow.reading import open_parquet, parquet_files, read_parquet
+from serrate.arrow.reading import column_names, open_parquet, parquet_files, read_parquet
 from serrate.arrow.requests import decode_columns, decode_table
 from serrate.cli.lines import Line, read_lines
 from serrate.config import Settings
@@ -63,7 +63,7 @@ class Parts:
             ):
                 yield from self._logged(path, schema)
                 continue
-            names = self._features_among(schema.names, schema.names)
+            names = self._features_among(column_names(schema), schema.names)
             for table in read_parquet(path, self._rows, list(dict.fromkeys([*names, *self._keep]))):
                 yield Part(len(table), partial(self._decode_table, table.select(names)), self._kept(table))
 

@@ -9,7 +9,7 @@ import msgspec
 from serrate.config import Batching, Precision, Settings, TableDtype
 from serrate.config_files.entries import PLACEHOLDER, FeatureEntry, Misfit, check_together, keys_by_feature
 from serrate.config_files.fitting import F, check_length, differs_by_place, fit, id_counts, narrowed
-from serrate.config_files.source import ConfigSource, config_path, source_beside
+from serrate.config_files.source import ConfigSource
 from serrate.config_files.toml import did_you_mean, mistake, parse_toml
 from serrate.config_files.vocabularies import Share, read_vocabulary
 from serrate.errors import ConfigError
@@ -111,12 +111,6 @@ class ModelConfig:
         held = {f.width.symbol for f in dense if f.width and differs_by_place(f, rules[f.name])}
         dense = tuple(replace(f, width=None) if f.width and f.width.symbol in held else f for f in dense)
         return replace(signature, sparse=sparse, dense=dense), {n: own for n, own in rules.items() if own != NO_RULES}
-
-
-def read_model_config(archive: Path) -> ModelConfig:
-    """The file with the archive's stem, which need not exist."""
-    source = source_beside(archive)
-    return parse_model_config(source) if source else ModelConfig(config_path(archive))
 
 
 def parse_model_config(source: ConfigSource, share: Share | None = None) -> ModelConfig:

@@ -41,10 +41,10 @@ class PredictionLog:
         return random() < self._share
 
     def hear(self, answered: Answered) -> None:
-        if self._taken_bytes - self._done_bytes > MAX_WAITING_BYTES:
+        if self._taken_bytes - self._done_bytes + (size := _size(answered)) > MAX_WAITING_BYTES:
             self._shed[answered.model.name] += _rows_in(answered)
         elif _rows_in(answered):
-            self._taken_bytes += _size(answered)
+            self._taken_bytes += size
             self._waiting.append((time(), answered))
 
     def close(self) -> None:
@@ -111,4 +111,7 @@ def _rows_in(answered: Answered) -> int:
 
 def _size(answered: Answered) -> int:
     """A shared value is written for every row."""
-    return RECORD_BYTES + len(answered.body) * (_rows_in(answered) if answered.request.rows.shared else 1)
+    rows, size = answered.request.rows, RECORD_BYTES + len(answered.body)
+    if rows.shared:
+        size += 8 * (int(rows.lengths[rows.index].sum()) + sum(block.size for block in rows.dense.blocks))
+    return size

@@ -181,7 +181,8 @@ class ItemDecoder(Decoder):
             if name in self.signature.features and self.signature.features[name].name in table.features:
                 raise InvalidRequest("with 'items', each item has its stored value of this", below("shared", name))
         sent = () if document.get("exclude") is None else flat_run(document["exclude"], "exclude")
-        self.assembler.admit_ids(len(sent))
+        if len(sent) > self.limits.max_rows:
+            raise TooLarge(f"'exclude' has {len(sent)} keys, and the limit is {self.limits.max_rows}", "exclude")
         exclude = list(words_of(sent, self._key, key_base(self._key_rules), items_of("exclude")))
         first = {"items": None, "exclude": None, "inputs": {self._key.name: table.keys_at(np.zeros(1, np.int64))}}
         try:
