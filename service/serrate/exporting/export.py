@@ -38,9 +38,8 @@ def export(
     `features` is a file of feature rules. It must fit the model, and is stored in the archive with its vocabularies.
     """
     target, rules = Path(path), None if features is None else Features(Path(features))
-    require_float_results(model)
     with temporary_records():
-        eager = twin_of(model)
+        require_float_results(eager := twin_of(model))
         if writes_to(shared_tensors(eager), lambda: _working_example(eager, example_inputs)):
             eager = twin_of(model, share=False)
         example = _working_example(eager, example_inputs)
