@@ -174,7 +174,8 @@ def test_it_takes_no_layer_after_rows_have_seen_each_other(tmp_path):
 
 
 def test_an_infinite_weight_stays_with_torch_where_zero_times_it_is_nan(tmp_path):
-    model = model_of(interactions)
+    model = model_of(lambda m, x, pooled: {"top": interactions(m, x, pooled), "finite": x.sum(1)})
+    model.top[4].weight.data[0, :] = model.top[4].weight.data[0, :].abs()
     model.top[2].weight.data[0, 0] = math.inf
     assert exported(tmp_path, model).report.routes[0].stages == ("native lookup", "eager")
 

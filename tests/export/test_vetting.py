@@ -75,3 +75,16 @@ def test_a_table_of_nan_is_refused_although_empty_lists_score(tmp_path):
     example = {"a_values": torch.tensor([1, 2, 3]), "a_offsets": torch.tensor([0, 1])}
     with pytest.raises(serrate.LoadError, match="NaN or infinite for every made-up row"):
         serrate.load(exports.save(tmp_path / "model.pt2", model, example), device="cpu")
+
+
+@pytest.mark.parametrize("bias", [1.0, math.inf])
+def test_infinite_scores_for_all_made_up_rows_are_refused_only_beside_an_infinite_weight(tmp_path, bias):
+    head = nn.Linear(1, 1)
+    nn.init.constant_(head.bias, bias), nn.init.zeros_(head.weight)
+    model = exports.Model(lambda m, x: m.head(x) / (x > 1e6), head=head)
+    path = exports.save(tmp_path / "model.pt2", model, {"x": torch.full((3, 1), 2e6)})
+    if bias == math.inf:
+        with pytest.raises(serrate.LoadError, match="NaN or infinite for every made-up row"):
+            serrate.load(path, device="cpu")
+    else:
+        assert serrate.load(path, device="cpu").predict(instances=[{"x": [2e6]}])["output"].tolist() == [[1.0]]

@@ -140,7 +140,7 @@ def _checks(job: Job, optimised: Optimised) -> list[list[Check]]:
     stored = list(stored_checks(job.archive, programs[0].signature))
     require_same_scores(optimised.exported, stored)
     checks = [[Check(*each) for each in driver.reference.expected(program)] for program in programs]
-    require_finite_scores(checks[0] + stored)
+    require_finite_scores(optimised.exported, checks[0] + stored)
     if driver.difference is not None:  # smaller tables have moved its scores
         return checks
     return [own + checks_for(program, stored) for program, own in zip(programs, checks, strict=True)]
