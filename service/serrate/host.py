@@ -7,6 +7,7 @@ import os
 import platform
 import re
 import resource
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -15,6 +16,11 @@ from pathlib import Path
 CGROUP = Path("/sys/fs/cgroup")
 CACHES: dict[str, Callable[[], None]] = {}
 """For each device in use, what gives its unused memory back. They register here, so that callers need no torch."""
+
+
+def child_environment() -> dict[str, str]:
+    """In which a child finds every module that this process does, such as those of `--import`."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [*sys.path, os.environ.get("PYTHONPATH")]))}
 
 
 def usable_cpus(cgroup: Path = CGROUP) -> int:

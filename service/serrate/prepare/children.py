@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from serrate.errors import LoadError
-from serrate.host import size
+from serrate.host import child_environment, size
 from serrate.prepare.child import LENGTH, PROGRESS
 
 Progress = Callable[[int, int], None]
@@ -40,7 +40,7 @@ class Subprocess:
                 command = [sys.executable, "-P", "-m", "serrate.prepare.child", *map(str, (*ends, niceness))]
                 # These arguments allow vfork. A `preexec_fn` would copy the server's page tables under the GIL.
                 self._process = subprocess.Popen(
-                    command, stdin=subprocess.DEVNULL, pass_fds=ends, process_group=0, env=_environment()
+                    command, stdin=subprocess.DEVNULL, pass_fds=ends, process_group=0, env=child_environment()
                 )
                 self._descriptors = ours.pop_all()
         except OSError as error:
@@ -107,11 +107,6 @@ class Subprocess:
             raise LoadError(f"preparing took more than {self._seconds:g} s; raise --prepare-seconds to allow longer")
         if _anonymous_bytes(self._process.pid) > self._memory:
             raise LoadError(f"preparing took more than {size(self._memory)} of memory; raise --prepare-bytes for more")
-
-
-def _environment() -> dict[str, str]:
-    """In which a child finds every module that this process does, such as those of `--import`."""
-    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [*sys.path, os.environ.get("PYTHONPATH")]))}
 
 
 def _anonymous_bytes(pid: int) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from serrate.host import child_environment
 from serrate.processes.channel import Channel
 from serrate.processes.layout import ProcessSpec
 from serrate.processes.messages import Poll, Serving, Start, Status, Stop
@@ -113,6 +114,7 @@ class Child:
                     *(sys.executable, "-P", "-m", "serrate.processes.main", self.spec.name, *map(str, ends)),
                     pass_fds=ends,
                     start_new_session=True,
+                    env=child_environment(),
                 )
             sockets.setblocking(False)
             channel = Channel(self._hear)
