@@ -12,6 +12,7 @@ BEYOND_A_SCHEMA = re.compile(
             r"rows, but|must give the number of rows|is also given at|is required, with shape|weights for \d+ values",
             r"expected a number from 0 to|cover \d+ values|offsets must|offsets for \d+ lengths|runs past the end",
             r"a KJT has no holes|divided evenly|strides add up|different strides|a list for each of the",
+            r"'top_k' must be a whole number, 1 or more, not null",  # beside `rank_by`
             # The range of an id that is a string, or stands in a flat form.
             r"is outside feature|at most 64 bits|is not a finite",
             # A tensor's name, datatype and shape against its data and the other tensors.

@@ -7,7 +7,7 @@ from serrate.signature import Signature
 from serrate.wire.oip.data import DATATYPES
 from serrate.wire.oip.request import MOST_DIMENSIONS, MOST_SIZE
 from serrate.wire.oip.tensors import Tensors
-from serrate.wire.schema import TOP_K, Schema, array, closed, example_request, or_null
+from serrate.wire.schema import NULL, TOP_K, Schema, array, closed, example_request, or_null
 
 TEXT: Schema = {"type": "string"}
 SIZE: Schema = {"type": "integer", "minimum": 0, "maximum": MOST_SIZE}
@@ -27,11 +27,13 @@ def infer_request_schema(tensors: Tensors) -> Schema:
         "name": {"enum": list(tensors.outputs)},
         "parameters": _parameters(binary_data={"type": ["boolean", "null"]}),
     }
+    ranking = {"top_k": TOP_K, "rank_by": {"enum": tensors.rankable}}
+    ranking = {name: or_null(own) if tensors.rankable else NULL for name, own in ranking.items()}
     fields = {
         "id": or_null(TEXT),
         "inputs": array(_open(tensor, "name", "datatype", "shape"), minItems=1),
         "outputs": or_null(array(_open(output, "name"))),
-        "parameters": _parameters(binary_data_output={"type": "boolean"}, top_k=or_null(TOP_K), rank_by=or_null(TEXT)),
+        "parameters": _parameters(binary_data_output={"type": "boolean"}, **ranking),
     }
     return _open(fields, "inputs")
 
