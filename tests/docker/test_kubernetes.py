@@ -143,6 +143,7 @@ def running(container, *arguments, variables, **how):
         "XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"],
     }
     assert "SERRATE_GRPC_PORT" in variables_of(container)
+    how = {"command": (sys.executable, "-m", "serrate")} | how  # this environment has gRPC, as the image has
     with serving(*arguments, "--grpc-port", 0, env=variables_of(container) | outside | variables, **how) as server:
         for probe in probes_of(container):
             assert server.status(probe["path"]) == 200

@@ -1,6 +1,7 @@
 """Real servers whose processes are signalled, killed, stopped and lost, around a toy model."""
 
 import re
+import shutil
 import signal
 import time
 from contextlib import ExitStack, closing, suppress
@@ -135,8 +136,9 @@ def test_a_lost_hung_or_frozen_engine_fails_readiness_and_is_restarted(tmp_path,
 @pytest.mark.parametrize("layout", ["whole", "split"])
 def test_liveness_fails_while_restarting_does_not_help(tmp_path, layout):
     archive = copy_toy(tmp_path / "models/toy/1/model.pt2")
-    with gated(tmp_path, "--layout", layout, source=tmp_path / "models") as server:
+    with gated(tmp_path, "--layout", layout, "--cache-dir", tmp_path / "cache", source=tmp_path / "models") as server:
         archive.write_text("broken")
+        shutil.rmtree(tmp_path / "cache")  # from which a new process would go on serving
         assert ask(server, LOSE)[0] == 503
         wait_for_status(server, "/health/live", 503)
         copy_toy(archive)
