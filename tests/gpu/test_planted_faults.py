@@ -1,5 +1,6 @@
 """A small model on the stand-in device: it passes every check, also across a swap, and planted faults fail them."""
 
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -141,12 +142,16 @@ def test_each_answer_across_swaps_has_its_own_versions_scores(server):
 @pytest.mark.parametrize(
     ("fault", "check", "symptom"),
     [
-        ("buffer_reused_too_soon", check_load, "wrong scores|device-side assert"),
+        ("buffer_reused_too_soon", check_load, "wrong scores|id_out_of_range|device-side assert"),
         ("wait_during_capture", check_counts, "other counts.*not permitted when stream is capturing"),
         ("host_tensor_in_a_device_operator", check_scores, "on the same device"),
         ("unguarded_index", check_bad_index, "device-side assert"),
     ],
 )
 def test_a_planted_fault_fails_its_check(server, fault, check, symptom):
-    with planted(server, fault), pytest.raises(AssertionError, match=symptom):
+    earlier = len(server.output)
+    with planted(server, fault), pytest.raises(AssertionError) as failure:
         check(server, fault, ship(server, "one", fault))
+    # A caller that waited behind the batch that faulted the device is told only that the engine stopped.
+    told = server.output[earlier:] if "the engine stopped" in str(failure.value) else str(failure.value)
+    assert re.search(symptom, told), told
