@@ -1,12 +1,11 @@
 """Refuses the weights of a run that diverged."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
 from serrate.exporting import ExportError
+from serrate.prepare.vetting import is_finite
 
 
 def require_finite(program: ExportedProgram) -> None:
@@ -14,7 +13,7 @@ def require_finite(program: ExportedProgram) -> None:
     constants = {name: each for name, each in program.constants.items() if torch.is_tensor(each) and each.numel() > 1}
     for name, weight in (program.state_dict | constants).items():
         trained, weight = name in program.graph_signature.parameters, weight.detach()
-        if not weight.is_floating_point() or weight.is_meta or weight.is_sparse or _is_finite(weight):
+        if not weight.is_floating_point() or weight.is_meta or weight.is_sparse or is_finite(weight):
             continue
         if (nans := int(weight.isnan().sum())) or not _is_mask(weight, trained):
             found = f"{nans} NaN" if nans else f"{int(weight.isinf().sum())} infinite"
@@ -22,11 +21,6 @@ def require_finite(program: ExportedProgram) -> None:
                 f"the weight {name!r} has {found} among its {weight.numel()} values: "
                 "export a checkpoint from before the training diverged"
             )
-
-
-def _is_finite(weight: Tensor) -> bool:
-    """It needs no memory beside the weight's."""
-    return not weight.numel() or all(map(math.isfinite, torch.aminmax(weight)))
 
 
 def _is_mask(weight: Tensor, trained: bool) -> bool:

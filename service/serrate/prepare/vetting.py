@@ -53,7 +53,12 @@ def require_finite_scores(exported: Program, checks: Sequence[Check]) -> None:
 
 def _has_diverged(program: Program) -> bool:
     weights = (each for each in program.weights.values() if isinstance(each, Tensor) and each.is_floating_point())
-    return not all(math.isfinite(end) for weight in weights if weight.numel() for end in weight.aminmax())
+    return not all(map(is_finite, weights))
+
+
+def is_finite(weight: Tensor) -> bool:
+    """It needs no memory beside the weight's."""
+    return not weight.numel() or all(map(math.isfinite, weight.aminmax()))
 
 
 def checks_for(program: Program, stored: Sequence[Check]) -> list[Check]:
