@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from serrate.rows import Array, Column, Ints, Scores, offsets_of, ranges
-from serrate.signature import Output
+from serrate.signature import Signature
 from serrate.vocabulary import Word
 
 
@@ -46,8 +46,9 @@ class Ranking:
         return {name: _take(column, rows) for name, column in scores.items()}, which
 
 
-def can_rank_by(output: Output) -> bool:
-    return not output.jagged and all(size == 1 for size in output.shape)
+def rankable_outputs(signature: Signature) -> list[str]:
+    """Those with one number in a row."""
+    return [each.name for each in signature.outputs if not each.jagged and all(size == 1 for size in each.shape)]
 
 
 def best(scores: Array, count: int) -> Ints:

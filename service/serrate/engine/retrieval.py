@@ -25,7 +25,7 @@ from serrate.ir.nodes import EFFECT, argument, aten, calls, value
 from serrate.ir.program import Program
 from serrate.ir.values import ROW
 from serrate.items import ItemTable, Join
-from serrate.ranking import Search, best, can_rank_by
+from serrate.ranking import Search, best, rankable_outputs
 from serrate.rows import Array, Column, Ints, Rows, Scores, no_scores
 from serrate.traffic.samples import sample
 from serrate.vocabulary import Word
@@ -44,7 +44,7 @@ class Retriever:
         signature, results = program.signature, program.results
         self._program, self._table, self._device = program, table, device
         self._join, self._anybody = Join(table, signature, signature), sample(signature, np.random.default_rng(0), 1)
-        rankable = {output.name for output in signature.outputs if can_rank_by(output)}
+        rankable = set(rankable_outputs(signature))
         self._outputs = {output.name: output for output in program.outputs if output.name in rankable}
         checks = [*results.flags, *(node for node in calls(program.graph) if node.meta.get(EFFECT))]
         item_checks, user_checks = (list(filter(side, checks)) for side in (self._is_of_items, self._is_of_user))

@@ -7,7 +7,7 @@ import numpy as np
 
 from serrate.dense import DenseBlocks
 from serrate.errors import IdOutOfRange, InvalidRequest, TooLarge
-from serrate.ranking import Ranking, can_rank_by
+from serrate.ranking import Ranking, rankable_outputs
 from serrate.rows import Array, Rows, offsets_of
 from serrate.rules import NO_RULES, Rules, RuleUses
 from serrate.signature import IdRange, Signature
@@ -128,7 +128,7 @@ class Assembler:
         top_k = int(top_k) if isinstance(top_k, np.integer) or (type(top_k) is float and top_k.is_integer()) else top_k
         if type(top_k) is not int or top_k < 1:
             raise InvalidRequest(f"'top_k' must be a whole number, 1 or more, not {shown(top_k)}", "top_k")
-        fit = [output.name for output in self.signature.outputs if can_rank_by(output)]
+        fit = rankable_outputs(self.signature)
         choices = [name for name in fit if name in (outputs or ())] or fit
         rank_by = choices[0] if rank_by is None and len(choices) == 1 else rank_by
         if not isinstance(rank_by, str) or rank_by not in fit:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from serrate.ranking import can_rank_by
+from serrate.ranking import rankable_outputs
 from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules
 from serrate.signature import DenseFeature, IdRange, Output, Signature, SparseFeature
 from serrate.wire.bounds import ANY_ID, Feature, dtype_range, from_zero, id_range, max_length, overlap, ranges_of, wrap
@@ -62,7 +62,7 @@ def request_schema(
         "packed": {"type": "boolean", "description": "Asks for packed outputs, in msgpack only."},
     }
     options |= dict.fromkeys(("top_k", "rank_by", "items", "exclude"), NULL)
-    if ranked := [output.name for output in signature.outputs if can_rank_by(output)]:
+    if ranked := rankable_outputs(signature):
         options |= {"top_k": TOP_K, "rank_by": {"enum": ranked}}
     options = {name: NULL if own is NULL else or_null(own) for name, own in options.items()}  # null reads as left out
     retrieval = options | {"items": {"const": "all"}, "top_k": TOP_K, "exclude": or_null(array(KEY))}

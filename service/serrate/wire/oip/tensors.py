@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from serrate.ranking import can_rank_by
+from serrate.ranking import rankable_outputs
 from serrate.rules import NO_RULES, Rules
 from serrate.signature import DenseFeature, Signature, SparseFeature
 from serrate.wire.jagged import FLAT_FIELDS
@@ -52,7 +52,7 @@ class Tensors:
                 self.outputs[output.name] = values
         self.indices = free_name("indices", self.outputs)
         """The output tensor that says which rows `top_k` picked."""
-        self.rankable = [output.name for output in signature.outputs if can_rank_by(output)]
+        self.rankable = rankable_outputs(signature)
 
     def listed_inputs(self) -> list[dict[str, Any]]:
         """One spelling of each feature, since a client that follows the metadata sends every tensor in it."""
