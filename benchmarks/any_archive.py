@@ -12,17 +12,17 @@ from torch import fx
 from benchmarks.report import Failures, say, table
 from benchmarks.store import Store
 from benchmarks.timing import microseconds
-from serrate.config import Settings
-from serrate.ir.interpreter import as_array, trace
-from serrate.ir.program import Program
-from serrate.ir.scores import agree
-from serrate.prepare.job import job_for
-from serrate.prepare.load import load
-from serrate.pt2.archive import open_archive
-from serrate.pt2.reading import read_program
-from serrate.rows import Rows
-from serrate.signature import Signature
-from serrate.traffic.samples import sample
+from serrate.compiler.load import load
+from serrate.compiler.reading.program import read_program
+from serrate.core.rows import Rows
+from serrate.core.samples import sample
+from serrate.core.settings import Settings
+from serrate.core.signature import Signature
+from serrate.engine.job import job_for
+from serrate.graph.interpreter import as_array, trace
+from serrate.graph.program import Program
+from serrate.graph.pt2.archive import open_archive
+from serrate.graph.scores import agree
 
 
 def run(options: Namespace, _: Store, failures: Failures) -> None:

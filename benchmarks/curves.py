@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.entrants import TITLES
 from benchmarks.figures import Figures
 from benchmarks.report import Failures, percentile, say, table
-from serrate.replay.outcome import Outcome
+from serrate.cli.replay.outcome import Outcome
 
 Curves = dict[str, dict[int, Outcome]]
 """By entrant, and by the requests a second that it was offered."""

@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from serrate.rules import FeatureRules, OutOfRange
-from serrate.signature import DenseFeature, Signature, SparseFeature
-from serrate.vocabulary import Vocabulary
+from serrate.core.rules import FeatureRules, OutOfRange
+from serrate.core.signature import DenseFeature, Signature, SparseFeature
+from serrate.core.vocabulary import Vocabulary
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits
 

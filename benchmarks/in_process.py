@@ -21,11 +21,11 @@ from benchmarks.store import Store
 from benchmarks.stored import Stored
 from benchmarks.timing import microseconds
 from benchmarks.workloads import SHAPES, WORKLOADS, Document, Workload, fields, mostly_empty, uniform
-from serrate.batching.collate import collate
-from serrate.config import Settings
-from serrate.prepare.job import job_for
-from serrate.prepare.load import Loaded, load
-from serrate.rows import Scores
+from serrate.compiler.load import Loaded, load
+from serrate.core.collate import collate
+from serrate.core.rows import Scores
+from serrate.core.settings import Settings
+from serrate.engine.job import job_for
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits
 

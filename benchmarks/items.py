@@ -25,7 +25,7 @@ from benchmarks.servers import CLIENT, Serrate
 from benchmarks.store import Store
 from benchmarks.stored import Stored
 from benchmarks.workloads import WORKLOADS, Shape
-from serrate.replay.outcome import Outcome
+from serrate.cli.replay.outcome import Outcome
 
 ITEMS, WIDTH, TOP_K, CANDIDATES, TAGS, FACTS = 1_000_000, 64, 100, 500, 3, 8
 DELTAS, DELTA_SHARE, RATE, WINDOW_SECONDS = 10, 0.1, 300, 2.0

@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 from benchmarks.report import Failures, say, spread, table
 from benchmarks.store import Store
 from benchmarks.workloads import DENSE, DENSE_WIDTH
-from serrate.arrow.requests import decode_table
 from serrate.cli.predict_table import score_file
-from serrate.config import Settings
+from serrate.core.settings import Settings
 from serrate.serving.local import LocalModel, open_here
+from serrate.wire.arrow.requests import decode_table
 
 ROWS = 500_000
 

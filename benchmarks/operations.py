@@ -18,7 +18,7 @@ from benchmarks.report import Failures, percentile, progress, say, table
 from benchmarks.servers import Serrate
 from benchmarks.store import Store
 from benchmarks.workloads import DENSE, DENSE_WIDTH, WORKLOADS
-from serrate.replay.outcome import Outcome
+from serrate.cli.replay.outcome import Outcome
 
 POINT = WORKLOADS["point"]
 PAGE_BYTES = 4096

@@ -20,14 +20,14 @@ from benchmarks.servers import Serrate
 from benchmarks.store import Store
 from benchmarks.stored import Stored
 from benchmarks.workloads import WORKLOADS
-from serrate.replay.outcome import Outcome
+from serrate.cli.replay.outcome import Outcome
 
 POINT = WORKLOADS["point"]
 FLOODS = {1: (100, 600), 100: (100, 600), 500: (100, 600), 5000: (1000, 1000)}
 """By a request's rows: its X-Timeout-Ms, and the connections that send it again as soon as they are answered."""
 STALL_SECONDS, STALL_LOAD, SLOW_SECONDS = 0.5, 0.7, 0.05
 WITHOUT_SCORE_METRICS = """
-from serrate.telemetry.metrics import ModelMetrics
+from serrate.serving.telemetry.metrics import ModelMetrics
 ModelMetrics.record_scores = id
 """
 _CORES = sorted(os.sched_getaffinity(0))

@@ -22,10 +22,10 @@ from benchmarks.flattening import content_type, parse
 from benchmarks.memory import Memory, memory_of
 from benchmarks.stored import Stored
 from benchmarks.workloads import Workload
-from serrate.host import raise_open_file_limit
-from serrate.replay.load import Load, Watcher
-from serrate.replay.outcome import Outcome
-from serrate.replay.target import Target
+from serrate.cli.replay.load import Load, Watcher
+from serrate.cli.replay.outcome import Outcome
+from serrate.cli.replay.target import Target
+from serrate.core.host import raise_open_file_limit
 
 START_SECONDS = 300
 ROOT = Path(__file__).parent.parent

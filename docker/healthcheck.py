@@ -12,7 +12,7 @@ from pathlib import Path
 import typer
 
 from serrate.cli.flags import EVERYTHING, with_settings
-from serrate.config import Settings
+from serrate.core.settings import Settings
 
 TIMEOUT_SECONDS = 5
 

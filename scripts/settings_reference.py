@@ -5,7 +5,7 @@ from enum import EnumType
 from pathlib import Path
 from typing import Any
 
-from serrate.config import Settings, flag_of
+from serrate.core.settings import Settings, flag_of
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/reference/configuration.md"
 HEAD = "| flag | default | takes | meaning |\n|---|---|---|---|\n"

@@ -1,5 +1,5 @@
-from serrate.config_files.model import ModelConfig, parse_model_config
-from serrate.config_files.source import config_path, source_beside
+from serrate.core.config_files.model import ModelConfig, parse_model_config
+from serrate.core.config_files.source import config_path, source_beside
 
 
 def read_model_config(archive):

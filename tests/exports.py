@@ -7,10 +7,10 @@ import torch
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
-from serrate.batching.collate import collate
-from serrate.config import Batching, Settings
-from serrate.prepare.job import job_for
-from serrate.prepare.load import load as load_job
+from serrate.compiler.load import load as load_job
+from serrate.core.collate import collate
+from serrate.core.settings import Batching, Settings
+from serrate.engine.job import job_for
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Limits
 

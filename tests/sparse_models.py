@@ -10,7 +10,7 @@ import torch
 from torch.export import Dim, ShapesCollection
 from torch.utils import _pytree as pytree
 
-from serrate.batching.collate import row_capacity
+from serrate.core.collate import row_capacity
 from tests.exports import assert_close, flat, load, offsets, score
 
 with warnings.catch_warnings(action="ignore"):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.server import SERRATE
+from tests.servers import SERRATE
 from tests.shared import shared
 
 EVERY_LAYER = "--import tests.narrow_layers --backend onnx --precision"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.server import PYTHON, serving
+from tests.servers import PYTHON, serving
 
 pytestmark = pytest.mark.slow
 

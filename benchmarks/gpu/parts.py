@@ -19,14 +19,14 @@ from torch.autograd import DeviceType
 from benchmarks.gpu.figures import EAGER, TORCH_COMPILE, Figure
 from benchmarks.gpu.models import Bags, Model, make
 from benchmarks.report import CORES
-from serrate.batching.collate import collate
-from serrate.config import Settings
+from serrate.compiler.fetching import fetch
+from serrate.compiler.inductor import Compilation
+from serrate.compiler.load import Loaded, load
+from serrate.core.collate import collate
+from serrate.core.rows import Array, Rows
+from serrate.core.settings import Settings
 from serrate.engine.engine import Engine
-from serrate.prepare.compiling import Compilation
-from serrate.prepare.fetching import fetch
-from serrate.prepare.job import job_for
-from serrate.prepare.load import Loaded, load
-from serrate.rows import Array, Rows
+from serrate.engine.job import job_for
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Limits
 

@@ -14,7 +14,7 @@ struct Column {
     size_t row_bytes = 0, width = 0;
 };
 
-// `serrate.rows.Rows`, or as much of it as the lookups read.
+// `serrate.core.rows.Rows`, or as much of it as the lookups read.
 struct Ids {
     const int64_t* values = nullptr;   // (ids,)
     const float* weights = nullptr;    // (ids,), or null

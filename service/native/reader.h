@@ -34,7 +34,7 @@ struct Feature {
     size_t default_size() const { return defaults.integers.size() + defaults.floats.size(); }
 };
 
-// As in `serrate.rows.Rows`, but dense values are flat, and one row where they are shared.
+// As in `serrate.core.rows.Rows`, but dense values are flat, and one row where they are shared.
 struct Parsed {
     size_t rows = 0;
     std::vector<int64_t> values, lengths, features, index;

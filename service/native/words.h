@@ -12,7 +12,7 @@ namespace serrate {
 
 constexpr int64_t UNKNOWN_WORD = INT64_MIN;
 
-// The table that `serrate.vocabulary` lays out.
+// The table that `serrate.core.vocabulary` lays out.
 class Vocabulary {
 public:
     explicit Vocabulary(const char* table) {

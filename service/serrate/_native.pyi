@@ -1,9 +1,9 @@
-"""The compiled extension, built from `service/native`. An install may lack it, so use `serrate.extension`."""
+"""The compiled extension, built from `service/native`. An install may lack it, so use `serrate.core.extension`."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from serrate.rows import Array, Ints, Rows
+from serrate.core.rows import Array, Ints, Rows
 
 Range: TypeAlias = tuple[int, int]
 """Both ends are included."""
@@ -71,7 +71,7 @@ class Pooling:
         /,
     ) -> None: ...
     def pool(self, rows: Rows, into: Array | None = None) -> Array:
-        """What `serrate.ir.lookup.lookup` gives, as float32. `into` is contiguous and of that size, and is returned."""
+        """What `graph.lookup.lookup` gives, as float32. `into` is contiguous and of that size, and is returned."""
 
 class Steps:
     """Each call but the last two adds a buffer, which holds a vector for each row. `steps.h` says what they do.

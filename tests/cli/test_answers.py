@@ -7,9 +7,9 @@ import pytest
 
 from serrate.cli.answers import Answerer
 from serrate.cli.lines import Line
-from serrate.config import Settings
+from serrate.core.settings import Settings
 from serrate.serving.model import Model, ModelInfo
-from tests.batching.toy import REPORT, ToyEngine, toy_signature
+from tests.serving.batching.toy import REPORT, ToyEngine, toy_signature
 
 
 def fail_on_13(rows):

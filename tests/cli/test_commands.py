@@ -16,12 +16,12 @@ import serrate
 from serrate.cli.inspection import inspection
 from serrate.cli.main import DEMO
 from serrate.cli.summary import summary
-from serrate.config import Settings
+from serrate.core.settings import Settings
+from serrate.core.signature import DenseFeature
 from serrate.serving.model import Model, ModelInfo
-from serrate.signature import DenseFeature
 from tests import exports
-from tests.batching.toy import REPORT, ToyEngine, toy_signature
-from tests.server import SERRATE
+from tests.servers import SERRATE
+from tests.serving.batching.toy import REPORT, ToyEngine, toy_signature
 from tests.shared import shared_export
 
 ROW = b'{"price": 10, "item": 73}\n'

@@ -10,11 +10,11 @@ from torch import nn
 
 from serrate.cli import doctor
 from serrate.cli.main import DEMO
-from serrate.config import Settings
+from serrate.core.settings import Settings
 from serrate.engine.backends.onnx.backend import OnnxBackend
 from serrate.errors import DeviceLost
 from tests.exports import Model, save
-from tests.server import SERRATE
+from tests.servers import SERRATE
 
 pytestmark = pytest.mark.slow
 

@@ -5,12 +5,12 @@ import msgspec
 import pytest
 
 from serrate.cli.inspection import inspection
-from serrate.replay.target import described
-from serrate.report import Report
+from serrate.cli.replay.target import described
+from serrate.core.bounds import ranges_of
+from serrate.core.report import Report
+from serrate.core.signature import DenseFeature, IdRange, Signature, SparseFeature
 from serrate.serving.description import describe
 from serrate.serving.model import ModelInfo
-from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature
-from serrate.wire.bounds import ranges_of
 from serrate.wire.request import Limits
 from tests.configs import read_model_config
 

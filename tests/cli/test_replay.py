@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 
 from serrate.cli.main import DEMO, app
 from serrate.errors import ConfigError
-from serrate.traffic.profile import Profile, RequestKind, Sparse, add_to_file, read_profile
+from serrate.serving.traffic.profile import Profile, RequestKind, Sparse, add_to_file, read_profile
 from tests.programs import program
-from tests.server import SERRATE, serving
+from tests.servers import SERRATE, serving
 from tests.shared import shared
 
 pytestmark = pytest.mark.slow

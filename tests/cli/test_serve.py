@@ -8,10 +8,10 @@ from dataclasses import fields
 import pytest
 
 from serrate.cli import summary
-from serrate.config import Settings, flag_of, variable_of
+from serrate.core.settings import Settings, flag_of, variable_of
 from serrate.serving.model import ModelInfo
-from tests.batching.toy import REPORT, toy_signature
-from tests.server import PYTHON, SERRATE, serving
+from tests.servers import PYTHON, SERRATE, serving
+from tests.serving.batching.toy import REPORT, toy_signature
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import pytest
 
 from serrate_client import AsyncClient, Client
-from tests.http.gated import gated
 from tests.programs import program
+from tests.server.http.gated import gated
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serrate import errors
-from serrate.signature import DenseFeature, Output, Shapes, Signature, SparseFeature
+from serrate.core.signature import DenseFeature, Output, Shapes, Signature, SparseFeature
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits
 from serrate_client import InvalidRequest

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import serrate_client as sc
-from tests.http.gated import FAIL, HOLD
+from tests.server.http.gated import FAIL, HOLD
 
 ROW = [{"x": 1}]
 

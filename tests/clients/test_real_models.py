@@ -15,7 +15,7 @@ import serrate
 from serrate_client import Client, InvalidRequest
 from tests.exports import Model, assert_close, flat, offsets
 from tests.programs import program
-from tests.server import serving
+from tests.servers import serving
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.programs import program
-from tests.server import serving
+from tests.servers import serving
 
 pytestmark = pytest.mark.slow
 

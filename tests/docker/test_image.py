@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from tests.programs import program
-from tests.server import Server
+from tests.servers import Server
 from tests.shared import shared_export
 
 pytestmark = pytest.mark.image

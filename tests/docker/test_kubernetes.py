@@ -15,9 +15,9 @@ import pytest
 import yaml
 
 from serrate.cli.main import DEMO
-from serrate.config import Settings, variable_of
+from serrate.core.settings import Settings, variable_of
 from tests.programs import program
-from tests.server import serving
+from tests.servers import serving
 
 pytestmark = pytest.mark.slow
 

@@ -14,9 +14,9 @@ import pytest
 import yaml
 
 from serrate.cli.main import DEMO
-from serrate.telemetry.metrics import METRICS
+from serrate.serving.telemetry.metrics import METRICS
 from tests.programs import program
-from tests.server import serving
+from tests.servers import serving
 
 DOCKER = Path(__file__).resolve().parents[2] / "docker"
 ALERT_TESTS = Path(__file__).with_name("alerts_test.yml")

@@ -19,7 +19,7 @@ import pytest
 from models import demo
 from serrate.cli.main import DEMO
 from tests.docs.pages import ROOT, blocks, commands
-from tests.server import serving
+from tests.servers import serving
 from tests.shared import shared
 
 pytestmark = pytest.mark.slow
@@ -28,7 +28,7 @@ ELSEWHERE = re.compile(r"(docker|make|pip) |.*(s3://|--import )")
 ROWS = [{"history": [13, 23, 53], "item": item, "price": 10.0} for item in (73, 78)]
 ON_A_LOCAL_CLUSTER = """
 import sys
-from serrate.ray.cluster import connect
+from serrate.server.ray.cluster import connect
 with connect("local"):
     exec(sys.argv[1])
 """

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.exports import Model, assert_close, flat, save, starts
-from tests.server import serving
+from tests.servers import serving
 
 pytestmark = pytest.mark.slow
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from serrate.core.rows import join, with_lengths
+from serrate.core.signature import DenseFeature, Shapes, Signature, SparseFeature
 from serrate.engine.backends import Blank, Ragged
 from serrate.engine.buckets import bucket_of, buckets_for, padded
 from serrate.engine.staging import Parcel, pack, unpack
-from serrate.rows import join, with_lengths
-from serrate.signature import DenseFeature, Shapes, Signature, SparseFeature
 
 
 def test_buckets_stay_within_the_sizes_that_the_model_takes():

@@ -8,14 +8,14 @@ import pytest
 import torch
 from torch import nn
 
-from serrate import extension
-from serrate.config import BackendName, TableDtype
+from serrate.core import extension
+from serrate.core.samples import sample
+from serrate.core.settings import BackendName, TableDtype
 from serrate.engine.backends import Unsupported
 from serrate.engine.backends.eager import DeviceCopies, EagerBackend
 from serrate.engine.backends.native.layers import NativeLayers
 from serrate.engine.device import CPU
 from serrate.engine.partition import partition
-from serrate.traffic.samples import sample
 from tests.exports import Model, assert_close, flat, load, save, score, starts
 
 pytestmark = pytest.mark.slow

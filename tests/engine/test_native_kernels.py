@@ -8,18 +8,18 @@ import pytest
 import torch
 from torch.nn import functional
 
-from serrate import extension
-from serrate.dense import NO_DENSE, DenseBlocks
+from serrate.core import extension
+from serrate.core.dense import NO_DENSE, DenseBlocks
+from serrate.core.rows import Rows
 from serrate.engine.backends.native.lookups import NativeLookups
 from serrate.engine.backends.native.operators import RULES
 from serrate.engine.backends.native.steps import StepWriter
-from serrate.ir.lookup import Lookup, LookupGroup, Source, lookup
-from serrate.ir.nodes import aten
-from serrate.ir.private import parameters
-from serrate.rows import Rows
-from serrate.tables.formats import FORMATS
-from serrate.tables.matrices import Matrix
-from serrate.tables.table import Table, first_rows
+from serrate.graph.lookup import Lookup, LookupGroup, Source, lookup
+from serrate.graph.nodes import aten
+from serrate.graph.private import parameters
+from serrate.graph.tables.formats import FORMATS
+from serrate.graph.tables.matrices import Matrix
+from serrate.graph.tables.table import Table, first_rows
 
 SIZES = [1, 2, 3, 5, 8, 13, 16, 31, 48, 64, 65, 131, 200]
 EDGES = [0.0, -0.0, 1e-30, -1e-6, 0.3, -0.62, 0.63, 1, -1, 9, -20, 88, 89, -87, -100, -105, 1e30, -1e30]

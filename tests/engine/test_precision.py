@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import serrate
-from serrate.config import Settings
+from serrate.core.settings import Settings
 from serrate.engine.precision import TOLERANCES
 from serrate.serving.archive import files_of
 from tests.exports import Model, assert_close, load, save, score

@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch import nn
 
-from serrate.config import BackendName
+from serrate.core.samples import sample_lengths, sample_rows, sharing
+from serrate.core.settings import BackendName
 from serrate.engine.engine import Engine
 from serrate.engine.plan import Plan
 from serrate.engine.routing import Router
-from serrate.traffic.samples import sample_lengths, sample_rows, sharing
 from tests.exports import Model, assert_close, loaded
 
 

@@ -9,10 +9,10 @@ from torch import nn
 
 from serrate.engine.backends.eager import DeviceCopies, EagerBackend
 from serrate.engine.device import CPU
+from serrate.engine.document import Prepared
 from serrate.engine.routing import Recipe, Router
 from serrate.engine.tuner import Tuner
 from serrate.errors import LoadError
-from serrate.prepare.document import Prepared
 from tests.exports import Model, loaded
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.gpu.counts import VARIABLE, Counts
-from tests.server import serving
+from tests.servers import serving
 
 BATCH_ROWS = 48  # few buckets, but some of each spacing
 ONE_BATCH = {"copies_in": 1, "graph_launches": 1, "copies_out": 1, "waits": 1}

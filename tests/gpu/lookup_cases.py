@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch import fx
 
-from serrate.dense import DenseBlocks
+from serrate.core.dense import DenseBlocks
+from serrate.core.rows import Rows
+from serrate.core.signature import DenseFeature, Signature, SparseFeature
 from serrate.engine.backends import Ragged
 from serrate.engine.backends.eager import DeviceCopies
 from serrate.engine.backends.triton.lookups import TritonLookups
 from serrate.engine.stage import Stage
-from serrate.ir.lookup import Lookup, LookupGroup, Source, lookup
-from serrate.ir.program import Program
-from serrate.rows import Rows
-from serrate.signature import DenseFeature, Signature, SparseFeature
-from serrate.tables.formats import FORMATS
-from serrate.tables.matrices import Matrix
-from serrate.tables.table import Table, first_rows
+from serrate.graph.lookup import Lookup, LookupGroup, Source, lookup
+from serrate.graph.program import Program
+from serrate.graph.tables.formats import FORMATS
+from serrate.graph.tables.matrices import Matrix
+from serrate.graph.tables.table import Table, first_rows
 
 LONGEST = 150
 DENSE = [("int64", ()), ("int32", (3,)), ("int64", (1,)), ("float32", ()), ("uint8", ()), ("float64", (2, 2))]

@@ -8,9 +8,9 @@ there with `lambda: None`. The first two arguments are named tuples with tensors
 import numpy as np
 import torch
 
+from serrate.core.rows import offsets_of, ranges
 from serrate.engine.backends.triton.lookups import NO_ROW, Slot, SlotSource
-from serrate.rows import offsets_of, ranges
-from serrate.tables.formats import FORMATS
+from serrate.graph.tables.formats import FORMATS
 
 
 def launch(group, batch, out):

@@ -8,18 +8,18 @@ import pytest
 import torch
 from torch import fx, nn
 
-from serrate.config import Settings
+from serrate.compiler import inductor as compiling
+from serrate.core.host import release_memory
+from serrate.core.settings import Settings
 from serrate.engine import device as devices
 from serrate.engine.backends.eager import DeviceCopies, module_on
 from serrate.engine.precision import TOLERANCES
 from serrate.errors import LoadError
-from serrate.host import release_memory
-from serrate.ir.nodes import aten
-from serrate.prepare import compiling
+from serrate.graph.nodes import aten
+from serrate.graph.tables.formats import FORMATS
+from serrate.graph.tables.matrices import Matrix
 from serrate.serving import watcher
 from serrate.serving.catalogue import Catalogue
-from serrate.tables.formats import FORMATS
-from serrate.tables.matrices import Matrix
 from tests.exports import Model, assert_close, flat, load, save, score, starts
 
 pytestmark = pytest.mark.gpu

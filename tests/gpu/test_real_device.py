@@ -6,12 +6,12 @@ from collections import deque
 import pytest
 import torch
 
-from serrate.batching.collate import collate
+from serrate.core.collate import collate
+from serrate.core.rows import FlaggedRows
 from serrate.engine.engine import Engine
 from serrate.engine.plan import Plan
 from serrate.engine.precision import TOLERANCES
 from serrate.engine.routing import Router
-from serrate.rows import FlaggedRows
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Limits
 from tests.callers import traffic, wait_for_more
@@ -126,7 +126,7 @@ def test_an_index_out_of_range_flags_its_row_alone_and_the_device_lives(tmp_path
 
 
 def test_a_split_server_gives_each_version_its_eager_scores_under_load_across_a_swap(tmp_path, device):
-    from tests.server import serving
+    from tests.servers import serving
 
     versions, folder = {version: kinds.make(kinds.bags, int(version)) for version in "12"}, tmp_path / "models/ranker"
     cases = {name: [kind.request(rows, rows) for rows in (1, 2, 7, 30, 100)] for name, kind in versions.items()}

@@ -7,7 +7,8 @@ import pytest
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["gpu/test_real_device.py", "gpu/test_cuda_rules.py", "items/test_deltas.py::test_deltas_reach_a_gpu"]
+    "name",
+    ["gpu/test_real_device.py", "gpu/test_cuda_rules.py", "repository/items/test_deltas.py::test_deltas_reach_a_gpu"],
 )
 def test_the_tests_of_a_real_device_pass_on_the_stand_in(name):
     """In a process of their own, since the stand-in can't be unregistered."""

@@ -12,12 +12,12 @@ import pytest
 import torch
 from torch import fx
 
-from serrate.dense import DenseBlocks
+from serrate.core.dense import DenseBlocks
+from serrate.core.signature import DenseFeature, Width
 from serrate.engine.backends import Ragged
 from serrate.engine.backends.triton import lookups
-from serrate.ir.lookup import Lookup, LookupGroup, Source, lookup
-from serrate.signature import DenseFeature, Width
-from serrate.tables.table import Table
+from serrate.graph.lookup import Lookup, LookupGroup, Source, lookup
+from serrate.graph.tables.table import Table
 from tests.gpu import lookup_twin
 from tests.gpu.lookup_cases import (
     FAR,

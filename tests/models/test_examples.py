@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.server import serving
+from tests.servers import serving
 from tests.shared import shared
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.server import SERRATE
+from tests.servers import SERRATE
 
 LOADING = "config device cache-dir import out-of-range table-dtype tables-on-host native"
 SCORING = f"{LOADING} threads max-body-bytes max-rows max-ids max-depth batch-rows batch-ids"

@@ -12,7 +12,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import serrate
-from tests.server import SERRATE, serving
+from tests.servers import SERRATE, serving
 
 pytestmark = pytest.mark.slow
 

@@ -3,9 +3,9 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from serrate.config import Settings
+from serrate.core.settings import Settings
 from serrate.errors import Overloaded, TooLarge
-from serrate.http.backoff import MEAN_PAUSE_SECONDS, REFUSAL_SECONDS, REFUSALS_SHARE, Backoff
+from serrate.server.http.backoff import MEAN_PAUSE_SECONDS, REFUSAL_SECONDS, REFUSALS_SHARE, Backoff
 from serrate.serving.admission import UNCOUNTED_BYTES, UPLOAD_SECONDS, Admission, Load
 
 MB = 1_000_000

@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from serrate.config import Settings
+from serrate.core.settings import Settings
 from serrate.errors import ModelNotFound, NotReady
 from serrate.serving.archive import name_of
 from serrate.serving.catalogue import Catalogue, Problem
 from serrate.serving.model import Model, ModelInfo
 from serrate.wire.request import Encoding
-from tests.batching.toy import REPORT, ToyEngine, toy_signature
+from tests.serving.batching.toy import REPORT, ToyEngine, toy_signature
 
 
 def model(name, version):

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from serrate.rules import FeatureRules
+from serrate.core.rules import FeatureRules
+from serrate.core.signature import DenseFeature, Output, Signature, SparseFeature
 from serrate.serving.changes import Interface, changes
-from serrate.signature import DenseFeature, Output, Signature, SparseFeature
 
 ITEM, PRICE, AGE, CLICK = SparseFeature("item", 10), DenseFeature("price"), DenseFeature("age"), Output("click")
 OLD, DEFAULT = Signature((ITEM,), (PRICE,), (CLICK,)), FeatureRules(default=(0.0,))

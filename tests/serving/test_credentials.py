@@ -9,12 +9,12 @@ from pathlib import Path
 import httpx
 import pytest
 
-from serrate.config import Settings
+from serrate.core.settings import Settings
 from serrate.errors import Unauthorized
 from serrate.serving.credentials import CredentialFiles
 from serrate.serving.keys import read_keys
-from tests.http.gated import gated
-from tests.http.test_predict import row
+from tests.server.http.gated import gated
+from tests.server.http.test_predict import row
 
 
 def name_of(keys, secret):

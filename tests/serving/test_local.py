@@ -11,12 +11,12 @@ import pytest
 import torch
 
 import serrate
-from serrate.config import Settings
+from serrate.core.settings import Settings
 from serrate.errors import IdOutOfRange, ModelError, NotReady, TooLarge
 from serrate.serving.model import ModelInfo
 from tests import exports
-from tests.batching.toy import REPORT, ToyEngine, toy_signature
-from tests.server import PYTHON
+from tests.servers import PYTHON
+from tests.serving.batching.toy import REPORT, ToyEngine, toy_signature
 from tests.shared import shared_export
 
 

@@ -14,7 +14,7 @@ from serrate.errors import LoadError
 from serrate.serving.repository import Folder, Version
 from serrate.serving.versions import Served, Versions
 from tests import exports
-from tests.server import serving
+from tests.servers import serving
 
 pytestmark = pytest.mark.slow
 

@@ -1,8 +1,8 @@
 import numpy as np
 
-from serrate.rows import Column
+from serrate.core.rows import Column
 from serrate.serving.shadow import PAUSE_SECONDS, Slack, differences
-from serrate.telemetry.distributions import Distributions
+from serrate.serving.telemetry.distributions import Distributions
 
 
 def test_a_shadow_pauses_at_the_first_sign_of_a_queue_or_of_a_busy_loop():

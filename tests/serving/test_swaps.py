@@ -5,7 +5,7 @@ import torch
 
 from tests import exports
 from tests.callers import traffic, wait_for_more
-from tests.server import serving
+from tests.servers import serving
 from tests.serving.test_watcher import expect
 
 pytestmark = pytest.mark.slow

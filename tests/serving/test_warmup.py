@@ -1,10 +1,10 @@
-from serrate.config import Settings
+from serrate.core.settings import Settings
 from serrate.serving.model import ModelInfo
 from serrate.serving.repository import scan
+from serrate.serving.traffic.profile import add_to_file
 from serrate.serving.warmup import profile_batches, warm_up
-from serrate.traffic.profile import add_to_file
-from tests.batching.toy import ToyStaged
-from tests.replay.toy import SIGNATURE, recorded
+from tests.cli.replay.toy import SIGNATURE, recorded
+from tests.serving.batching.toy import ToyStaged
 
 INFO = ModelInfo("ads", "2", SIGNATURE, None)
 

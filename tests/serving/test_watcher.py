@@ -7,14 +7,14 @@ import shutil
 
 import pytest
 
-from serrate.config import Settings
+from serrate.core.settings import Settings
 from serrate.serving import watcher
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
 from tests.callers import traffic, wait_for_more
-from tests.http import gate_operator
-from tests.http.gated import copy_toy, gated
-from tests.http.test_predict import row
+from tests.server.http import gate_operator
+from tests.server.http.gated import copy_toy, gated
+from tests.server.http.test_predict import row
 
 pytestmark = pytest.mark.slow
 

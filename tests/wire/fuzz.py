@@ -109,8 +109,8 @@ def fuzz(library, seeds):
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
 
+    from serrate.core.rules import FeatureRules, OutOfRange
     from serrate.errors import RequestError, TooLarge
-    from serrate.rules import FeatureRules, OutOfRange
     from serrate.wire.decode import Decoder
     from serrate.wire.request import Encoding, Limits
     from tests.wire.spellings import meaning, random_case

@@ -7,7 +7,7 @@ from itertools import accumulate
 import msgspec
 import numpy as np
 
-from serrate.signature import DenseFeature, Output, Signature, SparseFeature
+from serrate.core.signature import DenseFeature, Output, Signature, SparseFeature
 from serrate.wire.general import FIELDS
 from serrate.wire.request import Encoding
 

@@ -6,7 +6,7 @@ import pytest
 from serrate.errors import MalformedBody
 from serrate.wire.decode import SMALL_BODY, Decoder
 from serrate.wire.request import Encoding, Limits
-from tests.batching.toy import toy_signature
+from tests.serving.batching.toy import toy_signature
 
 
 @pytest.mark.parametrize("enabled", [True, False])

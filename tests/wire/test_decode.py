@@ -4,8 +4,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from serrate.core.signature import DenseFeature, Output, Signature, SparseFeature
 from serrate.errors import IdOutOfRange, InvalidRequest, MalformedBody, MissingFeature, TooLarge, UnknownFeature
-from serrate.signature import DenseFeature, Output, Signature, SparseFeature
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits
 from tests.wire.spellings import encoded, meaning, packed

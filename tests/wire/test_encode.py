@@ -5,9 +5,9 @@ import msgpack
 import numpy as np
 import pytest
 
+from serrate.core.rows import Column, with_lengths
+from serrate.core.signature import IdCount, Output, Shapes, Signature, SparseFeature
 from serrate.errors import InvalidRequest
-from serrate.rows import Column, with_lengths
-from serrate.signature import IdCount, Output, Shapes, Signature, SparseFeature
 from serrate.wire.decode import Decoder
 from serrate.wire.encode import encode_error, encode_scores
 from serrate.wire.request import Encoding, Limits, Request

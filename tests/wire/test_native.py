@@ -7,9 +7,9 @@ import struct
 import numpy as np
 import pytest
 
-from serrate import extension
+from serrate.core import extension
+from serrate.core.signature import DenseFeature, Output, Signature, SparseFeature
 from serrate.errors import MalformedBody
-from serrate.signature import DenseFeature, Output, Signature, SparseFeature
 from serrate.wire.assemble import Assembler
 from serrate.wire.decode import Decoder
 from serrate.wire.native import NativeReader

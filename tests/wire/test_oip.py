@@ -9,11 +9,11 @@ import jsonschema
 import numpy as np
 import pytest
 
+from serrate.core.rows import Column
+from serrate.core.rules import FeatureRules, OutOfRange
+from serrate.core.signature import DenseFeature, Output, Signature, SparseFeature
+from serrate.core.vocabulary import Vocabulary
 from serrate.errors import RequestError
-from serrate.rows import Column
-from serrate.rules import FeatureRules, OutOfRange
-from serrate.signature import DenseFeature, Output, Signature, SparseFeature
-from serrate.vocabulary import Vocabulary
 from serrate.wire.decode import Decoder
 from serrate.wire.oip.request import decode_request
 from serrate.wire.oip.response import encode_response

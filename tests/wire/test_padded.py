@@ -8,10 +8,10 @@ import jsonschema
 import numpy as np
 import pytest
 
+from serrate.core.rules import FeatureRules, OutOfRange
+from serrate.core.signature import DenseFeature, Output, Signature, SparseFeature, Width
+from serrate.core.vocabulary import Vocabulary
 from serrate.errors import IdOutOfRange, InvalidRequest, MissingFeature, TooLarge, UnknownFeature
-from serrate.rules import FeatureRules, OutOfRange
-from serrate.signature import DenseFeature, Output, Signature, SparseFeature, Width
-from serrate.vocabulary import Vocabulary
 from serrate.wire.decode import Decoder
 from serrate.wire.oip.request import decode_request
 from serrate.wire.oip.schema import example_infer_request

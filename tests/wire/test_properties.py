@@ -6,8 +6,8 @@ import msgspec
 import numpy as np
 import pytest
 
+from serrate.core.extension import native
 from serrate.errors import RequestError
-from serrate.extension import native
 from serrate.wire.decode import Decoder
 from serrate.wire.encode import encode_error
 from serrate.wire.request import Encoding, Limits

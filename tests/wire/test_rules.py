@@ -6,10 +6,10 @@ import jsonschema
 import numpy as np
 import pytest
 
+from serrate.core.rules import FeatureRules, OutOfRange
+from serrate.core.signature import DenseFeature, Signature, SparseFeature
+from serrate.core.vocabulary import Vocabulary
 from serrate.errors import IdOutOfRange, InvalidRequest, MissingFeature, TooLarge
-from serrate.rules import FeatureRules, OutOfRange
-from serrate.signature import DenseFeature, Signature, SparseFeature
-from serrate.vocabulary import Vocabulary
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits
 from serrate.wire.schema import example_request, request_schema

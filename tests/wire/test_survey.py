@@ -7,9 +7,9 @@ import tracemalloc
 import msgpack
 import pytest
 
+from serrate.core.rules import FeatureRules
+from serrate.core.signature import DenseFeature, Output, Signature, SparseFeature
 from serrate.errors import InvalidRequest, MalformedBody, TooLarge, UnknownFeature
-from serrate.rules import FeatureRules
-from serrate.signature import DenseFeature, Output, Signature, SparseFeature
 from serrate.wire import skim, survey
 from serrate.wire.decode import Decoder
 from serrate.wire.oip.request import decode_request

@@ -12,13 +12,13 @@ import xxhash
 from sklearn.feature_extraction import FeatureHasher
 from sklearn.utils import murmurhash3_32
 
-from serrate.config_files.source import ConfigSource
-from serrate.config_files.vocabularies import read_vocabulary
+from serrate.core.config_files.source import ConfigSource
+from serrate.core.config_files.vocabularies import read_vocabulary
+from serrate.core.rules import FeatureRules, OutOfRange, UnknownFeatures
+from serrate.core.signature import DenseFeature, IdRange, Signature, SparseFeature
+from serrate.core.vocabulary import Vocabulary
 from serrate.errors import InvalidRequest, MalformedBody, RequestError, UnknownFeature
-from serrate.prepare.sharing import shared_table
-from serrate.rules import FeatureRules, OutOfRange, UnknownFeatures
-from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature
-from serrate.vocabulary import Vocabulary
+from serrate.repository.sharing import shared_table
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits
 from tests.wire.spellings import encoded, meaning, packed

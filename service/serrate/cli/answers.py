@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from serrate.batching.pieces import Budget
 from serrate.cli.lines import Line, is_row
-from serrate.config import Settings
+from serrate.core.chunks import Budget
+from serrate.core.settings import Settings
 from serrate.errors import RequestError, TooLarge, drop_traceback
 from serrate.serving.model import Model
 from serrate.wire.encode import as_asked, encodable, plain_outputs

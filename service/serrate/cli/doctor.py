@@ -8,18 +8,19 @@ from pathlib import Path
 
 import torch
 
-from serrate import __version__, extension
+from serrate import __version__
 from serrate.cli.inspection import aligned
-from serrate.config import BackendName, Settings
+from serrate.compiler.diagnosis import Diagnosis, Trial, Verdict
+from serrate.compiler.fetching import fetch
+from serrate.core import extension
+from serrate.core.host import size, usable_cpus, usable_memory
+from serrate.core.settings import BackendName, Settings
 from serrate.engine.backends.triton import lookups
 from serrate.engine.device import CPU, count_gpus, set_up, why_no_gpu
-from serrate.host import size, usable_cpus, usable_memory
-from serrate.prepare.diagnosis import Diagnosis, Trial, Verdict
-from serrate.prepare.fetching import fetch
-from serrate.prepare.job import explaining
-from serrate.prepare.opening import Opened
+from serrate.engine.job import explaining
+from serrate.engine.opening import Opened
 from serrate.serving.archive import files_of
-from serrate.telemetry.logs import printable
+from serrate.serving.telemetry.logs import printable
 
 
 def examine(archive: Path, settings: Settings) -> str | None:

@@ -11,8 +11,8 @@ from typing import Annotated, Any, TypeAlias, cast
 import msgspec
 import typer
 
-from serrate.config import Settings, flag_of, key_of, out_of_bounds, variable_of
-from serrate.config_files.toml import mistake, read_toml
+from serrate.core.config_files.toml import mistake, read_toml
+from serrate.core.settings import Settings, flag_of, key_of, out_of_bounds, variable_of
 
 Command: TypeAlias = Callable[..., None]
 

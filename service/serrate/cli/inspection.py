@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from serrate.cli.summary import batches, span
-from serrate.config_files.toml import dotted_key
+from serrate.core.config_files.toml import dotted_key
+from serrate.core.host import size
+from serrate.core.report import Report, RouteReport, TableReport
+from serrate.core.rules import NO_RULES
+from serrate.core.signature import DenseFeature, IdRange, Output, SparseFeature
+from serrate.engine.job import Job
+from serrate.engine.shards.placement import NODE_SHARE, bytes_of, place, place_on_nodes
 from serrate.errors import ConfigError
-from serrate.host import size
-from serrate.prepare.job import Job
-from serrate.report import Report, RouteReport, TableReport
-from serrate.rules import NO_RULES
 from serrate.serving.description import describe
 from serrate.serving.model import Model
-from serrate.shards.placement import NODE_SHARE, bytes_of, place, place_on_nodes
-from serrate.signature import DenseFeature, IdRange, Output, SparseFeature
-from serrate.telemetry.logs import printable
+from serrate.serving.telemetry.logs import printable
 
 MOST_RUNS = 6  # of columns with one range, that are listed for a feature
 
@@ -52,8 +52,8 @@ def inspection(model: Model) -> str:
 
 def graph_after(job: Job, step: str | None) -> str:
     """By default, the graph that serves."""
-    from serrate.ir.text import graph_lines
-    from serrate.prepare.writing import survey
+    from serrate.compiler.writing import survey
+    from serrate.graph.text import graph_lines
 
     seen: dict[str, list[Any]] = {}
     survey(job, lambda name, program: seen.setdefault(name, []).append(program))

@@ -12,11 +12,11 @@ import typer
 
 from serrate import __version__
 from serrate.cli.flags import COMPILING, EVERYTHING, LOADING, SCORING, with_settings
-from serrate.cli.replay import replay
-from serrate.config import Settings
+from serrate.cli.replay.command import replay
+from serrate.core.settings import Settings
 from serrate.errors import ConfigError, LoadError, SerrateError
-from serrate.storage import source_named
-from serrate.telemetry.logs import printable
+from serrate.serving.storage import source_named
+from serrate.serving.telemetry.logs import printable
 
 DEMO = Path(__file__).parents[1] / "demo" / "model.pt2"
 
@@ -79,7 +79,7 @@ def inspect(
     require_file(model)
 
     from serrate.cli.inspection import graph_after, inspection, plan
-    from serrate.host import bytes_in, usable_memory
+    from serrate.core.host import bytes_in, usable_memory
     from serrate.serving.archive import files_of, open_model
     from serrate.serving.description import describe
 
@@ -93,7 +93,7 @@ def inspect(
         if as_json or not memory:
             raise ConfigError("--plan has no --json" if as_json else "--node-memory must be a size, such as 64GB")
 
-        from serrate.prepare.writing import survey
+        from serrate.compiler.writing import survey
 
         print(plan(survey(files_of(model, settings).job), settings.shards, memory), flush=True)
         return
@@ -131,8 +131,8 @@ def compile_ahead(settings: Settings, model: Archive) -> None:
     """Compile a model into the cache now, for a server with the same settings on the same hardware."""
     require_file(model)
 
-    from serrate.host import usable_cpus
-    from serrate.processes.layout import count_gpus, lay_out
+    from serrate.core.host import usable_cpus
+    from serrate.server.processes.layout import count_gpus, lay_out
     from serrate.serving.archive import compile_archive
 
     spec = lay_out(settings, usable_cpus(), count_gpus(settings.device))[0]

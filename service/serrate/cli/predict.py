@@ -13,13 +13,13 @@ from typing import BinaryIO
 
 from tqdm import tqdm
 
-from serrate.arrow import format_of, require_arrow
 from serrate.cli.answers import Answerer
 from serrate.cli.lines import read_lines
-from serrate.config import Settings
+from serrate.core.settings import Settings
 from serrate.errors import ConfigError, SerrateError
 from serrate.serving.archive import files_of, open_model
 from serrate.serving.updates import require_no_problem
+from serrate.wire.arrow import format_of, require_arrow
 
 STANDARD_STREAM = Path("-")
 STDIN, STDOUT = 0, 1

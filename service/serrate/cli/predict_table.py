@@ -12,14 +12,14 @@ from pathlib import Path
 import pyarrow as pa
 from tqdm import tqdm
 
-from serrate.arrow import format_of
-from serrate.arrow.columns import score_column
-from serrate.arrow.writing import ERROR, ScoreWriter
 from serrate.cli.table_parts import Part, Parts
-from serrate.config import Settings
+from serrate.core.rows import Rows, no_scores
+from serrate.core.settings import Settings
 from serrate.errors import ConfigError, NotReady, RequestError, SerrateError
-from serrate.rows import Rows, no_scores
 from serrate.serving.local import LocalModel, open_here
+from serrate.wire.arrow import format_of
+from serrate.wire.arrow.columns import score_column
+from serrate.wire.arrow.writing import ERROR, ScoreWriter
 from serrate.wire.encode import encodable
 
 HOPELESS_ROWS = 1000

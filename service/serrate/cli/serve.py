@@ -10,20 +10,20 @@ from time import monotonic, sleep
 import uvloop
 
 from serrate.cli.summary import summary
-from serrate.config import LogFormat, Settings
+from serrate.core.host import raise_open_file_limit, usable_cpus
+from serrate.core.settings import LogFormat, Settings
 from serrate.errors import ConfigError, LoadError
-from serrate.grpc.port import reserved_port
-from serrate.host import raise_open_file_limit, usable_cpus
-from serrate.http.server import listen, url_of
-from serrate.processes.layout import count_gpus, lay_out
-from serrate.processes.supervisor import Supervisor
-from serrate.ray.cluster import LOCAL, connect, require_ray
+from serrate.server.grpc.port import reserved_port
+from serrate.server.http.server import listen, url_of
+from serrate.server.processes.layout import count_gpus, lay_out
+from serrate.server.processes.supervisor import Supervisor
+from serrate.server.ray.cluster import LOCAL, connect, require_ray
 from serrate.serving.model import ModelInfo
 from serrate.serving.repository import scan, why_ignored
-from serrate.storage.bucket import Bucket
-from serrate.storage.mirror import Mirror
-from serrate.telemetry.logs import configure_logs, printable
-from serrate.telemetry.tracing import check_tracing
+from serrate.serving.storage.bucket import Bucket
+from serrate.serving.storage.mirror import Mirror
+from serrate.serving.telemetry.logs import configure_logs, printable
+from serrate.serving.telemetry.tracing import check_tracing
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +59,8 @@ def _serve_here(source: Path | str, settings: Settings) -> None:
 
 def _serve_on_ray(source: Path | str, settings: Settings, address: str) -> None:
     require_ray()
-    from serrate.ray.app import require_supported
-    from serrate.ray.running import deploy, listening
+    from serrate.server.ray.application import require_supported
+    from serrate.server.ray.running import deploy, listening
 
     start = monotonic()
     require_supported(settings)

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from serrate import extension
-from serrate.batching.collate import runs_alone
-from serrate.config import Settings
-from serrate.host import size
+from serrate.core import extension
+from serrate.core.collate import runs_alone
+from serrate.core.host import size
+from serrate.core.settings import Settings
+from serrate.core.signature import DenseFeature, Output, Signature, SparseFeature
 from serrate.serving.model import ModelInfo
-from serrate.signature import DenseFeature, Output, Signature, SparseFeature
-from serrate.telemetry.logs import printable
+from serrate.serving.telemetry.logs import printable
 from serrate.wire.schema import example_request
 
 NAMES_SHOWN = 8

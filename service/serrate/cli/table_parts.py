@@ -12,15 +12,15 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from serrate.arrow import format_of
-from serrate.arrow.csv_text import from_text, read_csv
-from serrate.arrow.log_files import FEATURES, ROW
-from serrate.arrow.reading import column_names, open_parquet, parquet_files, read_parquet
-from serrate.arrow.requests import decode_columns, decode_table
 from serrate.cli.lines import Line, read_lines
-from serrate.config import Settings
+from serrate.core.rules import NO_RULES
+from serrate.core.settings import Settings
 from serrate.errors import ConfigError, MalformedBody, TooLarge
-from serrate.rules import NO_RULES
+from serrate.wire.arrow import format_of
+from serrate.wire.arrow.csv_text import from_text, read_csv
+from serrate.wire.arrow.log_files import FEATURES, ROW
+from serrate.wire.arrow.reading import column_names, open_parquet, parquet_files, read_parquet
+from serrate.wire.arrow.requests import decode_columns, decode_table
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Request
 from serrate.wire.wording import nearest

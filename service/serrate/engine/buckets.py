@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from serrate.rows import Array, Rows
-from serrate.signature import Shapes
+from serrate.core.rows import Array, Rows
+from serrate.core.signature import Shapes
 
 
 def buckets_for(shapes: Shapes, most_rows: int) -> tuple[int, ...]:

@@ -10,12 +10,12 @@ from torch import Tensor, fx
 
 from serrate.engine.device import CAPTURE_LOCK
 from serrate.engine.stage import Stage, has_fixed_shapes, is_fixed
-from serrate.ir import jagged
-from serrate.ir.lookup import lookup
-from serrate.ir.nodes import argument, aten, nodes_in, packet, value
-from serrate.ir.operators import ARITHMETIC, guard, spread
-from serrate.ir.quantised import dequantise
-from serrate.ir.traits import kind_of
+from serrate.graph import jagged
+from serrate.graph.lookup import lookup
+from serrate.graph.nodes import argument, aten, nodes_in, packet, value
+from serrate.graph.operators import ARITHMETIC, guard, spread
+from serrate.graph.quantised import dequantise
+from serrate.graph.traits import kind_of
 
 Values = dict[int, Any]
 

@@ -12,8 +12,8 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from serrate.core.host import CACHES
 from serrate.errors import ConfigError
-from serrate.host import CACHES
 
 log = logging.getLogger(__name__)
 

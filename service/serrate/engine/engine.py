@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import fx
 
+from serrate.core.rows import Array, Column, FlaggedRows, Rows, Scores
 from serrate.engine.device import CPU, is_lost, is_out_of_memory
 from serrate.engine.launching import DeviceRoute, Flight
 from serrate.engine.plan import Plan
 from serrate.engine.route import Route
 from serrate.errors import DeviceLost
-from serrate.ir.nodes import FLAG, value
-from serrate.rows import Array, Column, FlaggedRows, Rows, Scores
+from serrate.graph.nodes import FLAG, value
 
 
 @dataclass(slots=True)

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from serrate.core.rows import Array, Rows
 from serrate.engine.buckets import bucket_of, padded
 from serrate.engine.cuda_graphs import Graph, Values
 from serrate.engine.device import is_lost
 from serrate.engine.route import Call, Route, Step
 from serrate.engine.stage import is_fixed
 from serrate.engine.staging import Parcel, Place, pack, unpack
-from serrate.ir.program import Program
-from serrate.rows import Array, Rows
+from serrate.graph.program import Program
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from torch import fx
 
 from serrate.engine.backends import Backend
 from serrate.engine.stage import Stage
-from serrate.ir.lookup import lookup
-from serrate.ir.nodes import INPUT, aten, calls, upstream, value
-from serrate.ir.operators import ARITHMETIC
-from serrate.ir.program import Program
-from serrate.ir.traits import Kind, kind_of
+from serrate.graph.lookup import lookup
+from serrate.graph.nodes import INPUT, aten, calls, upstream, value
+from serrate.graph.operators import ARITHMETIC
+from serrate.graph.program import Program
+from serrate.graph.traits import Kind, kind_of
 
 _ON_SIZES = frozenset(ARITHMETIC.values())
 

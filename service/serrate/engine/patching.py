@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from serrate.core.rows import Array
 from serrate.engine.device import CPU, upload
 from serrate.errors import LoadError
-from serrate.rows import Array
-from serrate.tables.deltas import TableRows
-from serrate.tables.formats import FORMATS
-from serrate.tables.table import Table, TableKind, first_rows
+from serrate.graph.tables.deltas import TableRows
+from serrate.graph.tables.formats import FORMATS
+from serrate.graph.tables.table import Table, TableKind, first_rows
 
 _TOUCHED_AT_ONCE = 4096
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Self
 
+from serrate.core.report import RouteReport
+from serrate.core.rows import Rows
 from serrate.engine.route import Route
-from serrate.report import RouteReport
-from serrate.rows import Rows
 
 SIZE_CLASSES = 14
 """Batches are told apart by `rows.bit_length()`, and the last class takes all larger ones."""

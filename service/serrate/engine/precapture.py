@@ -6,13 +6,13 @@ from itertools import pairwise
 
 import numpy as np
 
+from serrate.core.rows import FlaggedRows
 from serrate.engine.buckets import padded
 from serrate.engine.engine import Engine
 from serrate.engine.launching import DeviceRoute
 from serrate.engine.plan import SHARED_FROM_ROWS, SIZE_CLASSES, Plan
 from serrate.engine.tuner import REFUSED, Check
 from serrate.errors import RequestError
-from serrate.rows import FlaggedRows
 
 
 def capture_all(plan: Plan, checks: Sequence[Check]) -> str | None:

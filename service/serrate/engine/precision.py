@@ -2,8 +2,8 @@
 
 from torch import fx
 
-from serrate.config import Precision
-from serrate.ir.nodes import WEIGHT, argument, aten, value
+from serrate.core.settings import Precision
+from serrate.graph.nodes import WEIGHT, argument, aten, value
 
 TOLERANCES = {Precision.TF32: 1e-2, Precision.BF16: 2e-2, Precision.FP16: 1e-2, Precision.INT8: 5e-2}
 """Relative to an output's largest score. A route that moves one further on made-up rows is not used."""

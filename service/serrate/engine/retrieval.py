@@ -13,22 +13,22 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from serrate.batching.collate import concatenate, split
+from serrate.core.collate import concatenate, split
+from serrate.core.host import size
+from serrate.core.items import ItemTable, Join
+from serrate.core.ranking import Search, best, rankable_outputs
+from serrate.core.rows import Array, Column, Ints, Rows, Scores, no_scores
+from serrate.core.samples import sample
+from serrate.core.vocabulary import Word
 from serrate.engine.backends import Backend
 from serrate.engine.device import CPU, upload
 from serrate.engine.subgraph import Subgraph, sources_of
 from serrate.errors import NotReady, TooLarge
-from serrate.host import size
-from serrate.ir.interpreter import as_array
-from serrate.ir.lookup import Lookup, lookups_in
-from serrate.ir.nodes import EFFECT, argument, aten, calls, value
-from serrate.ir.program import Program
-from serrate.ir.values import ROW
-from serrate.items import ItemTable, Join
-from serrate.ranking import Search, best, rankable_outputs
-from serrate.rows import Array, Column, Ints, Rows, Scores, no_scores
-from serrate.traffic.samples import sample
-from serrate.vocabulary import Word
+from serrate.graph.interpreter import as_array
+from serrate.graph.lookup import Lookup, lookups_in
+from serrate.graph.nodes import EFFECT, argument, aten, calls, value
+from serrate.graph.program import Program
+from serrate.graph.values import ROW
 from serrate.wire.request import Limits
 
 _CHUNK_NUMBERS = 1 << 21  # in the largest tensor

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
+from serrate.core.rows import Array, Rows
 from serrate.engine.backends import Blank, Kernel
 from serrate.engine.device import CPU, upload
 from serrate.engine.precision import TOLERANCES
 from serrate.engine.stage import Stage, is_fixed
-from serrate.ir.inputs import InputSpec, lay_out
-from serrate.ir.interpreter import as_array
-from serrate.ir.lookup import group_of
-from serrate.ir.nodes import INPUT, WEIGHT, value
-from serrate.ir.program import Program
-from serrate.rows import Array, Rows
+from serrate.graph.inputs import InputSpec, lay_out
+from serrate.graph.interpreter import as_array
+from serrate.graph.lookup import group_of
+from serrate.graph.nodes import INPUT, WEIGHT, value
+from serrate.graph.program import Program
 
 
 class Step(NamedTuple):

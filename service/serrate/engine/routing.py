@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from serrate.config import Precision
+from serrate.core.settings import Precision
 from serrate.engine.backends import Backend, Unsupported
 from serrate.engine.cuda_graphs import can_capture, is_capturable
 from serrate.engine.device import CPU
@@ -15,9 +15,9 @@ from serrate.engine.partition import partition
 from serrate.engine.route import Route, Step
 from serrate.engine.slices import in_slices, rows_in_a_slice
 from serrate.engine.stage import Stage
-from serrate.ir.lookup import lookup
-from serrate.ir.nodes import calls, value
-from serrate.ir.program import Program
+from serrate.graph.lookup import lookup
+from serrate.graph.nodes import calls, value
+from serrate.graph.program import Program
 
 
 class Recipe(NamedTuple):

@@ -12,8 +12,8 @@ from torch import fx
 
 from serrate.engine.backends import Kernel
 from serrate.engine.stage import Stage, has_fixed_shapes
-from serrate.ir.nodes import value
-from serrate.ir.traits import Kind, kind_of
+from serrate.graph.nodes import value
+from serrate.graph.traits import Kind, kind_of
 
 _MOST_ROWS = 512  # a longer slice would seldom apply
 

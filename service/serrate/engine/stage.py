@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import fx
 
-from serrate.ir.nodes import WEIGHT, nodes_in, value
-from serrate.ir.program import Program
+from serrate.graph.nodes import WEIGHT, nodes_in, value
+from serrate.graph.program import Program
 
 
 @dataclass(frozen=True)

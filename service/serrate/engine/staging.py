@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from serrate.core.rows import Array
 from serrate.engine.backends import Blank, Ragged
-from serrate.rows import Array
 
 _ALIGNMENT = 64
 

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import fx
 
+from serrate.core.rows import Rows
 from serrate.engine.backends import Backend
 from serrate.engine.device import upload
 from serrate.engine.stage import Stage
 from serrate.errors import IdOutOfRange
-from serrate.ir.inputs import lay_out
-from serrate.ir.lookup import lookup
-from serrate.ir.nodes import FLAG, INPUT, aten, value
-from serrate.ir.program import Program
-from serrate.rows import Rows
+from serrate.graph.inputs import lay_out
+from serrate.graph.lookup import lookup
+from serrate.graph.nodes import FLAG, INPUT, aten, value
+from serrate.graph.program import Program
 
 
 def sources_of(targets: Collection[fx.Node], is_given: Callable[[fx.Node], bool]) -> set[fx.Node]:

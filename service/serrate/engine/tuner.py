@@ -9,14 +9,14 @@ import msgspec
 import numpy as np
 import torch
 
+from serrate.core.rows import FlaggedRows, Rows, Scores
+from serrate.core.samples import fitted, sample_lengths, sample_rows, sharing
 from serrate.engine.engine import Engine
 from serrate.engine.plan import SHARED_FROM_ROWS, SIZE_CLASSES, Plan
 from serrate.engine.route import Route
 from serrate.engine.routing import Router
 from serrate.errors import DeviceLost, LoadError
-from serrate.ir.scores import agree, largest_difference
-from serrate.rows import FlaggedRows, Rows, Scores
-from serrate.traffic.samples import fitted, sample_lengths, sample_rows, sharing
+from serrate.graph.scores import agree, largest_difference
 
 _SIZES = (1, 4, 16, 64, 256, 1024)
 _TRIAL_SIZES = (1, 32)

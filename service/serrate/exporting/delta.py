@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from serrate.core.rows import Array
 from serrate.errors import LoadError
 from serrate.exporting import ExportError
-from serrate.rows import Array
-from serrate.tables.deltas import TableRows, delta_bytes
+from serrate.graph.tables.deltas import TableRows, delta_bytes
 
 
 def export_delta(path: str | os.PathLike[str], tables: Mapping[str, tuple[Any, Any]]) -> Path:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from serrate.compiler.eager_checks import store_checks
 from serrate.exporting import ExportWarning, transformers
 from serrate.exporting.causes import failing_as
 from serrate.exporting.example import Example, run
@@ -19,7 +20,6 @@ from serrate.exporting.trace import trace
 from serrate.exporting.twin import shared_tensors, twin_of
 from serrate.exporting.verify import ScoresDiffer, verify
 from serrate.exporting.weights import require_finite
-from serrate.prepare.eager_checks import store_checks
 
 
 def export(

@@ -5,13 +5,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from serrate.config_files.model import parse_model_config
-from serrate.config_files.source import ConfigSource, as_members, config_path, source_beside
-from serrate.config_files.toml import read_bytes
+from serrate.core.config_files.model import parse_model_config
+from serrate.core.config_files.source import ConfigSource, as_members, config_path, source_beside
+from serrate.core.config_files.toml import read_bytes
+from serrate.core.signature import Signature
 from serrate.errors import ConfigError
 from serrate.exporting import ExportError
-from serrate.pt2.members import add_members
-from serrate.signature import Signature
+from serrate.graph.pt2.members import add_members
 
 
 class Features:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from serrate.errors import LoadError
 from serrate.exporting import ExportError
-from serrate.tables.fbgemm import PRUNED, UNPOOLED, SparseType, format_of, repacked, result_dtype
+from serrate.graph.tables.fbgemm import PRUNED, UNPOOLED, SparseType, format_of, repacked, result_dtype
 
 _INFERENCE = "fbgemm_gpu.split_table_batched_embeddings_ops_inference"
 

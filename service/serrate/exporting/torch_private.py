@@ -17,7 +17,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from serrate.exporting.causes import line_of
-from serrate.ir.private import parameters
+from serrate.graph.private import parameters
 
 Path = tuple[str, ...]
 

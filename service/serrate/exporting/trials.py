@@ -11,16 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from serrate.batching.collate import row_capacity
-from serrate.dense import DenseBlocks
+from serrate.core.bounds import Feature, exact_range, from_zero, id_range, ranges_of
+from serrate.core.collate import row_capacity
+from serrate.core.dense import DenseBlocks
+from serrate.core.rows import Rows, with_lengths
+from serrate.core.samples import sample
+from serrate.core.signature import DenseFeature, IdRange, Signature, SparseFeature
 from serrate.exporting import ExportError
 from serrate.exporting.example import Example, Features, Lists, dotted
 from serrate.exporting.size_guards import Size, SizeGuard
 from serrate.exporting.torch_private import Path
-from serrate.rows import Rows, with_lengths
-from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature
-from serrate.traffic.samples import sample
-from serrate.wire.bounds import Feature, exact_range, from_zero, id_range, ranges_of
 
 LARGE_ROWS = 300
 LONGEST_LIST = 6

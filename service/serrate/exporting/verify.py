@@ -9,9 +9,15 @@ import numpy as np
 import torch
 from torch import fx, nn
 
-from serrate.batching.collate import collate, concatenate
-from serrate.batching.pieces import Budget
-from serrate.config import BackendName, Settings
+from serrate.compiler.load import Loaded, load
+from serrate.compiler.reading.operators import Operators
+from serrate.compiler.reading.program import read_program
+from serrate.core.chunks import Budget
+from serrate.core.collate import collate, concatenate
+from serrate.core.rows import Column, Rows, Scores
+from serrate.core.settings import BackendName, Settings
+from serrate.core.signature import Signature
+from serrate.engine.job import job_for
 from serrate.engine.tuner import Check
 from serrate.errors import ImpureModel, LoadError, RequestError
 from serrate.exporting import ExportError
@@ -21,15 +27,9 @@ from serrate.exporting.quantised import result_dtypes
 from serrate.exporting.size_guards import SizeGuard, tied_size
 from serrate.exporting.torch_private import leaves
 from serrate.exporting.trials import Kind, Trial, Trials, as_array
-from serrate.ir.nodes import argument, aten, calls, packet
-from serrate.ir.operators import EXPORTED
-from serrate.prepare.job import job_for
-from serrate.prepare.load import Loaded, load
-from serrate.pt2.archive import Archive, open_archive
-from serrate.pt2.operators import Operators
-from serrate.pt2.reading import read_program
-from serrate.rows import Column, Rows, Scores
-from serrate.signature import Signature
+from serrate.graph.nodes import argument, aten, calls, packet
+from serrate.graph.operators import EXPORTED
+from serrate.graph.pt2.archive import Archive, open_archive
 
 # How far apart two scores may lie, relative to the largest of their output, by the coarsest type among the weights.
 FULL_TOLERANCE = 1e-4

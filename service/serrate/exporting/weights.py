@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from serrate.compiler.vetting import is_finite
 from serrate.exporting import ExportError
-from serrate.prepare.vetting import is_finite
 
 
 def require_finite(program: ExportedProgram) -> None:

@@ -1,1 +1,1 @@
-"""serrate on Ray: the Serve application, and tables that are spread over actors. It needs the extra `ray`."""
+"""The entry point for Ray Serve's config files."""

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Protocol
 
-from serrate.config import Settings
+from serrate.core.settings import Settings
 from serrate.errors import Overloaded, TooLarge
 
 UNCOUNTED_BYTES = 16 * 1024  # the limit on waiting requests bounds these

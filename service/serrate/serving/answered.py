@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from serrate.rows import Scores
+from serrate.core.rows import Scores
 from serrate.serving.model import Model
-from serrate.telemetry.metrics import Stages
+from serrate.serving.telemetry.metrics import Stages
 from serrate.wire.request import Request
 
 

@@ -7,23 +7,23 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from serrate.config import Settings
-from serrate.host import usable_cpus
-from serrate.items import ItemTable
-from serrate.prepare.cache import Entry
-from serrate.prepare.fetching import Apart, Progress, fetch
-from serrate.prepare.job import Job, installed_code
-from serrate.report import Report
+from serrate.compiler.fetching import Apart, Progress, fetch
+from serrate.core.cache.entries import Entry
+from serrate.core.host import usable_cpus
+from serrate.core.items import ItemTable
+from serrate.core.report import Report
+from serrate.core.settings import Settings
+from serrate.engine.job import Job, installed_code
 from serrate.serving.changes import Interface
 from serrate.serving.contents import Contents, read_contents
 from serrate.serving.model import Model, ModelInfo
 from serrate.serving.searching import Searching
+from serrate.serving.telemetry.metrics import Snapshot
 from serrate.serving.updates import Updates
 from serrate.serving.warmup import profile_batches, warm_up
-from serrate.telemetry.metrics import Snapshot
 
 if TYPE_CHECKING:
-    from serrate.prepare.load import Loaded
+    from serrate.compiler.load import Loaded
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def import_torch(settings: Settings) -> None:
     """What a server does once. Raises `ConfigError` for a device or a module that is not there."""
     from serrate.engine.device import set_up
 
-    import_module("serrate.prepare.compiling")  # and with it all that opens a model
+    import_module("serrate.compiler.inductor")  # and with it all that opens a model
     set_up(settings.device, settings.threads, settings.import_)
     gc.collect()
     gc.freeze()  # torch's objects live for good, and every full collection would walk them, mid-request
@@ -76,10 +76,12 @@ def prepare_apart(contents: Contents, settings: Settings, progress: Progress, ni
 
 
 def open_engine(files: ModelFiles, name: str | None = None, version: str = "1") -> tuple[ModelInfo, "Loaded"]:
-    from serrate.prepare.load import load
+    from serrate.compiler.load import load
 
     job = files.job
-    loaded = load(job, files.entry, import_module("serrate.ray.shards").RayShards if job.settings.shards else None)
+    loaded = load(
+        job, files.entry, import_module("serrate.engine.shards.ray").RayShards if job.settings.shards else None
+    )
     signature, rules = files.contents.config.apply(loaded.signature, job.settings.out_of_range)
     facts = name or name_of(job.archive), version, signature, loaded.report, rules, files.contents
     return ModelInfo(*facts, unknown_features=job.settings.unknown_features), loaded
@@ -99,7 +101,7 @@ def open_model(
     info, loaded = open_engine(files, name, version)
     updates = Updates(info, files.contents, loaded.opened, last_items)
     info = updates.shown_in(replace(info, previous=previous))
-    from serrate.prepare.compiling import Compilation
+    from serrate.compiler.inductor import Compilation
 
     settings = files.job.settings
     if settings.shards:
@@ -122,7 +124,7 @@ def open_model(
 def compile_archive(path: Path, settings: Settings) -> str:
     """Fills the cache, and says what a server would make of the result."""
     _, loaded = open_engine(files_of(path, settings))
-    from serrate.prepare.compiling import Compilation
+    from serrate.compiler.inductor import Compilation
 
     compilation = Compilation(loaded.opened, loaded.engine)
     if not loaded.opened.compilable():

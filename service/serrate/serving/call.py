@@ -16,24 +16,24 @@ from functools import partial
 from time import perf_counter, thread_time
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from serrate.batching.jobs import Scored, Ticket
-from serrate.config import Settings
+from serrate.core.rows import Scores
+from serrate.core.settings import Settings
 from serrate.errors import DeadlineExceeded, InternalError, Overloaded, RequestError, drop_traceback
-from serrate.rows import Scores
 from serrate.serving.admission import UNCOUNTED_BYTES, Admission, Claim
 from serrate.serving.answered import Answered, Listener
+from serrate.serving.batching.jobs import Scored, Ticket
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.credentials import Credentials, read_credentials
 from serrate.serving.deadlines import Deadlines
 from serrate.serving.model import Model
 from serrate.serving.shadow import Shadowing
-from serrate.telemetry.metrics import Stages
-from serrate.telemetry.tracing import trace_id_in
+from serrate.serving.telemetry.metrics import Stages
+from serrate.serving.telemetry.tracing import trace_id_in
 from serrate.wire.media import decompress
 from serrate.wire.request import Request
 
 if TYPE_CHECKING:
-    from serrate.telemetry.spans import Tracer
+    from serrate.serving.telemetry.spans import Tracer
 
 log = logging.getLogger(__name__)
 

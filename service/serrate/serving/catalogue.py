@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from time import monotonic, time
 from typing import NamedTuple
 
+from serrate.core.host import release_memory
 from serrate.errors import ModelNotFound, NotReady
-from serrate.host import release_memory
 from serrate.serving.model import Model
 from serrate.serving.tasks import Tasks
-from serrate.telemetry.metrics import RequestMetrics, Snapshot, add_up
+from serrate.serving.telemetry.metrics import RequestMetrics, Snapshot, add_up
 
 KEEP_COUNTS_SECONDS = 900.0
 """A version's counters outlive it, so that its last requests are scraped, but not for ever."""

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple, Self
 
-from serrate.rules import NO_RULES, FeatureRules, Rules
-from serrate.signature import DenseFeature, Output, Signature, SparseFeature
+from serrate.core.rules import NO_RULES, FeatureRules, Rules
+from serrate.core.signature import DenseFeature, Output, Signature, SparseFeature
 
 Kind = Literal[
     "feature_dropped",

@@ -5,14 +5,14 @@ from functools import partial
 from pathlib import Path
 from time import monotonic
 
-from serrate.config import Settings
-from serrate.config_files.model import ModelConfig, parse_model_config
-from serrate.config_files.source import MEMBERS, config_path, source_beside, stored_source
-from serrate.prepare.job import cache_dir_of, explaining
-from serrate.prepare.sharing import shared_table
-from serrate.pt2.container import identify, open_zip
-from serrate.pt2.members import members_of
-from serrate.vocabulary import Vocabulary
+from serrate.core.config_files.model import ModelConfig, parse_model_config
+from serrate.core.config_files.source import MEMBERS, config_path, source_beside, stored_source
+from serrate.core.settings import Settings
+from serrate.core.vocabulary import Vocabulary
+from serrate.engine.job import cache_dir_of, explaining
+from serrate.graph.pt2.container import identify, open_zip
+from serrate.graph.pt2.members import members_of
+from serrate.repository.sharing import shared_table
 
 DELTAS = "deltas"
 

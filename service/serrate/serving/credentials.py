@@ -15,7 +15,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
-from serrate.config import Settings
+from serrate.core.settings import Settings
 from serrate.errors import ConfigError
 from serrate.serving.keys import Keys, read_keys
 

@@ -5,9 +5,9 @@ from dataclasses import asdict
 from time import time
 from typing import Any
 
-from serrate.rules import NO_RULES, FeatureRules, OutOfRange
+from serrate.core.bounds import Bounds, Feature
+from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange
 from serrate.serving.model import Model, ModelInfo
-from serrate.wire.bounds import Bounds, Feature
 from serrate.wire.repair import fallbacks
 from serrate.wire.schema import example_request
 

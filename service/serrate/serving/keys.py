@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from serrate.config import Settings
-from serrate.config_files.toml import read_text
+from serrate.core.config_files.toml import read_text
+from serrate.core.settings import Settings
 from serrate.errors import ConfigError, Unauthorized
 
 # A name is a comment, since any other line, whatever it holds, is a key.

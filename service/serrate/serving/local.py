@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import numpy as np
 
-from serrate.arrow import require_arrow
-from serrate.batching.collate import collate, concatenate
-from serrate.batching.pieces import Budget, Piece
-from serrate.config import Precision, Settings, TableDtype
+from serrate.core.chunks import Budget, Piece
+from serrate.core.collate import collate, concatenate
+from serrate.core.rows import Array, Column, Rows, Scores, no_scores, offsets_of
+from serrate.core.rules import OutOfRange, UnknownFeatures
+from serrate.core.settings import Precision, Settings, TableDtype
 from serrate.errors import DeviceLost, ModelError, NotReady, RequestError
-from serrate.rows import Array, Column, Rows, Scores, no_scores, offsets_of
-from serrate.rules import OutOfRange, UnknownFeatures
 from serrate.serving.archive import files_of, open_engine
 from serrate.serving.model import ModelInfo
 from serrate.serving.updates import Updates, require_no_problem
+from serrate.wire.arrow import require_arrow
 from serrate.wire.encode import as_asked
 from serrate.wire.oip.tensors import free_name
 from serrate.wire.request import Request
@@ -107,7 +107,7 @@ class Predictor:
         fields |= {name: value for name, value in ranking.items() if value is not None}
         if hasattr(inputs, "__arrow_c_stream__"):
             require_arrow("a DataFrame")
-            from serrate.arrow.requests import as_table, decode_table
+            from serrate.wire.arrow.requests import as_table, decode_table
 
             request = decode_table(self._model.decoder, as_table(inputs), fields)
         else:

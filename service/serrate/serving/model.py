@@ -9,23 +9,23 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
-from serrate.batching.cost import CostModel, Costs
-from serrate.batching.jobs import Done, Scored, Ticket
-from serrate.batching.scheduler import Scheduler
-from serrate.config import Settings
+from serrate.core.items import ItemTable
+from serrate.core.ranking import Ranking, Search
+from serrate.core.report import Report
+from serrate.core.rows import Rows
+from serrate.core.rules import Rules, UnknownFeatures
+from serrate.core.settings import Settings
+from serrate.core.signature import Signature
+from serrate.core.vocabulary import Vocabulary
 from serrate.errors import RequestError
-from serrate.items import ItemTable
-from serrate.ranking import Ranking, Search
-from serrate.report import Report
-from serrate.rows import Rows
-from serrate.rules import Rules, UnknownFeatures
 from serrate.serving.admission import Load
+from serrate.serving.batching.cost import CostModel, Costs
+from serrate.serving.batching.jobs import Done, Scored, Ticket
+from serrate.serving.batching.scheduler import Scheduler
 from serrate.serving.changes import Change, Interface, changes
 from serrate.serving.contents import Contents
-from serrate.signature import Signature
-from serrate.telemetry.metrics import ModelMetrics
-from serrate.traffic.recorder import Recorder
-from serrate.vocabulary import Vocabulary
+from serrate.serving.telemetry.metrics import ModelMetrics
+from serrate.serving.traffic.recorder import Recorder
 from serrate.wire.decode import Decoder
 from serrate.wire.items import ItemDecoder
 from serrate.wire.oip.tensors import Tensors

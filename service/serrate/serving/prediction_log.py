@@ -10,10 +10,10 @@ from time import monotonic, time
 
 import pyarrow as pa
 
-from serrate.arrow.log_files import Record, log_table, write_log
 from serrate.serving.answered import Answered
 from serrate.serving.model import Model
-from serrate.telemetry.metrics import Snapshot
+from serrate.serving.telemetry.metrics import Snapshot
+from serrate.wire.arrow.log_files import Record, log_table, write_log
 from serrate.wire.cells import rows_as_sent
 
 log = logging.getLogger(__name__)

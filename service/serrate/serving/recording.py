@@ -11,14 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from time import perf_counter, thread_time
 
-from serrate.config import Settings
+from serrate.core.settings import Settings
 from serrate.errors import ConfigError
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
-from serrate.telemetry.metrics import Snapshot
-from serrate.traffic.profile import SUFFIX, Profile, add_to_file, merge
-from serrate.traffic.recorder import Recorder
-from serrate.traffic.sampling import Pace
+from serrate.serving.telemetry.metrics import Snapshot
+from serrate.serving.traffic.profile import SUFFIX, Profile, add_to_file, merge
+from serrate.serving.traffic.recorder import Recorder
+from serrate.serving.traffic.sampling import Pace
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from serrate.config_files.model import file_patterns
-from serrate.config_files.source import ConfigSource, config_path, source_beside
+from serrate.core.config_files.model import file_patterns
+from serrate.core.config_files.source import ConfigSource, config_path, source_beside
 from serrate.errors import ConfigError
 from serrate.serving.archive import name_of
 from serrate.serving.contents import DELTAS
-from serrate.traffic.profile import SUFFIX
+from serrate.serving.traffic.profile import SUFFIX
 
 ARCHIVE, POLICY = "model.pt2", "versions.toml"
 _VERSION = re.compile(r"v?[0-9]+([._T-][0-9]+)*")  # so that `7.tmp` is none

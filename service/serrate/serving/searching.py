@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import perf_counter
 
-from serrate.batching.jobs import Done, Scored, Ticket
-from serrate.config import Settings
+from serrate.core.ranking import Search
+from serrate.core.rows import Rows, Scores
+from serrate.core.settings import Settings
+from serrate.core.vocabulary import Word
 from serrate.errors import DeadlineExceeded, Overloaded, RequestError, drop_traceback
-from serrate.ranking import Search
-from serrate.rows import Rows, Scores
-from serrate.vocabulary import Word
+from serrate.serving.batching.jobs import Done, Scored, Ticket
 
 NEWEST_SHARE = 0.25
 

@@ -7,12 +7,12 @@ from time import perf_counter, thread_time
 
 import numpy as np
 
-from serrate.batching.jobs import Scored
-from serrate.config import Settings
+from serrate.core.rows import Column, Scores
+from serrate.core.settings import Settings
 from serrate.errors import DeadlineExceeded, NotReady, Overloaded, RequestError, drop_traceback
-from serrate.rows import Column, Scores
 from serrate.serving.admission import UNCOUNTED_BYTES
 from serrate.serving.answered import Answered
+from serrate.serving.batching.jobs import Scored
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
 from serrate.wire.request import Request

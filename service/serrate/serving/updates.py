@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from serrate.arrow import require_arrow
+from serrate.core.items import ItemTable
+from serrate.core.ranking import Search
+from serrate.core.rows import Rows, Scores
+from serrate.core.rules import UnknownFeatures
+from serrate.core.vocabulary import Word
 from serrate.errors import ConfigError, LoadError, ModelError, RequestError, SerrateError
-from serrate.items import ItemTable
-from serrate.prepare.sharing import shared_table
-from serrate.ranking import Search
-from serrate.rows import Rows, Scores
-from serrate.rules import UnknownFeatures
+from serrate.repository.sharing import shared_table
 from serrate.serving.contents import Contents, deltas_folder
 from serrate.serving.model import AppliedDelta, ModelInfo
-from serrate.vocabulary import Word
+from serrate.wire.arrow import require_arrow
 
 if TYPE_CHECKING:
+    from serrate.engine.opening import Opened
     from serrate.engine.retrieval import Retriever
-    from serrate.prepare.opening import Opened
 
 Between = Callable[[Callable[[], None]], None]
 """Makes the call while no request is partly scored, and returns after it."""
@@ -117,7 +117,7 @@ class Updates:
         self._errors.pop("deltas", None)
 
     def _apply(self, path: Path, between: Between) -> None:
-        from serrate.tables.deltas import read_delta
+        from serrate.graph.tables.deltas import read_delta
 
         delta, retriever = read_delta(path), self._retriever
         with self._opened.patching(delta) as write, self._searching:
@@ -142,7 +142,7 @@ class Updates:
 
     def _read_items(self, path: Path) -> ItemTable:
         require_arrow("[items]")
-        from serrate.arrow.items import read_items
+        from serrate.repository.items import read_items
 
         info, job, key = self._info, self._opened.job, self._key
         assert key

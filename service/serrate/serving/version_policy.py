@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from serrate.config_files.toml import read_text, read_toml
+from serrate.core.config_files.toml import read_text, read_toml
 from serrate.errors import ConfigError
 
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from time import monotonic
 from typing import NamedTuple
 
+from serrate.core.items import ItemTable
 from serrate.errors import ConfigError, SerrateError
-from serrate.items import ItemTable
 from serrate.serving.catalogue import Problem, Shadow
 from serrate.serving.changes import Interface
 from serrate.serving.contents import Contents

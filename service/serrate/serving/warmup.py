@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from serrate.batching.collate import collate
-from serrate.batching.cost import Costs
-from serrate.batching.pieces import Budget
-from serrate.batching.runner import overlapped_cost
-from serrate.config import Settings
+from serrate.core.chunks import Budget
+from serrate.core.collate import collate
+from serrate.core.rows import FlaggedRows, Rows, join
+from serrate.core.samples import sample
+from serrate.core.settings import Settings
+from serrate.core.signature import Signature
 from serrate.errors import ConfigError
-from serrate.rows import FlaggedRows, Rows, join
+from serrate.serving.batching.cost import Costs
+from serrate.serving.batching.runner import overlapped_cost
 from serrate.serving.model import ModelInfo
-from serrate.signature import Signature
-from serrate.traffic.profile import SUFFIX, Profile, misfits, read_profile
-from serrate.traffic.samples import sample
-from serrate.traffic.synthesis import Synthesizer
+from serrate.serving.traffic.profile import SUFFIX, Profile, misfits, read_profile
+from serrate.serving.traffic.synthesis import Synthesizer
 from serrate.wire.request import Limits
 
 if TYPE_CHECKING:

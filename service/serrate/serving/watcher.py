@@ -9,12 +9,12 @@ from pathlib import Path
 from time import monotonic
 from typing import cast
 
-from serrate.batching.scheduler import Scheduler
-from serrate.config import Settings
+from serrate.core.host import release_memory, size, usable_memory
+from serrate.core.items import ItemTable
+from serrate.core.settings import Settings
 from serrate.errors import DeviceLost, LoadError, SerrateError
-from serrate.host import release_memory, size, usable_memory
-from serrate.items import ItemTable
 from serrate.serving import archive
+from serrate.serving.batching.scheduler import Scheduler
 from serrate.serving.catalogue import Catalogue, Problem
 from serrate.serving.changes import Interface
 from serrate.serving.contents import Contents, read_contents

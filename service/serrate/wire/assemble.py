@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from serrate.dense import DenseBlocks
+from serrate.core.bounds import UINT64, Bounds, dtype_range, id_range, max_length, overlap
+from serrate.core.dense import DenseBlocks
+from serrate.core.ranking import Ranking, rankable_outputs
+from serrate.core.rows import Array, Rows, offsets_of
+from serrate.core.rules import NO_RULES, Rules, RuleUses
+from serrate.core.signature import IdRange, Signature
 from serrate.errors import IdOutOfRange, InvalidRequest, TooLarge
-from serrate.ranking import Ranking, rankable_outputs
-from serrate.rows import Array, Rows, offsets_of
-from serrate.rules import NO_RULES, Rules, RuleUses
-from serrate.signature import IdRange, Signature
-from serrate.wire.bounds import UINT64, Bounds, dtype_range, id_range, max_length, overlap
 from serrate.wire.repair import Repairer
 from serrate.wire.request import Limits
 from serrate.wire.wording import nearest, shown

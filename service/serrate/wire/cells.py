@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from serrate.rows import Ints, offsets_of
-from serrate.signature import DenseFeature, SparseFeature
-from serrate.wire.bounds import Feature
+from serrate.core.bounds import Feature
+from serrate.core.rows import Ints, offsets_of
+from serrate.core.signature import DenseFeature, SparseFeature
 from serrate.wire.convert import Converter
 from serrate.wire.general import GeneralReader
 from serrate.wire.jagged import Bags, read_flat_column

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from serrate.core.bounds import UINT64, Bounds, Feature, bounds_of, wrap, wrap_all
+from serrate.core.rows import Array, Ints
+from serrate.core.rules import NO_RULES, FeatureRules, Hash, OutOfRange, Rules
+from serrate.core.signature import DenseFeature
+from serrate.core.vocabulary import Vocabulary, Word, hex_bits_of, key_of
 from serrate.errors import IdOutOfRange, InvalidRequest
-from serrate.rows import Array, Ints
-from serrate.rules import NO_RULES, FeatureRules, Hash, OutOfRange, Rules
-from serrate.signature import DenseFeature
-from serrate.vocabulary import Vocabulary, Word, key_of
-from serrate.wire.bounds import UINT64, Bounds, Feature, bounds_of, wrap, wrap_all
-from serrate.wire.numbers import INT64, Locate, Numbers, hex_bits_of, pack_ids, to_dense, to_ids
+from serrate.wire.numbers import INT64, Locate, Numbers, pack_ids, to_dense, to_ids
 from serrate.wire.wording import shown
 from serrate.wire.words import HASHES, UNKNOWN_WORD, hash_ranges, look_up
 

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from itertools import chain
 from typing import Any
 
-from serrate import extension
-from serrate.rules import Rules, UnknownFeatures
-from serrate.signature import Signature
+from serrate.core import extension
+from serrate.core.rules import Rules, UnknownFeatures
+from serrate.core.signature import Signature
 from serrate.wire.assemble import Assembler
 from serrate.wire.general import GeneralReader
 from serrate.wire.native import NativeReader

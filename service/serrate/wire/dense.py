@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from serrate.core.rows import Array, ranges
+from serrate.core.signature import DenseFeature
 from serrate.errors import InvalidRequest, MissingFeature
-from serrate.rows import Array, ranges
-from serrate.signature import DenseFeature
 from serrate.wire.convert import Converter
 from serrate.wire.numbers import Admit, Locate, is_array, unpack
 from serrate.wire.wording import shown

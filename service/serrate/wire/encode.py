@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
+from serrate.core.rows import Array, Column, Scores
 from serrate.errors import RequestError
-from serrate.rows import Array, Column, Scores
 from serrate.wire.request import Encoding, Request
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from serrate.dense import NO_DENSE
+from serrate.core.dense import NO_DENSE
+from serrate.core.rows import Rows
+from serrate.core.rules import NO_RULES
+from serrate.core.signature import DenseFeature, Signature, SparseFeature
 from serrate.errors import InvalidRequest, UnknownFeature
-from serrate.rows import Rows
-from serrate.rules import NO_RULES
-from serrate.signature import DenseFeature, Signature, SparseFeature
 from serrate.wire.assemble import Assembler, Paths
 from serrate.wire.convert import Converter
 from serrate.wire.dense import Tensor, missing, read_dense_cells, read_dense_column

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from serrate.core.bounds import Feature
+from serrate.core.items import ItemTable, Join, only
+from serrate.core.ranking import Search
+from serrate.core.rows import Array, Ints, Rows, offsets_of
+from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange, Rules, UnknownFeatures
+from serrate.core.signature import DenseFeature, Signature, SparseFeature
 from serrate.errors import IdOutOfRange, InvalidRequest, RequestError, TooLarge
-from serrate.items import ItemTable, Join, only
-from serrate.ranking import Search
-from serrate.rows import Array, Ints, Rows, offsets_of
-from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules, UnknownFeatures
-from serrate.signature import DenseFeature, Signature, SparseFeature
-from serrate.wire.bounds import Feature
 from serrate.wire.cells import rows_as_sent
 from serrate.wire.convert import words_of
 from serrate.wire.decode import Decoder

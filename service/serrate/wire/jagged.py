@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from serrate.core.rows import Array, Ints, offsets_of, ranges
+from serrate.core.signature import SparseFeature
 from serrate.errors import InvalidRequest
-from serrate.rows import Array, Ints, offsets_of, ranges
-from serrate.signature import SparseFeature
 from serrate.wire.convert import Converter
 from serrate.wire.numbers import Admit, Numbers, flat_run, is_array, items_of, to_counts, to_floats, unpack
 from serrate.wire.wording import require_known_fields

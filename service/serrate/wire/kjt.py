@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from serrate.core.rows import offsets_of
+from serrate.core.signature import SparseFeature
 from serrate.errors import InvalidRequest, TooLarge, UnknownFeature
-from serrate.rows import offsets_of
-from serrate.signature import SparseFeature
 from serrate.wire.convert import Converter
 from serrate.wire.jagged import FLAT_FIELDS, KJT_PADDING, Bags, read_flat
 from serrate.wire.numbers import Admit, Locate, flat_run, is_array, size_of, to_counts, to_ids, unpack

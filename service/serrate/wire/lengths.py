@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from serrate.core.rows import Array
+from serrate.core.signature import DenseFeature
 from serrate.errors import InvalidRequest
-from serrate.rows import Array
-from serrate.signature import DenseFeature
 from serrate.wire.convert import Converter
 from serrate.wire.dense import Tensor, read_dense_cells, read_dense_column
 from serrate.wire.numbers import Admit

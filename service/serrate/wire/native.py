@@ -2,14 +2,14 @@
 
 import re
 
-from serrate import extension
-from serrate.dense import NO_DENSE, DenseBlocks, layout_of
+from serrate.core import extension
+from serrate.core.bounds import ANY_ID, Bounds, Feature, dtype_range, id_range, max_length, overlap, ranges_of
+from serrate.core.dense import NO_DENSE, DenseBlocks, layout_of
+from serrate.core.rows import Array, Rows
+from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange
+from serrate.core.signature import DenseFeature, IdRange, Signature, SparseFeature
 from serrate.errors import RequestError, TooLarge
-from serrate.rows import Array, Rows
-from serrate.rules import NO_RULES, FeatureRules, OutOfRange
-from serrate.signature import DenseFeature, IdRange, Signature, SparseFeature
 from serrate.wire.assemble import NO_PATHS, Assembler
-from serrate.wire.bounds import ANY_ID, Bounds, Feature, dtype_range, id_range, max_length, overlap, ranges_of
 from serrate.wire.convert import plain_ids, within_limits
 from serrate.wire.numbers import nowhere, to_dense
 from serrate.wire.padded import takes_lists

@@ -1,7 +1,6 @@
 """Lists and packed arrays into NumPy arrays. Every id is converted here: see `pack_ids` and `to_ids`."""
 
 import math
-import re
 import struct
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,9 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from serrate.core.rows import Array, Ints
+from serrate.core.signature import DenseFeature
+from serrate.core.vocabulary import bits_of
 from serrate.errors import InvalidRequest
-from serrate.rows import Array, Ints
-from serrate.signature import DenseFeature
 from serrate.wire.wording import require_known_fields, shown
 
 Numbers: TypeAlias = Sequence[Any] | Array
@@ -26,8 +26,6 @@ INTEGER_NAMES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32",
 PACKED_DTYPES = {
     name: np.dtype(name).newbyteorder("<") for name in (*INTEGER_NAMES, "float16", "float32", "float64", "bool")
 }
-DECIMAL = re.compile(r"-?[0-9]{1,20}")
-HEXADECIMAL = re.compile(r"(0[xX])?[0-9a-fA-F]{1,16}")
 BFLOAT16_OVERFLOW = 2.0**128 - 2.0**119  # the least magnitude that rounds to infinity
 
 
@@ -114,21 +112,6 @@ def to_ids(ids: Numbers, locate: Locate) -> Ints:
     if None in bits:
         raise not_an_id(ids[bits.index(None)], locate(bits.index(None)))
     return np.frombuffer(pack_ids(bits), INT64)
-
-
-def bits_of(value: object) -> int | None:
-    """An id's 64 bits as an unsigned number, or None where it is no id."""
-    if isinstance(value, str):
-        value = int(value) if DECIMAL.fullmatch(value) else None
-    elif isinstance(value, float | np.floating):
-        value = int(value) if abs(float(value)) < 2**53 and value == int(value) else None
-    elif isinstance(value, np.integer):
-        value = int(value)
-    return value % 2**64 if type(value) is int and -(2**63) <= value < 2**64 else None
-
-
-def hex_bits_of(word: str) -> int | None:
-    return int(word, 16) if HEXADECIMAL.fullmatch(word) else None
 
 
 def not_an_id(value: object, path: str | None) -> InvalidRequest:

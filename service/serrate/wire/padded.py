@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from serrate.core.bounds import longest
+from serrate.core.rows import Array, Ints, offsets_of, ranges
+from serrate.core.rules import NO_RULES, FeatureRules
+from serrate.core.signature import DenseFeature, Width
 from serrate.errors import InvalidRequest
-from serrate.rows import Array, Ints, offsets_of, ranges
-from serrate.rules import NO_RULES, FeatureRules
-from serrate.signature import DenseFeature, Width
 from serrate.wire.convert import Converter
 from serrate.wire.dense import Tensor, flattened, missing, path_within, wrong_shape
 from serrate.wire.jagged import read_flat
@@ -26,12 +27,6 @@ ItemPath = Callable[[int, int | None], str]
 
 def takes_lists(feature: DenseFeature, rules: FeatureRules) -> bool:
     return feature.width is not None or rules.pad is not None
-
-
-def longest(feature: DenseFeature, rules: FeatureRules) -> int | None:
-    """The most items that a list keeps."""
-    limits = rules.max_length, feature.width.max if feature.width else feature.shape[0]
-    return min((limit for limit in limits if limit is not None), default=None)
 
 
 class Lists:

@@ -4,10 +4,10 @@ from itertools import compress
 
 import numpy as np
 
-from serrate.rows import Array, Ints, Rows, offsets_of, ranges
-from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules, RuleUses
-from serrate.signature import DenseFeature, Signature
-from serrate.wire.bounds import INT64, UINT64, Bounds, wrap_all
+from serrate.core.bounds import INT64, UINT64, Bounds, wrap_all
+from serrate.core.rows import Array, Ints, Rows, offsets_of, ranges
+from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange, Rules, RuleUses
+from serrate.core.signature import DenseFeature, Signature
 from serrate.wire.words import UNKNOWN_WORD
 
 ENDLESS = 2**63 - 1

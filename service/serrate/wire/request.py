@@ -3,9 +3,9 @@
 import enum
 from dataclasses import dataclass, field
 
-from serrate.ranking import Ranking
-from serrate.rows import Rows
-from serrate.rules import RuleUses
+from serrate.core.ranking import Ranking
+from serrate.core.rows import Rows
+from serrate.core.rules import RuleUses
 
 
 class Encoding(enum.Enum):

@@ -8,12 +8,23 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from serrate.ranking import rankable_outputs
-from serrate.rules import NO_RULES, FeatureRules, OutOfRange, Rules
-from serrate.signature import DenseFeature, IdRange, Output, Signature, SparseFeature
-from serrate.wire.bounds import ANY_ID, Feature, dtype_range, from_zero, id_range, max_length, overlap, ranges_of, wrap
-from serrate.wire.numbers import HEXADECIMAL
-from serrate.wire.padded import SPAN_FIELDS, longest, takes_lists
+from serrate.core.bounds import (
+    ANY_ID,
+    Feature,
+    dtype_range,
+    from_zero,
+    id_range,
+    longest,
+    max_length,
+    overlap,
+    ranges_of,
+    wrap,
+)
+from serrate.core.ranking import rankable_outputs
+from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange, Rules
+from serrate.core.signature import DenseFeature, IdRange, Output, Signature, SparseFeature
+from serrate.core.vocabulary import HEXADECIMAL
+from serrate.wire.padded import SPAN_FIELDS, takes_lists
 from serrate.wire.request import Limits
 
 Schema: TypeAlias = dict[str, Any]

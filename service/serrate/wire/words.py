@@ -7,10 +7,10 @@ from collections.abc import Callable
 import mmh3
 from xxhash import xxh64_intdigest
 
-from serrate.rules import Hash
-from serrate.signature import IdRange
-from serrate.vocabulary import Vocabulary, Word
-from serrate.wire.bounds import Feature, bounds_of, dtype_range, from_zero
+from serrate.core.bounds import Feature, bounds_of, dtype_range, from_zero
+from serrate.core.rules import Hash
+from serrate.core.signature import IdRange
+from serrate.core.vocabulary import Vocabulary, Word
 
 UNKNOWN_WORD = -(2**63)  # a policy takes it for out of range, whatever the range
 

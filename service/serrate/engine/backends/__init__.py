@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from torch import fx
 
-from serrate.config import Precision
+from serrate.core.rows import Array, Rows
+from serrate.core.settings import Precision
 from serrate.engine.stage import Stage
-from serrate.rows import Array, Rows
 
 
 class Unsupported(Exception):

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from serrate.dense import ColumnPicker
-from serrate.ir.lookup import LookupGroup
-from serrate.ir.program import Program
-from serrate.rows import Array, Ints, Rows, offsets_of, ranges
+from serrate.core.dense import ColumnPicker
+from serrate.core.rows import Array, Ints, Rows, offsets_of, ranges
+from serrate.graph.lookup import LookupGroup
+from serrate.graph.program import Program
 
 
 class MatrixRead(NamedTuple):

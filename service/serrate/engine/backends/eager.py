@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from serrate.core.rows import Rows
 from serrate.engine.backends import Kernel
 from serrate.engine.backends.bags import MatrixRead, reader
 from serrate.engine.device import CPU, upload
 from serrate.engine.stage import Stage
 from serrate.engine.tf32 import with_tf32
-from serrate.ir.lookup import LookupGroup, group_of, lookup
-from serrate.ir.nodes import argument, aten, packet
-from serrate.ir.program import copy_of
-from serrate.rows import Rows
-from serrate.tables.matrices import Matrix
-from serrate.tables.table import TableKind
+from serrate.graph.lookup import LookupGroup, group_of, lookup
+from serrate.graph.nodes import argument, aten, packet
+from serrate.graph.program import copy_of
+from serrate.graph.tables.matrices import Matrix
+from serrate.graph.tables.table import TableKind
 
 # torch's own functions for these take the same arguments as the operators, and half as long to call.
 _SHORTCUTS = (

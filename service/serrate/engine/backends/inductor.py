@@ -13,17 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from serrate.core.host import processor
 from serrate.engine.backends import Kernel, Unsupported
 from serrate.engine.backends.eager import DeviceCopies, host_operand, module_on
 from serrate.engine.device import CPU
 from serrate.engine.stage import Stage, has_fixed_shapes
 from serrate.engine.tf32 import with_tf32
 from serrate.errors import LoadError
-from serrate.host import processor
-from serrate.ir import private
-from serrate.ir.nodes import operator_of, value
-from serrate.ir.operators import guard
-from serrate.ir.traits import kind_of
+from serrate.graph import private
+from serrate.graph.nodes import operator_of, value
+from serrate.graph.operators import guard
+from serrate.graph.traits import kind_of
 
 _FORMAT = 2
 _CUDA_HEADERS = ("cuda.h", "cuda_runtime_api.h", "crt/host_defines.h")

@@ -7,14 +7,14 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, fx
 
-from serrate.config import Precision
+from serrate.core.settings import Precision
 from serrate.engine.backends import Backend, Kernel
 from serrate.engine.backends.eager import DeviceCopies, module_on
 from serrate.engine.device import CPU
 from serrate.engine.precision import is_worth_reducing
 from serrate.engine.stage import Stage
 from serrate.engine.tf32 import with_tf32
-from serrate.ir.nodes import argument, aten
+from serrate.graph.nodes import argument, aten
 
 Run: TypeAlias = Callable[..., Sequence[Tensor]]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from serrate.core.rows import Array
 from serrate.errors import InvalidRequest
-from serrate.rows import Array
 from serrate.wire.numbers import PACKED_DTYPES, items_of, to_doubles
 from serrate.wire.oip.tensors import DATATYPE_OF
 from serrate.wire.wording import shown

@@ -10,9 +10,9 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from serrate.core.rows import Array
+from serrate.core.signature import DenseFeature
 from serrate.errors import InvalidRequest, MalformedBody, RequestError, TooLarge, UnknownFeature
-from serrate.rows import Array
-from serrate.signature import DenseFeature
 from serrate.wire.decode import Decoder
 from serrate.wire.oip.data import DATATYPES, from_binary, from_json
 from serrate.wire.oip.tensors import InputSlot, Tensors

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from serrate.rows import Array, Scores
+from serrate.core.rows import Array, Scores
 from serrate.wire.encode import as_asked
 from serrate.wire.oip.request import InferRequest
 from serrate.wire.oip.tensors import DATATYPE_OF, Tensors

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from serrate.rules import Rules
-from serrate.signature import Signature
+from serrate.core.rules import Rules
+from serrate.core.signature import Signature
 from serrate.wire.oip.data import DATATYPES
 from serrate.wire.oip.request import MOST_DIMENSIONS, MOST_SIZE
 from serrate.wire.oip.tensors import Tensors

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from serrate.ranking import rankable_outputs
-from serrate.rules import NO_RULES, Rules
-from serrate.signature import DenseFeature, Signature, SparseFeature
+from serrate.core.ranking import rankable_outputs
+from serrate.core.rules import NO_RULES, Rules
+from serrate.core.signature import DenseFeature, Signature, SparseFeature
 from serrate.wire.jagged import FLAT_FIELDS
 from serrate.wire.numbers import PACKED_DTYPES
 from serrate.wire.padded import SPAN_FIELDS, takes_lists

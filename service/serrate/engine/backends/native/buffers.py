@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from serrate import extension
+from serrate.core import extension
+from serrate.core.rows import Array, Ints
 from serrate.engine.backends import Unsupported
-from serrate.rows import Array, Ints
 
 MOST_WEIGHT_BYTES = 64 << 20  # each process lays out its own copy
 _COLUMN_BITS = 24

@@ -16,16 +16,16 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
+from serrate.core.rows import Array
 from serrate.engine.backends import Kernel, Unsupported
 from serrate.engine.backends.native.operators import COMPARISONS, ELEMENTWISE, LOGIC, RULES, has_rule
 from serrate.engine.backends.native.steps import Places, StepWriter
 from serrate.engine.stage import Stage
-from serrate.ir.nodes import WEIGHT, argument, aten, nodes_in, operator_of, packet, value
-from serrate.ir.operators import spread
-from serrate.ir.private import parameters
-from serrate.ir.traits import MOVES, Kind, kind_of
-from serrate.ir.values import Value
-from serrate.rows import Array
+from serrate.graph.nodes import WEIGHT, argument, aten, nodes_in, operator_of, packet, value
+from serrate.graph.operators import spread
+from serrate.graph.private import parameters
+from serrate.graph.traits import MOVES, Kind, kind_of
+from serrate.graph.values import Value
 
 _MOST_NUMBERS = 1 << 18  # in one row of one tensor
 _INTEGERS, _EXACT_INTEGERS = ("int64", "int32", "int16", "int8", "uint8"), 1 << 24

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from serrate import extension
+from serrate.core import extension
+from serrate.core.rows import Array
 from serrate.engine.backends import Kernel
 from serrate.engine.stage import Stage
-from serrate.ir.lookup import Lookup, LookupGroup, group_of, lookup
-from serrate.rows import Array
-from serrate.tables.matrices import Matrix
-from serrate.tables.table import TableKind
+from serrate.graph.lookup import Lookup, LookupGroup, group_of, lookup
+from serrate.graph.tables.matrices import Matrix
+from serrate.graph.tables.table import TableKind
 
 
 class NativeLookups:

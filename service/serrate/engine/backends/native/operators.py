@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from serrate.engine.backends.native.steps import Operand, Places, StepWriter
-from serrate.ir.nodes import WEIGHT, argument, aten, nodes_in
+from serrate.graph.nodes import WEIGHT, argument, aten, nodes_in
 
 Rule: TypeAlias = Callable[..., Places]
 

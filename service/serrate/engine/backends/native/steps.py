@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from serrate.core.rows import Ints
 from serrate.engine.backends.native.buffers import Buffers
-from serrate.rows import Ints
 
 Places: TypeAlias = Ints
 """Stands for a tensor in a batch of one row. Each number that is given or computed has a place of its own."""

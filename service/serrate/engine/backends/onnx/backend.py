@@ -10,16 +10,16 @@ import numpy as np
 import onnxruntime
 from torch import fx
 
-from serrate.config import Precision
+from serrate.core.host import processor
+from serrate.core.settings import Precision
 from serrate.engine.backends import Kernel, Unsupported
 from serrate.engine.backends.onnx import moves, pointwise, products, reductions  # noqa: F401 (they fill the table)
 from serrate.engine.backends.onnx.graph import DTYPES, Graph
 from serrate.engine.backends.onnx.rules import translate
 from serrate.engine.precision import is_worth_reducing
 from serrate.engine.stage import Stage, is_fixed
-from serrate.host import processor
-from serrate.ir.nodes import WEIGHT, aten, operator_of, value
-from serrate.ir.private import writes_in_place
+from serrate.graph.nodes import WEIGHT, aten, operator_of, value
+from serrate.graph.private import writes_in_place
 
 Cache = Callable[[str, Callable[[], bytes]], bytes]
 """Gives what is kept under a name, or else makes and keeps it."""

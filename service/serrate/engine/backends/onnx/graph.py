@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import fx
 
-from serrate.config import Precision
+from serrate.core.rows import Array
+from serrate.core.settings import Precision
 from serrate.engine.backends import Unsupported
 from serrate.engine.stage import is_fixed
-from serrate.ir.nodes import WEIGHT, value
-from serrate.rows import Array
+from serrate.graph.nodes import WEIGHT, value
 
 DTYPES = {"float32": 1, "int32": 6, "int64": 7, "bool": 9}
 """Those that a stage may hold, with ONNX's numbers for them."""

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from torch.fx import Node
 
+from serrate.core.rows import Array
 from serrate.engine.backends.onnx.graph import Graph, dtype_of, shape_of
 from serrate.engine.backends.onnx.rules import name_of, require, rule
-from serrate.ir.nodes import WEIGHT, argument
-from serrate.rows import Array
+from serrate.graph.nodes import WEIGHT, argument
 
 _END = 2**63 - 1
 _NARROW, _MANY = 4, 32

@@ -8,8 +8,8 @@ from typing import Any
 from torch.fx import Node
 
 from serrate.engine.backends.onnx.graph import Graph, dtype_of, shape_of
-from serrate.ir.nodes import argument, aten
-from serrate.ir.traits import Kind, kind_of
+from serrate.graph.nodes import argument, aten
+from serrate.graph.traits import Kind, kind_of
 
 
 def weighted_sum(graph: Graph, node: Node, x: Node, dims: list[int]) -> str | None:

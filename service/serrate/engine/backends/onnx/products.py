@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from torch.fx import Node
 
+from serrate.core.host import processor
+from serrate.core.rows import Array
 from serrate.engine.backends.onnx.graph import Graph, dtype_of, product, shape_of
 from serrate.engine.backends.onnx.rules import require, rule
 from serrate.engine.precision import is_worth_reducing
-from serrate.host import processor
-from serrate.ir.nodes import WEIGHT
-from serrate.rows import Array
+from serrate.graph.nodes import WEIGHT
 
 _TINY = 1e-30
 

@@ -7,8 +7,8 @@ from torch import fx
 
 from serrate.engine.backends import Unsupported
 from serrate.engine.backends.onnx.graph import Graph
-from serrate.ir.nodes import argument, operator_of, packet
-from serrate.ir.private import is_operator, parameters
+from serrate.graph.nodes import argument, operator_of, packet
+from serrate.graph.private import is_operator, parameters
 
 Rule = Callable[..., Any]
 """From the graph, the node, and every argument in the schema's order, to the name of the result or a list of them."""

@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from serrate.dense import DenseBlocks, layout_of
+from serrate.core.dense import DenseBlocks, layout_of
+from serrate.core.rows import Array, Rows
+from serrate.core.signature import Signature
 from serrate.engine.backends import Kernel, Ragged
 from serrate.engine.backends.eager import DeviceCopies
 from serrate.engine.stage import Stage
-from serrate.ir.lookup import LookupGroup, Source, group_of, lookup
-from serrate.ir.program import Program
-from serrate.rows import Array, Rows
-from serrate.signature import Signature
-from serrate.tables.matrices import Matrix
-from serrate.tables.table import Pooling, TableKind
+from serrate.graph.lookup import LookupGroup, Source, group_of, lookup
+from serrate.graph.program import Program
+from serrate.graph.tables.matrices import Matrix
+from serrate.graph.tables.table import Pooling, TableKind
 
 NO_ROW = -1
 

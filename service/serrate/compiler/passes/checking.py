@@ -1,0 +1,109 @@
+"""Made-up rows, with the scores that the unchanged graph gives them. They confirm a rewrite, and decide nothing."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from serrate.core.rows import Array, Ints, Rows, Scores
+from serrate.core.samples import fitted, other_widths, sample_lengths, sample_rows, sharing
+from serrate.core.signature import Signature
+from serrate.errors import LoadError
+from serrate.graph.interpreter import interpret, results_for
+from serrate.graph.program import Program
+from serrate.graph.scores import agree
+
+EXAMPLE_ROWS = 5
+_LONG_LISTS = 300
+
+
+class Sample(NamedTuple):
+    rows: Rows
+    results: list[Array]
+
+
+class Reference:
+    """The graph as it was exported. A sample that it fails on is left out, since nobody sent those rows."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._samples: dict[tuple[Signature, frozenset[str]], list[Sample]] = {}
+        self._examples: dict[Signature, Rows] = {}
+
+    def following(self, program: Program) -> "Reference":
+        """One that takes `program` for right, on the same rows."""
+        return Reference(replace(program, signature=self._program.signature))
+
+    def example(self, signature: Signature) -> Rows:
+        """For the analysis: rows that it scores, with some ids in every list. Raises `LoadError` if there are none."""
+        signature = self._with_its_id_counts(signature)
+        if signature not in self._examples:
+            self._examples[signature] = self._first_that_runs(signature)
+        rows = self._examples[signature]
+        return replace(rows, requests=[1] * len(rows))
+
+    def samples(self, signature: Signature, shared: frozenset[str] = frozenset()) -> list[Sample]:
+        """Small and larger batches, with short and long lists."""
+        signature = self._with_its_id_counts(signature)
+        if (signature, shared) not in self._samples:
+            batches = [replace(self.example(signature), requests=None), *_varied(signature)]
+            if shared:
+                batches = [sharing(rows, signature, shared, count) for count, rows in enumerate(batches, 1)]
+            found = self._samples[signature, shared] = []
+            for rows in batches:
+                with suppress(Exception):
+                    found.append(Sample(rows, results_for(self._program, rows)))
+        return self._samples[signature, shared]
+
+    def expected(self, program: Program) -> Iterator[tuple[Rows, Scores]]:
+        """Each sample, with the scores that `program` should give it."""
+        for rows, results in self.samples(program.signature, program.shared):
+            yield rows, {output.name: output.read(results, len(rows)) for output in program.outputs}
+
+    def pairs(self, program: Program) -> Iterator[tuple[Scores, Scores]]:
+        return ((scores, interpret(program, rows)) for rows, scores in self.expected(program))
+
+    def confirms(self, program: Program, tolerance: float) -> bool:
+        return all(agree(expected, found, tolerance) for expected, found in self.pairs(program))
+
+    def _with_its_id_counts(self, signature: Signature) -> Signature:
+        """Its rows must suit the unchanged graph, and need not be drawn again for a change that leaves them be."""
+        sparse = tuple(replace(feature, pooled_once=False) for feature in signature.sparse)
+        return Signature(sparse, signature.dense, shapes=self._program.signature.shapes)
+
+    def _first_that_runs(self, signature: Signature) -> Rows:
+        rng, failures = np.random.default_rng(0), []
+        for lengths in _likely_lengths(signature, rng):
+            for positive in (True, False):
+                try:
+                    results_for(self._program, rows := sample_rows(signature, rng, lengths, positive))
+                except MemoryError:
+                    raise
+                except Exception as error:
+                    failures.append(str(error).partition("\n")[0])
+                else:
+                    return rows
+        raise LoadError(f"it fails on all the made-up rows that were tried: {failures[0]}")
+
+
+def _likely_lengths(signature: Signature, rng: np.random.Generator) -> Iterator[Ints]:
+    """Free lists; then lists whose lengths are tied to each other; then one id in each, or in all but one."""
+    shape = signature.shapes.nearest(EXAMPLE_ROWS), len(signature.sparse)
+    yield fitted(signature, rng, rng.integers(2, 5, shape))
+    if signature.sparse:
+        yield fitted(signature, rng, rng.integers(2, 5, (shape[0], 1)).repeat(shape[1], 1))
+        yield fitted(signature, rng, np.ones(shape, np.int64))
+    for free in range(shape[1]) if any(bound.min > shape[0] for bound in signature.shapes.id_counts) else ():
+        others = [f if at == free else replace(f, min_length=1, max_length=1) for at, f in enumerate(signature.sparse)]
+        yield fitted(replace(signature, sparse=tuple(others)), rng, np.ones(shape, np.int64))
+
+
+def _varied(signature: Signature) -> Iterator[Rows]:
+    rng, longest = np.random.default_rng(1), min(_LONG_LISTS, 30_000 // max(1, len(signature.sparse)))
+    yield sample_rows(signature, rng, sample_lengths(signature, rng, 4), positive=False)
+    yield sample_rows(signature, rng, sample_lengths(signature, rng, 3, longest))
+    yield sample_rows(signature, rng, sample_lengths(signature, rng, 37, 2))
+    for fixed in other_widths(signature):
+        yield sample_rows(fixed, rng, sample_lengths(fixed, rng, 3))

@@ -1,0 +1,146 @@
+"""A model's optional config file. It is read before the slow load, and fitted to the model after."""
+
+import glob
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import msgspec
+
+from serrate.core.config_files.entries import PLACEHOLDER, FeatureEntry, Misfit, check_together, keys_by_feature
+from serrate.core.config_files.fitting import F, check_length, differs_by_place, fit, id_counts, narrowed
+from serrate.core.config_files.source import ConfigSource
+from serrate.core.config_files.toml import did_you_mean, mistake, parse_toml
+from serrate.core.config_files.vocabularies import Share, read_vocabulary
+from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange, Rules, UnknownFeatures
+from serrate.core.settings import Batching, Precision, Settings, TableDtype
+from serrate.core.signature import DenseFeature, Signature
+from serrate.core.vocabulary import Vocabulary
+from serrate.errors import ConfigError
+
+
+class Items(msgspec.Struct, frozen=True):
+    key: str
+    file: str
+    """It counts from the archive's folder, and is never stored in the archive."""
+
+
+NO_ITEMS = Items("", "")
+
+
+class File(msgspec.Struct):
+    batching: Batching = Batching.AUTO
+    table_dtype: TableDtype | None = None
+    precision: Precision | None = None
+    unknown_features: UnknownFeatures | None = None
+    features: dict[str, FeatureEntry] = {}
+    items: Items = NO_ITEMS
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    path: Path
+    batching: Batching = Batching.AUTO
+    entries: dict[str, FeatureEntry] = field(default_factory=dict)
+    vocabularies: dict[tuple[str, int | None], Vocabulary | ConfigError] = field(default_factory=dict)
+    """By file and base. A file that a pattern matches may be no feature's, so its mistake waits until it is used."""
+    table_dtype: TableDtype | None = None
+    precision: Precision | None = None
+    unknown_features: UnknownFeatures | None = None
+    items: Items | None = None
+
+    def over(self, settings: Settings) -> Settings:
+        """The server's settings, with those that the file gives for this model."""
+        if settings.shards and self.table_dtype not in (None, TableDtype.EXACT):
+            raise mistake(self.path, ("table_dtype",), "shards hold tables as exported: leave it out, or --shards")
+        table_dtype, precision = self.table_dtype or settings.table_dtype, self.precision or settings.precision
+        unknown = self.unknown_features or settings.unknown_features
+        return replace(settings, table_dtype=table_dtype, precision=precision, unknown_features=unknown)
+
+    def entries_for(self, signature: Signature) -> dict[str, FeatureEntry]:
+        """By feature name, with patterns matched and each vocabulary's file named in full."""
+        entries = {name: self.entries[key] for name, key in keys_by_feature(self.entries, signature, self.path).items()}
+        for name, entry in entries.items():
+            if entry.vocabulary is not None:
+                entries[name] = msgspec.structs.replace(entry, vocabulary=entry.vocabulary.replace(PLACEHOLDER, name))
+        return entries
+
+    def item_key(self, signature: Signature) -> str | None:
+        """The name of the feature that stored items are found by."""
+        if self.items is None:
+            return None
+        if (key := signature.features.get(self.items.key)) is None:
+            raise mistake(
+                self.path, ("items", "key"), f"no such feature{did_you_mean(self.items.key, signature.features)}"
+            )
+        if "int" not in key.dtype or (isinstance(key, DenseFeature) and (key.shape not in ((), (1,)) or key.width)):
+            raise mistake(self.path, ("items", "key"), f"{key.name!r} must be a feature with one integer id in a row")
+        return key.name
+
+    def apply(self, signature: Signature, out_of_range: OutOfRange = OutOfRange.REJECT) -> tuple[Signature, Rules]:
+        """The signature as `ids` rules narrow it, and the rules, which fit that one.
+
+        `out_of_range` goes to each feature that can follow it and has no policy of its own.
+        """
+        keys, entries = keys_by_feature(self.entries, signature, self.path), self.entries_for(signature)
+        rules: dict[str, FeatureRules] = {}
+        self.item_key(signature)
+
+        def vocabulary(name: str | None, base: int | None) -> Vocabulary | None:
+            absent = ConfigError(f"can't read {self.path.parent / (name or '')}: there is no such file")
+            if isinstance(found := None if name is None else self.vocabularies.get((name, base), absent), ConfigError):
+                raise Misfit("vocabulary", str(found))
+            return found
+
+        def fitted(feature: F) -> F:
+            name, entry = feature.name, entries.get(feature.name, FeatureEntry())
+            try:
+                counts = None if entry.ids is None else id_counts(entry.ids, feature)
+                feature = feature if counts is None else narrowed(feature, counts)
+                words = vocabulary(entry.vocabulary, entry.base)
+                rules[name] = replace(fit(entry, words, feature, out_of_range), ids=counts)
+                if entry.length_of is not None:
+                    check_length(entry.length_of, feature, signature, entries)
+            except Misfit as error:
+                key = keys.get(name, name)
+                which = "" if key in signature.features else f"for {name!r}: "
+                raise mistake(self.path, ("features", key, error.args[0]), which + error.args[1]) from None
+            return feature
+
+        sparse, dense = tuple(fitted(f) for f in signature.sparse), tuple(fitted(f) for f in signature.dense)
+        # A rule for each place in the example's list holds the feature to that width, and those that are tied to it.
+        held = {f.width.symbol for f in dense if f.width and differs_by_place(f, rules[f.name])}
+        dense = tuple(replace(f, width=None) if f.width and f.width.symbol in held else f for f in dense)
+        return replace(signature, sparse=sparse, dense=dense), {n: own for n, own in rules.items() if own != NO_RULES}
+
+
+def parse_model_config(source: ConfigSource, share: Share | None = None) -> ModelConfig:
+    """It reads the vocabularies too."""
+    path, file = source.path, parse_toml(source.toml, source.path, File)
+    for name, entry in file.features.items():
+        try:
+            check_together(entry)
+        except Misfit as error:
+            raise mistake(path, ("features", name, error.args[0]), error.args[1]) from None
+    vocabularies: dict[tuple[str, int | None], Vocabulary | ConfigError] = {}
+    for spelled, base in {(entry.vocabulary, entry.base) for entry in file.features.values()}:
+        for name in () if spelled is None else source.matching(_glob(spelled)) if PLACEHOLDER in spelled else [spelled]:
+            try:
+                vocabularies[name, base] = read_vocabulary(source, name, base, share)
+            except ConfigError as error:
+                vocabularies[name, base] = ConfigError(str(error))
+    model_wide = file.table_dtype, file.precision, file.unknown_features, None if file.items is NO_ITEMS else file.items
+    return ModelConfig(path, file.batching, file.features, vocabularies, *model_wide)
+
+
+def file_patterns(source: ConfigSource) -> set[str]:
+    """The files that a model is made of besides its archive and this one, as globs. They are stored, and watched."""
+    names = {entry.vocabulary for entry in parse_toml(source.toml, source.path, File).features.values()}
+    return {_glob(name) for name in names if name is not None}
+
+
+def items_file(source: ConfigSource) -> str | None:
+    return parse_toml(source.toml, source.path, File).items.file or None
+
+
+def _glob(name: str) -> str:
+    return "*".join(map(glob.escape, name.split(PLACEHOLDER)))

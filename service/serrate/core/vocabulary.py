@@ -1,0 +1,102 @@
+"""A vocabulary as one flat hash table, which can be mapped from a file and read by the C++ decoder too.
+
+    header    4 uint64: the number of words, the mask of a home slot, the number of slots, whether words are integers
+    offsets   (words + 1,) uint64: where each word starts in the text
+    slots     uint32: an id plus 1, or 0. A word lies in the run that starts at its home slot. The last slot is empty.
+    text      the words in UTF-8, or each integer's 8 bytes
+
+`service/native/words.h` reads the same layout.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from xxhash import xxh64_intdigest
+
+from serrate.core.flat import FlatTable
+
+Word: TypeAlias = str | int
+
+FORMAT = 1
+DECIMAL = re.compile(r"-?[0-9]{1,20}")
+HEXADECIMAL = re.compile(r"(0[xX])?[0-9a-fA-F]{1,16}")
+_HEADER_BYTES = 32
+
+
+def bits_of(value: object) -> int | None:
+    """An id's 64 bits as an unsigned number, or None where it is no id."""
+    if isinstance(value, str):
+        value = int(value) if DECIMAL.fullmatch(value) else None
+    elif isinstance(value, float | np.floating):
+        value = int(value) if abs(float(value)) < 2**53 and value == int(value) else None
+    elif isinstance(value, np.integer):
+        value = int(value)
+    return value % 2**64 if type(value) is int and -(2**63) <= value < 2**64 else None
+
+
+def hex_bits_of(word: str) -> int | None:
+    return int(word, 16) if HEXADECIMAL.fullmatch(word) else None
+
+
+def key_of(word: Word) -> bytes:
+    """An integer is its 64 bits, so its signed and unsigned spellings are one word."""
+    return word.encode(errors="surrogatepass") if isinstance(word, str) else (word % 2**64).to_bytes(8, "little")
+
+
+def table_of(keys: Sequence[bytes], integers: bool) -> bytes:
+    """`keys` are distinct, and in the order of their ids."""
+    count, order = len(keys), np.arange(len(keys))
+    mask = (1 << (2 * count).bit_length()) - 1
+    homes = (np.fromiter(map(xxh64_intdigest, keys), np.uint64, count) & np.uint64(mask)).view(np.int64)
+    ids = homes.argsort(kind="stable")
+    places = np.maximum.accumulate(homes[ids] - order) + order  # its home, or the slot after the word before it
+    slots = np.zeros(int(places.max(initial=mask)) + 2, np.uint32)
+    slots[places] = ids + 1
+    offsets = np.zeros(count + 1, np.uint64)
+    np.cumsum(np.fromiter(map(len, keys), np.uint64, count), out=offsets[1:])
+    header = np.array([count, mask, len(slots), integers], np.uint64)
+    return b"".join([header.data, offsets.data, slots.data, b"".join(keys)])
+
+
+class Vocabulary(FlatTable, Mapping[Word, int]):
+    """From strings, or from 64-bit integers, to the ids from 0 up. It copies nothing out of its table."""
+
+    def __init__(self, table: Any) -> None:
+        super().__init__(table)
+        self._count, self._mask, slots, integers = self.table[:_HEADER_BYTES].cast("Q")
+        self.integers = bool(integers)
+        slots_at = _HEADER_BYTES + 8 * (self._count + 1)
+        text_at = slots_at + 4 * slots
+        self._offsets = self.table[_HEADER_BYTES:slots_at].cast("Q")
+        self._slots, self._text = self.table[slots_at:text_at].cast("I"), self.table[text_at:]
+
+    @classmethod
+    def of(cls, words: Sequence[Word]) -> Self:
+        return cls(table_of(list(map(key_of, words)), any(isinstance(word, int) for word in words)))
+
+    def find(self, word: Word) -> int | None:
+        key, offsets = key_of(word), self._offsets
+        slot = xxh64_intdigest(key) & self._mask
+        while after := self._slots[slot]:
+            if self._text[offsets[after - 1] : offsets[after]] == key:
+                return after - 1
+            slot += 1
+        return None
+
+    def word(self, at: int) -> Word:
+        """The one with this id. An integer comes signed."""
+        key = self._text[self._offsets[at] : self._offsets[at + 1]]
+        return int.from_bytes(key, "little", signed=True) if self.integers else str(key, "utf-8", "surrogatepass")
+
+    def __getitem__(self, word: Word) -> int:
+        if (found := self.find(word)) is None:
+            raise KeyError(word)
+        return found
+
+    def __iter__(self) -> Iterator[Word]:
+        return map(self.word, range(self._count))
+
+    def __len__(self) -> int:
+        return self._count

@@ -1,0 +1,198 @@
+"""Opens a prepared model on a device: its back ends, the tuner's plan, and an engine."""
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+
+import msgspec
+import torch
+from torch import Tensor
+
+from serrate.core import extension
+from serrate.core.cache.entries import Entry
+from serrate.core.config_files.toml import did_you_mean
+from serrate.core.host import size, usable_memory
+from serrate.core.items import ItemTable
+from serrate.core.settings import BackendName, Precision
+from serrate.engine.backends import Backend
+from serrate.engine.device import CPU, free_memory, make_current
+from serrate.engine.document import Prepared
+from serrate.engine.engine import Engine
+from serrate.engine.fallbacks import EAGER, GRAPHS, Ladder
+from serrate.engine.job import Job
+from serrate.engine.patching import patches_for, write
+from serrate.engine.plan import Plan
+from serrate.engine.precapture import capture_all
+from serrate.engine.precision import TOLERANCES
+from serrate.engine.recipes import Recipes
+from serrate.engine.retrieval import Retriever
+from serrate.engine.routing import Recipe, Router, stages_of
+from serrate.engine.shards.start import StartShards, start_shards
+from serrate.engine.stage import Stage
+from serrate.engine.tuner import OTHER_SCORES, Tuner, Tuning
+from serrate.errors import LoadError
+from serrate.graph.tables.deltas import TableRows
+from serrate.graph.tables.table import TableKind
+from serrate.wire.request import Limits
+
+log = logging.getLogger(__name__)
+
+_NO_FASTER = "it measured no faster"
+_CATALOGUE_SHARE = 0.4  # of the memory; while items are swapped, there are two
+
+
+class Opened:
+    """A prepared model in the process that runs it. `start` must be given under `--shards`."""
+
+    def __init__(self, job: Job, entry: Entry, device: torch.device, start: StartShards | None = None) -> None:
+        self.job, self.entry, self.device = job, entry, device
+        self._prepared = prepared = Prepared.read(entry.document, entry.memory)
+        document, settings = prepared.document, job.settings
+        self.signature, self.programs = document.signature, prepared.programs
+        self.checks, self.tolerance = prepared.checks, document.tolerance
+        self.report = replace(document.report, device=str(device))
+        self.unfused_bytes = self.report.weight_bytes - sum(m.data.nbytes for m in prepared.matrices.values())
+        """Of the weights that go to the device wherever the fused tables are."""
+        shards: list[Backend] = []
+        if document.remote and document.tables:
+            assert start is not None
+            assert settings.shards
+            backend, count = start_shards(job.archive, document.remote, document.tables, settings.shards, start)
+            shards, moved = [backend], size(sum(table.bytes for table in document.tables))
+            self.report = replace(self.report, reason=f"{self.report.reason}; {moved} of tables sharded {count} ways")
+        self._recipes = Recipes(job, entry, prepared, device, shards)
+        self._tuning, self._patched = threading.Lock(), False
+
+    def engine(self) -> Engine:
+        """Ready to serve."""
+        if self._recipes.tables_in_memory and self.report.weight_bytes < usable_memory() / 2:
+            for matrix in self._prepared.matrices.values():
+                matrix.page_in()
+        return Engine(self.tuned(), self.device)
+
+    def recipes(self, compiled: bool) -> dict[str, Recipe]:
+        """All that it could run on here, whether or not they work. The first needs the least."""
+        rivals = self._recipes.rivals(compiled)
+        return rivals if self.device == CPU else self._recipes.rungs(compiled) | rivals
+
+    def tuned(self, compiled: bool = False) -> Plan:
+        """By the choices that lie beside the model, or else by new ones. It brings `report` up to date."""
+        forced = self.job.settings.backend
+        if forced is BackendName.INDUCTOR:
+            self.compile()
+        with self._tuning:
+            if self._patched:  # the stored scores are of the tables as they were exported
+                self.checks, self._patched = self._tuner({EAGER: self._recipes.rungs(False)[EAGER]}).rescored(), False
+            plan, tuning = self._plan(compiled) if self.device == CPU else self._plan_on_gpu(compiled)
+        precision = self.job.settings.precision.value  # of which `_moved` tells
+        fallbacks = {name: cause for name, cause in tuning.failures.items() if not name.startswith(precision)}
+        for name, cause in fallbacks.items():
+            if name not in self.report.fallbacks:
+                log.warning("%s runs without %s: %s", self.job.archive, name, cause)
+        tuning.failures = tuning.refusals | tuning.failures
+        if forced not in (BackendName.AUTO, BackendName.EAGER) and not plan.sizes_using(forced, lookups=True):
+            obstacle = self._no_native() if forced is BackendName.NATIVE else "it has no layers on the CPU"
+            raise LoadError(f"--backend {forced} can run none of it: {tuning.failures.get(forced) or obstacle}")
+        self.report = replace(self.report, native=self._native(plan, tuning), routes=plan.report(), fallbacks=fallbacks)
+        self.report = replace(self.report, warnings=(*self._prepared.document.report.warnings, *self._moved(tuning)))
+        if compiled or forced is BackendName.INDUCTOR:
+            used = plan.sizes_using("inductor")
+            self.report = replace(self.report, compiled=used or f"no: {tuning.failures.get('inductor', _NO_FASTER)}")
+        return plan
+
+    @contextmanager
+    def patching(self, delta: Mapping[str, TableRows]) -> Iterator[Callable[[], None]]:
+        """Yields the call that writes a delta, which is for between batches. Raises `LoadError`."""
+        reports = {table.name: table for table in self.report.tables}
+        for name in delta:
+            if name not in reports:
+                raise LoadError(f"the model has no table {name!r:.200}{did_you_mean(name, reports)}")
+            if reason := reports[name].frozen:
+                raise LoadError(f"table {name!r} takes no deltas, since {reason}")
+        make_current(self.device)
+        patches = patches_for(delta, self._prepared.document.tables, self._matrix)
+        with self._tuning:
+            self._patched = True
+            yield partial(write, patches)
+
+    def retriever(self, table: ItemTable) -> Retriever | None:
+        """None where the model's graph can't be taken apart."""
+        if (program := self._prepared.for_retrieval) is None:
+            return None
+        make_current(self.device)
+        settings = self.job.settings
+        free = usable_memory() / (settings.workers or 1) if self.device == CPU else free_memory(self.device)
+        limits = Limits(settings.max_rows, settings.max_ids)
+        return Retriever(program, table, self._recipes.eager, self.device, limits, free * _CATALOGUE_SHARE)
+
+    def _matrix(self, kind: TableKind) -> Tensor:
+        data = self._prepared.matrices[kind].data
+        return data if self._recipes.tables_in_memory else self._recipes.copies.of(data)
+
+    def compilable(self) -> list[bool]:
+        """For each stage that Inductor would take, whether its code is in the cache."""
+        return [self._recipes.inductor.has(stage) for stage in self._inductor_stages()]
+
+    def compile(self) -> None:
+        """Build the code that is missing, here and now."""
+        self._recipes.inductor.build(self._inductor_stages())
+
+    def _inductor_stages(self) -> list[Stage]:
+        recipe = self._recipes.of(BackendName.INDUCTOR)
+        found = (pair for program in self.programs for pair in stages_of(program, recipe))
+        return [stage for stage, backend in found if backend is self._recipes.inductor]
+
+    def _plan(self, compiled: bool, without: Collection[str] = ()) -> tuple[Plan, Tuning]:
+        tuner, note = self._tuner(self._recipes.rivals(compiled, without)), self.job.tuning_note(compiled)
+        if text := self.entry.read_note(note):
+            with suppress(LoadError, KeyError):  # they were made in another process, perhaps on another device
+                return tuner.plan(tuning := msgspec.json.decode(text, type=Tuning)), tuning
+        tuning = tuner.tune(always_hoist=self.job.settings.backend is not BackendName.AUTO)
+        self.entry.write_note(note, msgspec.json.encode(tuning))
+        return tuner.plan(tuning), tuning
+
+    def _plan_on_gpu(self, compiled: bool) -> tuple[Plan, Tuning]:
+        """Every start climbs the ladder again, since the driver or the card may have changed."""
+        ladder = Ladder(self.entry, str(self.device), list(self._recipes.rungs(compiled)))
+        dropped = ladder.climb(partial(self._trial, compiled), ladder.faulted() | self.report.fallbacks)
+        with ladder.on_top(dropped):
+            plan, tuning = self._plan(compiled, dropped)
+            if failure := capture_all(plan, self.checks[0]):
+                dropped[GRAPHS] = failure
+                plan, tuning = self._plan(compiled, dropped)
+        free_memory(self.device)
+        tuning.failures = self._recipes.missing | dropped | tuning.failures
+        return plan, tuning
+
+    def _trial(self, compiled: bool, rung: str, without: Collection[str]) -> str | None:
+        rungs = self._recipes.rungs(compiled, without)
+        return self._tuner({name: rungs[name] for name in (EAGER, rung)}).trial(rung)
+
+    def _tuner(self, recipes: dict[str, Recipe]) -> Tuner:
+        return Tuner(Router(self.programs, recipes, self.device), self.checks, self.tolerance)
+
+    def _moved(self, tuning: Tuning) -> list[str]:
+        """What `--precision` did."""
+        if (precision := self.job.settings.precision) is Precision.FP32:
+            return []
+        if tuning.difference is not None:
+            return [f"its wide layers compute in {precision}, and scores move by up to {tuning.difference:.2g}"]
+        if tuning.failures.get(precision) == OTHER_SCORES:
+            return [f"--precision changes nothing: {precision} would move scores by over {TOLERANCES[precision]:.0%}"]
+        return [f"--precision changes nothing: it has no layer that is quicker in {precision} here"]
+
+    def _native(self, plan: Plan, tuning: Tuning) -> str:
+        reason = self._no_native() or tuning.failures.get("native")
+        if layers := plan.sizes_using("native"):
+            return layers + (f", in the stages that it can run ({reason})" if reason else "")
+        return f"{'for lookups only' if plan.sizes_using('native', lookups=True) else 'no'}: {reason or _NO_FASTER}"
+
+    def _no_native(self) -> str | None:
+        if not self.job.settings.native or self.job.settings.backend is BackendName.EAGER:
+            return "it is turned off"
+        if self.device != CPU or self.job.settings.shards:
+            return "it runs layers only on the CPU, with the tables in the same process"
+        return extension.NO_KERNELS

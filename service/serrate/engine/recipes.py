@@ -1,0 +1,110 @@
+"""The back ends that a device and the settings allow, and the recipes that combine them."""
+
+from collections.abc import Collection
+
+import torch
+
+from serrate.core import extension
+from serrate.core.cache.entries import Entry
+from serrate.core.settings import BackendName, Precision
+from serrate.engine.backends import Backend
+from serrate.engine.backends.eager import DeviceCopies, EagerBackend
+from serrate.engine.backends.inductor import InductorBackend
+from serrate.engine.backends.native.layers import NativeLayers
+from serrate.engine.backends.native.lookups import NativeLookups
+from serrate.engine.backends.onnx.backend import OnnxBackend
+from serrate.engine.backends.reduced import layers_in
+from serrate.engine.backends.triton import lookups as triton
+from serrate.engine.buckets import buckets_for
+from serrate.engine.device import CPU
+from serrate.engine.document import Prepared
+from serrate.engine.fallbacks import EAGER, GRAPHS, HOST_LOOKUPS, INDUCTOR, TRITON
+from serrate.engine.job import Job
+from serrate.engine.routing import Recipe
+from serrate.graph.tables.table import first_rows
+
+_SLICES = {"short": 1 << 16, "long": 1 << 18}  # numbers in a slice's largest tensor
+
+
+class Recipes:
+    """`shards` holds the back end for sharded tables, if there is one. `without` names rungs that were dropped."""
+
+    def __init__(self, job: Job, entry: Entry, prepared: Prepared, device: torch.device, shards: list[Backend]) -> None:
+        self._settings = settings = job.settings
+        self._on_cpu, self._shards, document = device == CPU, shards, prepared.document
+        firsts, copies = first_rows(document.tables), DeviceCopies(device)
+        self.copies = copies
+        self.eager = EagerBackend(copies, prepared.matrices, firsts, settings.tables_on_host)
+        self.inductor = InductorBackend(copies, job.cache_dir / "compiled")
+        self._onnx: list[Backend] = [OnnxBackend(entry.note, torch.get_num_threads())] if self._on_cpu else []
+        layers = layers_in(settings.precision, copies)
+        self._reduced: list[Backend] = [layers, *self._onnx] if layers else []
+        """What runs the layers under `--precision`."""
+        if self._on_cpu and settings.precision is Precision.INT8:
+            self._reduced = [OnnxBackend(entry.note, torch.get_num_threads(), Precision.INT8)]
+        self.tables_in_memory = (self._on_cpu or settings.tables_on_host) and not document.remote
+        self._lookups: dict[str, Backend] = {}
+        self.missing: dict[str, str] = {}
+        """Why a rung is not on this host."""
+        if settings.backend is BackendName.EAGER or document.remote:
+            pass
+        elif self.tables_in_memory:
+            if settings.native and not extension.NO_KERNELS:
+                self._lookups[HOST_LOOKUPS] = NativeLookups(prepared.matrices, firsts)
+        elif document.tables and (cause := triton.missing()):
+            self.missing[TRITON] = cause
+        elif document.tables:
+            self._lookups[TRITON] = triton.TritonLookups(copies, prepared.matrices, firsts)
+        signature = document.signature
+        pads = signature.shapes.rows_independent and not document.report.mixing and not signature.free_widths
+        graphs = settings.cuda_graphs and not self._on_cpu and pads
+        self._buckets = buckets_for(signature.shapes, settings.batch_rows) if graphs else ()
+
+    def rungs(self, compiled: bool, without: Collection[str] = ()) -> dict[str, Recipe]:
+        """A GPU's ladder, from the bottom."""
+        rungs = {EAGER: Recipe([*self._shards, self.eager])}
+        rungs |= {name: self.of(BackendName.AUTO, (*without, GRAPHS)) for name in self._lookups}
+        if self._buckets:
+            rungs[GRAPHS] = self.of(BackendName.AUTO, without)
+        if compiled or self._settings.backend is BackendName.INDUCTOR:
+            rungs[INDUCTOR] = self.of(BackendName.INDUCTOR, without)
+        return {name: recipe for name, recipe in rungs.items() if name not in without}
+
+    def rivals(self, compiled: bool, without: Collection[str] = ()) -> dict[str, Recipe]:
+        """What the tuner races. The first needs the least, and is the fallback."""
+        if (forced := self._settings.backend) is not BackendName.AUTO:
+            return {forced.value: self.of(forced, without, reduced=True)}
+        precision = self._settings.precision.value
+        if self._on_cpu:
+            rivals = self.rungs(False)
+            if (native := self.of(BackendName.NATIVE)) not in rivals.values():
+                rivals["native"] = native
+            rivals |= _whole_and_in_slices("onnx", self.of(BackendName.ONNX))
+            rivals["native and onnx"] = Recipe([*native.backends[:-1], *self._onnx, self.eager])
+            if self._reduced:
+                rivals |= _whole_and_in_slices(precision, self.of(BackendName.ONNX, reduced=True))
+        else:
+            rivals = dict([self.rungs(False, without).popitem()])
+            if self._reduced:
+                rivals[precision] = self.of(BackendName.AUTO, without, reduced=True)
+        if compiled and INDUCTOR not in without:
+            rivals[INDUCTOR] = self.of(BackendName.INDUCTOR, without)
+        return rivals
+
+    def of(self, name: BackendName, without: Collection[str] = (), reduced: bool = False) -> Recipe:
+        """That back end wherever it can run, with whatever else helps it."""
+        backends = [*self._shards, *(backend for rung, backend in self._lookups.items() if rung not in without)]
+        if name is BackendName.NATIVE and self._lookups and self._on_cpu:
+            backends.append(NativeLayers())
+        if reduced and self._reduced and (name is BackendName.ONNX or not self._on_cpu):
+            backends += self._reduced
+        elif name is BackendName.ONNX:
+            backends += self._onnx
+        if name is BackendName.INDUCTOR and INDUCTOR not in without:
+            backends.append(self.inductor)
+        return Recipe([*backends, self.eager], () if GRAPHS in without else self._buckets)
+
+
+def _whole_and_in_slices(name: str, recipe: Recipe) -> dict[str, Recipe]:
+    sliced = {f"{name} in {kind} slices": recipe._replace(slice_numbers=numbers) for kind, numbers in _SLICES.items()}
+    return {name: recipe} | sliced

@@ -1,0 +1,55 @@
+"""A matrix of tables, which torch's operators read."""
+
+import ctypes
+import mmap
+import sys
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from serrate.graph.tables.formats import FORMATS
+from serrate.graph.tables.table import POOLINGS, Pooling, TableKind
+
+_CHUNK_BYTES = 16 << 20
+_HUGE_PAGES, _POPULATE_READ = 14, 22  # Linux's numbers for madvise
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    data: Tensor  # (rows, held columns)
+    kind: TableKind
+
+    def page_in(self) -> None:
+        """Or else the first requests to reach each page of a mapped matrix would wait for it."""
+        _advise(self.data, _HUGE_PAGES)  # with small ones, finding a row's page takes longer than reading the row
+        for rows in self.data.view(-1).split(_CHUNK_BYTES // self.data.itemsize):
+            _advise(rows, _POPULATE_READ)
+
+    def take(self, ids: Tensor) -> Tensor:
+        """(ids, width)."""
+        return self._as_result(FORMATS[self.kind.format].decode(self.data.index_select(0, ids)))
+
+    def pool(self, ids: Tensor, offsets: Tensor, weights: Tensor | None, pooling: Pooling) -> Tensor:
+        """(bags, width), from (bags + 1,) offsets."""
+        data, bag = self.data, FORMATS[self.kind.format].bag
+        if bag and data.device.type == "cpu":  # on CUDA that operator takes only some widths
+            scales = None if weights is None else weights.float()
+            bags: Tensor = bag(data, ids, offsets, per_sample_weights=scales, include_last_offset=True)
+            if pooling == "mean":  # the operator returns the sum whatever it is asked for
+                bags /= offsets.diff().clamp(min=1).unsqueeze(1)
+            return self._as_result(bags)
+        if bag:
+            data, ids = self.take(ids), torch.arange(len(ids), device=ids.device)
+        scales = None if weights is None else weights.to(data.dtype)
+        mode = POOLINGS.index(pooling)
+        return self._as_result(torch.embedding_bag(data, ids, offsets, False, mode, False, scales, True)[0])
+
+    def _as_result(self, vectors: Tensor) -> Tensor:
+        return vectors if self.kind.format == "exact" else vectors.to(getattr(torch, self.kind.dtype))
+
+
+def _advise(data: Tensor, advice: int) -> None:
+    if sys.platform == "linux":
+        start = data.data_ptr() & -mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(data.nbytes), advice)

@@ -1,0 +1,1 @@
+"""From a repository's files to revisions in the cache."""

@@ -1,0 +1,1 @@
+"""How requests arrive: HTTP, gRPC, the server's processes, and Ray Serve."""

@@ -1,0 +1,116 @@
+"""ModelInfer, which is gRPC's kind of `Call`, and how any method reads its request and is refused."""
+
+import asyncio
+import math
+from typing import Any, TypeAlias
+
+import grpc
+from grpc import StatusCode
+
+from serrate.core.rows import Scores
+from serrate.errors import CallerLeft, DeadlineExceeded, MalformedBody, RequestError, UploadTimeout
+from serrate.server.grpc.codec import decode_message, encode_message, target_of
+from serrate.serving.call import Call, Gateway
+from serrate.serving.model import Model
+from serrate.serving.telemetry.metrics import Stages
+from serrate.wire.oip.request import InferRequest
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+STATUS_CODES = {
+    400: StatusCode.INVALID_ARGUMENT,
+    401: StatusCode.UNAUTHENTICATED,
+    404: StatusCode.NOT_FOUND,
+    405: StatusCode.UNIMPLEMENTED,
+    408: StatusCode.DEADLINE_EXCEEDED,
+    413: StatusCode.RESOURCE_EXHAUSTED,
+    415: StatusCode.INVALID_ARGUMENT,
+    422: StatusCode.INVALID_ARGUMENT,
+    429: StatusCode.RESOURCE_EXHAUSTED,
+    499: StatusCode.CANCELLED,
+    500: StatusCode.INTERNAL,
+    503: StatusCode.UNAVAILABLE,
+    504: StatusCode.DEADLINE_EXCEEDED,
+}
+"""By `RequestError.status`."""
+DETAILS_BYTES = 2000  # each may be escaped as three, and clients take 8 kB of metadata
+
+
+class GrpcCall(Call[InferRequest, bytes]):
+    def __init__(self, gateway: Gateway, context: Context) -> None:
+        super().__init__(gateway, headers_of(context))
+        self._context, self._seconds = context, _time_left(context)
+        self._outcome: asyncio.Future[bytes | RequestError] = asyncio.get_running_loop().create_future()
+
+    async def run(self) -> bytes:
+        """The model's name is in the message, so only the key can be checked before all of that has come."""
+        try:
+            self._gateway.keys.require(self.headers)
+            body = await read(self._context, self._gateway.settings.stall_seconds)
+            self.begin(*target_of(body), len(body))
+            self.submit(body)
+            await self._outcome
+        except asyncio.CancelledError:
+            # A client cancels at its deadline, which it rounded up to tell the server.
+            late = self._seconds < math.inf and _time_left(self._context) < 0.01 + 0.02 * self._seconds
+            self.fail(DeadlineExceeded("the deadline has passed") if late else CallerLeft("the caller cancelled"))
+            raise
+        except Exception as error:
+            self.fail(error)
+        outcome = self._outcome.result()
+        echoed = [("x-request-id", self.request_id.decode())] if self.request_id else []
+        if isinstance(outcome, RequestError):
+            return refusal(self._context, outcome, *echoed)
+        if echoed:
+            self._context.set_trailing_metadata(echoed)
+        return outcome
+
+    def timeout(self) -> float:
+        return self._seconds
+
+    def decode(self, model: Model, body: bytes) -> InferRequest:
+        return decode_message(model, body)
+
+    def document(self, body: bytes, request: InferRequest) -> dict[str, Any]:
+        return request.document
+
+    def encode(self, model: Model, scores: Scores, request: InferRequest) -> bytes:
+        return encode_message(model, scores, request)
+
+    def answer(self, encoded: bytes, stages: Stages) -> None:
+        if not self._outcome.cancelled():
+            self._outcome.set_result(encoded)
+
+    def refuse(self, error: RequestError) -> None:
+        if not self._outcome.cancelled():
+            self._outcome.set_result(error)
+
+
+def headers_of(context: Context) -> dict[bytes, bytes]:
+    metadata: Any = context.invocation_metadata() or ()
+    return {name.encode(): value.encode(errors="replace") for name, value in metadata if isinstance(value, str)}
+
+
+async def read(context: Context, seconds: float) -> bytes:
+    """The call's one message."""
+    try:
+        async with asyncio.timeout(seconds):
+            body = await context.read()
+    except TimeoutError:
+        raise UploadTimeout(f"the message did not arrive within {seconds:g} seconds; see --stall-seconds") from None
+    if not isinstance(body, bytes):
+        raise MalformedBody("the call has no message, or one that is too large or can't be decompressed")
+    return body
+
+
+def refusal(context: Context, error: RequestError, *metadata: tuple[str, str]) -> bytes:
+    """Sets the call's status. Gives a message for the method to return, which gRPC then leaves out."""
+    context.set_code(STATUS_CODES[error.status])
+    context.set_details(str(error).encode(errors="replace")[:DETAILS_BYTES].decode(errors="ignore"))
+    context.set_trailing_metadata([("serrate-code", error.code), *metadata])
+    return b""
+
+
+def _time_left(context: Context) -> float:
+    seconds: float | None = context.time_remaining()
+    return math.inf if seconds is None else seconds

@@ -1,0 +1,38 @@
+"""The supervisor's hold on the gRPC port.
+
+grpcio can't be handed a connection. So every worker listens on the port itself, and the kernel deals the callers.
+"""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+from serrate.core.settings import Settings
+from serrate.errors import ConfigError
+
+
+@contextmanager
+def reserved_port(settings: Settings) -> Iterator[int | None]:
+    """The port's number, or None where gRPC is off. Another server that asks for it meanwhile is refused."""
+    host, port = settings.host, settings.grpc_port
+    if port is None:
+        yield None
+        return
+    if not all(map(find_spec, ("grpc", "google", "google.protobuf"))):
+        raise ConfigError("--grpc-port needs gRPC: in serrate's folder, run pip install '.[grpc]'")
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
+        try:
+            # First alone. With SO_REUSEPORT it would join any other gRPC server there, and take some of its callers.
+            with socket.create_server((host, port), family=holder.family) as alone:
+                port = alone.getsockname()[1]
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+            holder.bind((host, port))
+        except OSError as error:
+            cause = str(error.strerror).partition(" (while")[0]
+            raise ConfigError(f"can't listen on {host!r}, port {port}: {cause}; choose another --grpc-port") from None
+        yield port
+
+
+def address_of(host: str, port: int | None) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host or '0.0.0.0'}:{port}"

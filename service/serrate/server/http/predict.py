@@ -1,0 +1,131 @@
+"""The routes that score: serrate's own, and the Open Inference Protocol's. They are HTTP's kinds of `Call`."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from serrate.core.rows import Scores
+from serrate.errors import InvalidRequest, MalformedBody, MethodNotAllowed, RequestError
+from serrate.server.http.open_inference import BINARY, PREFIX
+from serrate.server.http.openapi import MILLISECONDS
+from serrate.server.http.replies import CONTENT_TYPE, Headers, error_reply, server_timing
+from serrate.serving.call import Call, Gateway, R
+from serrate.serving.model import Model
+from serrate.serving.telemetry.metrics import Stages
+from serrate.wire.cells import parse_document
+from serrate.wire.encode import encode_scores
+from serrate.wire.media import request_encoding, response_encoding
+from serrate.wire.oip.request import InferRequest, decode_request
+from serrate.wire.oip.response import encode_response
+from serrate.wire.request import Encoding, Request
+
+JSON_SIZE = b"inference-header-content-length"
+_TIMEOUT = re.compile(MILLISECONDS.encode())
+
+Respond = Callable[[int, Headers, bytes], None]
+"""Sends a status, headers and a body."""
+Encoded = tuple[Headers, bytes]
+
+
+class HttpCall(Call[R, Encoded]):
+    overrun = False
+    """Whether bytes that are no request followed the body."""
+
+    def start(self, route: "Route", method: bytes, respond: Respond) -> None:
+        self._respond = respond
+        if method == b"POST":
+            self.begin(route.name, route.version, declared_size(self.headers))
+        else:
+            self.ended = True
+            self.refuse(MethodNotAllowed("send rows to this route with POST"))
+
+    def timeout(self) -> float:
+        if (text := self.headers.get(b"x-timeout-ms")) is None:
+            return math.inf
+        if not _TIMEOUT.fullmatch(text):
+            raise InvalidRequest(f"X-Timeout-Ms must be a number of milliseconds, not {text[:40].decode('latin-1')!r}")
+        return float(text) / 1000
+
+    def answer(self, encoded: Encoded, stages: Stages) -> None:
+        headers, body = encoded
+        self._send(200, headers + server_timing(stages), body)
+
+    def refuse(self, error: RequestError) -> None:
+        status, headers, body = error_reply(self._explained(error), self.headers.get(b"accept"))
+        self._send(status, headers + b"allow: POST\r\n" if status == 405 else headers, body)
+
+    def _send(self, status: int, headers: Headers, body: bytes) -> None:
+        if self.request_id:
+            headers += b"x-request-id: %b\r\n" % self.request_id
+        self._respond(status, b"%bcontent-length: %d\r\n" % (headers, len(body)), body)
+
+    def _explained(self, error: RequestError) -> RequestError:
+        """A body that is cut short is most often the fault of its header."""
+        if not isinstance(error, MalformedBody) or b"transfer-encoding" in self.headers:
+            return error
+        if b"content-length" not in self.headers:
+            return MalformedBody("the request has no Content-Length, so it has no body; send the body's size in bytes")
+        if self.overrun or "truncated" in str(error) or not declared_size(self.headers):
+            cause = "more bytes follow it" if self.overrun else "if it is longer"
+            return MalformedBody(
+                f"{error}; Content-Length ends it at {declared_size(self.headers)} bytes, and {cause}: "
+                "send its size in bytes, not in characters"
+            )
+        return error
+
+
+class PredictCall(HttpCall[Request]):
+    def decode(self, model: Model, body: bytes) -> Request:
+        self._encoding = encoding = request_encoding(self.headers.get(b"content-type"), body)
+        return model.decoder.decode(body, encoding)
+
+    def document(self, body: bytes, request: Request) -> dict[str, Any]:
+        return parse_document(body, self._encoding)
+
+    def encode(self, model: Model, scores: Scores, request: Request) -> Encoded:
+        encoding = response_encoding(self.headers.get(b"accept"), self._encoding)
+        return CONTENT_TYPE[encoding], encode_scores(model.name, model.version, scores, request, encoding)
+
+
+class InferCall(HttpCall[InferRequest]):
+    def decode(self, model: Model, body: bytes) -> InferRequest:
+        """Content-Type is not read: clients send binary tensors under any, or under none."""
+        return decode_request(model.tensors, model.decoder, self.headers.get(JSON_SIZE), body)
+
+    def document(self, body: bytes, request: InferRequest) -> dict[str, Any]:
+        return request.document
+
+    def encode(self, model: Model, scores: Scores, request: InferRequest) -> Encoded:
+        body, json_size = encode_response(model.tensors, model.name, model.version, scores, request)
+        if json_size is None:
+            return CONTENT_TYPE[Encoding.JSON], body
+        return b"content-type: %b\r\n%b: %d\r\n" % (BINARY.encode(), JSON_SIZE, json_size), body
+
+    def refuse(self, error: RequestError) -> None:
+        self.headers.pop(b"accept", None)  # this protocol's errors are always JSON
+        super().refuse(error)
+
+
+class Route(NamedTuple):
+    call: Callable[[Gateway, dict[bytes, bytes]], HttpCall[Any]]
+    name: str | None
+    version: str | None
+
+
+_ROUTES: dict[re.Pattern[str], type[PredictCall] | type[InferCall]] = {
+    re.compile(r"(?:/models/([^/]+)(?:/versions/([^/]+))?)?/predict"): PredictCall,
+    re.compile(rf"{PREFIX}/models/([^/]+)(?:/versions/([^/]+))?/infer"): InferCall,
+}
+
+
+def route_of(path: str) -> Route | None:
+    """None for a path that scores nothing."""
+    return next(
+        (Route(call, *found.groups()) for form, call in _ROUTES.items() if (found := form.fullmatch(path))), None
+    )
+
+
+def declared_size(headers: dict[bytes, bytes]) -> int:
+    """The HTTP parser has checked it, but allows more leading zeros than `int` does."""
+    return int(headers.get(b"content-length", b"").strip().lstrip(b"0") or 0)

@@ -1,0 +1,156 @@
+"""The link between a front, which knows no torch, and its engine process.
+
+The engine offers its models, and the front mirrors them. An offered model stays loaded until the front releases it, so
+a request that began on an old version ends on it.
+"""
+
+import itertools
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+from serrate.core.dense import DenseBlocks, layout_named
+from serrate.core.ranking import Search
+from serrate.core.rows import Rows
+from serrate.core.settings import Settings
+from serrate.errors import NotReady, RequestError
+from serrate.server.processes.channel import Channel, pack, unpack
+from serrate.server.processes.remote import RemoteScheduler, RemoteSearcher, Sent
+from serrate.serving.batching.jobs import Bundle, Done, Scored
+from serrate.serving.batching.scheduler import Scheduler
+from serrate.serving.catalogue import Catalogue, Problem, Shadow
+from serrate.serving.model import Model, ModelInfo
+
+LOST = "the engine stopped, and is being restarted"
+
+
+@dataclass(frozen=True)
+class Offer:
+    models: list[tuple[int, ModelInfo, float]]
+    """Each with a key, and its share of the traffic to its name."""
+    problems: list[Problem]
+    unavailable: str | None
+    shadows: dict[str, Shadow]
+
+
+@dataclass(frozen=True)
+class Found:
+    number: int
+    outcome: Scored | RequestError
+
+
+class EngineEnd:
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._catalogue, self._channel = catalogue, Channel(self._hear, self._close)
+        self._offered: dict[int, Model] = {}
+        self._running: dict[int, Bundle] = {}
+
+    async def open(self, end: socket.socket) -> None:
+        self._catalogue.watchers.append(self._offer)
+        await self._channel.open(end)
+        self._offer()
+
+    def _offer(self) -> None:
+        catalogue = self._catalogue
+        for model in catalogue:
+            if model.key not in self._offered:
+                self._offered[model.key] = model
+                model.users += 1
+        models = [(model.key, model.info, catalogue.share_of(model)) for model in catalogue]
+        self._channel.send(Offer(models, catalogue.problems, catalogue.unavailable, catalogue.shadows))
+
+    def _hear(self, message: Any) -> None:
+        match message:
+            case ("score", number, key, deadlines, arrays, layout, shared, requests):
+                values, weights, lengths, features, index, *blocks = map(unpack, arrays)
+                dense = DenseBlocks(blocks, layout_named(layout))
+                rows = Rows(values, weights, lengths, features, index, dense, shared, requests=requests)
+                self._submit(number, cast(Scheduler, self._offered[key].scheduler), rows, deadlines)
+            case ("cancel", number, members) if number in self._running:
+                self._running[number].cancel(members)
+                self._forget_if_ended(number)
+            case ("search", number, key, row, search, deadline):
+                self._search(number, self._offered[key], row, search, deadline)
+            case ("release", key):
+                self._offered.pop(key).users -= 1
+
+    def _submit(self, number: int, scheduler: Scheduler, rows: Rows, deadlines: list[float]) -> None:
+        """`perf_counter`, and so each deadline, is one clock for the host."""
+        self._running[number] = scheduler.submit_joined(rows, deadlines, partial(self._answer, number, scheduler))
+        self._forget_if_ended(number)
+
+    def _search(self, number: int, model: Model, row: Rows, search: Search, deadline: float) -> None:
+        assert model.searcher
+        try:
+            model.searcher.submit(row, search, deadline, lambda outcome: self._channel.send(Found(number, outcome)))
+        except RequestError as error:
+            self._channel.send(Found(number, error))
+
+    def _answer(
+        self, number: int, scheduler: Scheduler, members: Sequence[int], outcome: Scored | RequestError
+    ) -> None:
+        self._forget_if_ended(number)
+        answer: Any = outcome
+        if isinstance(outcome, Scored):
+            columns = [(name, pack(values), pack(lengths)) for name, (values, lengths) in outcome.scores.items()]
+            answer = columns, outcome.collate, outcome.run
+        self._channel.send((number, members, answer, (scheduler.wait, scheduler.batch_limits, *scheduler.cost)))
+
+    def _forget_if_ended(self, number: int) -> None:
+        if number in self._running and self._running[number].ended:
+            del self._running[number]
+
+    def _close(self) -> None:
+        self._catalogue.watchers.remove(self._offer)
+        while self._running:
+            self._running.popitem()[1].cancel()
+        while self._offered:
+            self._offered.popitem()[1].users -= 1
+
+
+class FrontEnd:
+    def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
+        self._catalogue, self._settings = catalogue, settings
+        self.channel = Channel(self._hear, self._close)
+        self.numbers = itertools.count()
+        self.waiting: dict[int, Sent] = {}
+        self.searches: dict[int, Done] = {}
+        self.fault: str | None = None
+        self._models: dict[int, Model] = {}
+
+    async def open(self, end: socket.socket) -> None:
+        await self.channel.open(end)
+
+    def _hear(self, message: Any) -> None:
+        if isinstance(message, Offer):
+            self._mirror(message)
+        elif isinstance(message, Found):
+            if done := self.searches.pop(message.number, None):
+                done(message.outcome)
+        elif sent := self.waiting.get(message[0]):
+            sent.remote.hear(sent, *message[1:])
+
+    def _mirror(self, offer: Offer) -> None:
+        known = self._models
+        self._models = {
+            key: known.get(key)
+            or Model(info, partial(RemoteScheduler, self, key, info.signature, self._settings), self._settings)
+            for key, info, _ in offer.models
+        }
+        for key, info, _ in offer.models:
+            self._models[key].update(info)
+            self._models[key].searcher = RemoteSearcher(self, key)
+        shares = {self._models[key]: share for key, _, share in offer.models}
+        self._catalogue.update(shares, offer.problems, offer.unavailable, offer.shadows)
+
+    def _close(self) -> None:
+        self.fault = LOST
+        while self.searches:
+            self.searches.popitem()[1](NotReady(LOST))
+        while self.waiting:
+            sent = next(iter(self.waiting.values()))
+            sent.remote.hear(sent, range(len(sent.members)), NotReady(LOST))
+        if not set(self._catalogue).isdisjoint(self._models.values()):  # a newer link may have taken over
+            self._catalogue.update({}, [], LOST)

@@ -1,0 +1,1 @@
+"""serrate on Ray Serve. It needs the extra `ray`."""

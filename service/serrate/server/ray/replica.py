@@ -1,0 +1,112 @@
+"""A Serve replica is what a worker is on one machine: the same app, catalogue, watcher and scheduler."""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import ray
+from prometheus_client import generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+from ray import serve
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from serrate.core.settings import Settings
+from serrate.errors import NotReady
+from serrate.server.http.app import create_app
+from serrate.server.http.asgi import PredictRoutes
+from serrate.server.ray.cluster import keep_replica_on_loopback
+from serrate.serving.archive import gpu_snapshot
+from serrate.serving.call import Gateway
+from serrate.serving.catalogue import Catalogue
+from serrate.serving.credentials import Credentials
+from serrate.serving.model import ModelInfo
+from serrate.serving.storage.mirror import Mirror
+from serrate.serving.telemetry.logs import configure_logs
+from serrate.serving.telemetry.prometheus import exposition
+from serrate.serving.telemetry.tracing import start_tracing
+from serrate.serving.telemetry.usage import usage_of
+from serrate.serving.watcher import Watcher
+
+
+class Replica:
+    async def __init__(self, source: Path | str, settings: Settings, credentials: Credentials) -> None:  # type: ignore[misc]
+        """Serve awaits this, and sends no request until the models are warm."""
+        self._id = serve.get_replica_context().replica_id.unique_id
+        configure_logs(settings.log_format, f"replica-{self._id}")
+        keep_replica_on_loopback()
+        if settings.device != "cpu" and ray.get_gpu_ids():
+            settings = replace(settings, device="cuda:0")  # Ray shows a replica only its own GPU
+        elif settings.device == "auto":
+            settings = replace(settings, device="cpu")
+        self._settings, self._catalogue = settings, Catalogue(settings.default_model)
+        self._credentials = credentials
+        if isinstance(source, str):
+            mirror = Mirror(source, settings)
+            await mirror.start()
+            source, self._mirroring = mirror.path, asyncio.create_task(mirror.follow(partial(self._share, mirror)))
+        self._following = asyncio.create_task(Watcher(source, settings, self._catalogue).run(must_serve=True))
+        while self._catalogue.unavailable:
+            self.check_health()
+            await asyncio.sleep(0.05)
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        gateway = Gateway(self._catalogue, self._settings, self._credentials)
+        gateway.tracer = start_tracing()
+        return _BehindProxy(PredictRoutes(gateway, create_app(gateway, self._metrics)))
+
+    def check_health(self) -> None:
+        """Serve replaces a replica for which this raises."""
+        if self._following.done():
+            self._following.result()
+        if fault := self._catalogue.fault:
+            raise NotReady(fault)
+
+    async def infos(self) -> list[ModelInfo]:
+        return [model.info.for_another_host() for model in self._catalogue]
+
+    def _share(self, mirror: Mirror) -> None:
+        mirror.hear([model.info for model in self._catalogue], self._catalogue.problems)
+        self._catalogue.store_problems = mirror.problems
+
+    async def _metrics(self) -> bytes:
+        snapshot = self._catalogue.snapshot()
+        snapshot["serrate_ready",] = [not self._catalogue.not_ready]
+        if self._settings.device.startswith("cuda") and not self._catalogue.not_ready:
+            snapshot |= gpu_snapshot(self._settings.device)
+        snapshot |= await asyncio.to_thread(usage_of, "replica", os.getpid(), 0)
+        return generate_latest(_Labelled(exposition(snapshot).decode(), self._id))
+
+
+@dataclass(frozen=True)
+class _BehindProxy:
+    """Serve's proxy leaves the route prefix in the path, and adds X-Request-Id to every answer itself."""
+
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_without_id(message: Message) -> None:
+            if "headers" in message:
+                message["headers"] = [header for header in message["headers"] if header[0] != b"x-request-id"]
+            await send(message)
+
+        if scope["type"] == "http":
+            scope = {**scope, "path": scope["path"].removeprefix(scope.get("root_path", "")), "root_path": ""}
+        await self.app(scope, receive, send_without_id)
+
+
+@dataclass(frozen=True)
+class _Labelled(Collector):
+    """Any replica may answer a scrape. Without a label, their counters would read as one that jumps about."""
+
+    text: str
+    replica: str
+
+    def collect(self) -> Iterator[Metric]:
+        for family in text_string_to_metric_families(self.text):
+            family.samples = [each._replace(labels=each.labels | {"replica": self.replica}) for each in family.samples]
+            yield family

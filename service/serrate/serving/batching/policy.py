@@ -1,0 +1,184 @@
+"""Who waits, and who goes in the next batch. Pure logic: no I/O, and no clock of its own."""
+
+import math
+import sys
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import add, gt
+from typing import Generic, TypeVar
+
+from serrate.core.chunks import Budget, Piece
+from serrate.errors import Overloaded
+from serrate.serving.batching.cost import CostModel, Costs
+
+Caller = TypeVar("Caller", bound=Hashable)
+PIECES_AHEAD = 4
+TIME_TO_SPARE = 1.5
+"""A split request that keeps another waiting starts only if it has this much more time left than it needs."""
+_FREE = CostModel()
+
+
+@dataclass(slots=True)
+class Turn(Generic[Caller]):
+    """One batch: `pieces[i]` belongs to `callers[i]`."""
+
+    callers: list[Caller] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
+    rows: int = 0
+    ids: int = 0
+    expired: list[Caller] = field(default_factory=list)  # dropped from the queue on the way
+
+
+class Queue(Generic[Caller]):
+    """First come, first served, but a split request goes to the back after each piece, so that others get through.
+
+    It yields to an older split request that has no more left: taking turns, a crowd of them would all end late.
+    """
+
+    def __init__(self, budget: Budget, capacity: int) -> None:
+        self._budget = budget
+        self._capacity = capacity
+        self._waiting: OrderedDict[Caller, tuple[list[Piece], float, int, int, int]] = OrderedDict()
+        """Each one's pieces (the next is last), deadline, and share of `rows`, `ids` and `requests`."""
+        self.requests = 0
+        """How many are waiting. A caller may stand for several."""
+        self.rows = self.ids = 0
+        """The work ahead of a newcomer. Of a split request only the first few pieces count, since others pass it."""
+        self._split: dict[Caller, int] = {}  # those with several pieces left, and how many; the oldest first
+        self._suspects: set[Caller] = set()  # their next piece runs by itself
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def __contains__(self, caller: Caller) -> bool:
+        return caller in self._waiting
+
+    def __iter__(self) -> Iterator[Caller]:
+        return iter(self._waiting)
+
+    @property
+    def split(self) -> Collection[Caller]:
+        """Those that have several pieces left."""
+        return self._split.keys()
+
+    @property
+    def room(self) -> int:
+        """How many more requests may wait."""
+        return self._capacity - self.requests
+
+    @property
+    def fills_a_batch(self) -> bool:
+        """Whether more requests could not make the next batch larger."""
+        budget = self._budget
+        return bool(self._waiting) and (budget.alone or self.rows >= budget.rows or self.ids >= budget.ids)
+
+    def add(self, caller: Caller, pieces: list[Piece], deadline: float) -> None:
+        if self.requests + pieces[0].requests > self._capacity:
+            raise Overloaded(f"the queue is full, with {self._capacity} requests waiting; try again shortly")
+        self._enter(caller, pieces[::-1], deadline)
+
+    def withdraw(self, caller: Caller) -> None:
+        """Forget whatever `caller` still has waiting."""
+        self._leave(caller)
+        self._suspects.discard(caller)
+        self._split.pop(caller, None)
+
+    def replace(self, caller: Caller, piece: Piece, deadline: float) -> None:
+        """A caller that is waiting keeps its place, with this in place of what it had."""
+        self._uncount(*self._waiting[caller][2:])
+        self._enter(caller, [piece], deadline)
+
+    def put_first(self, caller: Caller, pieces: list[Piece], deadline: float) -> None:
+        """For a caller that has had its turn, and did not get through."""
+        self._enter(caller, self._leave(caller) + pieces[::-1], deadline)
+        self._waiting.move_to_end(caller, last=False)
+
+    def retry_alone(self, caller: Caller, pieces: list[Piece], deadline: float) -> None:
+        """Put a caller's part of a failed batch back at the front. Its first piece runs by itself."""
+        self.put_first(caller, pieces, deadline)
+        self._suspects.add(caller)
+
+    def next_turn(
+        self, now: float, cost: CostModel = _FREE, costs: Costs | None = None, held: Collection[Caller] | None = None
+    ) -> Turn[Caller]:
+        """As much as fits of what is waiting, a piece per caller at most. It never holds out for more.
+
+        Padding can change a score, so a piece of other widths than the first keeps its place for a later batch.
+        So do the callers that are `held`, and then no other yields.
+        """
+        budget, waiting = self._budget, self._waiting
+        yielding = held if held is not None else self._yielding() if self._split else ()
+        turn: Turn[Caller] = Turn()
+        bounded: tuple[int, ...] = (0,) * len(budget.ceilings)
+        for caller, (pieces, deadline, _, _, _) in waiting.items():
+            if deadline <= now or (yielding and not pieces[-1].first and _is_hopeless(pieces, deadline - now, cost)):
+                turn.expired.append(caller)
+                continue
+            piece, alone = pieces[-1], budget.alone or caller in self._suspects
+            if caller in yielding or (piece.widths and turn.pieces and piece.widths != turn.pieces[0].widths):
+                continue
+            rows, ids = turn.rows + piece.rows, turn.ids + piece.ids
+            if bounded:
+                bounded = tuple(map(add, bounded, piece.bounded))
+            full = rows > budget.rows or ids > budget.ids or (bounded and any(map(gt, bounded, budget.ceilings)))
+            if turn.pieces and (alone or full):
+                if costs and costs.buckets:
+                    self._trim(turn, costs)
+                break
+            turn.callers.append(caller)
+            turn.pieces.append(pieces.pop())
+            turn.rows, turn.ids = rows, ids
+            if alone:
+                self._suspects.discard(caller)
+                break
+        for caller in turn.expired:
+            self.withdraw(caller)
+        for caller in turn.callers:
+            pieces, deadline, rows, ids, requests = waiting.pop(caller)
+            self.rows, self.ids, self.requests = self.rows - rows, self.ids - ids, self.requests - requests
+            if pieces:
+                self._enter(caller, pieces, deadline)
+        return turn
+
+    def _trim(self, turn: Turn[Caller], costs: Costs) -> None:
+        """Another batch will follow. Leave to it what spills over a bucket, if each row is then cheaper."""
+        bucket, rows, ids, count = costs.bucket_below(turn.rows), turn.rows, turn.ids, len(turn.pieces)
+        while count and rows > bucket:
+            count -= 1
+            rows, ids = rows - turn.pieces[count].rows, ids - turn.pieces[count].ids
+        if count and costs.expect(rows, ids) * turn.rows < costs.expect(turn.rows, turn.ids) * rows:
+            while len(turn.pieces) > count:
+                self._waiting[turn.callers.pop()][0].append(turn.pieces.pop())
+            turn.rows, turn.ids = rows, ids
+
+    def _yielding(self) -> set[Caller]:
+        least = accumulate(self._split.values(), min, initial=sys.maxsize)
+        return {caller for (caller, left), older in zip(self._split.items(), least, strict=False) if left >= older}
+
+    def _enter(self, caller: Caller, pieces: list[Piece], deadline: float) -> None:
+        if len(pieces) > 1:
+            self._split[caller] = len(pieces)
+        elif self._split:
+            self._split.pop(caller, None)
+        rows = ids = 0
+        for piece in pieces[-PIECES_AHEAD:]:
+            rows, ids = rows + piece.rows, ids + piece.ids
+        requests = pieces[-1].requests
+        self._waiting[caller] = pieces, deadline, rows, ids, requests
+        self.rows, self.ids, self.requests = self.rows + rows, self.ids + ids, self.requests + requests
+
+    def _leave(self, caller: Caller) -> list[Piece]:
+        pieces, _, rows, ids, requests = self._waiting.pop(caller, None) or ([], 0, 0, 0, 0)
+        self._uncount(rows, ids, requests)
+        return pieces
+
+    def _uncount(self, rows: int, ids: int, requests: int) -> None:
+        self.rows, self.ids, self.requests = self.rows - rows, self.ids - ids, self.requests - requests
+
+
+def _is_hopeless(pieces: list[Piece], seconds: float, cost: CostModel) -> bool:
+    if len(pieces) == 1 or seconds == math.inf:
+        return False
+    return TIME_TO_SPARE * sum(cost.seconds(piece.rows, piece.ids) for piece in pieces) > seconds

@@ -1,0 +1,324 @@
+"""The loop that drives the policy: Rows in, Scores out. This is all that a front asks of an engine."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from serrate.core.chunks import Budget, Piece
+from serrate.core.collate import Flag, concatenate
+from serrate.core.rows import Rows, Scores, no_scores
+from serrate.core.settings import Settings
+from serrate.core.signature import Signature
+from serrate.errors import DeadlineExceeded, DeviceLost, ModelError, NotReady, RequestError, TooLarge, drop_traceback
+from serrate.serving.batching.cost import CostModel, Costs
+from serrate.serving.batching.jobs import Bundle, Done, Job, SomeDone, Ticket
+from serrate.serving.batching.pipeline import Pipeline
+from serrate.serving.batching.policy import Queue, Turn
+from serrate.serving.batching.runner import OnBatch, Ran, Runner
+
+if TYPE_CHECKING:
+    from serrate.engine.engine import Engine
+
+log = logging.getLogger(__name__)
+
+INLINE_CELLS = 50_000
+"""A request of more rows times features than this is cut up off the event loop."""
+
+MOST_SLOWDOWN = 8.0
+
+
+class Scheduler:
+    """Runs one batch at a time on a CPU, and keeps several in flight on a GPU. Use it from one event loop only.
+
+    Under the GIL a thread hop costs as much as a small batch, so a CPU runs those on the loop itself. All others run
+    on the engine's threads, and the loop goes on reading requests.
+    """
+
+    def __init__(
+        self, signature: Signature, engine: "Engine", settings: Settings, on_batch: OnBatch, costs: Costs | None = None
+    ) -> None:
+        self._signature, self._engine = signature, engine
+        self._budget = Budget(signature, settings)
+        self._queue: Queue[Job] = Queue(self._budget, settings.max_queue)
+        self._costs, self._line = costs or Costs(engine.buckets), CostModel()
+        self._target, self._hang_seconds = settings.target_ms / 1000, settings.hang_seconds
+        self._slowdown = 1.0  # how much longer than its cost a batch holds the queue up, with the loop busy too
+        self._last: tuple[float, float] | None = None  # when the batch before started, and its cost
+        self._refit()
+        self._inline_seconds = settings.inline_ms / 1000 if engine.in_flight == 1 else 0.0
+        self._runner = Runner(signature, engine, self._costs, on_batch)
+        self._step_due = False
+        self._changes: list[Callable[[], None]] = []
+        self._pipeline = Pipeline(engine.in_flight)  # the batches that are off the loop
+        self.fault: str | None = None
+        """Why the engine will never run again, once that is so."""
+
+    @property
+    def depth(self) -> int:
+        return self._queue.requests
+
+    @property
+    def batch_limits(self) -> tuple[int, int]:
+        """The most rows and ids in a batch, for now."""
+        return self._budget.rows, self._budget.ids
+
+    @property
+    def cost(self) -> CostModel:
+        """What a request adds to the wait of those after it."""
+        line, slowdown = self._line, self._slowdown
+        return CostModel(line.fixed * slowdown * self._budget.alone, line.per_row * slowdown, line.per_id * slowdown)
+
+    @property
+    def wait(self) -> float:
+        """The seconds that a request would wait if it came now."""
+        line, queue = self._line, self._queue
+        seconds = line.per_row * queue.rows + line.per_id * queue.ids + self._pipeline.seconds
+        return (seconds + line.fixed * len(queue) if self._budget.alone else seconds) * self._slowdown
+
+    def submit(self, rows: Rows, deadline: float, done: Done) -> Ticket:
+        """Raises a `RequestError` for rows that it can't queue. `deadline` is by `perf_counter`."""
+        job = Job(self._queue, len(rows.index), deadline, done)
+        self._add(job, rows)
+        return job
+
+    def submit_joined(self, rows: Rows, deadlines: list[float], done: SomeDone) -> Bundle:
+        """`submit`, for each of `rows.requests`. One that can't queue is told so through `done`, perhaps at once."""
+        bundle = Bundle(self._queue, self._budget, rows, deadlines, done)
+        self._add_members(bundle, bundle.start())
+        return bundle
+
+    def between_requests(self, change: Callable[[], None]) -> None:
+        """Calls `change`, which must not raise, as soon as no batch runs and no request is partly scored."""
+        self._changes.append(change)
+        self._step_soon()
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def _add(self, job: Job, rows: Rows) -> None:
+        if self.fault:
+            raise NotReady(self.fault)
+        if not job.rows_left:
+            asyncio.get_running_loop().call_soon(job.succeed, no_scores(self._signature), job.start)
+        elif rows.index.size <= INLINE_CELLS:
+            self._queue.add(job, self._budget.cut(rows), job.deadline)
+            if not self._step_due:
+                self._step_soon()  # not at once: every request read in this turn of the loop joins the batch
+        else:
+            cutting = asyncio.get_running_loop().run_in_executor(None, self._budget.cut, rows)
+            cutting.add_done_callback(partial(self._queue_when_cut, job))
+
+    def _add_members(self, bundle: Bundle, job: Job) -> None:
+        """Requests that don't fit in one batch, or in the queue, are halved until they do."""
+        try:
+            rows = bundle.rows_of(job)
+            if job.bundle is None or self.fault:
+                self._add(job, rows)
+            elif (piece := self._as_one_piece(rows)) and not 0 < self._queue.room < piece.requests:
+                self._queue.add(job, [piece], job.deadline)
+                self._step_soon()
+            else:
+                for half in bundle.halve(job):
+                    self._add_members(bundle, half)
+        except RequestError as error:
+            drop_traceback(error)
+            job.fail(error)
+        except Exception as error:  # unanswered, the callers would wait for ever
+            job.fail(ModelError(f"the engine failed on this request: {type(error).__name__}"))
+
+    def _as_one_piece(self, rows: Rows) -> Piece | None:
+        try:
+            piece = self._budget.whole(rows)
+        except RequestError:  # about one of the requests
+            return None
+        return piece if self._budget.fits(piece) else None
+
+    def _queue_when_cut(self, job: Job, cutting: asyncio.Future[list[Piece]]) -> None:
+        try:
+            pieces = cutting.result()
+            if job.done:
+                self._queue.add(job, pieces, job.deadline)
+                self._step_soon()
+        except Exception as error:
+            drop_traceback(error)
+            job.fail(error if isinstance(error, RequestError) else TooLarge("there is no memory to split the request"))
+
+    def _is_fast(self, turn: Turn[Job]) -> bool:
+        """A crowd is judged by the line, since its size may be rare, and that size's own mean stale."""
+        rows, ids = turn.rows, turn.ids
+        seconds = (len(turn.pieces) > 1 and self._line.seconds(rows, ids)) or self._costs.predict(rows, ids)
+        return seconds < self._inline_seconds
+
+    def _step_soon(self) -> None:
+        pipeline = self._pipeline
+        if not self._step_due and (not pipeline or pipeline.has_room(perf_counter(), self._queue.fills_a_batch)):
+            self._step_due = True
+            asyncio.get_running_loop().call_soon(self._step)
+
+    def _step(self) -> None:
+        self._step_due, now = False, perf_counter()
+        held = None
+        if self._changes and any(job.scores for job in self._queue):
+            held = {job for job in self._queue.split if not job.scores}  # or there might always be one
+        elif self._changes and self._pipeline:
+            return
+        elif self._changes:
+            while self._changes:
+                self._changes.pop(0)()
+            now, self._last = perf_counter(), None
+        turn = self._queue.next_turn(now, self.cost, self._costs, held)
+        cost = self._costs.expect(turn.rows, turn.ids) if turn.pieces else 0.0
+        self._time(cost, now)
+        self._keep_current(now)
+        for job in reversed(turn.expired):
+            self._expire(job, now)
+        if self.fault:
+            for job in turn.callers:
+                job.fail(NotReady(self.fault))
+        elif turn.pieces and (self._pipeline or not self._is_fast(turn)):
+            self._pipeline.launch(now, cost)
+            timeout = self._hang_seconds * len(self._pipeline)  # it may wait for the batches before it
+            self._runner.run_on_thread(map(Piece.take, turn.pieces), timeout, partial(self._ran_on_thread, turn))
+        elif turn.pieces:
+            self._run_inline(turn)
+        self._go_on()
+
+    def _expire(self, job: Job, now: float) -> None:
+        """Of several requests, those that still have time go first in the next batch."""
+        late = DeadlineExceeded("the request's time ran out while it was queued, or left too little to score it")
+        if (bundle := job.bundle) is None:
+            return job.fail(late)
+        expired = [member for member in job.members if bundle.deadlines[member] <= now]
+        for part in bundle.divide(job, [expired, sorted({*job.members}.difference(expired))]):
+            if part.deadline <= now:
+                part.fail(late)
+            else:
+                self._queue.put_first(part, [self._budget.whole(bundle.rows_of(part))], part.deadline)
+        return None
+
+    def _go_on(self) -> None:
+        if self._queue or self._changes:
+            self._step_soon()  # sockets get their turn between batches
+        elif not self._pipeline:
+            self._last = None
+
+    def _time(self, cost: float, now: float) -> None:
+        if self._last:
+            started, earlier = self._last
+            self._slowdown += 0.1 * (min((now - started) / earlier, MOST_SLOWDOWN) - self._slowdown)
+        self._last = (now, cost) if cost else None
+
+    def _keep_current(self, now: float) -> None:
+        self._budget.recover(now)
+        if (buckets := self._engine.buckets) != self._costs.buckets:
+            self._costs.set_buckets(buckets)
+        if self._costs.line is not self._line:
+            self._refit()
+
+    def _refit(self) -> None:
+        self._line = self._costs.line
+        rows, ids = self._line.budget(self._target)
+        self._budget.aim_for(self._costs.bucket_below(rows), ids)
+
+    def _run_inline(self, turn: Turn[Job]) -> None:
+        try:
+            ran = self._runner.run_here(map(Piece.take, turn.pieces))
+        except Exception as error:
+            self._blame(turn, error)
+        else:
+            self._deliver(turn, ran)
+
+    def _ran_on_thread(self, turn: Turn[Job], outcome: Ran | Exception) -> None:
+        self._pipeline.finish(perf_counter(), outcome.collate if isinstance(outcome, Ran) else None)
+        if isinstance(outcome, Ran):
+            self._deliver(turn, outcome)
+        else:
+            self._blame(turn, outcome)
+        self._go_on()
+
+    def _deliver(self, turn: Turn[Job], ran: Ran) -> None:
+        now, (outcomes, collate, run) = perf_counter(), ran
+        for job, piece, scores in zip(turn.callers, turn.pieces, outcomes, strict=True):
+            if isinstance(scores, Flag):
+                job.fail(scores.error(piece.first))
+                continue
+            job.rows_left -= piece.rows
+            job.collate += collate
+            job.run += run
+            if isinstance(scores, list):
+                _deliver_apart(job, scores, now)
+                continue
+            if job.rows_left or job.scores:
+                job.scores[piece.first] = scores
+            if not job.rows_left:
+                job.succeed(concatenate([job.scores[at] for at in sorted(job.scores)]) if job.scores else scores, now)
+
+    def _blame(self, turn: Turn[Job], error: Exception) -> None:
+        """A lost device fails everybody. Otherwise the requests run again apart, and only the culprit fails."""
+        drop_traceback(error)
+        if isinstance(error, DeviceLost):
+            self.fault = f"the engine is lost, and needs a restart: {_first_line(error)}"
+            log.error("%s", self.fault)
+            for job in turn.callers:
+                job.fail(NotReady(self.fault))
+        elif isinstance(error, MemoryError):
+            self._make_smaller(turn)
+        elif len(turn.callers) > 1:
+            for job, piece in zip(reversed(turn.callers), reversed(turn.pieces), strict=True):
+                self._retry(job, [piece])
+        elif turn.callers[0].bundle is not None:
+            self._retry_halves(turn.callers[0])
+        elif isinstance(error, RequestError):
+            turn.callers[0].fail(error)
+        else:
+            cause = f"{type(error).__name__}: {_first_line(error)}"
+            log.error("the model failed on %d rows: %s", turn.rows, type(error).__name__)  # its message may hold ids
+            turn.callers[0].fail(ModelError(f"the model failed on this request: {cause}"))
+
+    def _make_smaller(self, turn: Turn[Job]) -> None:
+        job = turn.callers[0]
+        if turn.rows == 1 or self._budget.alone:
+            job.fail(TooLarge("there is no memory to score this, and it can't be split further; send less"))
+            return
+        self._budget.halve(turn.rows, turn.ids, perf_counter())
+        log.warning("no memory for a batch of %d rows, so batches now end at %d", turn.rows, self._budget.rows)
+        for job, piece in zip(reversed(turn.callers), reversed(turn.pieces), strict=True):
+            try:
+                if job.bundle is None:
+                    self._retry(job, self._budget.cut(piece.take(), piece.first))
+                else:
+                    self._retry_halves(job)
+            except RequestError as error:
+                job.fail(error)
+
+    def _retry(self, job: Job, pieces: list[Piece]) -> None:
+        """`pieces` take the place of one that failed."""
+        if job.done:
+            self._queue.retry_alone(job, pieces, job.deadline)
+
+    def _retry_halves(self, job: Job) -> None:
+        bundle = job.bundle
+        assert bundle is not None
+        for half in reversed(bundle.halve(job)):
+            self._retry(half, [self._budget.whole(bundle.rows_of(half))])
+
+
+def _deliver_apart(job: Job, outcomes: list[Scores | Flag], now: float) -> None:
+    """The job is several requests, and the model flagged some."""
+    if (bundle := job.bundle) is None:  # one caller joined them itself
+        return job.fail(next(outcome for outcome in outcomes if isinstance(outcome, Flag)).error())
+    by_member = dict(zip(job.members, outcomes, strict=True))
+    for own in bundle.divide(job, [[member] for member in job.members]):
+        own.start, own.collate, own.run = job.start, job.collate, job.run
+        if isinstance(outcome := by_member[own.members[0]], Flag):
+            own.fail(outcome.error())
+        else:
+            own.succeed(outcome, now)
+    return None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300]

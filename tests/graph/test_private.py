@@ -1,0 +1,27 @@
+"""These fail when torch changes a private API that serrate relies on."""
+
+import torch
+
+from serrate.graph import private
+
+aten = torch.ops.aten
+
+
+def test_the_dispatcher_lists_operators_but_not_torchscript_builtins():
+    names = private.dispatcher_operators()
+    assert {"aten::add.Tensor", "aten::relu", "aten::sym_size.int"} <= names
+    assert "aten::save" not in names
+
+
+def test_an_operator_tells_its_parameters():
+    assert private.is_operator(aten.add.Tensor)
+    assert not private.is_operator(torch.add)
+    assert private.parameters(aten.add.Tensor)[1:] == [
+        private.Parameter("other", keyword_only=False, default=None),
+        private.Parameter("alpha", keyword_only=True, default=1),
+    ]
+
+
+def test_an_operator_tells_whether_it_writes_in_place():
+    assert private.writes_in_place(aten.relu_.default)
+    assert not private.writes_in_place(aten.relu.default)

@@ -1,0 +1,78 @@
+import random
+import shutil
+import subprocess
+import sys
+
+import msgpack
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from serrate.core.rows import Column
+from serrate.wire.arrow.log_files import Record, log_table
+from serrate.wire.arrow.requests import decode_table
+from serrate.wire.cells import rows_as_sent
+from serrate.wire.decode import Decoder
+from serrate.wire.request import Encoding, Limits
+from tests.exports import assert_close
+from tests.servers import serving
+from tests.wire.arrow.ranker import ROWS, eager
+from tests.wire.spellings import Speller, meaning, packed, random_case
+
+SERRATE = sys.executable, "-m", "serrate"  # this environment has the extra
+
+
+@pytest.mark.parametrize("encoding", Encoding)
+def test_every_spelling_is_logged_as_rows_that_decode_to_the_same(encoding):
+    for seed in range(150):
+        rng = random.Random(seed)
+        signature, rows, shared = random_case(rng)
+        decoder = Decoder(signature, Limits())
+        document = Speller(rng, signature, encoding, rare=seed % 2).request(rows, shared)
+        record = Record(0, "", rows_as_sent(document, len(rows), decoder.general), {"y": Column(np.ones(len(rows)))})
+        features = log_table("m", "1", signature, {}, [record]).select(["features"]).flatten()
+        features = features.rename_columns([name.removeprefix("features.") for name in features.column_names])
+        assert meaning(decode_table(decoder, features).rows, signature) == rows, seed
+
+
+@pytest.mark.slow
+def test_a_log_that_is_scored_again_gives_the_logged_scores(ranker, tmp_path):
+    unsigned = ROWS[0] | {"user": 2**64 - 1}
+    columns = {"user": packed([2**64 - 1], "uint64"), "tags": {"values": [1, 2], "lengths": [2]}}
+    tensors = [("user", "INT64", [7]), ("country", "BYTES", ["007"]), ("size", "FP32", [[0.5, 0]])]
+    tensors = [{"name": name, "datatype": kind, "shape": np.shape(data), "data": data} for name, kind, data in tensors]
+    with serving(ranker, "--prediction-log", tmp_path / "log", "--prediction-log-share", 1, command=SERRATE) as server:
+        post, shared = server.client.post, {name: unsigned[name] for name in ("country", "price", "size")}
+        post("/predict", json={"instances": ROWS}, headers={"x-request-id": "rows"})
+        post("/predict", content=msgpack.packb({"shared": shared, "inputs": columns}))
+        post("/v2/models/ranker/infer", json={"inputs": tensors})
+        assert post("/predict", json={"instances": [{}]}).status_code == 422
+    logged = [row for path in sorted((tmp_path / "log").rglob("*.parquet")) for row in pq.read_table(path).to_pylist()]
+    named = [row for row in logged if row["request_id"] == "rows"]
+    assert [(row["model"], row["version"], row["row"]) for row in named] == [("ranker", "1", at) for at in range(4)]
+    sent = [row["features"] for row in logged]
+    assert sorted(map(str, sent)) == sorted(
+        str({n: row[n] for n in sent[0]}) for row in [*ROWS, unsigned, ROWS[1] | {"tags": None}]
+    )
+
+    subprocess.run([*SERRATE, "predict", ranker, tmp_path / "log", "-o", tmp_path / "again.parquet"], check=True)
+    again = pq.read_table(tmp_path / "again.parquet")["click"].to_pylist()
+    assert_close(again, [row["outputs"]["click"] for row in logged])
+    assert_close(again, eager([row | {"tags": row["tags"] or []} for row in sent])["click"])
+
+
+@pytest.mark.slow
+def test_a_disk_that_takes_nothing_drops_records_and_counts_them(ranker, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import serrate.serving.prediction_log as log; log.FILE_SECONDS = 0")
+    flags, env = (
+        ("--prediction-log", tmp_path / "log", "--prediction-log-share", 1),
+        {"PYTHONPATH": ":".join([str(tmp_path), *sys.path])},
+    )
+    with serving(ranker, *flags, command=SERRATE, env=env) as server:
+        shutil.rmtree(tmp_path / "log")
+        (tmp_path / "log").write_text("no folder")
+        server.predict({"instances": ROWS})
+        server.wait_for(lambda: server.metric("serrate_prediction_log_rows_total", outcome="dropped") == 4)
+        (tmp_path / "log").unlink()
+        server.predict({"instances": ROWS[:1]})
+        server.wait_for(lambda: server.metric("serrate_prediction_log_rows_total", outcome="written") == 1)
