@@ -101,15 +101,15 @@ def by_key(options: Namespace, shop: Shop) -> None:
     plain.archive.hardlink_to(shop.stored.archive)
     draws = np.random.default_rng(1).integers(len(shop.columns["item"]), size=(200, CANDIDATES))
     with Serrate(shop.stored) as keyed, Serrate(plain) as full:
-        rivals = []
+        candidates = []
         for server, names in ((keyed, ["item"]), (full, shop.columns)):
             bodies = [_body({name: _listed(shop.columns[name][keys]) for name in names}) for keys in draws]
             shop.check(server, bodies[0], draws[0])
-            rivals.append((server, server.model.write_bodies(WORKLOADS["point"], bodies), [], []))
-        for server, file, latencies, rates in rivals * options.rounds:
+            candidates.append((server, server.model.write_bodies(WORKLOADS["point"], bodies), [], []))
+        for server, file, latencies, rates in candidates * options.rounds:
             latencies.append(closed_loop.measure(server.url, file, 1, options.seconds).median_ms)
             rates.append(closed_loop.measure(server.url, file, 8, options.seconds).per_second)
-    lines = [[spread(latencies, ".2f"), spread(rates, ",.0f")] for *_, latencies, rates in rivals]
+    lines = [[spread(latencies, ".2f"), spread(rates, ",.0f")] for *_, latencies, rates in candidates]
     table(["", "ms at 1 connection", "requests/s at 8"], [["by key", *lines[0]], ["in full", *lines[1]]])
 
 

@@ -22,7 +22,7 @@ from benchmarks.flattening import content_type, parse
 from benchmarks.memory import Memory, memory_of
 from benchmarks.stored import Stored
 from benchmarks.workloads import Workload
-from serrate.cli.replay.load import Load, Watcher
+from serrate.cli.replay.load import LoadTest, Watcher
 from serrate.cli.replay.outcome import Outcome
 from serrate.cli.replay.target import Target
 from serrate.core.host import raise_open_file_limit
@@ -102,7 +102,9 @@ class Server:
         head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         head = f"POST {self.route} HTTP/1.1\r\n{head}Content-Type: {content_type(bodies[0])}\r\n"
         requests = [f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body for body in bodies]
-        return Load(Target(self.url), cycle(requests), seconds, timeout=10, connections=2000, seed=0).offer(rate, watch)
+        return LoadTest(Target(self.url), cycle(requests), seconds, timeout=10, connections=2000, seed=0).offer(
+            rate, watch
+        )
 
     def set_paused(self, paused: bool) -> None:
         for process in self._processes():

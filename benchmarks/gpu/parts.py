@@ -128,7 +128,7 @@ def _routes(loaded: Loaded) -> str:
     routes = [
         f"from {each.min_rows} rows {' + '.join(each.stages)}" for each in loaded.report.routes if not each.shared
     ]
-    return "; ".join([*routes, *(f"**without {rung}**: {why}" for rung, why in loaded.report.fallbacks.items())])
+    return "; ".join([*routes, *(f"**without {level}**: {why}" for level, why in loaded.report.fallbacks.items())])
 
 
 def _cases(model: Model, rows: int) -> tuple[list[list[Array]], list[Array]]:

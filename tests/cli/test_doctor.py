@@ -48,9 +48,9 @@ def test_it_reports_the_host_and_checks_and_times_each_rung_of_the_demo(device):
     lines = table(done.stdout)
     assert lines.keys() >= {"driver", "extension", "Triton", "C compiler", "CUDA toolkit"}
     assert all(cell.endswith(" us") for cell in lines["eager torch"][2:5])
-    for rung in ("eager", "onnx") if device == "cpu" else ("eager", "triton", "cuda graphs"):
-        assert lines[rung][0] == "right"
-        assert all(cell.endswith("x)") for cell in lines[rung][2:5])
+    for level in ("eager", "onnx") if device == "cpu" else ("eager", "triton", "cuda graphs"):
+        assert lines[level][0] == "right"
+        assert all(cell.endswith("x)") for cell in lines[level][2:5])
 
 
 def test_a_wrong_score_exits_1_and_names_its_rung(tmp_path):

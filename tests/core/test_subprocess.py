@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from serrate.core.subprocess import run as process
-from serrate.core.subprocess.run import dismiss, run_apart
+from serrate.core.subprocess.run import dismiss, run_in_subprocess
 from serrate.errors import ConfigError, LoadError
 
 JOBS = """
@@ -58,7 +58,7 @@ def _jobs(tmp_path, monkeypatch):
 
 
 def run(name, *arguments, **options):
-    return run_apart(f"jobs:{name}", *arguments, **{"seconds": 30, "memory": 10**9} | options)
+    return run_in_subprocess(f"jobs:{name}", *arguments, **{"seconds": 30, "memory": 10**9} | options)
 
 
 def pid(**options):
@@ -167,9 +167,8 @@ def test_the_child_gives_way_and_leads_a_group_in_this_session():
 
 
 def test_the_group_ends_with_a_killed_parent():
-    code = (
-        "from serrate.core.subprocess.run import *; run_apart('jobs:stuck', seconds=60, memory=10**9, progress=print)"
-    )
+    code = "from serrate.core.subprocess.run import *\n"
+    code += "run_in_subprocess('jobs:stuck', seconds=60, memory=10**9, progress=print)"
     with subprocess.Popen([sys.executable, "-uc", code], stdout=subprocess.PIPE) as parent:
         child, grandchild = map(int, parent.stdout.readline().split())
         parent.kill()

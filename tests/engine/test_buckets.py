@@ -8,7 +8,7 @@ from serrate.core.rows import join, with_lengths
 from serrate.core.signature import DenseFeature, Shapes, Signature, SparseFeature
 from serrate.engine.backends import Blank, Ragged
 from serrate.engine.buckets import bucket_of, buckets_for, padded
-from serrate.engine.staging import Parcel, pack, unpack
+from serrate.engine.staging import InputBuffer, pack, unpack
 
 
 def test_buckets_stay_within_the_sizes_that_the_model_takes():
@@ -43,11 +43,11 @@ def test_a_parcel_arrives_whole_and_its_fixed_places_ignore_the_number_of_ids(se
         lengths, varying, mask = rng.integers(0, 9, min(count, 12)), ids.astype(np.int32), rng.random((4, 3)) < 0.5
         blank = Blank((4, 2), np.dtype(np.float32), lambda into: into.fill(7))
         read = [[varying, None, 5], [mask, Ragged((ids, weights)), Ragged((lengths,), 4), blank], [mask]]
-        parcel = Parcel(read, [False, True, True], 12)
-        buffer = torch.full((parcel.size + 64,), 255, dtype=torch.uint8)
-        parcel.write(buffer.numpy())
-        keys.add(parcel.key)
-        first, (sent_mask, tail, sent_lengths, filled), (again,) = (parcel.tensors(at, buffer) for at in range(3))
+        packed = InputBuffer(read, [False, True, True], 12)
+        buffer = torch.full((packed.size + 64,), 255, dtype=torch.uint8)
+        packed.write(buffer.numpy())
+        keys.add(packed.key)
+        first, (sent_mask, tail, sent_lengths, filled), (again,) = (packed.tensors(at, buffer) for at in range(3))
         assert [first[0].tolist(), *first[1:]] == [ids.tolist(), None, 5]
         assert sent_mask.tolist() == mask.tolist()
         assert again.data_ptr() == sent_mask.data_ptr()

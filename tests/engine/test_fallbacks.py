@@ -1,6 +1,6 @@
 import pytest
 
-from serrate.engine.fallbacks import Ladder
+from serrate.engine.fallbacks import FallbackChain
 from serrate.errors import DeviceLost, LoadError
 
 RUNGS = ["eager", "triton", "cuda graphs"]
@@ -11,8 +11,8 @@ class Notes(dict):
 
 
 def faulting(culprit):
-    def trial(rung, _dropped):
-        if rung == culprit:
+    def trial(level, _dropped):
+        if level == culprit:
             raise DeviceLost("an illegal memory access")
 
     return trial
@@ -21,30 +21,30 @@ def faulting(culprit):
 def test_a_rung_that_fails_is_left_out_of_the_trials_above_it():
     seen = {}
 
-    def trial(rung, dropped):
-        seen[rung] = list(dropped)
-        return "it gave other scores" if rung == "triton" else None
+    def trial(level, dropped):
+        seen[level] = list(dropped)
+        return "it gave other scores" if level == "triton" else None
 
-    assert Ladder(Notes(), "cuda:0", RUNGS).climb(trial, {}) == {"triton": "it gave other scores"}
+    assert FallbackChain(Notes(), "cuda:0", RUNGS).probe(trial, {}) == {"triton": "it gave other scores"}
     assert seen == {"eager": [], "triton": [], "cuda graphs": ["triton"]}
 
 
 def test_a_rung_that_faulted_is_left_out_by_the_next_start_on_that_device_for_an_hour():
     notes = Notes()
     with pytest.raises(DeviceLost):
-        Ladder(notes, "cuda:0", RUNGS, lambda: 100).climb(faulting("triton"), {})
-    again = Ladder(notes, "cuda:0", RUNGS, lambda: 160)
-    assert list(again.climb(faulting("triton"), again.faulted())) == ["triton"]
-    assert not Ladder(notes, "cuda:1", RUNGS, lambda: 160).faulted()
-    assert not Ladder(notes, "cuda:0", RUNGS, lambda: 3800).faulted()
+        FallbackChain(notes, "cuda:0", RUNGS, lambda: 100).probe(faulting("triton"), {})
+    again = FallbackChain(notes, "cuda:0", RUNGS, lambda: 160)
+    assert list(again.probe(faulting("triton"), again.faulted())) == ["triton"]
+    assert not FallbackChain(notes, "cuda:1", RUNGS, lambda: 160).faulted()
+    assert not FallbackChain(notes, "cuda:0", RUNGS, lambda: 3800).faulted()
 
 
 def test_faults_after_the_trials_take_the_rungs_off_from_the_top_and_then_refuse_the_model():
-    ladder = Ladder(Notes(), "cuda:0", RUNGS)
+    chain = FallbackChain(Notes(), "cuda:0", RUNGS)
     for left_out in ([], ["cuda graphs"], ["triton", "cuda graphs"]):
-        dropped = ladder.faulted()
+        dropped = chain.faulted()
         assert list(dropped) == left_out
-        with pytest.raises(DeviceLost), ladder.on_top(dropped):
+        with pytest.raises(DeviceLost), chain.on_top(dropped):
             raise DeviceLost("an illegal memory access")
     with pytest.raises(LoadError, match="faulted the device at an earlier start"):
-        ladder.faulted()
+        chain.faulted()

@@ -9,14 +9,14 @@ from tests.servers import serving
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("broken", "rung", "cause", "stages"),
+    ("broken", "level", "cause", "stages"),
     [
         ("wrong", "triton", "other scores", ["eager lookup", "eager in a CUDA graph"]),
         ("fault", "triton", "faulted the device", ["eager lookup", "eager in a CUDA graph"]),
         ("capture", "cuda graphs", "not permitted", ["triton lookup", "eager"]),
     ],
 )
-def test_a_broken_rung_is_dropped_with_one_warning_and_the_model_serves(tmp_path, broken, rung, cause, stages):
+def test_a_broken_rung_is_dropped_with_one_warning_and_the_model_serves(tmp_path, broken, level, cause, stages):
     kind = kinds.make(kinds.bags, 1)
     flags = ["--device=cuda", "--import=tests.gpu.broken_rungs", "--layout=split", "--workers=1", "--batch-rows=16"]
     flags += ["--no-compile", f"--cache-dir={tmp_path / 'cache'}"]
@@ -26,8 +26,8 @@ def test_a_broken_rung_is_dropped_with_one_warning_and_the_model_serves(tmp_path
             body, expected = kind.request(rows, rows)
             assert_close(server.predict(body)["output"], expected, 1e-4)
         (model,) = server.client.get("/models").json()["models"]
-        assert list(model["engine"]["fallbacks"]) == [rung]
-        assert cause in model["engine"]["fallbacks"][rung]
+        assert list(model["engine"]["fallbacks"]) == [level]
+        assert cause in model["engine"]["fallbacks"][level]
         assert model["engine"]["routes"][0]["stages"] == stages
-        assert server.metric("serrate_model_fallback", rung=rung) == 1
-        assert server.output.count(f"runs without {rung}") == 1
+        assert server.metric("serrate_model_fallback", level=level) == 1
+        assert server.output.count(f"runs without {level}") == 1

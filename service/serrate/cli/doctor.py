@@ -1,4 +1,4 @@
-"""`serrate doctor`: what this host has and lacks, and whether each rung gives the right scores on it."""
+"""`serrate doctor`: what this host has and lacks, and whether each level gives the right scores on it."""
 
 import os
 import platform
@@ -10,7 +10,7 @@ import torch
 
 from serrate import __version__
 from serrate.cli.inspection import aligned
-from serrate.compiler.diagnosis import Diagnosis, Trial, Verdict
+from serrate.compiler.diagnosis import Diagnosis, Finding, Verdict
 from serrate.compiler.fetching import fetch
 from serrate.core import extension
 from serrate.core.host import size, usable_cpus, usable_memory
@@ -36,12 +36,12 @@ def examine(archive: Path, settings: Settings) -> str | None:
     wanted = settings.backend is BackendName.INDUCTOR or (settings.backend is BackendName.AUTO and asked)
     obstacle = _compile(opened) if wanted else None
     eager = diagnosis.eager_torch()
-    rungs = list(diagnosis.rungs(compiled=wanted and not obstacle))
-    rungs += [Trial("inductor", detail=f"not compiled: {obstacle}")] * bool(obstacle)
+    levels = list(diagnosis.levels(compiled=wanted and not obstacle))
+    levels += [Finding("inductor", detail=f"not compiled: {obstacle}")] * bool(obstacle)
     heading = ("RUNG", "SCORES", "OFF BY", *(f"{rows:,} ROW{'S' * (rows > 1)}" for rows in diagnosis.sizes), "HOW")
-    print(aligned([heading, *(_line(trial, eager, diagnosis.sizes) for trial in (eager, *rungs))]), end="\n\n")
+    print(aligned([heading, *(_line(trial, eager, diagnosis.sizes) for trial in (eager, *levels))]), end="\n\n")
     print("Times are for one batch, from host to host, with the speed beside eager torch's.", flush=True)
-    return _problem(rungs)
+    return _problem(levels)
 
 
 def host_facts() -> list[tuple[str, str]]:
@@ -101,7 +101,7 @@ def _compile(opened: Opened) -> str | None:
     return None
 
 
-def _line(trial: Trial, eager: Trial, sizes: list[int]) -> tuple[str, ...]:
+def _line(trial: Finding, eager: Finding, sizes: list[int]) -> tuple[str, ...]:
     def timing(rows: int) -> str:
         if not (seconds := trial.seconds.get(rows)):
             return "-"
@@ -112,10 +112,10 @@ def _line(trial: Trial, eager: Trial, sizes: list[int]) -> tuple[str, ...]:
     return trial.name, trial.verdict or "-", difference, *map(timing, sizes), trial.detail
 
 
-def _problem(rungs: list[Trial]) -> str | None:
-    """A later rung that only raises is none: a server does without it."""
-    if wrong := [trial.name for trial in rungs if trial.verdict is Verdict.WRONG]:
+def _problem(levels: list[Finding]) -> str | None:
+    """A later level that only raises is none: a server does without it."""
+    if wrong := [trial.name for trial in levels if trial.verdict is Verdict.WRONG]:
         return f"wrong scores from: {', '.join(wrong)}"
-    if lost := [trial.name for trial in rungs if trial.verdict is Verdict.LOST]:
-        return f"the device faulted under {lost[0]}, and later rungs were not tried"
-    return f"the model can't run here: {rungs[0].detail}" if rungs[0].verdict is Verdict.FAILED else None
+    if lost := [trial.name for trial in levels if trial.verdict is Verdict.LOST]:
+        return f"the device faulted under {lost[0]}, and later levels were not tried"
+    return f"the model can't run here: {levels[0].detail}" if levels[0].verdict is Verdict.FAILED else None

@@ -13,7 +13,7 @@ from serrate.core.host import size
 from serrate.core.report import Report, RouteReport, TableReport
 from serrate.core.rules import NO_RULES
 from serrate.core.signature import DenseFeature, IdRange, Output, SparseFeature
-from serrate.engine.job import Job
+from serrate.engine.job import PrepareJob
 from serrate.engine.shards.placement import NODE_SHARE, bytes_of, place, place_on_nodes
 from serrate.errors import ConfigError
 from serrate.serving.description import describe
@@ -50,7 +50,7 @@ def inspection(model: Model) -> str:
     return "\n\n".join([aligned(facts), *shown, *_suggestions(model)])
 
 
-def graph_after(job: Job, step: str | None) -> str:
+def graph_after(job: PrepareJob, step: str | None) -> str:
     """By default, the graph that serves."""
     from serrate.compiler.writing import survey
     from serrate.graph.text import graph_lines

@@ -12,7 +12,7 @@ from pathlib import Path
 import pyarrow as pa
 from tqdm import tqdm
 
-from serrate.cli.table_parts import Part, Parts
+from serrate.cli.table_parts import Parts, TablePart
 from serrate.core.rows import Rows, no_scores
 from serrate.core.settings import Settings
 from serrate.errors import ConfigError, NotReady, RequestError, SerrateError
@@ -72,7 +72,7 @@ class PartScorer:
         self.done = self.failures = 0
         self.first = ""
 
-    def score(self, part: Part, rows: Rows | None) -> pa.Table:
+    def score(self, part: TablePart, rows: Rows | None) -> pa.Table:
         """`rows` are all of the part's, if they are decoded already."""
         edges = [*((part.starts or range(part.rows)) if self.apart else [0]), part.rows]
         table = pa.concat_tables([each for span in pairwise(edges) for each in self._tables(part, *span, rows)])
@@ -81,7 +81,7 @@ class PartScorer:
     def nothing(self, keep: list[str]) -> pa.Table:
         return pa.table(dict.fromkeys(keep, pa.nulls(0)) | self._empty | {ERROR: pa.nulls(0, pa.string())})
 
-    def _tables(self, part: Part, start: int, end: int, rows: Rows | None = None) -> Iterator[pa.Table]:
+    def _tables(self, part: TablePart, start: int, end: int, rows: Rows | None = None) -> Iterator[pa.Table]:
         """Rows that fail together are halved until the bad ones stand alone."""
         try:
             scores = self._model.score(part.decode(start, end).rows if rows is None else rows)
@@ -106,8 +106,8 @@ class PartScorer:
         yield pa.table(nulls | {ERROR: pa.repeat(cause, end - start)})
 
 
-def _decoded_ahead(parts: Iterator[Part], scorer: PartScorer) -> Iterator[tuple[Part, Rows | None]]:
-    def fetch() -> tuple[Part, Rows | None] | None:
+def _decoded_ahead(parts: Iterator[TablePart], scorer: PartScorer) -> Iterator[tuple[TablePart, Rows | None]]:
+    def fetch() -> tuple[TablePart, Rows | None] | None:
         if (part := next(parts, None)) and not scorer.apart:
             with suppress(RequestError):
                 return part, part.decode(0, part.rows).rows

@@ -29,7 +29,7 @@ PART_BATCHES = 4
 """A part is this many of the largest batches, so that its fixed costs are small beside them."""
 
 
-class Part(NamedTuple):
+class TablePart(NamedTuple):
     rows: int
     decode: Callable[[int, int], Request]
     """The rows from a start to an end. Raises a `RequestError`."""
@@ -50,10 +50,10 @@ class Parts:
             return None
         return sum(open_parquet(path).metadata.num_rows for path in parquet_files(self._source))
 
-    def __iter__(self) -> Iterator[Part]:
+    def __iter__(self) -> Iterator[TablePart]:
         return {"parquet": self._parquet, "csv": self._csv, "jsonl": self._json_lines}[self._format]()
 
-    def _parquet(self) -> Iterator[Part]:
+    def _parquet(self) -> Iterator[TablePart]:
         for path in parquet_files(self._source):
             schema = open_parquet(path).schema_arrow
             if (
@@ -65,9 +65,9 @@ class Parts:
                 continue
             names = self._features_among(column_names(schema), schema.names)
             for table in read_parquet(path, self._rows, list(dict.fromkeys([*names, *self._keep]))):
-                yield Part(len(table), partial(self._decode_table, table.select(names)), self._kept(table))
+                yield TablePart(len(table), partial(self._decode_table, table.select(names)), self._kept(table))
 
-    def _logged(self, path: Path, schema: pa.Schema) -> Iterator[Part]:
+    def _logged(self, path: Path, schema: pa.Schema) -> Iterator[TablePart]:
         """A file of the log is small, and is read whole so that no request is cut."""
         names = self._features_among([field.name for field in schema.field(FEATURES).type], schema.names)
         for table in read_parquet(path, 2**62 if ROW in schema.names else self._rows):
@@ -78,21 +78,21 @@ class Parts:
             for start, end in pairwise([*edges, len(table)]):
                 own = starts[(start <= starts) & (starts < end)] - start
                 decode = partial(self._decode_table, features[start:end])
-                yield Part(end - start, decode, self._kept(table[start:end]), own.tolist())
+                yield TablePart(end - start, decode, self._kept(table[start:end]), own.tolist())
 
-    def _csv(self) -> Iterator[Part]:
+    def _csv(self) -> Iterator[TablePart]:
         for block in read_csv(self._source):
             names = self._features_among(block.column_names, block.column_names)
             for start in range(0, len(block), self._rows):
                 table = block.slice(start, self._rows)
-                yield Part(len(table), partial(self._decode_text, table.select(names)), self._kept(table))
+                yield TablePart(len(table), partial(self._decode_text, table.select(names)), self._kept(table))
 
-    def _json_lines(self) -> Iterator[Part]:
+    def _json_lines(self) -> Iterator[TablePart]:
         with nullcontext(sys.stdin.buffer) if self._source == Path("-") else self._source.open("rb") as file:
             for lines in read_lines(file.read, self._settings.max_body_bytes):
                 if rows := [_row(line) for line in lines if line.text != b""]:
                     kept = {name: _kept_values(name, rows) for name in self._keep}
-                    yield Part(len(rows), partial(self._decode_rows, rows), kept)
+                    yield TablePart(len(rows), partial(self._decode_rows, rows), kept)
 
     def _features_among(self, names: list[str], columns: list[str]) -> list[str]:
         """A column that is no feature may be a misspelt one, whose lists would then be empty in every row."""

@@ -1,4 +1,4 @@
-"""Checks and times every rung of a model by itself, beside the exported graph in eager torch. It chooses nothing."""
+"""Checks and times every level of a model by itself, beside the exported graph in eager torch. It chooses nothing."""
 
 import time
 from collections import deque
@@ -47,10 +47,10 @@ class Verdict(StrEnum):
 
 
 @dataclass
-class Trial:
+class Finding:
     name: str
     verdict: Verdict | None = None
-    """None where it was only timed, or is the same as an earlier rung."""
+    """None where it was only timed, or is the same as an earlier level."""
     detail: str = ""
     """Its stages, or what went wrong."""
     difference: float = 0.0
@@ -68,9 +68,9 @@ class Diagnosis:
         self.sizes = [len(rows) for rows, *_ in self._batches[0]]
         """Those that are timed."""
 
-    def eager_torch(self) -> Trial:
+    def eager_torch(self) -> Finding:
         """The exported graph, operator for operator, with one copy to the device for each input."""
-        trial, device = Trial(EAGER_TORCH, detail="the graph as it was exported"), self._opened.device
+        trial, device = Finding(EAGER_TORCH, detail="the graph as it was exported"), self._opened.device
         try:
             with open_archive(self._opened.job.archive, None) as archive:
                 program = read_program(archive).program
@@ -82,11 +82,11 @@ class Diagnosis:
             trial.detail = _cause(error)
         return trial
 
-    def rungs(self, compiled: bool) -> Iterator[Trial]:
+    def levels(self, compiled: bool) -> Iterator[Finding]:
         """The first is the one that a server needs."""
         opened, seen = self._opened, dict[Any, str]()
         for name, recipe in opened.recipes(compiled).items():
-            trial, router = Trial(name), Router(opened.programs, {name: recipe}, opened.device)
+            trial, router = Finding(name), Router(opened.programs, {name: recipe}, opened.device)
             try:
                 plans = [Plan.of(router.route(number, name)) for number in range(len(opened.programs))]
                 if (same := seen.setdefault(tuple(plan.routes[0].backends for plan in plans), name)) != name:
@@ -100,7 +100,7 @@ class Diagnosis:
             if trial.verdict is Verdict.LOST:
                 return
 
-    def _try(self, trial: Trial, engines: list[Engine]) -> None:
+    def _try(self, trial: Finding, engines: list[Engine]) -> None:
         trial.verdict, trial.detail = Verdict.RIGHT, ", then ".join(engines[0].plan.routes[0].backends)
         for engine, stored, batches in zip(engines, self._opened.checks, self._batches, strict=True):
             checks = [*stored, *batches] * 2  # a graph is captured the first time, and only replayed the second

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from serrate.core.cache.entries import Entry, building, open_entry
 from serrate.core.host import usable_memory
-from serrate.core.subprocess.run import run_apart
-from serrate.engine.job import Job, explaining
+from serrate.core.subprocess.run import run_in_subprocess
+from serrate.engine.job import PrepareJob, explaining
 from serrate.errors import LoadError
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Apart(NamedTuple):
     niceness: int = 0
 
 
-def fetch(job: Job, progress: Progress | None = None, apart: Apart | None = None) -> Entry:
+def fetch(job: PrepareJob, progress: Progress | None = None, apart: Apart | None = None) -> Entry:
     """Of several processes that ask at once, one prepares, and the others wait for it. Raises `LoadError`."""
     with explaining(job.archive):
         try:
@@ -49,11 +49,13 @@ def fetch(job: Job, progress: Progress | None = None, apart: Apart | None = None
         return private
 
 
-def run_job(function: str, job: Job, progress: Progress | None, niceness: int, seconds: float | None = None) -> Any:
+def run_job(
+    function: str, job: PrepareJob, progress: Progress | None, niceness: int, seconds: float | None = None
+) -> Any:
     """Within the settings' limits on time and memory."""
     settings = job.settings
     by_size = _BASE_SECONDS + job.archive.stat().st_size / _SLOWEST_BYTES_A_SECOND
-    return run_apart(
+    return run_in_subprocess(
         function,
         replace(job, archive=job.archive.absolute(), settings=replace(settings, cache_dir=job.cache_dir, api_key=())),
         seconds=seconds or settings.prepare_seconds or by_size,

@@ -14,7 +14,7 @@ from serrate.core.settings import BackendName
 from serrate.engine.backends.inductor import missing_tools
 from serrate.engine.device import CPU, free_memory, make_current, set_up
 from serrate.engine.engine import Engine
-from serrate.engine.job import Job
+from serrate.engine.job import PrepareJob
 from serrate.engine.opening import Opened
 from serrate.errors import LoadError
 
@@ -103,7 +103,7 @@ class Compilation:
             on_change(report)
 
 
-def compile_and_tune(job: Job, progress: Progress | None) -> None:
+def compile_and_tune(job: PrepareJob, progress: Progress | None) -> None:
     """What the compiling process does. If the code crashes, it does so here, and not in a server."""
     device = set_up(job.settings.device, job.settings.threads, job.settings.import_)
     if device != CPU:  # the tables need no second copy there

@@ -9,7 +9,7 @@ from serrate.core.report import Report
 from serrate.core.signature import Signature
 from serrate.engine.device import CPU, free_memory, set_up
 from serrate.engine.engine import Engine
-from serrate.engine.job import Job, explaining
+from serrate.engine.job import PrepareJob, explaining
 from serrate.engine.opening import Opened
 from serrate.engine.shards.start import StartShards
 from serrate.errors import LoadError
@@ -30,7 +30,7 @@ class Loaded(NamedTuple):
         return self.opened.report
 
 
-def load(job: Job, entry: Entry | None = None, start: StartShards | None = None) -> Loaded:
+def load(job: PrepareJob, entry: Entry | None = None, start: StartShards | None = None) -> Loaded:
     """Without an `entry`, it is fetched, and prepared in this process if need be. Raises `LoadError`."""
     device = set_up(job.settings.device, job.settings.threads, job.settings.import_)
     entry = entry or fetch(job)

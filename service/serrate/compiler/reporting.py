@@ -14,7 +14,7 @@ from serrate.core.host import size
 from serrate.core.report import Report, TableReport
 from serrate.core.settings import Batching, TableDtype
 from serrate.core.signature import Signature
-from serrate.engine.job import Job
+from serrate.engine.job import PrepareJob
 from serrate.graph.lookup import Source, lookup
 from serrate.graph.nodes import WEIGHT, aten, calls, value
 from serrate.graph.program import Program
@@ -22,7 +22,7 @@ from serrate.graph.program import Program
 _FOLDED = "it is read only at fixed positions, so that is done once, at load"
 
 
-def report_on(read: Program, optimised: Optimised, job: Job, torch_version: str) -> Report:
+def report_on(read: Program, optimised: Optimised, job: PrepareJob, torch_version: str) -> Report:
     program = optimised.programs[0]
     tables, unfused = _tables(optimised)
     tables = [replace(table, frozen=_why_frozen(table, read, optimised, job)) for table in tables]
@@ -79,7 +79,7 @@ def _tables(optimised: Optimised) -> tuple[list[TableReport], int]:
     return reports, unfused
 
 
-def _why_frozen(table: TableReport, read: Program, optimised: Optimised, job: Job) -> str | None:
+def _why_frozen(table: TableReport, read: Program, optimised: Optimised, job: PrepareJob) -> str | None:
     """A delta changes only what fused lookups read, so nothing else may depend on the table's rows."""
     exported = optimised.functional
     nodes = {node: exported.weights[node.meta[WEIGHT]] for node in exported.graph.nodes if WEIGHT in node.meta}
@@ -131,7 +131,7 @@ def _batching(optimised: Optimised, batching: Batching) -> Iterator[str]:
             yield f"each request runs alone, unpadded and unsplit, because {mixing}{advice}"
 
 
-def _table_options(optimised: Optimised, job: Job, reports: list[TableReport]) -> Iterator[str]:
+def _table_options(optimised: Optimised, job: PrepareJob, reports: list[TableReport]) -> Iterator[str]:
     program = optimised.programs[0]
     before, after = sum(table.bytes for table in reports if table.fused), sum(each.bytes for each in program.tables)
     if job.settings.table_dtype is not TableDtype.EXACT and before == after:

@@ -19,7 +19,7 @@ from serrate.core.cache.entries import Entry, in_memory, open_entry, write_entry
 from serrate.core.report import Report
 from serrate.engine.device import CPU, device_named, set_up
 from serrate.engine.document import Document, SavedCheck
-from serrate.engine.job import Job, explaining, installed_code
+from serrate.engine.job import PrepareJob, explaining, installed_code
 from serrate.engine.opening import Opened
 from serrate.engine.shards.start import locate
 from serrate.engine.tuner import Check
@@ -39,7 +39,7 @@ class _Work(NamedTuple):
     report: Report
 
 
-def prepare_and_tune(job: Job, progress: Progress | None) -> None:
+def prepare_and_tune(job: PrepareJob, progress: Progress | None) -> None:
     """What the preparing process does. A GPU or shards are tuned by the process that has them."""
     set_up("cpu", job.settings.threads, job.settings.import_)
     device = device_named(job.settings.device)
@@ -49,7 +49,7 @@ def prepare_and_tune(job: Job, progress: Progress | None) -> None:
         Opened(job, entry, device).tuned()
 
 
-def prepare(job: Job, progress: Progress | None) -> None:
+def prepare(job: PrepareJob, progress: Progress | None) -> None:
     """Raises `OSError` only where the cache can't be written."""
     with _working_on(job, progress) as work:
         document, store = _laid_out(job, work)
@@ -60,13 +60,13 @@ def prepare(job: Job, progress: Progress | None) -> None:
     raise failure
 
 
-def prepare_in_memory(job: Job, progress: Progress | None) -> Entry:
+def prepare_in_memory(job: PrepareJob, progress: Progress | None) -> Entry:
     with _working_on(job, progress) as work:
         document, store = _laid_out(job, work)
         return in_memory(document, store.size, store.chunks())
 
 
-def survey(job: Job, observe: Observer | None = None) -> Report:
+def survey(job: PrepareJob, observe: Observer | None = None) -> Report:
     """What preparing would find. It reads only a few pages of each table, so the model may be of any size."""
     set_up("cpu", None, job.settings.import_)
     with explaining(job.archive), _working_on(job, None, observe) as work:
@@ -74,7 +74,7 @@ def survey(job: Job, observe: Observer | None = None) -> Report:
 
 
 @contextmanager
-def _working_on(job: Job, progress: Progress | None, observe: Observer | None = None) -> Iterator[_Work]:
+def _working_on(job: PrepareJob, progress: Progress | None, observe: Observer | None = None) -> Iterator[_Work]:
     with open_archive(job.archive, progress) as archive:
         if archive.identity != job.identity:
             raise LoadError("it changed while it was being loaded: try again")
@@ -85,7 +85,7 @@ def _working_on(job: Job, progress: Progress | None, observe: Observer | None = 
         yield _Work(archive, mapped, optimised, report_on(program, optimised, job, archive.export.torch_version))
 
 
-def _laid_out(job: Job, work: _Work) -> tuple[bytes, StoreWriter]:
+def _laid_out(job: PrepareJob, work: _Work) -> tuple[bytes, StoreWriter]:
     programs, driver, store = work.optimised.programs, work.optimised.driver, StoreWriter()
     tables, weights, streamed = programs[0].tables, programs[0].weights, set[str]()
 
@@ -134,7 +134,7 @@ def _laid_out(job: Job, work: _Work) -> tuple[bytes, StoreWriter]:
     return msgspec.json.encode(document), store
 
 
-def _checks(job: Job, optimised: Optimised) -> list[list[Check]]:
+def _checks(job: PrepareJob, optimised: Optimised) -> list[list[Check]]:
     """For each program. Raises `LoadError` where the model is not fit to serve."""
     programs, driver = optimised.programs, optimised.driver
     stored = list(stored_checks(job.archive, programs[0].signature))

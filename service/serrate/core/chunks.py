@@ -1,4 +1,4 @@
-"""What fits in a batch, and how a request that does not fit is cut into pieces that do."""
+"""What fits in a batch, and how a request that does not fit is cut into chunks that do."""
 
 import math
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ LEAST_ROWS, LEAST_IDS = 16, 4096
 RECOVER_SECONDS = 60.0
 
 
-class Piece(Struct, gc=False):
+class Chunk(Struct, gc=False):
     """A request, a run of its rows, or several whole requests. Nothing is copied until `take`."""
 
     source: Rows
@@ -60,7 +60,7 @@ class Budget:
 
     def halve(self, rows: int, ids: int, now: float) -> None:
         """A batch of that size found no memory."""
-        most_rows, most_ids = self._in_memory  # a piece that was cut before may be larger than these
+        most_rows, most_ids = self._in_memory  # a chunk that was cut before may be larger than these
         self._in_memory = min(most_rows, max(1, rows // 2)), min(most_ids, max(LEAST_IDS, ids // 2))
         self._short_of_memory_at = now
         self._settle()
@@ -74,19 +74,19 @@ class Budget:
     def _settle(self) -> None:
         self.rows, self.ids = map(int, map(min, self._most, self._in_time, self._in_memory))
 
-    def whole(self, rows: Rows) -> Piece:
-        """`rows`, which may be several requests, as one piece, whether or not that fits."""
+    def whole(self, rows: Rows) -> Chunk:
+        """`rows`, which may be several requests, as one chunk, whether or not that fits."""
         bounded = tuple([int(ceiling.loads(rows).sum()) for ceiling in self._bounds])
         ids, widths = rows.lookups(self.signature), rows.widths(self.signature)
-        return Piece(rows, None, len(rows.index), ids, bounded, 0, widths, len(rows.requests or ()) or 1)
+        return Chunk(rows, None, len(rows.index), ids, bounded, 0, widths, len(rows.requests or ()) or 1)
 
-    def fits(self, piece: Piece) -> bool:
-        """Whether a piece of several requests may be in one batch."""
-        within = piece.rows <= self.rows and piece.ids <= self.ids
-        return within and not self.alone and all(map(le, piece.bounded, self.ceilings))
+    def fits(self, chunk: Chunk) -> bool:
+        """Whether a chunk of several requests may be in one batch."""
+        within = chunk.rows <= self.rows and chunk.ids <= self.ids
+        return within and not self.alone and all(map(le, chunk.bounded, self.ceilings))
 
-    def cut(self, rows: Rows, first: int = 0) -> list[Piece]:
-        """`rows` (one or more) as pieces that each fit in a batch. A row above the id budget is a piece by itself.
+    def cut(self, rows: Rows, first: int = 0) -> list[Chunk]:
+        """`rows` (one or more) as chunks that each fit in a batch. A row above the id budget is a chunk by itself.
 
         `first` is where they begin in their request.
         """
@@ -95,25 +95,25 @@ class Budget:
         if self.alone:
             require_exact_fit(rows, self.signature)
         if self.alone or (fits and not self._bounds):
-            return [Piece(rows, None, count, ids, (), first, widths)]
+            return [Chunk(rows, None, count, ids, (), first, widths)]
         loads = [ceiling.loads(rows) for ceiling in self._bounds]
         bounded = tuple([int(load.sum()) for load in loads])
         if fits and (count == 1 or all(map(le, bounded, self.ceilings))):
-            return [Piece(rows, None, count, ids, bounded, first, widths)]
+            return [Chunk(rows, None, count, ids, bounded, first, widths)]
         return self._split(rows, loads, first)
 
-    def _split(self, rows: Rows, loads: list[Ints], first: int) -> list[Piece]:
+    def _split(self, rows: Rows, loads: list[Ints], first: int) -> list[Chunk]:
         # A common bag is one that is pooled once for several rows.
         common = np.bincount(rows.index.ravel(), minlength=len(rows.lengths)) > 1  # (bags,)
         if self.signature.expanded is not None:
             common &= ~self.signature.expanded[rows.features]
         own = np.where(common, 0, rows.lengths)[rows.index].sum(axis=1)  # (rows,) lookups
         own += sum(rows.dense[at][0].size for at in self.signature.free_widths)
-        # Every piece pools its common bags again, so where they fill the budget, cutting finer only adds work.
+        # Every chunk pools its common bags again, so where they fill the budget, cutting finer only adds work.
         room = max(self.ids - int(rows.lengths[common].sum()), self.ids // 2)
         totals = [offsets_of(load) for load in (own, *loads)]  # (rows + 1,) each
-        edges = _edges(totals, (room, *self.ceilings), self.rows)  # (pieces + 1,)
-        used = np.diff(np.array(totals)[:, edges])  # (1 + ceilings, pieces)
+        edges = _edges(totals, (room, *self.ceilings), self.rows)  # (chunks + 1,)
+        used = np.diff(np.array(totals)[:, edges])  # (1 + ceilings, chunks)
         used[0] += _common_lookups(rows, common, edges)
         if used[0].sum() > self._max_ids:
             raise TooLarge(
@@ -122,15 +122,15 @@ class Budget:
             )
         source, widths = _Source.of(rows), rows.widths(self.signature)
         return [
-            Piece(source, slice(start, stop), stop - start, ids, tuple(bounded), first + start, widths)
+            Chunk(source, slice(start, stop), stop - start, ids, tuple(bounded), first + start, widths)
             for (start, stop), (ids, *bounded) in zip(pairwise(edges), used.T.tolist(), strict=True)
         ]
 
 
 def _edges(totals: list[Ints], limits: tuple[int, ...], most_rows: int) -> list[int]:
-    """Where to cut, so that no piece of several rows adds more than its limit to any of the running totals."""
+    """Where to cut, so that no chunk of several rows adds more than its limit to any of the running totals."""
     count = len(totals[0]) - 1
-    stops = np.minimum(np.arange(count) + min(most_rows, count), count)  # (rows,) where a piece from each row ends
+    stops = np.minimum(np.arange(count) + min(most_rows, count), count)  # (rows,) where a chunk from each row ends
     for total, limit in zip(totals, limits, strict=True):
         stops = np.minimum(stops, total.searchsorted(total[:-1] + min(limit, int(total[-1])), "right") - 1)
     edges = [0]
@@ -140,11 +140,11 @@ def _edges(totals: list[Ints], limits: tuple[int, ...], most_rows: int) -> list[
 
 
 def _common_lookups(rows: Rows, common: NDArray[np.bool_], edges: list[int]) -> Ints:
-    """(pieces,) the ids in the `common` bags that each piece uses."""
-    pieces, bags = len(edges) - 1, len(common)
-    pairs = np.arange(pieces).repeat(np.diff(edges))[:, None] * bags + rows.index  # (rows, features) piece and bag
-    piece, bag = np.divmod(np.unique(pairs[common[rows.index]]), max(bags, 1))
-    return np.bincount(piece, rows.lengths[bag], pieces).astype(np.int64)
+    """(chunks,) the ids in the `common` bags that each chunk uses."""
+    chunks, bags = len(edges) - 1, len(common)
+    pairs = np.arange(chunks).repeat(np.diff(edges))[:, None] * bags + rows.index  # (rows, features) chunk and bag
+    chunk, bag = np.divmod(np.unique(pairs[common[rows.index]]), max(bags, 1))
+    return np.bincount(chunk, rows.lengths[bag], chunks).astype(np.int64)
 
 
 class _Ceiling(NamedTuple):
@@ -181,7 +181,7 @@ def _ceilings(signature: Signature) -> list[_Ceiling]:
 
 @dataclass(slots=True)
 class _Source(Rows):
-    """Rows that remember where their bags start, so that taking a piece costs the piece's size, not the request's."""
+    """Rows that remember where their bags start, so that taking a chunk costs the chunk's size, not the request's."""
 
     starts: Ints = field(kw_only=True)  # (bags + 1,)
 

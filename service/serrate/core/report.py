@@ -80,4 +80,4 @@ class Report:
     notes: tuple[Note, ...] = ()
     routes: tuple[RouteReport, ...] = ()
     fallbacks: dict[str, str] = field(default_factory=dict)
-    """Each rung that failed its check and was dropped, and why."""
+    """Each level that failed its check and was dropped, and why."""

@@ -9,7 +9,7 @@ from serrate.core.rules import OutOfRange, UnknownFeatures
 from serrate.errors import ConfigError
 
 
-class Layout(StrEnum):
+class ProcessLayout(StrEnum):
     AUTO = "auto"
     WHOLE = "whole"
     SPLIT = "split"
@@ -99,8 +99,8 @@ class Settings:
         least=1,
         most=256,
     )
-    layout: Layout = setting(
-        Layout.AUTO,
+    layout: ProcessLayout = setting(
+        ProcessLayout.AUTO,
         "Whether each worker runs the models (whole) or feeds an engine process (split). auto splits on GPUs.",
     )
     threads: int | None = setting(None, "Threads that one batch may use. By default the cores that are left.", least=1)

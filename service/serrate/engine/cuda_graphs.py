@@ -61,7 +61,7 @@ def is_capturable(stage: Stage) -> bool:
     return all(map(can_capture, stage.nodes))
 
 
-class Graph:
+class CudaGraph:
     """Captures `work`, which reads and adds to values. What it gives holds until any graph of its pool runs again.
 
     It reads `settled` inputs where they lie, and has a copy of the others.

@@ -9,7 +9,7 @@ from torch import fx
 
 from serrate.core.rows import Array, Column, FlaggedRows, Rows, Scores
 from serrate.engine.device import CPU, is_lost, is_out_of_memory
-from serrate.engine.launching import DeviceRoute, Flight
+from serrate.engine.launching import DeviceRoute, PendingBatch
 from serrate.engine.plan import Plan
 from serrate.engine.route import Route
 from serrate.errors import DeviceLost
@@ -22,7 +22,7 @@ class Staged:
 
     route: Route
     rows: Rows
-    work: Flight | list[list[Any]]  # on a CPU, what the route has read of the rows
+    work: PendingBatch | list[list[Any]]  # on a CPU, what the route has read of the rows
     padding: int = 0  # rows that the engine added; known after `run`
     device_seconds: float = 0.0  # likewise, and 0 on a CPU
 
@@ -59,8 +59,8 @@ class Engine:
         route, rows, work = staged.route, staged.rows, staged.work
         count = len(rows.index)
         try:
-            if isinstance(work, Flight):
-                (results, staged.device_seconds), rows = work.land(), work.rows
+            if isinstance(work, PendingBatch):
+                (results, staged.device_seconds), rows = work.wait(), work.rows
                 staged.padding = len(rows.index) - count
             elif route.numpy:
                 results = route.run(work)

@@ -16,7 +16,7 @@ from serrate.graph.pt2.container import identify, open_zip
 
 
 @dataclass(frozen=True)
-class Job:
+class PrepareJob:
     """One archive, to be prepared for one server's settings."""
 
     archive: Path
@@ -49,9 +49,9 @@ def cache_dir_of(settings: Settings) -> Path:
     return (settings.cache_dir or default_cache_dir()).absolute()
 
 
-def job_for(archive: Path, settings: Settings, batching: Batching = Batching.AUTO) -> Job:
+def job_for(archive: Path, settings: Settings, batching: Batching = Batching.AUTO) -> PrepareJob:
     with explaining(archive), open_zip(archive) as (file, zipped):
-        return Job(archive, settings, batching, identify(file, zipped).identity, installed_code())
+        return PrepareJob(archive, settings, batching, identify(file, zipped).identity, installed_code())
 
 
 @contextmanager

@@ -18,11 +18,11 @@ from torch import Tensor
 
 from serrate.core.rows import Array, Rows
 from serrate.engine.buckets import bucket_of, padded
-from serrate.engine.cuda_graphs import Graph, Values
+from serrate.engine.cuda_graphs import CudaGraph, Values
 from serrate.engine.device import is_lost
-from serrate.engine.route import Call, Route, Step
+from serrate.engine.route import Instruction, Route, Step
 from serrate.engine.stage import is_fixed
-from serrate.engine.staging import Parcel, Place, pack, unpack
+from serrate.engine.staging import InputBuffer, Place, pack, unpack
 from serrate.graph.program import Program
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class _Slot:
     received: _Pinned = field(default_factory=_Pinned)
 
 
-class Lane:
+class DeviceContext:
     """The memory that a model's routes share on a device. Only one thread at a time may launch on it."""
 
     def __init__(self, device: torch.device) -> None:
@@ -85,79 +85,81 @@ def _serving_stream(device: torch.device) -> Any:
     return torch.get_device_module(device).Stream(device, priority=-1)
 
 
-class Flight(NamedTuple):
+class PendingBatch(NamedTuple):
     """A batch that has been launched."""
 
-    lane: Lane
+    context: DeviceContext
     slot: _Slot
     rows: Rows  # as padded
     size: int
     places: list[Place]
 
-    def land(self) -> tuple[list[Array], float]:
+    def wait(self) -> tuple[list[Array], float]:
         """Waits, once only. It gives the graph's results and flags, and the seconds that the device took."""
-        lane, slot = self.lane, self.slot
-        with lane.api.device(lane.device):
+        context, slot = self.context, self.slot
+        with context.api.device(context.device):
             slot.finished.synchronize()
             seconds = slot.started.elapsed_time(slot.finished) / 1000
         results = unpack(slot.received.array[: self.size].copy(), self.places)
-        lane.free.append(slot)
+        context.free.append(slot)
         return results, seconds
 
 
 class _Segment(NamedTuple):
     """Calls that are captured together, or that are not."""
 
-    calls: list[Call]
+    calls: list[Instruction]
     captured: bool
     inputs: set[int]
     outputs: set[int]
 
-    def run(self, parcel: Parcel, inbox: Tensor, values: Values) -> Values:
+    def run(self, packed: InputBuffer, inbox: Tensor, values: Values) -> Values:
         for run, reader, sources, results, _ in self.calls:
-            given = [values[at] for at in sources] if reader is None else parcel.tensors(reader, inbox)
+            given = [values[at] for at in sources] if reader is None else packed.tensors(reader, inbox)
             values.update(zip(range(results.start, results.stop), run(*given), strict=True))
         return {at: values[at] for at in self.outputs}
 
 
 class _Recording(NamedTuple):
     inbox: Tensor
-    graphs: dict[int, Graph]
+    graphs: dict[int, CudaGraph]
     """By segment."""
 
 
 class DeviceRoute(Route):
     """With `buckets`, batches are padded to those and run as CUDA graphs, each captured when it is first needed."""
 
-    def __init__(self, program: Program, steps: Sequence[Step], lane: Lane, buckets: Sequence[int] = ()) -> None:
-        super().__init__(program, steps, lane.device)
-        self.lane, self._name = lane, object()
+    def __init__(
+        self, program: Program, steps: Sequence[Step], context: DeviceContext, buckets: Sequence[int] = ()
+    ) -> None:
+        super().__init__(program, steps, context.device)
+        self.context, self._name = context, object()
         results = [*program.results.tensors, *program.results.flags]
         self._packed = last = self.value_count
         calls = sorted(self.calls, key=lambda call: call.reader is None or call.capturable)
-        calls.append(Call(pack, None, self.result_places, slice(last, last + 2), all(map(is_fixed, results))))
+        calls.append(Instruction(pack, None, self.result_places, slice(last, last + 2), all(map(is_fixed, results))))
         self._fixed = [call.capturable for call in self.calls if call.reader is not None]
         self._segments = _segments(calls, {last, last + 1})
         self.buckets = tuple(buckets) if any(segment.captured for segment in self._segments) else ()
         self.proved = False
         """Whether loading is over, so that nobody else will tell of a failure."""
 
-    def launch(self, rows: Rows) -> Flight:
+    def launch(self, rows: Rows) -> PendingBatch:
         """Unless it captures, or a stage reads a value on the host, it does not wait for the device."""
-        lane, bucketed = self.lane, None if self.failure else self._bucketed(rows)
+        context, bucketed = self.context, None if self.failure else self._bucketed(rows)
         rows = rows if bucketed is None else bucketed
-        parcel = Parcel(self.read(rows), self._fixed, rows.index.size)
-        with lane.api.device(lane.device), lane.api.stream(lane.stream), torch.inference_mode():
-            slot = lane.slot()  # after an error it is not used again, since a copy may be under way
-            sent = slot.sent.first(parcel.size)
-            parcel.write(slot.sent.array)
-            recording = None if bucketed is None else self._recording(rows, parcel, sent)
-            slot.started.record(lane.stream)
-            values = self._run(parcel, sent, recording or _Recording(lane.inbox(parcel.size), {}))
+        packed = InputBuffer(self.read(rows), self._fixed, rows.index.size)
+        with context.api.device(context.device), context.api.stream(context.stream), torch.inference_mode():
+            slot = context.slot()  # after an error it is not used again, since a copy may be under way
+            sent = slot.sent.first(packed.size)
+            packed.write(slot.sent.array)
+            recording = None if bucketed is None else self._recording(rows, packed, sent)
+            slot.started.record(context.stream)
+            values = self._run(packed, sent, recording or _Recording(context.inbox(packed.size), {}))
             packed, places = values[self._packed], values[self._packed + 1]
             slot.received.first(size := packed.numel()).copy_(packed, non_blocking=True)
-            slot.finished.record(lane.stream)
-        return Flight(lane, slot, rows, size, places)
+            slot.finished.record(context.stream)
+        return PendingBatch(context, slot, rows, size, places)
 
     def _bucketed(self, rows: Rows) -> Rows | None:
         """Where the host lays lists out for each row, the padding copies the row with the fewest ids."""
@@ -169,48 +171,48 @@ class DeviceRoute(Route):
         bounds = [bound for bound in self.program.signature.shapes.id_counts if bound.max is not None]
         return None if any(rows.lengths[rows.index[:, b.features]].sum() > b.max for b in bounds) else rows
 
-    def _recording(self, rows: Rows, parcel: Parcel, sent: Tensor) -> _Recording | None:
+    def _recording(self, rows: Rows, packed: InputBuffer, sent: Tensor) -> _Recording | None:
         requests = len(rows.requests or [0]) if self.program.shared else 0
-        lane, key = self.lane, (self._name, len(rows.index), requests, parcel.key)
-        if (recording := lane.recordings.get(key)) and parcel.size < recording.inbox.numel():
+        context, key = self.context, (self._name, len(rows.index), requests, packed.key)
+        if (recording := context.recordings.get(key)) and packed.size < recording.inbox.numel():
             return recording
-        recording = _Recording(lane.inbox(parcel.size), {})
-        self._run(parcel, sent, recording)  # libraries set themselves up at their first call, which can't be captured
-        lane.pool = lane.pool or lane.api.graph_pool_handle()
+        recording = _Recording(context.inbox(packed.size), {})
+        self._run(packed, sent, recording)  # libraries set themselves up at their first call, which can't be captured
+        context.pool = context.pool or context.api.graph_pool_handle()
         try:
-            self._run(parcel, sent, recording, capture=True)
+            self._run(packed, sent, recording, capture=True)
         except Exception as error:
-            lane.pool = None
-            if isinstance(error, torch.OutOfMemoryError) or is_lost(lane.device):
+            context.pool = None
+            if isinstance(error, torch.OutOfMemoryError) or is_lost(context.device):
                 raise
             first = error.__context__ or error  # ending a broken capture fails too
             self.failure = f"capturing failed: {type(first).__name__}: {str(first).partition(chr(10))[0]:.200}"
             if self.proved:
                 log.warning("a model now runs without CUDA graphs: %s", self.failure)
             return None
-        if key in lane.recordings:
-            lane.stream.synchronize()  # the graph that it replaces may be running
-        lane.recordings[key] = recording
+        if key in context.recordings:
+            context.stream.synchronize()  # the graph that it replaces may be running
+        context.recordings[key] = recording
         return recording
 
-    def _run(self, parcel: Parcel, sent: Tensor, recording: _Recording, capture: bool = False) -> Values:
+    def _run(self, packed: InputBuffer, sent: Tensor, recording: _Recording, capture: bool = False) -> Values:
         inbox, graphs = recording
-        inbox[: parcel.size].copy_(sent, non_blocking=True)
+        inbox[: packed.size].copy_(sent, non_blocking=True)
         values: Values = {}
         settled: set[int] = set()
         for at, segment in enumerate(self._segments):
             if capture and segment.captured:
                 inputs = {place: values[place] for place in segment.inputs}
-                graphs[at] = Graph(
-                    partial(segment.run, parcel, inbox), inputs, settled, self.lane.device, self.lane.pool
+                graphs[at] = CudaGraph(
+                    partial(segment.run, packed, inbox), inputs, settled, self.context.device, self.context.pool
                 )
                 settled |= segment.outputs
             replayed = graphs[at].replay(values) if at in graphs else None
-            values |= replayed or segment.run(parcel, inbox, dict(values))
+            values |= replayed or segment.run(packed, inbox, dict(values))
         return values
 
 
-def _segments(calls: Sequence[Call], results: set[int]) -> list[_Segment]:
+def _segments(calls: Sequence[Instruction], results: set[int]) -> list[_Segment]:
     """Inputs and lookups with no layers after them are not worth a graph, nor is packing alone."""
     segments, wanted = list[_Segment](), results
     for capturable, run in groupby(reversed(calls), attrgetter("capturable")):

@@ -21,8 +21,8 @@ from serrate.engine.backends import Backend
 from serrate.engine.device import CPU, free_memory, make_current
 from serrate.engine.document import Prepared
 from serrate.engine.engine import Engine
-from serrate.engine.fallbacks import EAGER, GRAPHS, Ladder
-from serrate.engine.job import Job
+from serrate.engine.fallbacks import EAGER, GRAPHS, FallbackChain
+from serrate.engine.job import PrepareJob
 from serrate.engine.patching import patches_for, write
 from serrate.engine.plan import Plan
 from serrate.engine.precapture import capture_all
@@ -47,7 +47,7 @@ _CATALOGUE_SHARE = 0.4  # of the memory; while items are swapped, there are two
 class Opened:
     """A prepared model in the process that runs it. `start` must be given under `--shards`."""
 
-    def __init__(self, job: Job, entry: Entry, device: torch.device, start: StartShards | None = None) -> None:
+    def __init__(self, job: PrepareJob, entry: Entry, device: torch.device, start: StartShards | None = None) -> None:
         self.job, self.entry, self.device = job, entry, device
         self._prepared = prepared = Prepared.read(entry.document, entry.memory)
         document, settings = prepared.document, job.settings
@@ -75,8 +75,8 @@ class Opened:
 
     def recipes(self, compiled: bool) -> dict[str, Recipe]:
         """All that it could run on here, whether or not they work. The first needs the least."""
-        rivals = self._recipes.rivals(compiled)
-        return rivals if self.device == CPU else self._recipes.rungs(compiled) | rivals
+        candidates = self._recipes.candidates(compiled)
+        return candidates if self.device == CPU else self._recipes.levels(compiled) | candidates
 
     def tuned(self, compiled: bool = False) -> Plan:
         """By the choices that lie beside the model, or else by new ones. It brings `report` up to date."""
@@ -85,7 +85,7 @@ class Opened:
             self.compile()
         with self._tuning:
             if self._patched:  # the stored scores are of the tables as they were exported
-                self.checks, self._patched = self._tuner({EAGER: self._recipes.rungs(False)[EAGER]}).rescored(), False
+                self.checks, self._patched = self._tuner({EAGER: self._recipes.levels(False)[EAGER]}).rescored(), False
             plan, tuning = self._plan(compiled) if self.device == CPU else self._plan_on_gpu(compiled)
         precision = self.job.settings.precision.value  # of which `_moved` tells
         fallbacks = {name: cause for name, cause in tuning.failures.items() if not name.startswith(precision)}
@@ -146,7 +146,7 @@ class Opened:
         return [stage for stage, backend in found if backend is self._recipes.inductor]
 
     def _plan(self, compiled: bool, without: Collection[str] = ()) -> tuple[Plan, Tuning]:
-        tuner, note = self._tuner(self._recipes.rivals(compiled, without)), self.job.tuning_note(compiled)
+        tuner, note = self._tuner(self._recipes.candidates(compiled, without)), self.job.tuning_note(compiled)
         if text := self.entry.read_note(note):
             with suppress(LoadError, KeyError):  # they were made in another process, perhaps on another device
                 return tuner.plan(tuning := msgspec.json.decode(text, type=Tuning)), tuning
@@ -155,10 +155,10 @@ class Opened:
         return tuner.plan(tuning), tuning
 
     def _plan_on_gpu(self, compiled: bool) -> tuple[Plan, Tuning]:
-        """Every start climbs the ladder again, since the driver or the card may have changed."""
-        ladder = Ladder(self.entry, str(self.device), list(self._recipes.rungs(compiled)))
-        dropped = ladder.climb(partial(self._trial, compiled), ladder.faulted() | self.report.fallbacks)
-        with ladder.on_top(dropped):
+        """Every start probes the fallback chain again, since the driver or the card may have changed."""
+        chain = FallbackChain(self.entry, str(self.device), list(self._recipes.levels(compiled)))
+        dropped = chain.probe(partial(self._trial, compiled), chain.faulted() | self.report.fallbacks)
+        with chain.on_top(dropped):
             plan, tuning = self._plan(compiled, dropped)
             if failure := capture_all(plan, self.checks[0]):
                 dropped[GRAPHS] = failure
@@ -167,9 +167,9 @@ class Opened:
         tuning.failures = self._recipes.missing | dropped | tuning.failures
         return plan, tuning
 
-    def _trial(self, compiled: bool, rung: str, without: Collection[str]) -> str | None:
-        rungs = self._recipes.rungs(compiled, without)
-        return self._tuner({name: rungs[name] for name in (EAGER, rung)}).trial(rung)
+    def _trial(self, compiled: bool, level: str, without: Collection[str]) -> str | None:
+        levels = self._recipes.levels(compiled, without)
+        return self._tuner({name: levels[name] for name in (EAGER, level)}).trial(level)
 
     def _tuner(self, recipes: dict[str, Recipe]) -> Tuner:
         return Tuner(Router(self.programs, recipes, self.device), self.checks, self.tolerance)

@@ -30,11 +30,11 @@ def capture_all(plan: Plan, checks: Sequence[Check]) -> str | None:
                 wanted |= {(high, route): None for low, high in spans if max(low + 1, least) <= min(high, most)}
     if not wanted or not checks:
         return None
-    row, lane = checks[0].rows.take(np.array([0])), next(iter(wanted))[1].lane
-    lane.forget_graphs()  # the tuner's came in no order, and some are of routes that lost
+    row, context = checks[0].rows.take(np.array([0])), next(iter(wanted))[1].context
+    context.forget_graphs()  # the tuner's came in no order, and some are of routes that lost
     for count, route in sorted(wanted, key=lambda pair: -pair[0]):
         with suppress(*REFUSED, RequestError, FlaggedRows):
-            Engine(Plan.of(route), lane.device).score(padded(row, count, 0, False))
+            Engine(Plan.of(route), context.device).score(padded(row, count, 0, False))
     for _, route in wanted:
         route.proved = True
     return next(filter(None, (route.failure for _, route in wanted)), None)

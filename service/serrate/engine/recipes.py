@@ -19,7 +19,7 @@ from serrate.engine.buckets import buckets_for
 from serrate.engine.device import CPU
 from serrate.engine.document import Prepared
 from serrate.engine.fallbacks import EAGER, GRAPHS, HOST_LOOKUPS, INDUCTOR, TRITON
-from serrate.engine.job import Job
+from serrate.engine.job import PrepareJob
 from serrate.engine.routing import Recipe
 from serrate.graph.tables.table import first_rows
 
@@ -27,9 +27,11 @@ _SLICES = {"short": 1 << 16, "long": 1 << 18}  # numbers in a slice's largest te
 
 
 class Recipes:
-    """`shards` holds the back end for sharded tables, if there is one. `without` names rungs that were dropped."""
+    """`shards` holds the back end for sharded tables, if there is one. `without` names levels that were dropped."""
 
-    def __init__(self, job: Job, entry: Entry, prepared: Prepared, device: torch.device, shards: list[Backend]) -> None:
+    def __init__(
+        self, job: PrepareJob, entry: Entry, prepared: Prepared, device: torch.device, shards: list[Backend]
+    ) -> None:
         self._settings = settings = job.settings
         self._on_cpu, self._shards, document = device == CPU, shards, prepared.document
         firsts, copies = first_rows(document.tables), DeviceCopies(device)
@@ -45,7 +47,7 @@ class Recipes:
         self.tables_in_memory = (self._on_cpu or settings.tables_on_host) and not document.remote
         self._lookups: dict[str, Backend] = {}
         self.missing: dict[str, str] = {}
-        """Why a rung is not on this host."""
+        """Why a level is not on this host."""
         if settings.backend is BackendName.EAGER or document.remote:
             pass
         elif self.tables_in_memory:
@@ -60,40 +62,40 @@ class Recipes:
         graphs = settings.cuda_graphs and not self._on_cpu and pads
         self._buckets = buckets_for(signature.shapes, settings.batch_rows) if graphs else ()
 
-    def rungs(self, compiled: bool, without: Collection[str] = ()) -> dict[str, Recipe]:
-        """A GPU's ladder, from the bottom."""
-        rungs = {EAGER: Recipe([*self._shards, self.eager])}
-        rungs |= {name: self.of(BackendName.AUTO, (*without, GRAPHS)) for name in self._lookups}
+    def levels(self, compiled: bool, without: Collection[str] = ()) -> dict[str, Recipe]:
+        """A GPU's fallback chain, from the bottom."""
+        levels = {EAGER: Recipe([*self._shards, self.eager])}
+        levels |= {name: self.of(BackendName.AUTO, (*without, GRAPHS)) for name in self._lookups}
         if self._buckets:
-            rungs[GRAPHS] = self.of(BackendName.AUTO, without)
+            levels[GRAPHS] = self.of(BackendName.AUTO, without)
         if compiled or self._settings.backend is BackendName.INDUCTOR:
-            rungs[INDUCTOR] = self.of(BackendName.INDUCTOR, without)
-        return {name: recipe for name, recipe in rungs.items() if name not in without}
+            levels[INDUCTOR] = self.of(BackendName.INDUCTOR, without)
+        return {name: recipe for name, recipe in levels.items() if name not in without}
 
-    def rivals(self, compiled: bool, without: Collection[str] = ()) -> dict[str, Recipe]:
+    def candidates(self, compiled: bool, without: Collection[str] = ()) -> dict[str, Recipe]:
         """What the tuner races. The first needs the least, and is the fallback."""
         if (forced := self._settings.backend) is not BackendName.AUTO:
             return {forced.value: self.of(forced, without, reduced=True)}
         precision = self._settings.precision.value
         if self._on_cpu:
-            rivals = self.rungs(False)
-            if (native := self.of(BackendName.NATIVE)) not in rivals.values():
-                rivals["native"] = native
-            rivals |= _whole_and_in_slices("onnx", self.of(BackendName.ONNX))
-            rivals["native and onnx"] = Recipe([*native.backends[:-1], *self._onnx, self.eager])
+            candidates = self.levels(False)
+            if (native := self.of(BackendName.NATIVE)) not in candidates.values():
+                candidates["native"] = native
+            candidates |= _whole_and_in_slices("onnx", self.of(BackendName.ONNX))
+            candidates["native and onnx"] = Recipe([*native.backends[:-1], *self._onnx, self.eager])
             if self._reduced:
-                rivals |= _whole_and_in_slices(precision, self.of(BackendName.ONNX, reduced=True))
+                candidates |= _whole_and_in_slices(precision, self.of(BackendName.ONNX, reduced=True))
         else:
-            rivals = dict([self.rungs(False, without).popitem()])
+            candidates = dict([self.levels(False, without).popitem()])
             if self._reduced:
-                rivals[precision] = self.of(BackendName.AUTO, without, reduced=True)
+                candidates[precision] = self.of(BackendName.AUTO, without, reduced=True)
         if compiled and INDUCTOR not in without:
-            rivals[INDUCTOR] = self.of(BackendName.INDUCTOR, without)
-        return rivals
+            candidates[INDUCTOR] = self.of(BackendName.INDUCTOR, without)
+        return candidates
 
     def of(self, name: BackendName, without: Collection[str] = (), reduced: bool = False) -> Recipe:
         """That back end wherever it can run, with whatever else helps it."""
-        backends = [*self._shards, *(backend for rung, backend in self._lookups.items() if rung not in without)]
+        backends = [*self._shards, *(backend for level, backend in self._lookups.items() if level not in without)]
         if name is BackendName.NATIVE and self._lookups and self._on_cpu:
             backends.append(NativeLayers())
         if reduced and self._reduced and (name is BackendName.ONNX or not self._on_cpu):

@@ -26,7 +26,7 @@ class Step(NamedTuple):
     kernel: Kernel
 
 
-class Call(NamedTuple):
+class Instruction(NamedTuple):
     """What a route does next, to its numbered values."""
 
     run: Callable[..., Sequence[Any]]
@@ -48,7 +48,7 @@ class Route:
         self.numpy = all(step.kernel.numpy for step in steps)
         self.failure: str | None = None
         """Why it has given up its CUDA graphs."""
-        self.calls: list[Call] = []
+        self.calls: list[Instruction] = []
         self._reads: list[tuple[Callable[[Rows], list[Any]], bool]] = []
         self._places: dict[fx.Node, int] = {}
         self._arrays: set[fx.Node] = set()  # the values that are NumPy's
@@ -72,7 +72,9 @@ class Route:
             run, sources = kernel.run, [self._places[node] for node in stage.inputs]
             if any((node in self._arrays) != kernel.numpy for node in stage.inputs):
                 run = _with_arrays(run) if kernel.numpy else _with_tensors(run)
-            self.calls.append(Call(run, None, sources, self._place(stage.outputs, kernel.numpy), kernel.capturable))
+            self.calls.append(
+                Instruction(run, None, sources, self._place(stage.outputs, kernel.numpy), kernel.capturable)
+            )
         self.value_count, self.result_places = len(self._places), [self._places[node] for node in results]
         self._results = [(self._places[node], node in self._arrays) for node in results]
 
@@ -95,7 +97,7 @@ class Route:
     def _add_first(
         self, nodes: Sequence[fx.Node], read: Callable[[Rows], list[Any]], run: Any, arrays: bool, capturable: bool
     ) -> None:
-        self.calls.append(Call(run, len(self._reads), [], self._place(nodes, arrays), capturable))
+        self.calls.append(Instruction(run, len(self._reads), [], self._place(nodes, arrays), capturable))
         self._reads.append((read, value(nodes[0]).per_request))
 
     def _place(self, nodes: Sequence[fx.Node], arrays: bool) -> slice:

@@ -10,7 +10,7 @@ from serrate.core.settings import Precision
 from serrate.engine.backends import Backend, Unsupported
 from serrate.engine.cuda_graphs import can_capture, is_capturable
 from serrate.engine.device import CPU
-from serrate.engine.launching import DeviceRoute, Lane
+from serrate.engine.launching import DeviceContext, DeviceRoute
 from serrate.engine.partition import partition
 from serrate.engine.route import Route, Step
 from serrate.engine.slices import in_slices, rows_in_a_slice
@@ -40,7 +40,7 @@ class Router:
         self.programs, self.recipes, self.device = programs, recipes, device
         self.refusals: dict[str, str] = {}
         """For each recipe, the first reason why some of the layers fell to its last back end."""
-        self.lane = None if device == CPU else Lane(device)
+        self.context = None if device == CPU else DeviceContext(device)
         self._routes: dict[tuple[int, str], Route] = {}
 
     def route(self, number: int, name: str) -> Route:
@@ -53,7 +53,9 @@ class Router:
                     self.refusals[name] = reason
             steps = [self._step(stage, backend, name) for stage, backend in stages_of(program, recipe)]
             self._routes[number, name] = (
-                DeviceRoute(program, steps, self.lane, recipe.buckets) if self.lane else Route(program, steps, CPU)
+                DeviceRoute(program, steps, self.context, recipe.buckets)
+                if self.context
+                else Route(program, steps, CPU)
             )
         return self._routes[number, name]
 

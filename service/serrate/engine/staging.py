@@ -26,7 +26,7 @@ class Place(NamedTuple):
         return flat if self.shape is None else flat.view(self.shape)
 
 
-class Parcel:
+class InputBuffer:
     """First comes what has the same place in every batch of a bucket, then the ids, and then all that varies.
 
     `fixed` says of each reader whether the bucket decides its arrays' shapes. What several read is sent once.

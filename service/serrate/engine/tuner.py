@@ -23,8 +23,8 @@ _TRIAL_SIZES = (1, 32)
 _LISTS = ((2, 1.0), (40, 1.0), (2, 0.2))  # the longest, and the share that is not emptied
 _MIN_TURNS, _MAX_TURNS = 3, 12
 _RACE_SECONDS = 0.04  # at one size, after which only the turns that must be are taken
-_BRIEF_SECONDS = 0.001  # a shorter run is much slowed by what its rivals left in the caches, so it is made twice
-_IN_REACH = 3.0, 1.6, 1.25  # after each turn, how many times the best a rival may take and stay in the race
+_BRIEF_SECONDS = 0.001  # a shorter run is much slowed by what other candidates left in the caches, so it is made twice
+_IN_REACH = 3.0, 1.6, 1.25  # after each turn, how many times the best a candidate may take and stay in the race
 _LONG_ENOUGH_SECONDS = 0.005  # larger batches are taken to go the same way
 _HOPELESS = 2.5  # times the best, in a batch so long that fixed costs are not the cause
 _MAX_SECONDS_WITH_THE_GIL = 0.005  # a kernel that holds it holds up the event loop too
@@ -49,7 +49,7 @@ class Tuning(msgspec.Struct):
     choices: list[list[Choice]]
     """For each program's kind of batch, by size class. A shared kind may be better off with the first program."""
     failures: dict[str, str]
-    """Why a recipe or a rung was dropped: it raised, or gave other scores."""
+    """Why a recipe or a level was dropped: it raised, or gave other scores."""
     refusals: dict[str, str] = {}
     """Why a recipe leaves some layers to its last back end."""
     difference: float | None = None
@@ -154,16 +154,18 @@ class Tuner:
                 failures.setdefault(name, cause)
         return list(found.values())
 
-    def _fastest_by_size(self, number: int, rivals: list[Choice]) -> list[Choice]:
+    def _fastest_by_size(self, number: int, candidates: list[Choice]) -> list[Choice]:
         """Each measured size stands for the classes up to twice as large. Raises `_Differs`."""
-        steps = {choice: self._router.route(*choice).steps for choice in rivals}
-        yielding = [choice for choice in rivals if not any(step.kernel.holds_gil for step in steps[choice])] or rivals
+        steps = {choice: self._router.route(*choice).steps for choice in candidates}
+        yielding = [
+            choice for choice in candidates if not any(step.kernel.holds_gil for step in steps[choice])
+        ] or candidates
         # Up to its shortest slice, a route is the same as the one that takes a batch whole.
-        slices = {c: min(filter(None, (step.kernel.slice_rows for step in steps[c])), default=0) for c in rivals}
-        chosen, beyond, reference = list[Choice](), rivals[0], rivals[0]
-        for batches in self._batches(number, self._engine(reference)) if len(rivals) > 1 else ():
+        slices = {c: min(filter(None, (step.kernel.slice_rows for step in steps[c])), default=0) for c in candidates}
+        chosen, beyond, reference = list[Choice](), candidates[0], candidates[0]
+        for batches in self._batches(number, self._engine(reference)) if len(candidates) > 1 else ():
             count = len(batches[0].rows)
-            racing = [choice for choice in rivals if slices[choice] < count] or rivals
+            racing = [choice for choice in candidates if slices[choice] < count] or candidates
             self._compare([choice for choice in racing if choice != reference], batches)
             seconds = self._times(racing, [check.rows for check in batches])
             brief = [c for c in racing if c in yielding or seconds[c] < _MAX_SECONDS_WITH_THE_GIL * len(batches)]
@@ -172,7 +174,7 @@ class Tuner:
             if min(seconds.values()) > _LONG_ENOUGH_SECONDS * len(batches):
                 break
             if seconds[beyond] > _BRIEF_SECONDS * len(batches):
-                rivals = [choice for choice in rivals if seconds.get(choice, 0) <= _HOPELESS * seconds[beyond]]
+                candidates = [choice for choice in candidates if seconds.get(choice, 0) <= _HOPELESS * seconds[beyond]]
         return [*chosen, *[beyond] * SIZE_CLASSES][:SIZE_CLASSES]
 
     def _batches(self, number: int, reference: Engine, sizes: Sequence[int] = _SIZES) -> Iterator[list[Check]]:
@@ -203,7 +205,7 @@ class Tuner:
                 raise _Differs(choice, OTHER_SCORES)
 
     def _times(self, choices: list[Choice], batches: list[Rows]) -> dict[Choice, float]:
-        """The least of each one's seconds. They take turns, and the closer a rival is, the more it gets."""
+        """The least of each one's seconds. They take turns, and the closer a candidate is, the more it gets."""
         engines, seconds = {choice: self._engine(choice) for choice in choices}, dict.fromkeys(choices, np.inf)
         end = self._clock() + _RACE_SECONDS
         for turn in range(_MAX_TURNS):

@@ -13,7 +13,7 @@ from serrate.compiler.eager_checks import store_checks
 from serrate.exporting import ExportWarning, transformers
 from serrate.exporting.causes import failing_as
 from serrate.exporting.example import Example, run
-from serrate.exporting.features import Features
+from serrate.exporting.features import StoredRules
 from serrate.exporting.quantised import require_float_results
 from serrate.exporting.torch_private import temporary_records, writes_to
 from serrate.exporting.trace import trace
@@ -37,7 +37,7 @@ def export(
 
     `features` is a file of feature rules. It must fit the model, and is stored in the archive with its vocabularies.
     """
-    target, rules = Path(path), None if features is None else Features(Path(features))
+    target, rules = Path(path), None if features is None else StoredRules(Path(features))
     with temporary_records():
         require_float_results(eager := twin_of(model))
         if writes_to(shared_tensors(eager), lambda: _working_example(eager, example_inputs)):
@@ -60,7 +60,7 @@ def _working_example(model: nn.Module, inputs: Any) -> Example:
 
 
 def _write(
-    twin: nn.Module, eager: nn.Module, example: Example, target: Path, rules: Features | None, *notes: str
+    twin: nn.Module, eager: nn.Module, example: Example, target: Path, rules: StoredRules | None, *notes: str
 ) -> None:
     """Trace `twin`, and publish the archive if it scores as `eager` does."""
     program, guards = trace(twin, example)

@@ -14,7 +14,7 @@ from serrate.exporting import ExportError
 from serrate.graph.pt2.members import add_members
 
 
-class Features:
+class StoredRules:
     def __init__(self, path: Path) -> None:
         with _refusing():
             self._source = ConfigSource(path, read_bytes(path))

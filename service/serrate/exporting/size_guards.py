@@ -24,7 +24,7 @@ _LARGEST = 2**31
 
 
 @dataclass(frozen=True)
-class Size:
+class BatchSize:
     """What a batch must have. A count that no guard reads is left free."""
 
     counts: tuple[tuple[Group, int], ...]
@@ -44,8 +44,8 @@ class Size:
 class SizeGuard(NamedTuple):
     """Two sizes that differ by one, on either side of a guard."""
 
-    inside: Size
-    outside: Size
+    inside: BatchSize
+    outside: BatchSize
     line: str | None  # None where torch's own code asked
 
 
@@ -64,7 +64,7 @@ def size_guards(program: ExportedProgram, example: Example, inputs: dict[Path, A
         if isinstance(leaf, Tensor):
             group = example.lists_in(path)
             symbols[symbol] = _Symbol(group, *divmod(len(leaf), traced.setdefault(group, len(leaf))))
-    found: dict[Size, SizeGuard] = {}
+    found: dict[BatchSize, SizeGuard] = {}
     for guard, line in guards_of(program):
         if guard.free_symbols <= symbols.keys():
             own = {symbol: each for symbol, each in symbols.items() if symbol in guard.free_symbols}
@@ -74,13 +74,13 @@ def size_guards(program: ExportedProgram, example: Example, inputs: dict[Path, A
     return list(found.values())
 
 
-def tied_size(guards: Sequence[SizeGuard]) -> Size | None:
+def tied_size(guards: Sequence[SizeGuard]) -> BatchSize | None:
     """A size with rows and ids from which neither can move alone, up or down."""
     ways = Counter(guard.inside for guard in guards if guard.inside.rows and guard.inside.ids)
     return next((size for size, count in ways.items() if count == 2 * len(size.counts)), None)
 
 
-def _sides(guard: Any, symbols: dict[Any, _Symbol], traced: dict[Group, int]) -> Iterator[tuple[Size, Size]]:
+def _sides(guard: Any, symbols: dict[Any, _Symbol], traced: dict[Group, int]) -> Iterator[tuple[BatchSize, BatchSize]]:
     """Moves one count at a time, up and down from where it was traced."""
     numbers = {abs(int(number)) for number in guard.atoms(sympy.Number) if number.is_finite}
     numbers |= {1, *traced.values(), *(each.scale for each in symbols.values())}
@@ -99,7 +99,7 @@ def _sides(guard: Any, symbols: dict[Any, _Symbol], traced: dict[Group, int]) ->
         counts = sorted(count for count in likely | {start - 1, start + 1} if 2 <= count <= _LARGEST)
         for way in ([c for c in counts if c > start], [c for c in reversed(counts) if c < start]):
             if edge := _first_edge(holds, [start, *way]):
-                inside, outside = (Size(tuple((traced | {group: count}).items())) for count in edge)
+                inside, outside = (BatchSize(tuple((traced | {group: count}).items())) for count in edge)
                 yield inside, outside
 
 

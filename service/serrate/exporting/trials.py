@@ -19,7 +19,7 @@ from serrate.core.samples import sample
 from serrate.core.signature import DenseFeature, IdRange, Signature, SparseFeature
 from serrate.exporting import ExportError
 from serrate.exporting.example import Example, Features, Lists, dotted
-from serrate.exporting.size_guards import Size, SizeGuard
+from serrate.exporting.size_guards import BatchSize, SizeGuard
 from serrate.exporting.torch_private import Path
 
 LARGE_ROWS = 300
@@ -28,7 +28,7 @@ LONG_LIST = 100
 PADDED_ROWS = STORED_ROWS = 8
 
 
-class Kind(Enum):
+class TrialKind(Enum):
     GIVEN = auto()  # The model and its export must both score it.
     USUAL = auto()  # The model may have no score, as for a maximum over no ids. If it has, the export must too.
     EDGE = auto()  # The server may also refuse it with a clear error. It must not give another score.
@@ -39,7 +39,7 @@ class Trial:
     name: str
     features: Features  # for the eager model
     rows: Rows  # the same, for the export
-    kind: Kind
+    kind: TrialKind
     beyond: SizeGuard | None = None
 
 
@@ -79,10 +79,12 @@ class Trials:
         large = min(LARGE_ROWS, row_capacity(self._signature) or LARGE_ROWS)
         given, rows = self._example.features, self._example.rows
         for guard in self._guards:  # first, since a failure here has a line to blame
-            yield self._trial(str(guard.inside), self._of_size(guard.inside), Kind.EDGE)
-            yield replace(self._trial(str(guard.outside), self._of_size(guard.outside), Kind.EDGE), beyond=guard)
-        yield self._trial("the example", given.take(torch.arange(min(rows, large))), Kind.GIVEN)
-        yield self._trial(f"the example repeated to {large} rows", given.take(torch.arange(large) % rows), Kind.GIVEN)
+            yield self._trial(str(guard.inside), self._of_size(guard.inside), TrialKind.EDGE)
+            yield replace(self._trial(str(guard.outside), self._of_size(guard.outside), TrialKind.EDGE), beyond=guard)
+        yield self._trial("the example", given.take(torch.arange(min(rows, large))), TrialKind.GIVEN)
+        yield self._trial(
+            f"the example repeated to {large} rows", given.take(torch.arange(large) % rows), TrialKind.GIVEN
+        )
         for name, count, shortest, longest in (
             ("one row with no ids", 1, 0, 0),
             ("rows with no ids", min(3, large), 0, 0),
@@ -90,8 +92,8 @@ class Trials:
             ("one row", 1, 2, LONGEST_LIST),
             (f"{large} rows", large, 0, LONGEST_LIST),
         ):
-            yield self._trial(name, self._made_up(count, shortest, longest), Kind.USUAL)
-        yield self._trial("long lists", self._made_up(min(3, large), LONG_LIST // 2, LONG_LIST), Kind.EDGE)
+            yield self._trial(name, self._made_up(count, shortest, longest), TrialKind.USUAL)
+        yield self._trial("long lists", self._made_up(min(3, large), LONG_LIST // 2, LONG_LIST), TrialKind.EDGE)
         yield from self._padded(min(PADDED_ROWS, large))
 
     def to_store(self) -> Iterator[Trial]:
@@ -107,7 +109,7 @@ class Trials:
                 features.sparse[path] = Lists(_like(like.values, rows.values[at]), weights, lengths)
             for path, array in zip(self._dense, rows.dense, strict=True):
                 features.dense[path] = _like(features.dense[path], array)
-            yield self._trial(f"{len(rows)} made-up rows", features, Kind.EDGE)
+            yield self._trial(f"{len(rows)} made-up rows", features, TrialKind.EDGE)
 
     def _made_up(self, count: int, shortest: int, longest: int, lengths: dict[Path, Tensor] | None = None) -> Features:
         features = self._example.features.take(self._below(self._example.rows, count))
@@ -119,7 +121,7 @@ class Trials:
             features.dense[path] = self._vary(dense, features.dense[path])
         return features
 
-    def _of_size(self, size: Size) -> Features:
+    def _of_size(self, size: BatchSize) -> Features:
         """Its ids are spread evenly over the lists that share a tensor."""
         rows = size.rows or min(LARGE_ROWS, max(PADDED_ROWS, max(size.ids.values()) // LONGEST_LIST))
         lengths: dict[Path, Tensor] = {}
@@ -151,7 +153,7 @@ class Trials:
                 for ids, columns in _columns_by_range(dense).items():
                     rows[:, columns] = pad.fill(rows[:, columns], padding[:, columns], ids, dense.dtype)
                 batch.dense[path] = rows.view(count, *dense.shape)
-            yield self._trial(f"rows padded on the {side} with {pad.name}", batch, Kind.EDGE)
+            yield self._trial(f"rows padded on the {side} with {pad.name}", batch, TrialKind.EDGE)
 
     def _lists(self, feature: SparseFeature, like: Lists, lengths: Tensor) -> Lists:
         count = int(lengths.sum())
@@ -186,7 +188,7 @@ class Trials:
     def _fractions(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self._random)
 
-    def _trial(self, name: str, features: Features, kind: Kind) -> Trial:
+    def _trial(self, name: str, features: Features, kind: TrialKind) -> Trial:
         sparse = [features.sparse[path] for path in self._sparse]
         count = len(features)
         lengths = np.array([lists.lengths.numpy() for lists in sparse], np.int64).reshape(len(sparse), count)

@@ -26,7 +26,7 @@ from serrate.exporting.example import Example, is_torchrec, is_torchrec_value, r
 from serrate.exporting.quantised import result_dtypes
 from serrate.exporting.size_guards import SizeGuard, tied_size
 from serrate.exporting.torch_private import leaves
-from serrate.exporting.trials import Kind, Trial, Trials, as_array
+from serrate.exporting.trials import Trial, TrialKind, Trials, as_array
 from serrate.graph.nodes import argument, aten, calls, packet
 from serrate.graph.operators import EXPORTED
 from serrate.graph.pt2.archive import Archive, open_archive
@@ -112,13 +112,13 @@ def _compare(
         with failing_as(f"the model itself fails on {trial.name}"):
             expected = eager(trial)
     except ExportError:
-        if trial.kind is Kind.GIVEN:
+        if trial.kind is TrialKind.GIVEN:
             raise
         return {}
     try:
         found = serve(trial.rows)
     except Exception as error:
-        if trial.kind is Kind.EDGE and isinstance(error, RequestError):
+        if trial.kind is TrialKind.EDGE and isinstance(error, RequestError):
             return {}
         raise ExportError(
             f"on {trial.name}, the model works but its export fails: {error}. {_branch(trial)}".strip()
@@ -129,7 +129,7 @@ def _compare(
             "Give each an entry per row: return scores, and not a loss"
         )
     for at, (name, column) in enumerate(found.items()):
-        if difference := _difference(column, expected[at], tolerance, trial.kind is Kind.EDGE):
+        if difference := _difference(column, expected[at], tolerance, trial.kind is TrialKind.EDGE):
             cause = _UNSTEADY if _difference(eager(trial)[at], expected[at], tolerance) else _branch(trial) or _UNTRACED
             raise ScoresDiffer(
                 f"on {trial.name}, output {name!r} of the export differs from the model's: {difference}. {cause}"

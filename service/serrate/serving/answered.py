@@ -29,7 +29,7 @@ class Answered(Struct, gc=False):
 class Listener(Protocol):
     """It runs on the event loop while the rest of the batch waits for its answers, so it only samples and hands on."""
 
-    def draws(self, model: Model) -> bool:
+    def should_sample(self, model: Model) -> bool:
         """Whether it wants this request."""
 
-    def hear(self, answered: Answered) -> None: ...
+    def on_answer(self, answered: Answered) -> None: ...

@@ -13,7 +13,7 @@ from serrate.core.host import usable_cpus
 from serrate.core.items import ItemTable
 from serrate.core.report import Report
 from serrate.core.settings import Settings
-from serrate.engine.job import Job, installed_code
+from serrate.engine.job import PrepareJob, installed_code
 from serrate.serving.changes import Interface
 from serrate.serving.contents import Contents, read_contents
 from serrate.serving.model import Model, ModelInfo
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 class ModelFiles:
     """A model's contents, and the job of preparing them for this process."""
 
-    job: Job
+    job: PrepareJob
     contents: Contents
     entry: Entry | None = None
     """Without one, it is prepared by whoever opens it."""
@@ -58,7 +58,7 @@ def files_of(path: Path, settings: Settings) -> ModelFiles:
 def files_for(contents: Contents, settings: Settings) -> ModelFiles:
     threads = settings.threads or max(1, usable_cpus() - 1)  # the event loop needs a core too
     own = replace(contents.config.over(settings), threads=threads)
-    job = Job(
+    job = PrepareJob(
         contents.archive,
         own,
         contents.config.batching,

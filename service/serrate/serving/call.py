@@ -215,13 +215,13 @@ class Call(ABC, Generic[R, A]):
             return  # its scores are a catalogue's, or only the best
         model.metrics.record_scores(scored.scores)
         for listener in self._gateway.after_answer:
-            if listener.draws(model):
+            if listener.should_sample(model):
                 self._tell(listener, model, scored.scores, stages)
 
     def _tell(self, listener: Listener, model: Model, scores: Scores, stages: Stages) -> None:
         sent = self.request_id, self._body, self._request
         try:
-            listener.hear(Answered(model, *sent, scores, stages, self.decode, self.document))
+            listener.on_answer(Answered(model, *sent, scores, stages, self.decode, self.document))
         except Exception as error:
             _internal(error)
 

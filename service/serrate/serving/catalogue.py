@@ -127,7 +127,7 @@ class Catalogue:
         for model in self:
             report, labels = model.report, (model.name, model.version)
             gauges["serrate_model_info", *labels, report.device, report.path, report.torch_version] = [1]
-            gauges |= {("serrate_model_fallback", *labels, rung): [1] for rung in report.fallbacks}
+            gauges |= {("serrate_model_fallback", *labels, level): [1] for level in report.fallbacks}
             gauges["serrate_model_weight_bytes", *labels] = [report.weight_bytes]
             gauges["serrate_model_traffic_share", *labels] = [self.share_of(model)]
             gauges["serrate_model_shadow_share", *labels] = [self.shadow_share_of(model)]

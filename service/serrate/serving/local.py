@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import numpy as np
 
-from serrate.core.chunks import Budget, Piece
+from serrate.core.chunks import Budget, Chunk
 from serrate.core.collate import collate, concatenate
 from serrate.core.rows import Array, Column, Rows, Scores, no_scores, offsets_of
 from serrate.core.rules import OutOfRange, UnknownFeatures
@@ -43,7 +43,7 @@ class LocalModel:
         """Raises a `RequestError`."""
         if not len(rows):
             return no_scores(self.info.signature)
-        return concatenate([self._run(piece) for piece in self.budget.cut(rows)])
+        return concatenate([self._run(chunk) for chunk in self.budget.cut(rows)])
 
     def answer(self, request: Request) -> tuple[Scores, dict[str, list[Any]]]:
         """As `as_asked`. Raises a `RequestError`."""
@@ -60,13 +60,13 @@ class LocalModel:
             self._engine = self._updates = None
         gc.collect()  # a graph is full of cycles
 
-    def _run(self, piece: Piece) -> Scores:
-        batch = collate([piece.take()], self.info.signature)
+    def _run(self, chunk: Chunk) -> Scores:
+        batch = collate([chunk.take()], self.info.signature)
         with self._lock:
             if self._engine is None:
                 raise NotReady(_CLOSED)
             try:
-                return batch.score_one(self._engine, piece.first)
+                return batch.score_one(self._engine, chunk.first)
             except RequestError:
                 raise
             except DeviceLost as error:

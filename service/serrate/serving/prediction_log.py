@@ -37,10 +37,10 @@ class PredictionLog:
         self._thread = threading.Thread(target=self._keep_writing, name="serrate-prediction-log", daemon=True)
         self._thread.start()
 
-    def draws(self, model: Model) -> bool:
+    def should_sample(self, model: Model) -> bool:
         return random() < self._share
 
-    def hear(self, answered: Answered) -> None:
+    def on_answer(self, answered: Answered) -> None:
         if self._taken_bytes - self._done_bytes + (size := _size(answered)) > MAX_WAITING_BYTES:
             self._shed[answered.model.name] += _rows_in(answered)
         elif _rows_in(answered):

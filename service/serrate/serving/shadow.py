@@ -51,11 +51,11 @@ class Shadowing:
         self._slack = Slack(self._target)
         self._held = 0  # bytes of the requests in hand, of which admission knows nothing
 
-    def draws(self, model: Model) -> bool:
+    def should_sample(self, model: Model) -> bool:
         wanted = self._catalogue.shadows.get(model.name)
         return bool(wanted and wanted.version != model.version and random.random() < wanted.share)
 
-    def hear(self, answered: Answered) -> None:
+    def on_answer(self, answered: Answered) -> None:
         catalogue, model = self._catalogue, answered.model
         shadow = catalogue.resolve(model.name, catalogue.shadows[model.name].version)
         wait = max(answered.stages.queue, model.wait, shadow.wait)

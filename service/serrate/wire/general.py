@@ -20,7 +20,7 @@ from serrate.wire.jagged import FLAT_FIELDS, Bags, read_array, read_cells, read_
 from serrate.wire.kjt import read_kjt, rows_in
 from serrate.wire.lengths import Claims, lengths_of, read_claim_cells, read_claim_column
 from serrate.wire.numbers import is_array
-from serrate.wire.padded import Lists, read_list_cells, read_list_column, takes_lists, widths_of
+from serrate.wire.padded import PaddedLists, read_list_cells, read_list_column, takes_lists, widths_of
 from serrate.wire.request import Request
 from serrate.wire.wording import below, nearest, require_known_fields, shown
 
@@ -99,7 +99,7 @@ class Reading(Paths):
         self.convert = Converter(reader.assembler.rules, reader.assembler.admit_defaults)
         self.sparse: dict[str, Bags] = {}
         self.dense: dict[str, Tensor] = {}
-        self.lists: dict[str, Lists] = {}  # dense features that still lack their width
+        self.lists: dict[str, PaddedLists] = {}  # dense features that still lack their width
         self.claims: dict[str, Claims] = {}  # length features that are still unchecked
         self.places: dict[str, str] = {}  # the path at which each feature was given
         self.shared: frozenset[str] = frozenset()

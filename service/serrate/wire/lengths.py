@@ -12,7 +12,7 @@ from serrate.errors import InvalidRequest
 from serrate.wire.convert import Converter
 from serrate.wire.dense import Tensor, read_dense_cells, read_dense_column
 from serrate.wire.numbers import Admit
-from serrate.wire.padded import Lists
+from serrate.wire.padded import PaddedLists
 
 AS_SENT = Converter({}, lambda _: None)  # with no rules it counts nothing, so threads may share it
 
@@ -39,7 +39,9 @@ def read_claim_column(column: object, feature: DenseFeature, path: str, admit_ro
     return Claims(tensor, np.zeros(tensor.rows, np.bool_))
 
 
-def lengths_of(lists: Lists, width: int, feature: DenseFeature, claims: Claims | None, convert: Converter) -> Tensor:
+def lengths_of(
+    lists: PaddedLists, width: int, feature: DenseFeature, claims: Claims | None, convert: Converter
+) -> Tensor:
     """The length after cutting. But a caller that fills the whole width may have padded, so its own length stands."""
     lengths = lists.lengths
     if claims:

@@ -29,7 +29,7 @@ def takes_lists(feature: DenseFeature, rules: FeatureRules) -> bool:
     return feature.width is not None or rules.pad is not None
 
 
-class Lists:
+class PaddedLists:
     """One feature's lists, cut by `keep`. Row i was sent as `sent[i]` of the `items`, which lie end to end."""
 
     def __init__(
@@ -92,7 +92,7 @@ class Lists:
 
 def read_list_cells(
     cells: Sequence[Any], feature: DenseFeature, cell_path: Callable[[int], str], convert: Converter, admit_ids: Admit
-) -> Lists:
+) -> PaddedLists:
     """A list from each cell."""
     items: list[Any] = []
     lengths, absent = [], []
@@ -110,7 +110,7 @@ def read_list_cells(
             cell = (cell,)
         items += cell
         lengths.append(len(cell))
-    return Lists(feature, convert, items, np.array(lengths, INT64), indexed(cell_path), absent)
+    return PaddedLists(feature, convert, items, np.array(lengths, INT64), indexed(cell_path), absent)
 
 
 def items_in(array: Array, feature: DenseFeature, path: str) -> Any:
@@ -127,7 +127,7 @@ def read_list_column(
     convert: Converter,
     admit_rows: Admit,
     admit_ids: Admit,
-) -> Lists:
+) -> PaddedLists:
     def cell_path(row: int) -> str:
         return f"{path}[{row}]"
 
@@ -144,14 +144,14 @@ def read_list_column(
         admit_rows(rows)
         admit_ids(max(0, array.size - rows * size))
         items = array.reshape(rows * width, *feature.shape[1:])
-        return Lists(feature, convert, items, np.full(rows, width), indexed(cell_path))
+        return PaddedLists(feature, convert, items, np.full(rows, width), indexed(cell_path))
     if not isinstance(column, dict) or len(feature.shape) > 1:
         raise InvalidRequest(f"expected a list with a value per row or a packed array, found {shown(column)}", path)
     require_known_fields(column, SPAN_FIELDS, path)
     flat = read_flat(column, [], path, admit_ids)
     admit_rows(len(flat.lengths))
     values = flat.sent if flat.positions is None else taken(flat.sent, flat.positions)
-    return Lists(feature, convert, values, flat.lengths, flat.path)
+    return PaddedLists(feature, convert, values, flat.lengths, flat.path)
 
 
 def indexed(cell_path: Callable[[int], str]) -> ItemPath:
@@ -162,7 +162,7 @@ def taken(items: Numbers, positions: Ints) -> Numbers:
     return items[positions] if isinstance(items, np.ndarray) else [items[at] for at in positions.tolist()]
 
 
-def widths_of(features: Sequence[Lists]) -> list[int]:
+def widths_of(features: Sequence[PaddedLists]) -> list[int]:
     """For each feature, the least width that holds its lists, and those of all that the export ties to it."""
     longest: dict[str, tuple[int, str]] = {}  # by symbol: the steps above its least width, and what asks for them
     for lists in features:
@@ -182,7 +182,7 @@ def widths_of(features: Sequence[Lists]) -> list[int]:
     return widths
 
 
-def require_width(lists: Lists, width: Width, size: int, cause: str) -> None:
+def require_width(lists: PaddedLists, width: Width, size: int, cause: str) -> None:
     """Padding can change a score, so only a rule adds it."""
     if not len(wrong := lists.given[lists.lengths[lists.given] != size]):
         return

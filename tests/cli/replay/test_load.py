@@ -9,7 +9,7 @@ import pytest
 
 from serrate.cli.replay.capacity import find_capacity
 from serrate.cli.replay.connections import TIMEOUT, Response
-from serrate.cli.replay.load import Load
+from serrate.cli.replay.load import LoadTest
 from serrate.cli.replay.outcome import Outcome
 from serrate.cli.replay.target import Target
 from serrate.cli.replay.text import report
@@ -49,7 +49,7 @@ def target():
 
 def offer(target, wishes, rate, timeout=60, connections=100):
     requests = cycle([target.request("m", wish, "text/plain") for wish in wishes])
-    return Load(target, requests, 0.2, timeout, connections, seed=0).offer(rate, lambda *_: None)
+    return LoadTest(target, requests, 0.2, timeout, connections, seed=0).offer(rate, lambda *_: None)
 
 
 def test_a_slow_server_gets_as_many_requests_and_is_charged_for_their_wait(target):

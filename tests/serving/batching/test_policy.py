@@ -28,8 +28,8 @@ class Line:
         """Each batch until the queue is empty, as 'a2 b1' for two rows of a and one of b."""
         batches = []
         while self.queue:
-            turn = self.queue.next_turn(now, costs=costs)
-            batches.append(" ".join(f"{c}{p.rows}" for c, p in zip(turn.callers, turn.pieces, strict=True)))
+            turn = self.queue.next_batch(now, costs=costs)
+            batches.append(" ".join(f"{c}{p.rows}" for c, p in zip(turn.callers, turn.chunks, strict=True)))
         return batches
 
 
@@ -79,10 +79,10 @@ def test_a_split_request_that_would_end_late_does_not_start_while_another_waits(
     line, cost = Line(), CostModel(per_row=1)
     line.add("late", 24, deadline=20)
     line.add("in time", 24, deadline=100)
-    assert line.queue.next_turn(0, cost).expired == ["late"]
+    assert line.queue.next_batch(0, cost).expired == ["late"]
     line.queue.withdraw("in time")
     line.add("alone", 24, deadline=20)
-    assert line.queue.next_turn(0, cost).callers == ["alone"]
+    assert line.queue.next_batch(0, cost).callers == ["alone"]
 
 
 def sharing(signature, count, feature):
@@ -94,9 +94,9 @@ def sharing(signature, count, feature):
 
 
 @pytest.mark.parametrize(("feature", "pieces"), [(0, [8, 8]), (1, [1] * 16)])
-def test_a_long_shared_list_splits_a_request_only_if_each_row_looks_it_up(feature, pieces):
+def test_a_long_shared_list_splits_a_request_only_if_each_row_looks_it_up(feature, chunks):
     line = Line()
-    assert [piece.rows for piece in line.budget.cut(sharing(line.signature, 16, feature))] == pieces
+    assert [chunk.rows for chunk in line.budget.cut(sharing(line.signature, 16, feature))] == chunks
 
 
 def test_a_shared_list_counts_against_the_id_limit_once_for_each_piece():
@@ -109,8 +109,8 @@ def test_a_shared_list_counts_against_the_id_limit_once_for_each_piece():
 def test_a_piece_knows_its_size_before_it_is_taken():
     line, rng = Line(rows=3, ids=8), np.random.default_rng(0)
     requests = [random_rows(line.signature, rng) for _ in range(100)]
-    pieces = [piece for rows in requests if len(rows) for piece in line.budget.cut(rows)]
-    assert [(p.rows, p.ids) for p in pieces] == [(len(p.take()), p.take().lookups(line.signature)) for p in pieces]
+    chunks = [chunk for rows in requests if len(rows) for chunk in line.budget.cut(rows)]
+    assert [(p.rows, p.ids) for p in chunks] == [(len(p.take()), p.take().lookups(line.signature)) for p in chunks]
 
 
 def test_the_exports_own_maximums_bound_a_batch():
@@ -139,9 +139,9 @@ def test_callers_whose_time_is_up_are_dropped():
     line = Line()
     line.add("a", 1, deadline=5)
     line.add("b", 20, deadline=7)
-    turn = line.queue.next_turn(now=6)
+    turn = line.queue.next_batch(now=6)
     assert (turn.expired, turn.callers) == (["a"], ["b"])
-    turn = line.queue.next_turn(now=7)
+    turn = line.queue.next_batch(now=7)
     assert (turn.expired, turn.callers, len(line.queue)) == (["b"], [], 0)
 
 
@@ -159,10 +159,10 @@ def test_a_full_queue_refuses_until_somebody_leaves():
 def test_a_retried_piece_runs_first_and_by_itself():
     line = Line()
     line.add("a", 1)
-    turn = line.queue.next_turn(0)
+    turn = line.queue.next_batch(0)
     line.add("b", 1)
     line.add("c", 1)
-    line.queue.retry_alone("a", turn.pieces[:1], math.inf)
+    line.queue.retry_alone("a", turn.chunks[:1], math.inf)
     assert line.batches() == ["a1", "b1 c1"]
 
 
@@ -172,9 +172,9 @@ def test_the_work_ahead_follows_the_queue_and_counts_only_the_first_pieces_of_a_
     line.add("b", 800)
     line.add("c", 1, deadline=5, history=4)
     assert (line.queue.rows, line.queue.ids) == (2 + PIECES_AHEAD * 8 + 1, 10)
-    turn = line.queue.next_turn(0)
+    turn = line.queue.next_batch(0)
     assert (line.queue.rows, line.queue.ids) == (PIECES_AHEAD * 8 + 1, 4)
-    line.queue.retry_alone("a", turn.pieces, math.inf)
+    line.queue.retry_alone("a", turn.chunks, math.inf)
     line.queue.withdraw("b")
     assert (line.queue.rows, line.queue.ids) == (3, 10)
     line.batches(now=6)

@@ -13,7 +13,7 @@ from serrate.errors import ConfigError, RequestError
 from serrate.serving.telemetry.logs import printable
 
 if TYPE_CHECKING:
-    from serrate.cli.replay.load import Load
+    from serrate.cli.replay.load import LoadTest
     from serrate.cli.replay.outcome import Outcome
     from serrate.cli.replay.plot import Plot
     from serrate.cli.replay.target import Described
@@ -51,7 +51,7 @@ def replay(
         raise ConfigError("--file is sent as it is, so it can't go with --profile, --rows or --packed")
 
     from serrate.cli.replay.bodies import MOST_BODIES, write_bodies
-    from serrate.cli.replay.load import Load
+    from serrate.cli.replay.load import LoadTest
     from serrate.cli.replay.plot import Plot
     from serrate.cli.replay.target import Target
     from serrate.core.host import raise_open_file_limit
@@ -84,11 +84,11 @@ def replay(
     del bodies
 
     raise_open_file_limit()
-    load = Load(target, cycle(requests), seconds, timeout, connections, seed)
+    load = LoadTest(target, cycle(requests), seconds, timeout, connections, seed)
     _search(load, rate, p99_ms, as_json, picture) if find_capacity else _run(load, rate, as_json, picture)
 
 
-def _run(load: "Load", rate: float, as_json: bool, picture: "Plot | None") -> None:
+def _run(load: "LoadTest", rate: float, as_json: bool, picture: "Plot | None") -> None:
     from serrate.cli.replay.text import progress, report
 
     with progress(rate, load.seconds) as watch:
@@ -103,7 +103,7 @@ def _run(load: "Load", rate: float, as_json: bool, picture: "Plot | None") -> No
         raise ConfigError("no request was scored")
 
 
-def _search(load: "Load", start: float, p99_ms: float, as_json: bool, picture: "Plot | None") -> None:
+def _search(load: "LoadTest", start: float, p99_ms: float, as_json: bool, picture: "Plot | None") -> None:
     from serrate.cli.replay.capacity import LEAST_RATE, find_capacity
     from serrate.cli.replay.text import progress, report, step
 

@@ -25,7 +25,7 @@ Watcher = Callable[[Outcome, float], None]
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadTest:
     target: Target
     requests: Iterator[bytes]
     """Endless."""

@@ -1,4 +1,4 @@
-"""The child's side of `run_apart`: `python -m serrate.core.subprocess.main CHANNEL LIFELINE NICENESS`.
+"""The child's side of `run_in_subprocess`: `python -m serrate.core.subprocess.main CHANNEL LIFELINE NICENESS`.
 
 A job is two exchanges of pickles, each after its length. The parent sends the modules to preload and gets `DONE`.
 Then it sends the call, and gets any number of `PROGRESS`, and one of `DONE`, `RAISED` and `FAILED`.

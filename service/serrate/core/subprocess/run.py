@@ -20,7 +20,7 @@ PRELOAD_SECONDS = 300.0
 """The limit on a child's imports, unless the job's own limit is longer."""
 
 
-def run_apart(
+def run_in_subprocess(
     function: str,
     *arguments: object,
     seconds: float,

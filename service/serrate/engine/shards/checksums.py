@@ -8,13 +8,13 @@ _POLYNOMIAL = 0xEDB88320  # bits are reflected, so the top one is x to the power
 _ONE_BYTE = 1 << 23  # x to the power 8
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     start: int  # in the file
     bytes: int
     checksum: int
 
 
-def is_damaged(entry: Span, read: Iterable[Span]) -> bool:
+def is_damaged(entry: ByteRange, read: Iterable[ByteRange]) -> bool:
     """It can tell only where the spans that were read cover the entry exactly."""
     end = entry.start + entry.bytes
     inside = sorted({span for span in read if entry.start <= span.start < end})

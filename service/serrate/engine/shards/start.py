@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from serrate.engine.shards.backend import Directory, ShardedBackend, Shards
-from serrate.engine.shards.checksums import Span, is_damaged
+from serrate.engine.shards.checksums import ByteRange, is_damaged
 from serrate.engine.shards.placement import Part, place
 from serrate.engine.shards.reading import Extent, ShardPlan
 from serrate.errors import LoadError
@@ -31,7 +31,7 @@ class Remote(NamedTuple):
     """Where a model's tables lie in its archive."""
 
     fingerprint: str
-    spans: dict[str, tuple[int, Span | None]]
+    spans: dict[str, tuple[int, ByteRange | None]]
     """Each one's first byte, and the zip entry that it is in, if that has a checksum."""
 
 
@@ -45,7 +45,7 @@ def locate(archive: Archive, tables: Sequence[Table], is_unchanged: Callable[[st
                 f"the table {table.name!r} is computed at load, so shards can't read it: leave --shards out"
             )
         entry, first = stored.entry, start - stored.offset * stored.dtype.itemsize
-        spans[table.name] = start, Span(first, entry.file_size, entry.CRC) if hasattr(entry, "CRC") else None
+        spans[table.name] = start, ByteRange(first, entry.file_size, entry.CRC) if hasattr(entry, "CRC") else None
     return Remote(archive.fingerprint, spans)
 
 
@@ -58,7 +58,7 @@ def start_shards(
     plans = [_plan(path.resolve(), remote, parts, by_name, kinds) for parts in placed]
     shards = start(plans)
     read = [
-        Span(extent.start, extent.bytes, checksum)
+        ByteRange(extent.start, extent.bytes, checksum)
         for plan, checksums in zip(plans, shards.checksums, strict=True)
         for extent, checksum in zip(plan.extents, checksums, strict=True)
     ]

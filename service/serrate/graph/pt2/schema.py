@@ -82,7 +82,7 @@ class CallSignature(Struct):
     forward_arg_names: list[str] | None = None
 
 
-class Call(Struct):
+class ModuleCall(Struct):
     fqn: str
     signature: CallSignature | None = None
 
@@ -94,7 +94,7 @@ class NamedTuple(Struct):
 class GraphModule(Struct):
     graph: Graph
     signature: GraphSignature
-    module_call_graph: list[Call]
+    module_call_graph: list[ModuleCall]
     treespec_namedtuple_fields: dict[str, NamedTuple] = {}
 
     def call(self, module: str) -> CallSignature | None:

@@ -8,7 +8,7 @@ import asyncio
 QUIET_SECONDS, MAX_SECONDS = 0.05, 0.3
 
 
-class Lull:
+class DrainGate:
     """Holds new calls back. So the event loop catches up, and a caller who awaits an answer sends no more."""
 
     def __init__(self) -> None:

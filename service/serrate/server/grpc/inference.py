@@ -9,7 +9,7 @@ import grpc
 from serrate.errors import NotReady, RequestError
 from serrate.server.grpc.call import Context, GrpcCall, headers_of, read, refusal
 from serrate.server.grpc.codec import target_of
-from serrate.server.grpc.drain_gate import Lull
+from serrate.server.grpc.drain_gate import DrainGate
 from serrate.server.grpc.health import is_ready
 from serrate.server.grpc.messages import INFERENCE, MESSAGES
 from serrate.serving.call import Gateway
@@ -22,12 +22,12 @@ Answer = Callable[[bytes], dict[str, Any]]
 """From a request to the fields of its response."""
 
 
-def inference_service(gateway: Gateway, lull: Lull) -> grpc.GenericRpcHandler:
+def inference_service(gateway: Gateway, gate: DrainGate) -> grpc.GenericRpcHandler:
     catalogue = gateway.catalogue
 
     async def infer(_: object, context: Context) -> bytes:
         if catalogue.draining:
-            await lull.hold()
+            await gate.hold()
         return await GrpcCall(gateway, context).run()
 
     async def describe(method: str, answer: Answer, _: object, context: Context) -> bytes:

@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 
 from serrate.errors import ConfigError
-from serrate.server.grpc.drain_gate import Lull
+from serrate.server.grpc.drain_gate import DrainGate
 from serrate.server.grpc.health import HEALTH, health_service
 from serrate.server.grpc.inference import inference_service
 from serrate.server.grpc.messages import INFERENCE
@@ -28,8 +28,8 @@ class GrpcServer:
             "grpc.server.max_pending_requests": min(2 * settings.max_queue + 1000, INT32_MAX),
             "grpc.server.max_pending_requests_hard_limit": min(2 * settings.max_queue + 3000, INT32_MAX),
         }
-        self._lull = Lull()
-        services = [inference_service(gateway, self._lull), health_service(gateway.catalogue)]
+        self._gate = DrainGate()
+        services = [inference_service(gateway, self._gate), health_service(gateway.catalogue)]
         services += reflection_services([INFERENCE, HEALTH])
         self._server = grpc.aio.server(handlers=services, options=list(options.items()))
         self._starting: asyncio.Task[None] | None = None
@@ -54,7 +54,7 @@ class GrpcServer:
         """Tells callers to connect anew, and returns once the calls in hand are answered."""
         if self._starting:
             await self._starting
-            await self._lull.wait()
+            await self._gate.wait()
             await self._server.stop(self._gateway.settings.drain_seconds)
 
 

@@ -20,7 +20,7 @@ from uvicorn.server import ServerState
 from serrate.errors import CallerLeft, MalformedBody, Overloaded, RequestError, TooLarge, UploadTimeout
 from serrate.server.http.backoff import Backoff
 from serrate.server.http.exchange import Exchange, answer_of, path_of
-from serrate.server.http.predict import Route, declared_size, route_of
+from serrate.server.http.predict import Endpoint, declared_size, route_of
 from serrate.server.http.replies import Headers, error_reply
 from serrate.serving.call import Gateway
 
@@ -43,7 +43,7 @@ class Site:
 
 
 @lru_cache(maxsize=256)
-def _route_of(url: bytes) -> Route | None:
+def _route_of(url: bytes) -> Endpoint | None:
     return route_of(path_of(url))
 
 

@@ -32,7 +32,7 @@ class HttpCall(Call[R, Encoded]):
     overrun = False
     """Whether bytes that are no request followed the body."""
 
-    def start(self, route: "Route", method: bytes, respond: Respond) -> None:
+    def start(self, route: "Endpoint", method: bytes, respond: Respond) -> None:
         self._respond = respond
         if method == b"POST":
             self.begin(route.name, route.version, declared_size(self.headers))
@@ -107,7 +107,7 @@ class InferCall(HttpCall[InferRequest]):
         super().refuse(error)
 
 
-class Route(NamedTuple):
+class Endpoint(NamedTuple):
     call: Callable[[Gateway, dict[bytes, bytes]], HttpCall[Any]]
     name: str | None
     version: str | None
@@ -119,10 +119,10 @@ _ROUTES: dict[re.Pattern[str], type[PredictCall] | type[InferCall]] = {
 }
 
 
-def route_of(path: str) -> Route | None:
+def route_of(path: str) -> Endpoint | None:
     """None for a path that scores nothing."""
     return next(
-        (Route(call, *found.groups()) for form, call in _ROUTES.items() if (found := form.fullmatch(path))), None
+        (Endpoint(call, *found.groups()) for form, call in _ROUTES.items() if (found := form.fullmatch(path))), None
     )
 
 

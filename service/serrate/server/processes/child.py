@@ -34,7 +34,7 @@ class Child:
         self.status = Status(0, "the model is still loading", {})
         self.answered = 0
         """The number of the last poll that it answered."""
-        self.legacy: Snapshot = {}
+        self.counters_before_restart: Snapshot = {}
         """What earlier processes of this name had counted when last heard from."""
         self.serving = Serving([], [], [])
         """As last heard."""
@@ -76,7 +76,7 @@ class Child:
                 fate = f"ended with status {await self._run(on_start)}"
             except OSError as error:
                 fate = f"could not start ({error.strerror})"
-            self.legacy = add_up([self.legacy, counters_of(self.status.snapshot)])
+            self.counters_before_restart = add_up([self.counters_before_restart, counters_of(self.status.snapshot)])
             self.status = Status(0, f"{self.spec.name} stopped, and is being restarted", {})
             if not self._stopping.is_set():
                 log.error("%s %s, and is being restarted", self.spec.name, fate)

@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from serrate.core.settings import Layout, Settings
+from serrate.core.settings import ProcessLayout, Settings
 from serrate.server.processes.messages import Role
 
 MOST_DEFAULT_WORKERS = 8
@@ -35,7 +35,7 @@ def lay_out(settings: Settings, cpus: int, gpus: int) -> list[ProcessSpec]:
         ]
     count = max(settings.workers or min(cpus // 2, MOST_DEFAULT_WORKERS), len(devices))
     threads = settings.threads or max(1, (cpus - count) // len(devices))
-    own = replace(settings, layout=Layout.SPLIT, workers=count, threads=threads)
+    own = replace(settings, layout=ProcessLayout.SPLIT, workers=count, threads=threads)
     engines = [ProcessSpec(f"engine-{n}", "engine", replace(own, device=device)) for n, device in enumerate(devices)]
     return engines + [ProcessSpec(f"front-{n}", "front", own, engines[n % len(engines)].name) for n in range(count)]
 

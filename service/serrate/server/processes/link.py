@@ -18,7 +18,7 @@ from serrate.core.settings import Settings
 from serrate.errors import NotReady, RequestError
 from serrate.server.processes.channel import Channel, pack, unpack
 from serrate.server.processes.remote import RemoteScheduler, RemoteSearcher, Sent
-from serrate.serving.batching.jobs import Bundle, Done, Scored
+from serrate.serving.batching.jobs import Done, RequestGroup, Scored
 from serrate.serving.batching.scheduler import Scheduler
 from serrate.serving.catalogue import Catalogue, Problem, Shadow
 from serrate.serving.model import Model, ModelInfo
@@ -43,9 +43,9 @@ class Found:
 
 class EngineEnd:
     def __init__(self, catalogue: Catalogue) -> None:
-        self._catalogue, self._channel = catalogue, Channel(self._hear, self._close)
+        self._catalogue, self._channel = catalogue, Channel(self._on_message, self._close)
         self._offered: dict[int, Model] = {}
-        self._running: dict[int, Bundle] = {}
+        self._running: dict[int, RequestGroup] = {}
 
     async def open(self, end: socket.socket) -> None:
         self._catalogue.watchers.append(self._offer)
@@ -61,7 +61,7 @@ class EngineEnd:
         models = [(model.key, model.info, catalogue.share_of(model)) for model in catalogue]
         self._channel.send(Offer(models, catalogue.problems, catalogue.unavailable, catalogue.shadows))
 
-    def _hear(self, message: Any) -> None:
+    def _on_message(self, message: Any) -> None:
         match message:
             case ("score", number, key, deadlines, arrays, layout, shared, requests):
                 values, weights, lengths, features, index, *blocks = map(unpack, arrays)
@@ -113,7 +113,7 @@ class EngineEnd:
 class FrontEnd:
     def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
         self._catalogue, self._settings = catalogue, settings
-        self.channel = Channel(self._hear, self._close)
+        self.channel = Channel(self._on_message, self._close)
         self.numbers = itertools.count()
         self.waiting: dict[int, Sent] = {}
         self.searches: dict[int, Done] = {}
@@ -123,14 +123,14 @@ class FrontEnd:
     async def open(self, end: socket.socket) -> None:
         await self.channel.open(end)
 
-    def _hear(self, message: Any) -> None:
+    def _on_message(self, message: Any) -> None:
         if isinstance(message, Offer):
             self._mirror(message)
         elif isinstance(message, Found):
             if done := self.searches.pop(message.number, None):
                 done(message.outcome)
         elif sent := self.waiting.get(message[0]):
-            sent.remote.hear(sent, *message[1:])
+            sent.remote.on_answer(sent, *message[1:])
 
     def _mirror(self, offer: Offer) -> None:
         known = self._models
@@ -151,6 +151,6 @@ class FrontEnd:
             self.searches.popitem()[1](NotReady(LOST))
         while self.waiting:
             sent = next(iter(self.waiting.values()))
-            sent.remote.hear(sent, range(len(sent.members)), NotReady(LOST))
+            sent.remote.on_answer(sent, range(len(sent.members)), NotReady(LOST))
         if not set(self._catalogue).isdisjoint(self._models.values()):  # a newer link may have taken over
             self._catalogue.update({}, [], LOST)

@@ -11,7 +11,7 @@ from serrate.serving.telemetry.logs import SELDOM
 log = logging.getLogger(__name__)
 
 
-class Listener:
+class Acceptor:
     def __init__(self, port: socket.socket, make_room: Callable[[], bool]) -> None:
         self._make_room = make_room
         self._socket, self._readable, self._closing = port, asyncio.Event(), False

@@ -52,7 +52,7 @@ GIL_SWITCH_SECONDS = 0.0005  # at Python's 5 ms, a thread that loads a model wou
 class Process:
     def __init__(self, sockets: socket.socket) -> None:
         self._sockets, self._tasks = sockets, Tasks()
-        self._channel = Channel(self._hear, lambda: self._exit(1))  # no child outlives its supervisor
+        self._channel = Channel(self._on_message, lambda: self._exit(1))  # no child outlives its supervisor
         self._catalogue = Catalogue()
         self._server: Server | None = None
         self._grpc: GrpcServer | None = None
@@ -130,7 +130,7 @@ class Process:
         finally:
             self._exit(1)
 
-    def _hear(self, message: Any) -> None:
+    def _on_message(self, message: Any) -> None:
         match message:
             case Start():
                 self._start(message)

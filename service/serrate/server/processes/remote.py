@@ -103,7 +103,7 @@ class RemoteScheduler:
         self._own_wait += request.seconds
         return request
 
-    def hear(self, sent: Sent, members: Iterable[int], answer: Any, news: tuple[Any, ...] = ()) -> None:
+    def on_answer(self, sent: Sent, members: Iterable[int], answer: Any, news: tuple[Any, ...] = ()) -> None:
         if news:
             self._engines_wait, self._limits, self.cost = news[0], news[1], CostModel(*news[2:])
         requests = [sent.members[member] for member in members]
@@ -160,13 +160,13 @@ class RemoteScheduler:
     def _send(self, sent: Sent) -> None:
         link, members = self._link, sent.members
         if link.fault:
-            return self.hear(sent, range(len(members)), NotReady(link.fault))
+            return self.on_answer(sent, range(len(members)), NotReady(link.fault))
         try:
             rows = join([request.rows for request in members if request.rows is not None])
             arrays = rows.values, rows.weights, rows.lengths, rows.features, rows.index, *rows.dense.blocks
             packed = list(map(pack, arrays)), rows.dense.layout.key, rows.shared, rows.requests
         except MemoryError:
-            return self.hear(sent, range(len(members)), Overloaded("there is no memory to pass the request on"))
+            return self.on_answer(sent, range(len(members)), Overloaded("there is no memory to pass the request on"))
         for request in members:
             request.rows = None
         link.waiting[sent.number] = sent

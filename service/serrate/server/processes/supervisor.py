@@ -19,7 +19,7 @@ from serrate.errors import LoadError
 from serrate.server.http.server import Server
 from serrate.server.processes.child import Child
 from serrate.server.processes.layout import ProcessSpec
-from serrate.server.processes.listener import Listener
+from serrate.server.processes.listener import Acceptor
 from serrate.server.processes.messages import (
     CALLER,
     LINK,
@@ -68,7 +68,7 @@ class Supervisor:
         self._files = CredentialFiles(settings)
         self._mirror = source if isinstance(source, Mirror) else None
         path = source.path if isinstance(source, Mirror) else source
-        self._children = [Child(spec, path, self._files, self._hear) for spec in specs]
+        self._children = [Child(spec, path, self._files, self._on_message) for spec in specs]
         self._fronts = [child for child in self._children if child.spec.role != "engine"]
         self._engines = [child for child in self._children if child.spec.role == "engine"]
         self._catalogue = Catalogue()  # stays empty
@@ -90,7 +90,7 @@ class Supervisor:
         self._fetching = asyncio.create_task(self._fetch())
         running = {child: asyncio.create_task(self._keep_running(child)) for child in self._children}
         serving = asyncio.create_task(self._server.run_until_drained())
-        listener = Listener(port, self._server.make_room)
+        listener = Acceptor(port, self._server.make_room)
         dealing = asyncio.create_task(self._deal(listener))
         self._tasks.start(self._watch())
         self._tasks.start(self._follow_credentials())
@@ -142,7 +142,7 @@ class Supervisor:
                 child.kill()
         self._stopping.set()
 
-    async def _deal(self, listener: Listener) -> None:
+    async def _deal(self, listener: Acceptor) -> None:
         """In turn, since connections that are kept alive would otherwise crowd on the quickest child."""
         async for connection in listener.arrivals():
             while ready := self._ready_fronts():
@@ -170,7 +170,7 @@ class Supervisor:
                         child.hand(LINK, end)
         started.send(self._health)
 
-    def _hear(self, child: Child, message: Any) -> None:
+    def _on_message(self, child: Child, message: Any) -> None:
         match message:
             case Status():
                 self._ever_ready |= not message.not_ready
@@ -252,7 +252,7 @@ class Supervisor:
                     await self._news.wait()
         snapshots = [*await asyncio.to_thread(self._usage), self._catalogue.snapshot()]
         for child in self._children:
-            snapshots += [child.status.snapshot, child.legacy]
+            snapshots += [child.status.snapshot, child.counters_before_restart]
         ready = not self._stopping.is_set() and bool(self._ready_fronts())
         return exposition(add_up([*snapshots, {("serrate_ready",): [ready]}]))
 

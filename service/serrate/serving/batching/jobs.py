@@ -38,14 +38,14 @@ class Ticket(Protocol):
 
 
 class Job:
-    __slots__ = ("bundle", "collate", "deadline", "done", "members", "queue", "rows_left", "run", "scores", "start")
+    __slots__ = ("collate", "deadline", "done", "group", "members", "queue", "rows_left", "run", "scores", "start")
 
     def __init__(self, queue: "Queue[Job]", rows: int, deadline: float, done: Done | None) -> None:
         self.queue, self.rows_left, self.deadline, self.done = queue, rows, deadline, done
-        self.scores: dict[int, Scores] = {}  # of the pieces that have run, by their first row
+        self.scores: dict[int, Scores] = {}  # of the chunks that have run, by their first row
         self.start, self.collate, self.run = perf_counter(), 0.0, 0.0
-        self.bundle: Bundle | None = None
-        """Set while the job is several requests. They are then one piece, and go separate ways on any trouble."""
+        self.group: RequestGroup | None = None
+        """Set while the job is several requests. They are then one chunk, and go separate ways on any trouble."""
         self.members: Sequence[int] = ()
         """Its requests' positions, where they came in a bundle."""
 
@@ -54,7 +54,7 @@ class Job:
         self.queue.withdraw(self)
 
     def succeed(self, scores: Scores, now: float) -> None:
-        """The time that no batch took was spent in the queue. Pieces that overlap may add up to more than all of it."""
+        """The time that no batch took was spent in the queue. chunks that overlap may add up to more than all of it."""
         if done := self.done:
             self.done = None
             done(Scored(scores, max(0.0, now - self.start - self.collate - self.run), self.collate, self.run))
@@ -65,7 +65,7 @@ class Job:
             done(error)
 
 
-class Bundle:
+class RequestGroup:
     """Requests that came as one Rows. While all goes well they are one job, so nothing is done for each of them."""
 
     def __init__(self, queue: Queue[Job], budget: Budget, rows: Rows, deadlines: list[float], done: SomeDone) -> None:
@@ -117,7 +117,7 @@ class Bundle:
         return job
 
     def _assign(self, job: Job, members: Sequence[int]) -> None:
-        job.members, job.bundle = members, self if len(members) > 1 else None
+        job.members, job.group = members, self if len(members) > 1 else None
         job.rows_left = sum(map(self._counts.__getitem__, members))
         job.deadline = min(map(self.deadlines.__getitem__, members))
 

@@ -7,16 +7,16 @@ from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from serrate.core.chunks import Budget, Piece
+from serrate.core.chunks import Budget, Chunk
 from serrate.core.collate import Flag, concatenate
 from serrate.core.rows import Rows, Scores, no_scores
 from serrate.core.settings import Settings
 from serrate.core.signature import Signature
 from serrate.errors import DeadlineExceeded, DeviceLost, ModelError, NotReady, RequestError, TooLarge, drop_traceback
 from serrate.serving.batching.cost import CostModel, Costs
-from serrate.serving.batching.jobs import Bundle, Done, Job, SomeDone, Ticket
+from serrate.serving.batching.jobs import Done, Job, RequestGroup, SomeDone, Ticket
 from serrate.serving.batching.pipeline import Pipeline
-from serrate.serving.batching.policy import Queue, Turn
+from serrate.serving.batching.policy import Queue, ScheduledBatch
 from serrate.serving.batching.runner import OnBatch, Ran, Runner
 
 if TYPE_CHECKING:
@@ -84,11 +84,11 @@ class Scheduler:
         self._add(job, rows)
         return job
 
-    def submit_joined(self, rows: Rows, deadlines: list[float], done: SomeDone) -> Bundle:
+    def submit_joined(self, rows: Rows, deadlines: list[float], done: SomeDone) -> RequestGroup:
         """`submit`, for each of `rows.requests`. One that can't queue is told so through `done`, perhaps at once."""
-        bundle = Bundle(self._queue, self._budget, rows, deadlines, done)
-        self._add_members(bundle, bundle.start())
-        return bundle
+        group = RequestGroup(self._queue, self._budget, rows, deadlines, done)
+        self._add_members(group, group.start())
+        return group
 
     def between_requests(self, change: Callable[[], None]) -> None:
         """Calls `change`, which must not raise, as soon as no batch runs and no request is partly scored."""
@@ -111,45 +111,45 @@ class Scheduler:
             cutting = asyncio.get_running_loop().run_in_executor(None, self._budget.cut, rows)
             cutting.add_done_callback(partial(self._queue_when_cut, job))
 
-    def _add_members(self, bundle: Bundle, job: Job) -> None:
+    def _add_members(self, group: RequestGroup, job: Job) -> None:
         """Requests that don't fit in one batch, or in the queue, are halved until they do."""
         try:
-            rows = bundle.rows_of(job)
-            if job.bundle is None or self.fault:
+            rows = group.rows_of(job)
+            if job.group is None or self.fault:
                 self._add(job, rows)
-            elif (piece := self._as_one_piece(rows)) and not 0 < self._queue.room < piece.requests:
-                self._queue.add(job, [piece], job.deadline)
+            elif (chunk := self._as_one_chunk(rows)) and not 0 < self._queue.room < chunk.requests:
+                self._queue.add(job, [chunk], job.deadline)
                 self._step_soon()
             else:
-                for half in bundle.halve(job):
-                    self._add_members(bundle, half)
+                for half in group.halve(job):
+                    self._add_members(group, half)
         except RequestError as error:
             drop_traceback(error)
             job.fail(error)
         except Exception as error:  # unanswered, the callers would wait for ever
             job.fail(ModelError(f"the engine failed on this request: {type(error).__name__}"))
 
-    def _as_one_piece(self, rows: Rows) -> Piece | None:
+    def _as_one_chunk(self, rows: Rows) -> Chunk | None:
         try:
-            piece = self._budget.whole(rows)
+            chunk = self._budget.whole(rows)
         except RequestError:  # about one of the requests
             return None
-        return piece if self._budget.fits(piece) else None
+        return chunk if self._budget.fits(chunk) else None
 
-    def _queue_when_cut(self, job: Job, cutting: asyncio.Future[list[Piece]]) -> None:
+    def _queue_when_cut(self, job: Job, cutting: asyncio.Future[list[Chunk]]) -> None:
         try:
-            pieces = cutting.result()
+            chunks = cutting.result()
             if job.done:
-                self._queue.add(job, pieces, job.deadline)
+                self._queue.add(job, chunks, job.deadline)
                 self._step_soon()
         except Exception as error:
             drop_traceback(error)
             job.fail(error if isinstance(error, RequestError) else TooLarge("there is no memory to split the request"))
 
-    def _is_fast(self, turn: Turn[Job]) -> bool:
+    def _is_fast(self, batch: ScheduledBatch[Job]) -> bool:
         """A crowd is judged by the line, since its size may be rare, and that size's own mean stale."""
-        rows, ids = turn.rows, turn.ids
-        seconds = (len(turn.pieces) > 1 and self._line.seconds(rows, ids)) or self._costs.predict(rows, ids)
+        rows, ids = batch.rows, batch.ids
+        seconds = (len(batch.chunks) > 1 and self._line.seconds(rows, ids)) or self._costs.predict(rows, ids)
         return seconds < self._inline_seconds
 
     def _step_soon(self) -> None:
@@ -169,34 +169,34 @@ class Scheduler:
             while self._changes:
                 self._changes.pop(0)()
             now, self._last = perf_counter(), None
-        turn = self._queue.next_turn(now, self.cost, self._costs, held)
-        cost = self._costs.expect(turn.rows, turn.ids) if turn.pieces else 0.0
+        batch = self._queue.next_batch(now, self.cost, self._costs, held)
+        cost = self._costs.expect(batch.rows, batch.ids) if batch.chunks else 0.0
         self._time(cost, now)
         self._keep_current(now)
-        for job in reversed(turn.expired):
+        for job in reversed(batch.expired):
             self._expire(job, now)
         if self.fault:
-            for job in turn.callers:
+            for job in batch.callers:
                 job.fail(NotReady(self.fault))
-        elif turn.pieces and (self._pipeline or not self._is_fast(turn)):
+        elif batch.chunks and (self._pipeline or not self._is_fast(batch)):
             self._pipeline.launch(now, cost)
             timeout = self._hang_seconds * len(self._pipeline)  # it may wait for the batches before it
-            self._runner.run_on_thread(map(Piece.take, turn.pieces), timeout, partial(self._ran_on_thread, turn))
-        elif turn.pieces:
-            self._run_inline(turn)
+            self._runner.run_on_thread(map(Chunk.take, batch.chunks), timeout, partial(self._ran_on_thread, batch))
+        elif batch.chunks:
+            self._run_inline(batch)
         self._go_on()
 
     def _expire(self, job: Job, now: float) -> None:
         """Of several requests, those that still have time go first in the next batch."""
         late = DeadlineExceeded("the request's time ran out while it was queued, or left too little to score it")
-        if (bundle := job.bundle) is None:
+        if (group := job.group) is None:
             return job.fail(late)
-        expired = [member for member in job.members if bundle.deadlines[member] <= now]
-        for part in bundle.divide(job, [expired, sorted({*job.members}.difference(expired))]):
+        expired = [member for member in job.members if group.deadlines[member] <= now]
+        for part in group.divide(job, [expired, sorted({*job.members}.difference(expired))]):
             if part.deadline <= now:
                 part.fail(late)
             else:
-                self._queue.put_first(part, [self._budget.whole(bundle.rows_of(part))], part.deadline)
+                self._queue.put_first(part, [self._budget.whole(group.rows_of(part))], part.deadline)
         return None
 
     def _go_on(self) -> None:
@@ -223,95 +223,95 @@ class Scheduler:
         rows, ids = self._line.budget(self._target)
         self._budget.aim_for(self._costs.bucket_below(rows), ids)
 
-    def _run_inline(self, turn: Turn[Job]) -> None:
+    def _run_inline(self, batch: ScheduledBatch[Job]) -> None:
         try:
-            ran = self._runner.run_here(map(Piece.take, turn.pieces))
+            ran = self._runner.run_here(map(Chunk.take, batch.chunks))
         except Exception as error:
-            self._blame(turn, error)
+            self._blame(batch, error)
         else:
-            self._deliver(turn, ran)
+            self._deliver(batch, ran)
 
-    def _ran_on_thread(self, turn: Turn[Job], outcome: Ran | Exception) -> None:
+    def _ran_on_thread(self, batch: ScheduledBatch[Job], outcome: Ran | Exception) -> None:
         self._pipeline.finish(perf_counter(), outcome.collate if isinstance(outcome, Ran) else None)
         if isinstance(outcome, Ran):
-            self._deliver(turn, outcome)
+            self._deliver(batch, outcome)
         else:
-            self._blame(turn, outcome)
+            self._blame(batch, outcome)
         self._go_on()
 
-    def _deliver(self, turn: Turn[Job], ran: Ran) -> None:
+    def _deliver(self, batch: ScheduledBatch[Job], ran: Ran) -> None:
         now, (outcomes, collate, run) = perf_counter(), ran
-        for job, piece, scores in zip(turn.callers, turn.pieces, outcomes, strict=True):
+        for job, chunk, scores in zip(batch.callers, batch.chunks, outcomes, strict=True):
             if isinstance(scores, Flag):
-                job.fail(scores.error(piece.first))
+                job.fail(scores.error(chunk.first))
                 continue
-            job.rows_left -= piece.rows
+            job.rows_left -= chunk.rows
             job.collate += collate
             job.run += run
             if isinstance(scores, list):
                 _deliver_apart(job, scores, now)
                 continue
             if job.rows_left or job.scores:
-                job.scores[piece.first] = scores
+                job.scores[chunk.first] = scores
             if not job.rows_left:
                 job.succeed(concatenate([job.scores[at] for at in sorted(job.scores)]) if job.scores else scores, now)
 
-    def _blame(self, turn: Turn[Job], error: Exception) -> None:
+    def _blame(self, batch: ScheduledBatch[Job], error: Exception) -> None:
         """A lost device fails everybody. Otherwise the requests run again apart, and only the culprit fails."""
         drop_traceback(error)
         if isinstance(error, DeviceLost):
             self.fault = f"the engine is lost, and needs a restart: {_first_line(error)}"
             log.error("%s", self.fault)
-            for job in turn.callers:
+            for job in batch.callers:
                 job.fail(NotReady(self.fault))
         elif isinstance(error, MemoryError):
-            self._make_smaller(turn)
-        elif len(turn.callers) > 1:
-            for job, piece in zip(reversed(turn.callers), reversed(turn.pieces), strict=True):
-                self._retry(job, [piece])
-        elif turn.callers[0].bundle is not None:
-            self._retry_halves(turn.callers[0])
+            self._make_smaller(batch)
+        elif len(batch.callers) > 1:
+            for job, chunk in zip(reversed(batch.callers), reversed(batch.chunks), strict=True):
+                self._retry(job, [chunk])
+        elif batch.callers[0].group is not None:
+            self._retry_halves(batch.callers[0])
         elif isinstance(error, RequestError):
-            turn.callers[0].fail(error)
+            batch.callers[0].fail(error)
         else:
             cause = f"{type(error).__name__}: {_first_line(error)}"
-            log.error("the model failed on %d rows: %s", turn.rows, type(error).__name__)  # its message may hold ids
-            turn.callers[0].fail(ModelError(f"the model failed on this request: {cause}"))
+            log.error("the model failed on %d rows: %s", batch.rows, type(error).__name__)  # its message may hold ids
+            batch.callers[0].fail(ModelError(f"the model failed on this request: {cause}"))
 
-    def _make_smaller(self, turn: Turn[Job]) -> None:
-        job = turn.callers[0]
-        if turn.rows == 1 or self._budget.alone:
+    def _make_smaller(self, batch: ScheduledBatch[Job]) -> None:
+        job = batch.callers[0]
+        if batch.rows == 1 or self._budget.alone:
             job.fail(TooLarge("there is no memory to score this, and it can't be split further; send less"))
             return
-        self._budget.halve(turn.rows, turn.ids, perf_counter())
-        log.warning("no memory for a batch of %d rows, so batches now end at %d", turn.rows, self._budget.rows)
-        for job, piece in zip(reversed(turn.callers), reversed(turn.pieces), strict=True):
+        self._budget.halve(batch.rows, batch.ids, perf_counter())
+        log.warning("no memory for a batch of %d rows, so batches now end at %d", batch.rows, self._budget.rows)
+        for job, chunk in zip(reversed(batch.callers), reversed(batch.chunks), strict=True):
             try:
-                if job.bundle is None:
-                    self._retry(job, self._budget.cut(piece.take(), piece.first))
+                if job.group is None:
+                    self._retry(job, self._budget.cut(chunk.take(), chunk.first))
                 else:
                     self._retry_halves(job)
             except RequestError as error:
                 job.fail(error)
 
-    def _retry(self, job: Job, pieces: list[Piece]) -> None:
-        """`pieces` take the place of one that failed."""
+    def _retry(self, job: Job, chunks: list[Chunk]) -> None:
+        """`chunks` take the place of one that failed."""
         if job.done:
-            self._queue.retry_alone(job, pieces, job.deadline)
+            self._queue.retry_alone(job, chunks, job.deadline)
 
     def _retry_halves(self, job: Job) -> None:
-        bundle = job.bundle
-        assert bundle is not None
-        for half in reversed(bundle.halve(job)):
-            self._retry(half, [self._budget.whole(bundle.rows_of(half))])
+        group = job.group
+        assert group is not None
+        for half in reversed(group.halve(job)):
+            self._retry(half, [self._budget.whole(group.rows_of(half))])
 
 
 def _deliver_apart(job: Job, outcomes: list[Scores | Flag], now: float) -> None:
     """The job is several requests, and the model flagged some."""
-    if (bundle := job.bundle) is None:  # one caller joined them itself
+    if (group := job.group) is None:  # one caller joined them itself
         return job.fail(next(outcome for outcome in outcomes if isinstance(outcome, Flag)).error())
     by_member = dict(zip(job.members, outcomes, strict=True))
-    for own in bundle.divide(job, [[member] for member in job.members]):
+    for own in group.divide(job, [[member] for member in job.members]):
         own.start, own.collate, own.run = job.start, job.collate, job.run
         if isinstance(outcome := by_member[own.members[0]], Flag):
             own.fail(outcome.error())

@@ -10,7 +10,7 @@ from serrate.core.signature import Signature
 from serrate.serving.telemetry.metrics import Snapshot
 from serrate.serving.traffic.profile import FORMAT, Profile, RequestKind, commonest
 from serrate.serving.traffic.sampling import Pace
-from serrate.serving.traffic.tally import Surveyor, Tally
+from serrate.serving.traffic.tally import Tally, TrafficCounter
 
 WINDOW_SECONDS = 30.0
 """A live range covers this window and the one before it."""
@@ -19,7 +19,7 @@ WINDOW_SECONDS = 30.0
 class Recorder:
     def __init__(self, signature: Signature, pace: Pace) -> None:
         """A process has one `pace`, however many models it serves."""
-        self._signature, self._pace, self._surveyor = signature, pace, Surveyor(signature)
+        self._signature, self._pace, self._surveyor = signature, pace, TrafficCounter(signature)
         self._gap, self._stride = 1, 1.0
         self._fresh, self._untaken, self._window, self._last_window = (Tally(signature) for _ in range(4))
         self._window_ends = 0.0

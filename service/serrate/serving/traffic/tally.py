@@ -53,7 +53,7 @@ class Tally:
         return sparse, {name: Dense(*ends) for name, ends in self.dense.items()}
 
 
-class Surveyor:
+class TrafficCounter:
     """Adds requests to a tally. To measure skew it remembers some recent ids, which never leave it."""
 
     def __init__(self, signature: Signature) -> None:

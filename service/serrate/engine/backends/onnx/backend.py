@@ -14,7 +14,7 @@ from serrate.core.host import processor
 from serrate.core.settings import Precision
 from serrate.engine.backends import Kernel, Unsupported
 from serrate.engine.backends.onnx import moves, pointwise, products, reductions  # noqa: F401 (they fill the table)
-from serrate.engine.backends.onnx.graph import DTYPES, Graph
+from serrate.engine.backends.onnx.graph import DTYPES, OnnxGraph
 from serrate.engine.backends.onnx.rules import translate
 from serrate.engine.precision import is_worth_reducing
 from serrate.engine.stage import Stage, is_fixed
@@ -58,7 +58,7 @@ class OnnxBackend:
             if WEIGHT in each.meta and math.prod(known.shape) > _MOST_NUMBERS:
                 return f"{operator_of(node)} reads a weight that is too large to copy"
         try:
-            translate(Graph({}, self._precision, dry=True), node)
+            translate(OnnxGraph({}, self._precision, dry=True), node)
         except Unsupported as reason:
             return str(reason)
         return None
@@ -86,7 +86,7 @@ class OnnxBackend:
             raise Unsupported("the model writes to a tensor in place")
         if not stage.outputs:
             raise Unsupported("it has a stage with no result")
-        graph = Graph(stage.weights, self._precision)
+        graph = OnnxGraph(stage.weights, self._precision)
         for node in stage.nodes:
             translate(graph, node)
         return graph.serialised(stage.inputs, stage.outputs)

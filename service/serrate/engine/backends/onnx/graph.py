@@ -41,7 +41,7 @@ def product(sizes: Sequence[int]) -> int:
     return -1 if -1 in sizes else math.prod(sizes)
 
 
-class Graph:
+class OnnxGraph:
     """A `dry` one only tries out a translation, and so spends no time on the weights."""
 
     def __init__(self, weights: Mapping[fx.Node, Any], precision: Precision, dry: bool = False) -> None:

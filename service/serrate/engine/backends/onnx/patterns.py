@@ -7,12 +7,12 @@ from typing import Any
 
 from torch.fx import Node
 
-from serrate.engine.backends.onnx.graph import Graph, dtype_of, shape_of
+from serrate.engine.backends.onnx.graph import OnnxGraph, dtype_of, shape_of
 from serrate.graph.nodes import argument, aten
 from serrate.graph.traits import Kind, kind_of
 
 
-def weighted_sum(graph: Graph, node: Node, x: Node, dims: list[int]) -> str | None:
+def weighted_sum(graph: OnnxGraph, node: Node, x: Node, dims: list[int]) -> str | None:
     """`(weights * vectors).sum(1)`, as attention pools a history, is a matrix product."""
     pair = _operands(graph, x, aten.mul.Tensor)
     if len(shape := shape_of(x)) != 3 or list(dims) not in ([1], [-2]):
@@ -24,7 +24,7 @@ def weighted_sum(graph: Graph, node: Node, x: Node, dims: list[int]) -> str | No
     return None
 
 
-def standardised(graph: Graph, node: Node, centred: Any, deviation: Any) -> str | None:
+def standardised(graph: OnnxGraph, node: Node, centred: Any, deviation: Any) -> str | None:
     """`(x - mean) / sqrt(variance + epsilon)` along the last dimension, as in Dice and in hand-written layer norms.
 
     The squares may be summed or averaged, and the epsilon may be added before that or after.
@@ -41,13 +41,13 @@ def standardised(graph: Graph, node: Node, centred: Any, deviation: Any) -> str 
     return None
 
 
-def _centred(graph: Graph, node: Any) -> Node | None:
+def _centred(graph: OnnxGraph, node: Any) -> Node | None:
     """The `x` of `x - mean(x)`."""
     x, mean = _operands(graph, node, aten.sub.Tensor) or (None, None)
     return x if isinstance(x, Node) and _reduced_last(graph, mean, aten.mean.dim) is x else None
 
 
-def _reduced_last(graph: Graph, node: Any, reduction: Any) -> Node | None:
+def _reduced_last(graph: OnnxGraph, node: Any, reduction: Any) -> Node | None:
     """That whose last dimension was reduced to a size of 1, in one step or in two."""
     made = node.args[0] if node in graph.names and kind_of(node) is Kind.RESHAPE else node
     if made not in graph.names or made.target is not reduction:
@@ -58,14 +58,14 @@ def _reduced_last(graph: Graph, node: Any, reduction: Any) -> Node | None:
     return x if along_last and width > 0 and dtype_of(x) == "float32" and _has(node, [*kept, 1]) else None
 
 
-def _less_epsilon(graph: Graph, node: Any) -> tuple[Any, float]:
+def _less_epsilon(graph: OnnxGraph, node: Any) -> tuple[Any, float]:
     match _operands(graph, node, aten.add.Tensor):
         case rest, float(epsilon):
             return rest, epsilon
     return node, 0.0
 
 
-def _operands(graph: Graph, node: Any, target: Any) -> tuple[Any, ...]:
+def _operands(graph: OnnxGraph, node: Any, target: Any) -> tuple[Any, ...]:
     """If it is a plain call of that operator, in this stage."""
     return tuple(node.args) if node in graph.names and node.target is target and not node.kwargs else ()
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from serrate.engine.backends.onnx.graph import Graph, dtype_of, shape_of
+from serrate.engine.backends.onnx.graph import OnnxGraph, dtype_of, shape_of
 from serrate.engine.backends.onnx.patterns import standardised
 from serrate.engine.backends.onnx.rules import name_of, require, rule
 
@@ -18,30 +18,30 @@ _LOGIC = {"and": "And", "or": "Or", "xor": "Xor", "not": "Not"}
 _FEW = 8  # numbers in a row
 
 
-def _float(graph: Graph, operand: Any) -> str:
+def _float(graph: OnnxGraph, operand: Any) -> str:
     return graph.of(operand, "float32")
 
 
-def _numbers(graph: Graph, node: Node, *operands: Any) -> list[str]:
+def _numbers(graph: OnnxGraph, node: Node, *operands: Any) -> list[str]:
     """As the dtype of the node's result."""
     require(dtype_of(node) != "bool")
     return [graph.of(operand, dtype_of(node)) for operand in operands]
 
 
 @rule(" ".join(f"{name}.default" for name in _UNARY))
-def _unary(graph: Graph, node: Node, x: Node) -> str:
+def _unary(graph: OnnxGraph, node: Node, x: Node) -> str:
     return graph.call(_UNARY[name_of(node)], *_numbers(graph, node, x))
 
 
 @rule("mul maximum minimum max.other min.other mul()")
-def _binary(graph: Graph, node: Node, a: Any, b: Any) -> str:
+def _binary(graph: OnnxGraph, node: Node, a: Any, b: Any) -> str:
     if dtype_of(node) == "bool" and name_of(node) == "mul":
         return graph.call("And", graph.of(a, "bool"), graph.of(b, "bool"))
     return graph.call(_BINARY[name_of(node)], *_numbers(graph, node, a, b))
 
 
 @rule("add sub rsub add() sub()")
-def _sum(graph: Graph, node: Node, a: Any, b: Any, alpha: Any = 1) -> str:
+def _sum(graph: OnnxGraph, node: Node, a: Any, b: Any, alpha: Any = 1) -> str:
     first, second = _numbers(graph, node, *((b, a) if name_of(node) == "rsub" else (a, b)))
     if alpha != 1:
         second = graph.call("Mul", second, *_numbers(graph, node, alpha))
@@ -49,12 +49,12 @@ def _sum(graph: Graph, node: Node, a: Any, b: Any, alpha: Any = 1) -> str:
 
 
 @rule("div.Tensor div.Scalar true_divide")
-def _divide(graph: Graph, node: Node, a: Any, b: Any) -> str:
+def _divide(graph: OnnxGraph, node: Node, a: Any, b: Any) -> str:
     return standardised(graph, node, a, b) or graph.call("Div", _float(graph, a), _float(graph, b))
 
 
 @rule("remainder.Scalar floor_divide floordiv()")
-def _whole_division(graph: Graph, node: Node, a: Any, b: Any) -> str:
+def _whole_division(graph: OnnxGraph, node: Node, a: Any, b: Any) -> str:
     require(dtype_of(node).startswith("int") and isinstance(b, int) and b > 0)  # a zero would end the process
     whole, by = _numbers(graph, node, a, b)
     rest = graph.call("Mod", whole, by)
@@ -62,7 +62,7 @@ def _whole_division(graph: Graph, node: Node, a: Any, b: Any) -> str:
 
 
 @rule("pow square")
-def _power(graph: Graph, node: Node, base: Any, exponent: Any = 2) -> str:
+def _power(graph: OnnxGraph, node: Node, base: Any, exponent: Any = 2) -> str:
     require(dtype_of(node) == "float32")
     x = _float(graph, base)
     if exponent in (0.5, 2):
@@ -71,12 +71,12 @@ def _power(graph: Graph, node: Node, base: Any, exponent: Any = 2) -> str:
 
 
 @rule("rsqrt")
-def _rsqrt(graph: Graph, node: Node, x: Node) -> str:
+def _rsqrt(graph: OnnxGraph, node: Node, x: Node) -> str:
     return graph.call("Reciprocal", graph.call("Sqrt", _float(graph, x)))
 
 
 @rule("sigmoid special_expit")
-def _sigmoid(graph: Graph, node: Node, x: Node) -> str:
+def _sigmoid(graph: OnnxGraph, node: Node, x: Node) -> str:
     """ONNX Runtime's own is right to 1e-7 and not to seven digits, which would spoil the order of small scores."""
     if abs(math.prod(shape_of(node))) > _FEW and any(user.op != "output" for user in node.users):
         return graph.call("Sigmoid", _float(graph, x))
@@ -85,40 +85,40 @@ def _sigmoid(graph: Graph, node: Node, x: Node) -> str:
 
 
 @rule("silu")
-def _silu(graph: Graph, node: Node, x: Node) -> str:
+def _silu(graph: OnnxGraph, node: Node, x: Node) -> str:
     return graph.call("com.microsoft.QuickGelu", graph.of(x), alpha=1.0)
 
 
 @rule("gelu")
-def _gelu(graph: Graph, node: Node, x: Node, approximate: str) -> str:
+def _gelu(graph: OnnxGraph, node: Node, x: Node, approximate: str) -> str:
     return graph.call("Gelu", graph.of(x), approximate=approximate)
 
 
 @rule("leaky_relu")
-def _leaky_relu(graph: Graph, node: Node, x: Node, slope: float) -> str:
+def _leaky_relu(graph: OnnxGraph, node: Node, x: Node, slope: float) -> str:
     return graph.call("LeakyRelu", graph.of(x), alpha=float(slope))
 
 
 @rule("prelu")
-def _prelu(graph: Graph, node: Node, x: Node, slopes: Node) -> str:
+def _prelu(graph: OnnxGraph, node: Node, x: Node, slopes: Node) -> str:
     rank = len(shape_of(x))
     return graph.call("PRelu", graph.of(x), graph.reshape(graph.of(slopes), [-1, *[1] * (rank - 2)][:rank]))
 
 
 @rule("elu")
-def _elu(graph: Graph, node: Node, x: Node, alpha: float, scale: float, input_scale: float) -> str:
+def _elu(graph: OnnxGraph, node: Node, x: Node, alpha: float, scale: float, input_scale: float) -> str:
     require(scale == input_scale == 1)
     return graph.call("Elu", graph.of(x), alpha=float(alpha))
 
 
 @rule("softplus")
-def _softplus(graph: Graph, node: Node, x: Node, beta: float, threshold: float) -> str:
+def _softplus(graph: OnnxGraph, node: Node, x: Node, beta: float, threshold: float) -> str:
     require(beta == 1 and threshold >= 20)
     return graph.call("Softplus", graph.of(x))
 
 
 @rule("clamp clip clamp_min clamp_max hardtanh")
-def _clamp(graph: Graph, node: Node, x: Node, *bounds: Any) -> str:
+def _clamp(graph: OnnxGraph, node: Node, x: Node, *bounds: Any) -> str:
     [result] = _numbers(graph, node, x)
     for operator, bound in zip(["Min"] if name_of(node) == "clamp_max" else ["Max", "Min"], bounds, strict=False):
         result = result if bound is None else graph.call(operator, result, *_numbers(graph, node, bound))
@@ -126,13 +126,13 @@ def _clamp(graph: Graph, node: Node, x: Node, *bounds: Any) -> str:
 
 
 @rule("guard()")
-def _guard(graph: Graph, node: Node, index: Node, size: Any, wraps: bool) -> str:
+def _guard(graph: OnnxGraph, node: Node, index: Node, size: Any, wraps: bool) -> str:
     require(isinstance(size, int) and size > 0)
     return graph.call("Clip", *_numbers(graph, node, index, -size if wraps else 0, size - 1))
 
 
 @rule(" ".join(_COMPARISONS))
-def _compare(graph: Graph, node: Node, *operands: Any) -> str:
+def _compare(graph: OnnxGraph, node: Node, *operands: Any) -> str:
     floats = any(dtype_of(each) == "float32" if isinstance(each, Node) else type(each) is float for each in operands)
     pair = [graph.of(each, "float32" if floats else "int64") for each in operands]
     result = graph.call(_COMPARISONS[name_of(node)], *pair)
@@ -140,22 +140,22 @@ def _compare(graph: Graph, node: Node, *operands: Any) -> str:
 
 
 @rule(" ".join(f"logical_{name} bitwise_{name} __{name}__" for name in _LOGIC))
-def _logic(graph: Graph, node: Node, *operands: Any) -> str:
+def _logic(graph: OnnxGraph, node: Node, *operands: Any) -> str:
     require(dtype_of(node) == "bool")
     operator = _LOGIC[name_of(node).strip("_").rpartition("_")[2]]
     return graph.call(operator, *[graph.of(each, "bool") for each in operands])
 
 
 @rule("where.self where.Scalar where.ScalarSelf where.ScalarOther")
-def _where(graph: Graph, node: Node, condition: Node, a: Any, b: Any) -> str:
+def _where(graph: OnnxGraph, node: Node, condition: Node, a: Any, b: Any) -> str:
     return graph.call("Where", graph.of(condition, "bool"), *_numbers(graph, node, a, b))
 
 
 @rule("masked_fill")
-def _masked_fill(graph: Graph, node: Node, x: Node, mask: Node, filling: Any) -> str:
+def _masked_fill(graph: OnnxGraph, node: Node, x: Node, mask: Node, filling: Any) -> str:
     return graph.call("Where", graph.of(mask, "bool"), *_numbers(graph, node, filling, x))
 
 
 @rule("to _to_copy type_as clone contiguous alias detach lift_fresh_copy")
-def _cast(graph: Graph, node: Node, x: Node, *_: Any) -> str:
+def _cast(graph: OnnxGraph, node: Node, x: Node, *_: Any) -> str:
     return graph.of(x, dtype_of(node))

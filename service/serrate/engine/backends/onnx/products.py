@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from serrate.core.host import processor
 from serrate.core.rows import Array
-from serrate.engine.backends.onnx.graph import Graph, dtype_of, product, shape_of
+from serrate.engine.backends.onnx.graph import OnnxGraph, dtype_of, product, shape_of
 from serrate.engine.backends.onnx.rules import require, rule
 from serrate.engine.precision import is_worth_reducing
 from serrate.graph.nodes import WEIGHT
@@ -18,7 +18,7 @@ _TINY = 1e-30
 
 
 @rule("linear")
-def _linear(graph: Graph, node: Node, x: Node, weight: Node, bias: Node | None) -> str:
+def _linear(graph: OnnxGraph, node: Node, x: Node, weight: Node, bias: Node | None) -> str:
     require(dtype_of(node) == "float32" and len(shape_of(weight)) == 2 and shape_of(x)[-1] > 0)
     require(bias is None or len(shape_of(bias)) <= 1)
     reduced = not graph.dry and is_worth_reducing(node, graph.precision)
@@ -33,7 +33,7 @@ def _linear(graph: Graph, node: Node, x: Node, weight: Node, bias: Node | None) 
     return result if len(shape_of(x)) == 2 else graph.reshape(result, shape_of(node))
 
 
-def _in_bytes(graph: Graph, x: str, weight: Array) -> str:
+def _in_bytes(graph: OnnxGraph, x: str, weight: Array) -> str:
     """Each row has its own scale. ONNX Runtime's is for a whole batch, so one caller would move another's scores."""
     levels = 127 if "vnni" in processor() else 63  # without VNNI, a pair of products has to fit 16 bits
     scales = np.maximum(np.abs(weight).max(1), _TINY) / levels
@@ -46,26 +46,26 @@ def _in_bytes(graph: Graph, x: str, weight: Array) -> str:
 
 
 @rule("matmul mm.default bmm.default mv")
-def _matmul(graph: Graph, node: Node, a: Node, b: Node) -> str:
+def _matmul(graph: OnnxGraph, node: Node, a: Node, b: Node) -> str:
     require(dtype_of(node) == "float32")
     return graph.call("MatMul", graph.of(a), graph.of(b))
 
 
 @rule("addmm.default baddbmm.default")
-def _addmm(graph: Graph, node: Node, added: Node, a: Node, b: Node, beta: float, alpha: float) -> str:
+def _addmm(graph: OnnxGraph, node: Node, added: Node, a: Node, b: Node, beta: float, alpha: float) -> str:
     require(beta == alpha == 1)
     return graph.call("Add", _matmul(graph, node, a, b), graph.of(added))
 
 
 @rule("einsum")
-def _einsum(graph: Graph, node: Node, equation: str, operands: Sequence[Node], *_: Any) -> str:
+def _einsum(graph: OnnxGraph, node: Node, equation: str, operands: Sequence[Node], *_: Any) -> str:
     given, arrow, result = equation.replace(" ", "").partition("->")
     require(dtype_of(node) == "float32" and arrow and "." not in equation and len(operands) == 2)
     return _contract(graph, operands, given.split(","), result)
 
 
 @rule("tensordot")
-def _tensordot(graph: Graph, node: Node, a: Node, b: Node, of_a: Sequence[int], of_b: Sequence[int]) -> str:
+def _tensordot(graph: OnnxGraph, node: Node, a: Node, b: Node, of_a: Sequence[int], of_b: Sequence[int]) -> str:
     require(dtype_of(node) == "float32")
     left, right = string.ascii_lowercase[: len(shape_of(a))], list(string.ascii_uppercase[: len(shape_of(b))])
     for own, other in zip(of_a, of_b, strict=True):
@@ -74,7 +74,7 @@ def _tensordot(graph: Graph, node: Node, a: Node, b: Node, of_a: Sequence[int], 
     return _contract(graph, (a, b), (left, "".join(right)), result)
 
 
-def _contract(graph: Graph, operands: Sequence[Node], labels: Sequence[str], result: str) -> str:
+def _contract(graph: OnnxGraph, operands: Sequence[Node], labels: Sequence[str], result: str) -> str:
     """As one batched product, which is several times faster than ONNX Runtime's Einsum."""
     left, right = labels
     sizes: dict[str, int] = {}
@@ -100,7 +100,9 @@ def _contract(graph: Graph, operands: Sequence[Node], labels: Sequence[str], res
 
 
 @rule("scaled_dot_product_attention")
-def _attention(graph: Graph, node: Node, query: Node, key: Node, values: Node, mask: Node | None, *rest: Any) -> str:
+def _attention(
+    graph: OnnxGraph, node: Node, query: Node, key: Node, values: Node, mask: Node | None, *rest: Any
+) -> str:
     dropout, causal, scale, grouped = rest
     *_, queries, width = shape_of(query)
     *others, last, across = range(len(shape_of(key)))
@@ -123,7 +125,7 @@ def _attention(graph: Graph, node: Node, query: Node, key: Node, values: Node, m
 
 
 @rule("conv1d.default conv2d.default")
-def _convolve(graph: Graph, node: Node, x: Node, weight: Node, bias: Node | None, *rest: Any) -> str:
+def _convolve(graph: OnnxGraph, node: Node, x: Node, weight: Node, bias: Node | None, *rest: Any) -> str:
     *steps, groups = rest
     dims = len(shape_of(weight)) - 2
     require(len(shape_of(x)) == dims + 2)
@@ -133,7 +135,7 @@ def _convolve(graph: Graph, node: Node, x: Node, weight: Node, bias: Node | None
 
 
 @rule("gru.input")
-def _gru(graph: Graph, node: Node, x: Node, state: Node, weights: Sequence[Node], *rest: Any) -> list[str]:
+def _gru(graph: OnnxGraph, node: Node, x: Node, state: Node, weights: Sequence[Node], *rest: Any) -> list[str]:
     biased, layers, _, training, both_ways, batch_first = rest
     require(not training and not both_ways)
     width, each, lasts = shape_of(state)[-1], 4 if biased else 2, []

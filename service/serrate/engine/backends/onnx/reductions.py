@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch.fx import Node
 
-from serrate.engine.backends.onnx.graph import DTYPES, Graph, dtype_of, shape_of
+from serrate.engine.backends.onnx.graph import DTYPES, OnnxGraph, dtype_of, shape_of
 from serrate.engine.backends.onnx.patterns import weighted_sum
 from serrate.engine.backends.onnx.rules import name_of, require, rule
 
@@ -14,13 +14,13 @@ _REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "amax": "ReduceMax", "a
 _REDUCTIONS |= {"prod": "ReduceProd", "any": "ReduceMax", "all": "ReduceMin", "max": "ReduceMax", "min": "ReduceMin"}
 
 
-def _reduced(graph: Graph, operator: str, x: str, dims: Any, keep: bool) -> str:
+def _reduced(graph: OnnxGraph, operator: str, x: str, dims: Any, keep: bool) -> str:
     require(dims == 0 or dims)
     return graph.call(operator, x, graph.constant(np.ravel(dims)), keepdims=int(keep))
 
 
 @rule("sum.dim_IntList mean.dim amax amin prod.dim_int")
-def _reduce(graph: Graph, node: Node, x: Node, dims: Any, keep: bool, *_: Any) -> str:
+def _reduce(graph: OnnxGraph, node: Node, x: Node, dims: Any, keep: bool, *_: Any) -> str:
     # ONNX Runtime adds up integers as floats, which is exact only for small ones.
     require(dtype_of(node) == "float32" or (name_of(node), dtype_of(x)) == ("sum", "bool"))
     if name_of(node) == "sum" and dims and (pooled := weighted_sum(graph, node, x, dims)):
@@ -29,21 +29,21 @@ def _reduce(graph: Graph, node: Node, x: Node, dims: Any, keep: bool, *_: Any) -
 
 
 @rule("any.dim any.dims all.dim all.dims")
-def _any(graph: Graph, node: Node, x: Node, dims: Any, keep: bool) -> str:
+def _any(graph: OnnxGraph, node: Node, x: Node, dims: Any, keep: bool) -> str:
     require(dtype_of(x) == "bool")
     found = _reduced(graph, _REDUCTIONS[name_of(node)], graph.of(x, "float32"), dims, keep)
     return graph.call("Cast", found, to=DTYPES["bool"])
 
 
 @rule("max.dim min.dim")
-def _extreme(graph: Graph, node: Node, x: Node, dim: int, keep: bool) -> list[str]:
+def _extreme(graph: OnnxGraph, node: Node, x: Node, dim: int, keep: bool) -> list[str]:
     require(dtype_of(x) == "float32")
     place = graph.call(f"Arg{name_of(node).title()}", graph.of(x), axis=dim, keepdims=int(keep))
     return [_reduced(graph, _REDUCTIONS[name_of(node)], graph.of(x), dim, keep), place]
 
 
 @rule("var.dim var.correction std.dim std.correction")
-def _variance(graph: Graph, node: Node, x: Node, dims: Sequence[int], correction: float | None, keep: bool) -> str:
+def _variance(graph: OnnxGraph, node: Node, x: Node, dims: Sequence[int], correction: float | None, keep: bool) -> str:
     centred = graph.call("Sub", graph.of(x), _reduced(graph, "ReduceMean", graph.of(x), dims, True))
     squares = _reduced(graph, "ReduceSum", graph.call("Mul", centred, centred), dims, keep)
     count = np.prod([shape_of(x)[dim] for dim in dims]) - (1 if correction is None else correction)
@@ -53,18 +53,18 @@ def _variance(graph: Graph, node: Node, x: Node, dims: Sequence[int], correction
 
 
 @rule("linalg_vector_norm linalg_norm.default norm.ScalarOpt_dim")
-def _norm(graph: Graph, node: Node, x: Node, order: float | None, dims: Any, keep: bool, *_: Any) -> str:
+def _norm(graph: OnnxGraph, node: Node, x: Node, order: float | None, dims: Any, keep: bool, *_: Any) -> str:
     require(order in (None, 1, 2) and np.size(dims) == 1)
     return _reduced(graph, "ReduceL1" if order == 1 else "ReduceL2", graph.of(x), dims, keep)
 
 
 @rule("cumsum.default")
-def _cumsum(graph: Graph, node: Node, x: Node, dim: int, *_: Any) -> str:
+def _cumsum(graph: OnnxGraph, node: Node, x: Node, dim: int, *_: Any) -> str:
     return graph.call("CumSum", graph.of(x, dtype_of(node)), graph.constant(dim))
 
 
 @rule("softmax.int _softmax log_softmax.int _log_softmax")
-def _softmax(graph: Graph, node: Node, x: Node, dim: int, *_: Any) -> str:
+def _softmax(graph: OnnxGraph, node: Node, x: Node, dim: int, *_: Any) -> str:
     operator, shape = "LogSoftmax" if "log" in name_of(node) else "Softmax", shape_of(x)
     dim %= max(len(shape), 1)
     if set(shape[dim + 1 :]) != {1}:
@@ -73,20 +73,24 @@ def _softmax(graph: Graph, node: Node, x: Node, dim: int, *_: Any) -> str:
 
 
 @rule("layer_norm")
-def _layer_norm(graph: Graph, node: Node, x: Node, shape: list[int], weight: Any, bias: Any, eps: float, _: Any) -> str:
+def _layer_norm(
+    graph: OnnxGraph, node: Node, x: Node, shape: list[int], weight: Any, bias: Any, eps: float, _: Any
+) -> str:
     scale = graph.of(weight or np.ones(shape), "float32")
     shift = [graph.of(bias)] if bias else []
     return graph.call("LayerNormalization", graph.of(x), scale, *shift, axis=-len(shape), epsilon=float(eps))
 
 
 @rule("rms_norm")
-def _rms_norm(graph: Graph, node: Node, x: Node, shape: list[int], weight: Any, eps: float | None) -> str:
+def _rms_norm(graph: OnnxGraph, node: Node, x: Node, shape: list[int], weight: Any, eps: float | None) -> str:
     scale, eps = graph.of(weight or np.ones(shape), "float32"), 2.0**-23 if eps is None else eps
     return graph.call("SimplifiedLayerNormalization", graph.of(x), scale, axis=-len(shape), epsilon=float(eps))
 
 
 @rule("batch_norm")
-def _batch_norm(graph: Graph, node: Node, x: Node, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> str:
+def _batch_norm(
+    graph: OnnxGraph, node: Node, x: Node, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any
+) -> str:
     """With its statistics fixed, it folds into one product and one sum."""
     training, _, eps, _ = rest
     require(mean and variance and not training)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from serrate.engine.backends import Unsupported
-from serrate.engine.backends.onnx.graph import Graph
+from serrate.engine.backends.onnx.graph import OnnxGraph
 from serrate.graph.nodes import argument, operator_of, packet
 from serrate.graph.private import is_operator, parameters
 
@@ -36,7 +36,7 @@ def require(condition: object) -> None:
         raise Unsupported("its arguments are unusual")
 
 
-def translate(graph: Graph, node: fx.Node) -> None:
+def translate(graph: OnnxGraph, node: fx.Node) -> None:
     """Raises `Unsupported`."""
     names = [str(node.target), str(packet(node))] if is_operator(node.target) else [f"{operator_of(node)}()"]
     found = next(filter(None, (_RULES.get(name.removeprefix("aten.")) for name in names)), None)
