@@ -149,7 +149,7 @@ class Serrate(Server):
     def is_settled(self) -> bool:
         """Ready, and done with compiling. It asks several times, since any one worker may answer."""
         CLIENT.get(f"{self.url}/health/ready").raise_for_status()
-        return all(self.engine().get("compiled") != "compiling" for _ in range(8))
+        return all(self.engine().get("unused", {}).get("inductor") != "compiling" for _ in range(8))
 
     def engine(self) -> dict[str, object]:
         return CLIENT.get(f"{self.url}/models/{self.model.shape.name}").raise_for_status().json()["engine"]

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 httpx = pytest.importorskip("httpx")  # a GPU host may have little but torch
 
 PYTHON = os.environ.get("SERRATE_TEST_PYTHON") or sys.executable
+PATIENCE = float(os.environ.get("SERRATE_TEST_PATIENCE", 180))
 SERRATE = (PYTHON, "-m", "serrate")
 
 
@@ -37,7 +38,7 @@ class Server:
     def grpc_address(self):
         return re.search(r"gRPC at ([\d.]+:\d+)", self.output)[1]
 
-    def wait_for(self, condition, seconds=180):
+    def wait_for(self, condition, seconds=PATIENCE):
         """The first true value of `condition()`."""
         deadline = time.monotonic() + seconds
         while not (found := condition()):
@@ -57,11 +58,12 @@ class Server:
         return httpx.get(self.url + path, timeout=60, trust_env=False, verify=False).status_code
 
     def children(self):
-        """Its living processes, by name."""
+        """Its living workers, fronts and engines, by name."""
         found = {}
         for child in psutil.Process(self.process.pid).children():
             with suppress(psutil.Error, IndexError):
                 found[child.cmdline()[-3]] = child
+        found.pop("preparing", None)
         return found
 
     def versions(self):

@@ -44,9 +44,9 @@ def environment_with(requirement, folder):
 @pytest.mark.parametrize(
     ("source", "compilers", "native"),
     [
-        (wheel, {}, "for "),
-        (git_url, {}, "for "),
-        (git_url, {"CC": "no-such-compiler", "CXX": "no-such-compiler"}, "no: serrate was installed without"),
+        (wheel, {}, True),
+        (git_url, {}, True),
+        (git_url, {"CC": "no-such-compiler", "CXX": "no-such-compiler"}, False),
     ],
 )
 def test_an_installed_serrate_scores_a_request_on_the_demo(source, compilers, native, tmp_path, monkeypatch):
@@ -55,7 +55,9 @@ def test_an_installed_serrate_scores_a_request_on_the_demo(source, compilers, na
     monkeypatch.chdir(tmp_path)
     environment = environment_with(source(tmp_path / "dist"), tmp_path / "environment")
     with serving("--demo", command=[environment / "bin/serrate"]) as server:
-        assert server.client.get("/models").json()["models"][0]["engine"]["native"].startswith(native)
+        engine = server.client.get("/models").json()["models"][0]["engine"]
+        assert any("native" in route["stages"] for route in engine["routes"]) == native
+        assert native or engine["unused"]["native"].startswith("serrate was installed without")
         outputs = server.predict({"shared": {"history": [13, 23, 53], "price": 10}, "inputs": {"item": [73, 78]}})
     same_genre, other_genre = outputs["click"]
     assert 1 > same_genre > 0.5 > other_genre > 0

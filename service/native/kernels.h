@@ -58,7 +58,7 @@ struct Run {
     uint32_t source, target, length;
 };
 
-// How a table's rows are held. `serrate/tables/formats.py` describes the last two.
+// How a table's rows are held. `serrate/graph/tables/formats.py` describes the last two.
 enum class Format { float32, float16, bfloat16, int8, int4 };
 constexpr std::string_view FORMAT_NAMES[] = {"float32", "float16", "bfloat16", "int8", "int4"};
 

@@ -60,8 +60,9 @@ class PyPooling {
 public:
     using Given = std::vector<std::tuple<py::object, size_t, std::vector<float>>>;
 
-    PyPooling(Array<uint8_t> matrix, std::string_view format, size_t width, const Given& given)
+    PyPooling(Array<uint8_t> matrix, std::string_view format, size_t width, const Given& given, py::list changed)
         : matrix_(matrix),
+          changed_(changed),
           pooling_(matrix.data(), matrix.shape(0), matrix.shape(1), named<Format>(format, FORMAT_NAMES), width,
                    lookups_of(given)) {
         for (const Lookup& lookup : pooling_.lookups) (lookup.reads_lists() ? reads_lists_ : reads_columns_) = true;
@@ -75,6 +76,7 @@ public:
         batch.index = index.data(), batch.rows = index.shape(0), batch.features = index.shape(1);
         if (reads_lists_) read_lists(rows, batch, held);
         if (reads_columns_) read_dense(rows.attr(dense_), batch, held);
+        const std::vector<ChangedRows> changed = read_changed(held);
         const auto [height, width] = pooling_.shape(batch);
         if (into.is_none()) into = fresh({py::ssize_t(height), py::ssize_t(width)});
         require(Array<float>::check_(into), "the buffer must be contiguous float32");
@@ -83,7 +85,7 @@ public:
         float* vectors = result.mutable_data();
         {
             py::gil_scoped_release released;
-            pooling_.pool(batch, vectors);
+            pooling_.pool(batch, changed, vectors);
         }
         return into;
     }
@@ -100,6 +102,22 @@ private:
     template <class T>
     static const T* hold(py::handle given, Held& held) {
         return static_cast<const T*>(held.emplace_back(array_of<T>(given)).data());
+    }
+
+    std::vector<ChangedRows> read_changed(Held& held) const {
+        std::vector<ChangedRows> all;
+        for (py::handle given : changed_) {
+            const auto fields = given.cast<py::tuple>();
+            ChangedRows& each = all.emplace_back();
+            each.places = hold<int64_t>(fields[0], held), each.count = held.back().size();
+            each.rows = hold<uint8_t>(fields[1], held);
+            require(held.back().ndim() == 2 && size_t(held.back().shape(0)) == each.count, "a place has no row");
+            each.row_bytes = held.back().shape(1);
+            each.starts = hold<int64_t>(fields[2], held), each.buckets = held.back().size() - 1;
+            each.shift = fields[3].cast<size_t>();
+            require(held.back().size() && each.shift < 64, "changed rows have no buckets");
+        }
+        return all;
     }
 
     void read_lists(py::handle rows, Ids& batch, Held& held) const {
@@ -149,6 +167,7 @@ private:
     }
 
     Array<uint8_t> matrix_;  // keeps its memory alive
+    py::list changed_;       // its owner replaces the contents between batches
     Pooling pooling_;
     bool reads_lists_ = false, reads_columns_ = false;
     const py::object index_ = name("index"), values_ = name("values"), lengths_ = name("lengths"),
@@ -233,7 +252,7 @@ PYBIND11_MODULE(_native, module) {
     module.def("use_lanes", use_lanes);
 
     py::class_<PyPooling>(module, "Pooling")
-        .def(py::init<Array<uint8_t>, std::string_view, size_t, const PyPooling::Given&>())
+        .def(py::init<Array<uint8_t>, std::string_view, size_t, const PyPooling::Given&, py::list>())
         .def("pool", &PyPooling::pool, py::arg("rows"), py::arg("into") = py::none());
 
     using Codes = const Array<int64_t>&;

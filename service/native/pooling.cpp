@@ -50,13 +50,24 @@ size_t bag_of(const Ids& batch, size_t row, const Source& source) {
     return bag;
 }
 
+// Null where that row is unchanged.
+inline const uint8_t* row_in(const ChangedRows& changed, size_t place) {
+    const size_t bucket = place >> changed.shift;
+    if (bucket >= changed.buckets) return nullptr;
+    const size_t start = changed.starts[bucket], end = changed.starts[bucket + 1];
+    require(start <= end && end <= changed.count, "a bucket is outside the changed rows");
+    const int64_t* found = std::lower_bound(changed.places + start, changed.places + end, int64_t(place));
+    if (found == changed.places + end || size_t(*found) != place) return nullptr;
+    return changed.rows + (found - changed.places) * changed.row_bytes;
+}
+
 }  // namespace
 
 // One batch. It lists the tables' rows a few thousand at a time, so that the kernel can ask for them well ahead.
 class Pooling::Pass {
 public:
-    Pass(const Pooling& pooling, const Ids& batch, float* result)
-        : pooling_(pooling), batch_(batch), width_(pooling.width_), next_(result), bags_(batch.bags) {
+    Pass(const Pooling& pooling, const Ids& batch, const std::vector<ChangedRows>& changed, float* result)
+        : pooling_(pooling), batch_(batch), changed_(changed), width_(pooling.width_), next_(result), bags_(batch.bags) {
         for (size_t bag = 0, start = 0; bag < batch.bags; start += batch.lengths[bag++]) {
             require(size_t(batch.lengths[bag]) <= batch.ids - start, "a bag is longer than the ids");
             bags_[bag].start = start;
@@ -130,7 +141,14 @@ private:
     void add(const Lookup& lookup, size_t row, float weight) {
         require(row < lookup.rows, "an id is outside its table");
         if (row == lookup.skipped_row && lookup.mode != Mode::none) return;
-        *end_++ = {pooling_.matrix_ + (lookup.first_row + row) * pooling_.row_bytes_, next_, weight};
+        *end_++ = {row_at(lookup.first_row + row), next_, weight};
+    }
+
+    const uint8_t* row_at(size_t place) const {
+        for (auto changed = changed_.rbegin(); changed != changed_.rend(); ++changed) {
+            if (const uint8_t* row = row_in(*changed, place)) return row;
+        }
+        return pooling_.matrix_ + place * pooling_.row_bytes_;
     }
 
     void close_bag(const Lookup& lookup, Term* first) {
@@ -158,6 +176,7 @@ private:
 
     const Pooling& pooling_;
     const Ids& batch_;
+    const std::vector<ChangedRows>& changed_;
     const size_t width_;
     float* next_;  // where the next vector goes
     std::vector<Bag> bags_;
@@ -193,7 +212,8 @@ std::pair<size_t, size_t> Pooling::shape(const Ids& batch) const {
     return {ids, width_};
 }
 
-void Pooling::pool(const Ids& batch, float* result) const {
+void Pooling::pool(const Ids& batch, const std::vector<ChangedRows>& changed, float* result) const {
+    for (const ChangedRows& each : changed) require(each.row_bytes == row_bytes_, "changed rows have another width");
     for (const Lookup& lookup : lookups) {
         for (const Source& source : lookup.sources) {
             if (!source.column) continue;
@@ -202,7 +222,7 @@ void Pooling::pool(const Ids& batch, float* result) const {
             require(there || !batch.rows, "a lookup reads a column that is not there");
         }
     }
-    Pass(*this, batch, result).run();
+    Pass(*this, batch, changed, result).run();
 }
 
 }  // namespace serrate

@@ -1,4 +1,4 @@
-// A group of lookups, in one pass from a batch's ids to its vectors. `serrate/ir/lookup.py` says what they mean.
+// A group of lookups, in one pass from a batch's ids to its vectors. `serrate/graph/lookup.py` says what they mean.
 #pragma once
 
 #include <optional>
@@ -22,6 +22,14 @@ struct Ids {
     const int64_t* index = nullptr;    // (rows, features)
     size_t ids = 0, bags = 0, rows = 0, features = 0;
     std::vector<Column> dense;  // by feature
+};
+
+// `serrate.graph.tables.overlay.ChangedRows`: rows that are read in place of the matrix's own.
+struct ChangedRows {
+    const int64_t* places;  // (count,)
+    const uint8_t* rows;    // (count, row_bytes)
+    const int64_t* starts;  // (buckets + 1,)
+    size_t count, row_bytes, buckets, shift;
 };
 
 struct Source {
@@ -55,7 +63,8 @@ public:
 
     // Of the result: a row for each of the batch's or, if the lookup is jagged, for each id.
     std::pair<size_t, size_t> shape(const Ids& batch) const;
-    void pool(const Ids& batch, float* result) const;
+    // Where several of `changed` have a row, the last one wins.
+    void pool(const Ids& batch, const std::vector<ChangedRows>& changed, float* result) const;
 
     const std::vector<Lookup> lookups;
 

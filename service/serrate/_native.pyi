@@ -68,6 +68,7 @@ class Pooling:
         format: str,
         width: int,
         lookups: Sequence[tuple[Any, int, Sequence[float]]],  # a `Lookup`, its table's first row, its position weights
+        changed: list[Any],  # `ChangedRows`, oldest first. Each call reads the list anew.
         /,
     ) -> None: ...
     def pool(self, rows: Rows, into: Array | None = None) -> Array:

@@ -6,6 +6,7 @@ Each process that runs it leaves a file named after its id in the folder that `T
 import os
 import resource
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -17,7 +18,7 @@ MEMORY_LIMIT = 1 << 29
 def fault(x, kind):
     if folder := os.environ.get("TEST_CALLERS"):
         Path(folder, str(os.getpid())).touch()
-    if kind == "crash":
+    if kind == "crash" or (kind == "crash a worker" and sys.argv[1].startswith("worker")):
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.raise_signal(signal.SIGSEGV)
     hoard = b"x" * MEMORY_LIMIT if kind == "hoard" else b""

@@ -73,7 +73,7 @@ def test_without_a_compiler_the_model_runs_as_before(tmp_path, monkeypatch):
     loaded, reports = prepared(tmp_path, 0)[1], []
     monkeypatch.setenv("CXX", "no-such-compiler")
     Compilation(*loaded).start(reports.append)
-    assert [report.compiled.partition(" (")[0] for report in reports] == ["no: there is no C++ compiler"]
+    assert [report.unused["inductor"].partition(" (")[0] for report in reports] == ["there is no C++ compiler"]
 
 
 @pytest.mark.parametrize("wrong_scores", [False, True])
@@ -83,7 +83,7 @@ def test_with_broken_code_the_model_runs_as_before(tmp_path, monkeypatch, fake_c
     if wrong_scores:
         monkeypatch.setattr(private, "load_compiled", lambda *_: lambda inputs: [torch.zeros(len(inputs[-1]), 2)])
     loaded.engine.plan = loaded.opened.tuned(compiled=True)
-    assert loaded.report.compiled.startswith("no: it gave other scores" if wrong_scores else "no: RuntimeError")
+    assert loaded.report.unused["inductor"].startswith("it gave other scores" if wrong_scores else "RuntimeError")
     assert_close(score(loaded, batch(3)[0])[0]["output"], trained(0)(**batch(3)[1]))
 
 
@@ -103,10 +103,10 @@ def test_a_server_compiles_while_it_serves_and_a_retrained_model_reuses_the_code
         def compiled():
             assert_close(server.predict(batch(1)[0])["output"], trained(0)(**batch(1)[1]))
             time.sleep(1)
-            state = server.client.get("/models").json()["models"][0]["engine"]["compiled"]
-            return state != "compiling" and state
+            engine = server.client.get("/models").json()["models"][0]["engine"]
+            return engine["unused"].get("inductor") != "compiling" and engine
 
-        assert server.wait_for(compiled, seconds=900).startswith(FROM_ONE_ROW)
+        assert "inductor" in server.wait_for(compiled, seconds=900)["routes"][0]["stages"]
         assert compiled()
 
     def libraries():

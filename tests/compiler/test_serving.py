@@ -13,8 +13,8 @@ import torch
 from tests import exports
 from tests.callers import traffic, wait_for_more
 from tests.compiler import fault_operator
+from tests.repository.test_following import expect
 from tests.servers import serving
-from tests.serving.test_watcher import expect
 
 IDS, WIDTH, DAMAGED_BYTES = 256, 16, 4096
 ITEMS = torch.arange(IDS)

@@ -36,7 +36,7 @@ def test_torchrec_exports_take_the_fused_path_and_lay_out_no_kjt(name):
 def test_the_native_back_end_takes_all_of_movielens():
     report = load(shared_export("movielens")[0], backend="native").report
     assert {route.stages for route in report.routes if not route.shared} == {("native lookup", "native")}
-    assert report.native == "for all batches"
+    assert not report.unused
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,19 +1,23 @@
 import errno
-import fcntl
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from serrate.core.cache import cache as getting
 from serrate.core.cache import entries as cache
 from serrate.core.cache import files, folders
-from serrate.core.cache.entries import building, in_memory, open_entry, write_entry
+from serrate.core.cache.cache import Cache
+from serrate.core.cache.entries import building, open_entry, write_entry
+from serrate.errors import LoadError
 
 DATA = bytes(range(1, 256)) * 100
 
@@ -43,24 +47,12 @@ def python(code, *arguments):
     return subprocess.run([sys.executable, "-c", prelude + code, *arguments], timeout=60).returncode
 
 
-@pytest.fixture
-def full_checks(monkeypatch):
-    """Makes every file count as large, and lists the full checks."""
-    calls, checksum = [], files.checksum
-    monkeypatch.setattr(cache, "ALWAYS_CHECK_BYTES", 0)
-    monkeypatch.setattr(files, "checksum", lambda descriptor: calls.append(descriptor) or checksum(descriptor))
-    return calls
-
-
-@pytest.mark.parametrize("on_disk", [True, False])
-def test_an_entry_holds_its_chunks_and_notes(tmp_path, on_disk):
+def test_an_entry_holds_its_chunks_and_notes(tmp_path):
     chunks = [DATA, b"", memoryview(os.urandom(9 << 20)).cast("f", (9, 1 << 18)), DATA]
-    data = b"".join(chunks)
-    if on_disk:
-        write_entry(tmp_path, "a", b"{}", iter(chunks))
-    entry = open_entry(tmp_path, "a") if on_disk else in_memory(b"{}", len(data), iter(chunks))
-    assert (entry.document, entry.folder) == (b"{}", tmp_path / "models/a" if on_disk else None)
-    assert entry.memory[:] == data
+    write_entry(tmp_path, "a", b"{}", iter(chunks))
+    entry = open_entry(tmp_path, "a")
+    assert (entry.document, entry.folder) == (b"{}", tmp_path / "models/a")
+    assert entry.memory[:] == b"".join(chunks)
     assert entry.read_note("plan") is None
     entry.write_note("plan", b"fast")
     assert entry.read_note("plan") == b"fast"
@@ -68,7 +60,7 @@ def test_an_entry_holds_its_chunks_and_notes(tmp_path, on_disk):
 
 def test_an_entry_may_have_no_data(tmp_path):
     write(tmp_path, data=b"")
-    assert open_entry(tmp_path, "a").memory[:] == in_memory(b"", 0, []).memory[:] == b"\0"
+    assert open_entry(tmp_path, "a").memory[:] == b"\0"
 
 
 def test_writes_to_the_memory_stay_private(tmp_path):
@@ -81,10 +73,8 @@ def test_writes_to_the_memory_stay_private(tmp_path):
 def test_a_file_larger_than_memory_maps(tmp_path):
     folder, size = write(tmp_path), 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
     os.truncate(folder / cache.DATA, size)
-    with files.opened(folder / cache.DATA) as data:  # as if it had been written at this size
-        (folder / cache.STAMP).write_bytes(files.stamp(data))
     (folder / cache.CHECKSUMS).write_bytes(cache._checksums(b'{"n": 1}', size, 0))
-    memory = open_entry(tmp_path, "a").memory
+    memory = open_entry(tmp_path, "a", check=False).memory
     memory[-1] = 7
     assert (len(memory), memory[0], memory[-1]) == (size, 1, 7)
     shutil.rmtree(tmp_path / "models")
@@ -120,22 +110,40 @@ def test_a_damaged_entry_is_logged_once_and_removed(tmp_path, caplog, name, dama
     assert names(tmp_path) == []
 
 
-def test_small_data_is_checked_even_when_its_stamp_is_unchanged(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "stamp", lambda descriptor: b"the same")
+def get(cache_, key="a"):
+    return cache_.get(key, lambda folder: write(folder, key))
+
+
+def test_an_entry_is_checked_in_full_and_built_again_if_it_is_damaged(tmp_path):
+    first = get(Cache(tmp_path))
+    zero_a_page(first.folder / cache.DATA)
+    second = get(Cache(tmp_path))
+    assert (second.memory[:], second.ref != first.ref) == (DATA, True)
+
+
+def test_one_that_is_larger_than_memory_is_checked_in_the_background(tmp_path, monkeypatch):
+    checksum, go_on = files.checksum, threading.Event()
+    monkeypatch.setattr(getting, "usable_memory", lambda: len(DATA) - 1)
+    monkeypatch.setattr(files, "checksum", lambda descriptor: go_on.wait(60) and checksum(descriptor))
     zero_a_page(write(tmp_path) / cache.DATA)
-    assert open_entry(tmp_path, "a") is None
+    entry = get(Cache(tmp_path, in_background=True))
+    assert not entry.is_damaged
+    go_on.set()
+    while entry.folder.exists():
+        time.sleep(0.01)
+    assert entry.is_damaged
+    assert get(Cache(tmp_path, {entry.ref: entry})).memory[:] == DATA
 
 
-def test_large_data_is_checked_only_when_its_stamp_changes(tmp_path, full_checks):
-    folder = write(tmp_path / "first")
-    assert open_entry(tmp_path / "first", "a")
-    assert not full_checks
-    shutil.copytree(tmp_path / "first", tmp_path / "copy")
-    assert open_entry(tmp_path / "copy", "a")
-    assert open_entry(tmp_path / "copy", "a")
-    assert len(full_checks) == 1
-    zero_a_page(folder / cache.DATA)
-    assert open_entry(tmp_path / "first", "a") is None
+def test_a_private_temporary_folder_stands_in_for_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
+    (unwritable := tmp_path / "file").touch()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(getting, "_SHARED_MEMORY", str(unwritable))
+    entry = get(Cache(unwritable))
+    assert (entry.memory[:], entry.folder.parents[2]) == (DATA, tmp_path)
+    entry.folder.parents[1].chmod(0o777)  # anybody could have put code there
+    with pytest.raises(LoadError, match="set --cache-dir"):
+        get(Cache(unwritable))
 
 
 def test_an_error_that_is_not_damage_removes_nothing(tmp_path, monkeypatch):
@@ -210,15 +218,6 @@ def test_leftovers_of_killed_writers_go_and_a_live_writer_stays(tmp_path):
     write_entry(tmp_path, "a", b"{}", chunks())
     assert names(tmp_path) == ["a", "b"]
     assert open_entry(tmp_path, "a").memory[:] == b"onetwo"
-
-
-def test_unused_tables_of_the_earlier_layout_go(tmp_path):
-    (tables := tmp_path / "tables").mkdir()
-    (tables / "used.bin").touch()
-    (tables / "unused.bin").touch()
-    with files.locked(tables / "used.bin", fcntl.LOCK_SH):
-        write(tmp_path)
-    assert [path.name for path in tables.iterdir()] == ["used.bin"]
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_UNUSED_FOLDERS", 2), ("MAX_UNUSED_BYTES", 2.5 * len(DATA))])

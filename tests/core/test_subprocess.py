@@ -3,14 +3,15 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from serrate.core.subprocess import run as process
-from serrate.core.subprocess.run import dismiss, run_in_subprocess
+from serrate.core.processes import jobs as process
+from serrate.core.processes.jobs import Cancelled, dismiss, run_in_subprocess
 from serrate.errors import ConfigError, LoadError
 
 JOBS = """
@@ -127,6 +128,13 @@ def test_the_time_limit_ends_the_group():
     wait_until(lambda: dead(pids[0]) and dead(pids[1]))
 
 
+def test_a_job_that_is_cancelled_ends_its_group():
+    pids, cancelled = [], threading.Event()
+    with pytest.raises(Cancelled):
+        run("stuck", cancelled=cancelled, progress=lambda *call: (pids.extend(call), cancelled.set()))
+    wait_until(lambda: dead(pids[0]) and dead(pids[1]))
+
+
 def test_steady_progress_does_not_put_off_the_time_limit():
     with pytest.raises(LoadError, match="--prepare-seconds"):
         run("evaluate", "any(progress(0, 1) for _ in iter(int, 1))", seconds=0.2)
@@ -167,7 +175,7 @@ def test_the_child_gives_way_and_leads_a_group_in_this_session():
 
 
 def test_the_group_ends_with_a_killed_parent():
-    code = "from serrate.core.subprocess.run import *\n"
+    code = "from serrate.core.processes.jobs import *\n"
     code += "run_in_subprocess('jobs:stuck', seconds=60, memory=10**9, progress=print)"
     with subprocess.Popen([sys.executable, "-uc", code], stdout=subprocess.PIPE) as parent:
         child, grandchild = map(int, parent.stdout.readline().split())

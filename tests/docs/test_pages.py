@@ -11,7 +11,7 @@ import yaml
 
 from serrate.cli.flags import read_config
 from serrate.cli.main import app
-from serrate.serving.version_policy import read_policy
+from serrate.repository.policy import parse_policy
 from tests.configs import read_model_config
 from tests.docs.pages import PAGES, commands, examples
 from tests.programs import program
@@ -42,10 +42,16 @@ def test_every_serrate_command_has_only_flags_that_exist():
         typer.main.get_command(app).commands[name].make_context(name, arguments)
 
 
+def read_policy_or_rules(path):
+    if "drops" in path.read_text():
+        return read_model_config(path.with_suffix(".pt2"))
+    return parse_policy(path.read_bytes(), path)
+
+
 @pytest.mark.parametrize(("page", "text"), examples("toml"), ids=lambda value: value[:12])
 def test_every_config_file_is_read(page, text, tmp_path):
     (path := tmp_path / "model.toml").write_text(text)
-    readers = {"versions": read_policy, "configuration": read_config}
+    readers = {"versions": read_policy_or_rules, "configuration": read_config}
     assert readers.get(page, lambda path: read_model_config(path.with_suffix(".pt2")))(path)
 
 

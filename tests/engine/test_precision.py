@@ -8,7 +8,7 @@ from torch import nn
 import serrate
 from serrate.core.settings import Settings
 from serrate.engine.precision import TOLERANCES
-from serrate.serving.archive import files_of
+from serrate.repository.steps import job_of
 from tests.exports import Model, assert_close, load, save, score
 
 X = torch.linspace(-9, 9, 6 * 128).sin().view(6, 128)
@@ -43,7 +43,7 @@ def test_a_precision_that_moves_scores_too_far_is_not_used(wide, tmp_path, monke
 def test_a_models_own_file_wins_and_load_checks_its_keyword(wide, tmp_path):
     (path := tmp_path / "model.pt2").write_bytes(wide[1].read_bytes())
     path.with_suffix(".toml").write_text('precision = "bf16"')
-    assert files_of(path, Settings(precision="int8")).job.settings.precision == "bf16"
+    assert job_of(path, Settings(precision="int8")).settings.precision == "bf16"
     with pytest.raises(serrate.ConfigError, match="precision must be one of"):
         serrate.load(path, precision="fp8")
 

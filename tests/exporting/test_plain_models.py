@@ -135,11 +135,12 @@ assert "torchrec" not in sys.modules
     assert zipfile.is_zipfile(tmp_path / "model.pt2")
 
 
-def test_merlins_names_give_a_feature_with_no_underscore_and_the_old_name_works(tmp_path):
+def test_merlins_names_give_a_feature_with_no_underscore(tmp_path):
     bag = torch.nn.EmbeddingBag(9, 2, include_last_offset=True)
     model = exports.Model(lambda m, batch: m.bag(batch["item__values"], batch["item__offsets"]), bag=bag)
     batch = {"item__values": torch.tensor([1, 2, 3, 4]), "item__offsets": torch.tensor([0, 1, 3, 4])}
     serrate.export(model, (batch,), tmp_path / "m.pt2")
     with serrate.load(tmp_path / "m.pt2") as served:
-        for name in ("item", "item_"):
-            exports.assert_close(served.predict(inputs={name: [[1], [2, 3], [4]]})["output"], model(batch))
+        exports.assert_close(served.predict(inputs={"item": [[1], [2, 3], [4]]})["output"], model(batch))
+        with pytest.raises(serrate.RequestError, match="no feature 'item_'; did you mean 'item'"):
+            served.predict(inputs={"item_": [[1]]})

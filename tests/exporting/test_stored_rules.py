@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import serrate
-from serrate.serving.contents import read_contents
+from serrate.core.settings import Settings
+from serrate.serving.opening import open_here
 from tests import exports
 
 pytestmark = pytest.mark.slow
@@ -50,9 +51,13 @@ def score(archive, word):
         return predictor.predict(instances=[{"word": word}])["output"].item()
 
 
+def origin(archive):
+    return open_here(archive, Settings(device="cpu")).info.rules_origin
+
+
 def test_the_archive_alone_takes_raw_features(archive):
     assert score(archive, "c") == 30.5
-    assert read_contents(archive).stored
+    assert origin(archive) == "stored in the archive"
 
 
 def test_torch_still_opens_it(archive, model):
@@ -61,9 +66,9 @@ def test_torch_still_opens_it(archive, model):
 
 def test_a_file_beside_the_archive_wins_and_is_known_to_differ(archive, tmp_path):
     write_rules(tmp_path, words="a\r\nb\r\nc\r\n", encoding="utf-16")
-    assert not read_contents(archive).overridden
+    assert "the same as those" in origin(archive)
     write_rules(tmp_path, words="c\nb\na\n", encoding="utf-16")
-    assert read_contents(archive).overridden
+    assert "in place of the different ones" in origin(archive)
     assert score(archive, "c") == 10.5
 
 

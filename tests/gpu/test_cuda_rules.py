@@ -18,8 +18,7 @@ from serrate.errors import LoadError
 from serrate.graph.nodes import aten
 from serrate.graph.tables.formats import FORMATS
 from serrate.graph.tables.matrices import Matrix
-from serrate.serving import watcher
-from serrate.serving.catalogue import Catalogue
+from serrate.repository import follower
 from tests.exports import Model, assert_close, flat, load, save, score, starts
 
 pytestmark = pytest.mark.gpu
@@ -124,17 +123,13 @@ def test_room_is_measured_on_the_gpu_for_a_version_and_for_the_compiler(tmp_path
     assert str(served.opened.device) in compiling.Compilation(*served).obstacle()
 
 
-def test_weights_on_a_gpu_take_no_room_on_the_host(tmp_path, monkeypatch):
-    def require_room(device):
-        following = watcher.Watcher(tmp_path, Settings(), Catalogue())
-        model = SimpleNamespace(report=SimpleNamespace(device=device, weight_bytes=10 << 30))
-        following._models["ranker"] = SimpleNamespace(loaded={"1": SimpleNamespace(model=model)})
-        following._require_room(SimpleNamespace(archive="2/model.pt2", bytes=10 << 30))
-
-    monkeypatch.setattr(watcher, "usable_memory", lambda: 16 << 30)
-    require_room("cuda:0")
-    with pytest.raises(LoadError, match="add memory"):
-        require_room("cpu")
+def test_weights_on_a_gpu_take_no_room_on_the_host(monkeypatch):
+    monkeypatch.setattr(follower, "usable_memory", lambda: 16 << 30)
+    on_gpu, *on_host = (
+        follower.room_for_weights(Settings(**settings))
+        for settings in ({"device": "cuda:0"}, {"device": "cpu"}, {"device": "cuda:0", "tables_on_host": True})
+    )
+    assert on_gpu > 20 << 30 > max(on_host)
 
 
 @pytest.mark.parametrize("precision", ["tf32", "bf16", "fp16"])

@@ -6,6 +6,7 @@ The tests in this folder hold across any change inside serrate, so they use none
 import json
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,7 @@ REPOSITORY = {
     "bounded/1/model.pt2": "bounded.pt2",
     "bounded/2/model.pt2": "bounded.pt2",
     "bounded/versions.toml": "pin.versions.toml",
+    **{f"shop/1/{path.relative_to(STORED / 'shop')}": path for path in STORED.glob("shop/**/*.*")},
     "absent/versions.toml": "pin.versions.toml",
 }
 RANKER, RANKER_WITH_RULES = "/models/ranker/versions/1", "/models/ranker/versions/2"
@@ -37,6 +39,7 @@ TABLE = {"name": str, "rows": int, "width": int, "dtype": str, "bytes": int, "fe
 MODEL = {
     "name": str,
     "version": str,
+    "revision": str,
     "features": dict,
     "outputs": dict,
     "batch": {"min_rows": int, "max_rows": int | None, "rows_independent": bool, "ids": dict},
@@ -49,8 +52,8 @@ MODEL = {
         "weight_bytes": int,
         "torch_version": "2.13.0+cpu",
         "warnings": list,
-        "compiled": str,
-        "native": str,
+        "routes": list,
+        "unused": dict,
     },
     "example": dict,
 }
@@ -104,7 +107,7 @@ def server(tmp_path_factory):
         (folder / target).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(STORED / source, folder / target)
     flags = ("--device", "cpu", "--default-model", "bounded", "--feature-metrics", "--target-ms", 60_000)
-    with serving(folder, *flags) as server:
+    with serving(folder, *flags, command=(sys.executable, "-m", "serrate")) as server:
         yield server
 
 
@@ -211,7 +214,7 @@ def test_models_lists_what_the_version_policies_choose(server):
         assert_fits(model, MODEL | {"traffic_share": float})
         assert model["engine"]["path"] in ("fused", "partly fused", "plain")
     shares = {(model["name"], model["version"]): model["traffic_share"] for model in page["models"]}
-    assert shares == {("ranker", "1"): 0.75, ("ranker", "2"): 0.25, ("bounded", "1"): 1}
+    assert shares == {("ranker", "1"): 0.75, ("ranker", "2"): 0.25, ("bounded", "1"): 1, ("shop", "1"): 1}
     (problem,) = page["problems"]
     assert_fits(problem, {"name": "absent", "version": "1", "error": str})
 
@@ -265,6 +268,21 @@ def test_a_stored_archive_gives_them_in_the_callers_process_too():
     with serrate.load(STORED / "ranker.pt2", device="cpu") as model:
         assert isinstance(model, serrate.Predictor)
         assert model.predict(instances=CASES["ranker"]["instances"])["click"].tolist() == clicks("ranker")
+
+
+def test_stored_rules_items_and_deltas_give_the_eager_models_scores(server):
+    reply = server.client.post("/models/shop/predict", json={"instances": CASES["shop"]["instances"]})
+    assert reply.json()["outputs"]["output"] == pytest.approx(CASES["shop"]["outputs"]["output"], abs=1e-5)
+    page = get(server, "/models/shop")
+    assert (page["delta"]["applied"], page["items"]["count"]) == (2, 3)
+    assert page["revision"] == reply.headers["x-model-revision"]
+
+
+def test_a_stored_prediction_log_is_scored_again():
+    command = [sys.executable, "-m", "serrate", "predict", STORED / "shop/model.pt2", STORED / "log.parquet"]
+    lines = subprocess.check_output(command, text=True, timeout=120).splitlines()
+    scores = [json.loads(line)["outputs"]["output"] for line in lines]
+    assert scores == pytest.approx(CASES["shop"]["outputs"]["output"], abs=1e-5)
 
 
 def test_a_stored_profile_warms_a_model_up_and_can_be_replayed(server):

@@ -1,12 +1,11 @@
 import asyncio
-from pathlib import Path
 
 import pytest
 
 from serrate.core.settings import Settings
 from serrate.errors import ModelNotFound, NotReady
-from serrate.serving.archive import name_of
-from serrate.serving.catalogue import Catalogue, Problem
+from serrate.repository.plan import Problem
+from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model, ModelInfo
 from serrate.wire.request import Encoding
 from tests.serving.batching.toy import REPORT, ToyEngine, toy_signature
@@ -54,9 +53,3 @@ def test_a_request_that_names_no_model_is_not_guessed_at_even_where_only_one_of_
         catalogue.resolve()
     with pytest.raises(NotReady, match="no version of 'feed'"):
         catalogue.resolve("feed")
-
-
-def test_a_lone_file_is_named_after_its_stem_or_its_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = [name_of(Path(path)) for path in ("a/ranker.pt2", "a/ads/model.pt2", "model.pt2", "/model.pt2")]
-    assert names == ["ranker", "ads", tmp_path.name, "model"]

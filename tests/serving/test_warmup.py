@@ -1,6 +1,5 @@
 from serrate.core.settings import Settings
 from serrate.serving.model import ModelInfo
-from serrate.serving.repository import scan
 from serrate.serving.traffic.profile import add_to_file
 from serrate.serving.warmup import profile_batches, warm_up
 from tests.cli.replay.toy import SIGNATURE, recorded
@@ -12,6 +11,10 @@ INFO = ModelInfo("ads", "2", SIGNATURE, None)
 def profile_of(rows):
     history = [60_000 + at for at in range(700)]
     return recorded([{"shared": {"history": history}, "instances": [{"item": 3, "price": [1, 1]}] * rows}])
+
+
+def shipped(folder):
+    return (str(path), path.read_bytes()) if (path := folder / "model.profile.json").exists() else None
 
 
 class Engine:
@@ -35,7 +38,7 @@ def test_the_warm_up_measures_each_bucket_by_the_devices_clock():
 def test_the_warm_up_runs_batches_like_the_recorded_ones_up_to_a_full_one(tmp_path):
     add_to_file(tmp_path / "model.profile.json", profile_of(37))
     engine = Engine()
-    typical, warnings = profile_batches(tmp_path / "model.pt2", INFO, Settings(batch_rows=200))
+    typical, warnings = profile_batches(shipped(tmp_path), INFO, Settings(batch_rows=200))
     typical = list(typical)
     costs = warm_up(SIGNATURE, engine, typical)
     assert sorted({len(rows) for rows in typical}) == [37, 74, 148, 200]
@@ -47,19 +50,9 @@ def test_the_warm_up_runs_batches_like_the_recorded_ones_up_to_a_full_one(tmp_pa
 
 def test_the_recorded_profile_serves_unless_one_lies_beside_the_model(tmp_path):
     def first_batch():
-        return len(
-            next(iter(profile_batches(tmp_path / "model.pt2", INFO, Settings(profile_dir=tmp_path / "live"))[0]))
-        )
+        return len(next(iter(profile_batches(shipped(tmp_path), INFO, Settings(profile_dir=tmp_path / "live"))[0])))
 
     add_to_file(tmp_path / "live/ads.profile.json", profile_of(5))
     assert first_batch() == 5
     add_to_file(tmp_path / "model.profile.json", profile_of(9))
     assert first_batch() == 9
-
-
-def test_writing_a_profile_changes_no_version(tmp_path):
-    (version := tmp_path / "ads/1").mkdir(parents=True)
-    (version / "model.pt2").touch()
-    before = scan(tmp_path)
-    add_to_file(version / "model.profile.json", profile_of(1))
-    assert scan(tmp_path) == before

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from serrate.core.rules import FeatureRules, OutOfRange
-from serrate.core.signature import DenseFeature, Output, Signature, SparseFeature, Width
+from serrate.core.signature import DenseFeature, Output, Signature, Width
 from serrate.core.vocabulary import Vocabulary
-from serrate.errors import IdOutOfRange, InvalidRequest, MissingFeature, TooLarge, UnknownFeature
+from serrate.errors import IdOutOfRange, InvalidRequest, MissingFeature, TooLarge
 from serrate.wire.decode import Decoder
 from serrate.wire.oip.request import decode_request
 from serrate.wire.oip.schema import example_infer_request
@@ -219,19 +219,3 @@ def test_the_examples_and_the_metadata_follow_the_rules(feature):
     assert not any(schema.is_valid({"instances": [row]}) for row in ({"h": [3] * 7}, {"h": [2]}, {"x": 0}))
     assert {each["name"]: each["shape"] for each in tensors.listed_inputs()} == {"h": [-1, -1], "x": [-1]}
     assert infer(signature, rules, *example_infer_request(tensors, signature, rules)["inputs"]).dense[1] == [4]
-
-
-def test_an_alias_stands_for_its_feature_in_every_form():
-    signature = Signature((SparseFeature("item", 9, alias="item_"),), (), (Output("score"),))
-    decoder = Decoder(signature, Limits())
-    for name in ("item", "item_"):
-        for document in ({"instances": [{name: [1, 2]}, {}]}, {"shared": {name: [1, 2]}, "instances": [{}]}):
-            jsonschema.validate(document, request_schema(signature, Limits()))
-            rows = decoder.decode(json.dumps(document).encode(), Encoding.JSON).rows
-            assert (rows.values.tolist(), rows.shared) == ([1, 2], {"item"} if "shared" in document else set())
-        rows = infer(signature, {}, tensor(f"{name}_values", [1, 2]), tensor(f"{name}_offsets", [0, 2]))
-        assert rows.values.tolist() == [1, 2]
-    with pytest.raises(InvalidRequest, match="give it once"):
-        decoder.decode_document({"inputs": {"item": [1], "item_": [1]}})
-    with pytest.raises(UnknownFeature):
-        decoder.decode_document({"inputs": {"item__": [1]}})

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import pickle
 import random
 from collections import Counter
 
@@ -12,13 +11,10 @@ import xxhash
 from sklearn.feature_extraction import FeatureHasher
 from sklearn.utils import murmurhash3_32
 
-from serrate.core.config_files.source import ConfigSource
-from serrate.core.config_files.vocabularies import read_vocabulary
 from serrate.core.rules import FeatureRules, OutOfRange, UnknownFeatures
 from serrate.core.signature import DenseFeature, IdRange, Signature, SparseFeature
 from serrate.core.vocabulary import Vocabulary
 from serrate.errors import InvalidRequest, MalformedBody, RequestError, UnknownFeature
-from serrate.repository.sharing import shared_table
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits
 from tests.wire.spellings import encoded, meaning, packed
@@ -85,19 +81,6 @@ def test_unknown_features_are_ignored_only_if_asked():
     kjt = {"inputs": {"kjt": {"keys": ["new", "f"], "values": [9, 3], "lengths": [1, 1]}}, "rows": 1}
     fast, general = by_both(kjt, {}, unknown_features=UnknownFeatures.IGNORE)
     assert (fast, general.rows.values.tolist()) == (None, [3])
-
-
-def test_a_large_vocabulary_is_built_once_and_travels_as_its_place(tmp_path):
-    words = [f"word {at}" for at in range(20_000)]
-    source, built = ConfigSource(tmp_path / "model.toml", b"", {"words": "\n".join(words).encode()}), []
-
-    def share(key, build):
-        return shared_table(Vocabulary, tmp_path, key, lambda: built.append(key) or build())
-
-    first, second = (read_vocabulary(source, "words", None, share) for _ in range(2))
-    assert len(built) == 1
-    assert len(pickle.dumps(first)) < 1000
-    assert [pickle.loads(pickle.dumps(second)).find(word) for word in (words[0], words[-1], "?")] == [0, 19_999, None]
 
 
 def random_rules(rng):

@@ -19,14 +19,14 @@ from serrate.engine.backends.triton import lookups
 from serrate.engine.device import CPU, count_gpus, set_up, why_no_gpu
 from serrate.engine.job import explaining
 from serrate.engine.opening import Opened
-from serrate.serving.archive import files_of
+from serrate.repository.steps import job_of
 from serrate.serving.telemetry.logs import printable
 
 
 def examine(archive: Path, settings: Settings) -> str | None:
     """Prints the report, and says what is wrong, if this host can't be trusted with the model."""
     print(aligned(host_facts()), end="\n\n", flush=True)
-    job = files_of(archive, settings).job
+    job = job_of(archive, settings)
     device = set_up(settings.device, job.settings.threads, settings.import_)
     print(f"Checking {printable(str(archive))} on {device}", end="\n\n", flush=True)
     entry = fetch(job)

@@ -28,8 +28,8 @@ def inspection(model: Model) -> str:
     facts = [
         ("model", f"{model.name}, exported by torch {report.torch_version}"),
         ("path", f"{report.path}: {report.reason}"),
-        ("native", report.native),
         *[("route", _route(route)) for route in report.routes],
+        *[("unused", f"{backend}: {reason}") for backend, reason in report.unused.items()],
         ("weights", f"{size(report.weight_bytes)} on {report.device}"),
         ("batches", batches(signature)),
         *[("", f"{span(b.min, b.max)} ids in {b.argument}") for b in signature.shapes.id_counts],

@@ -15,7 +15,7 @@ from serrate.cli.flags import COMPILING, EVERYTHING, LOADING, SCORING, with_sett
 from serrate.cli.replay.command import replay
 from serrate.core.settings import Settings
 from serrate.errors import ConfigError, LoadError, SerrateError
-from serrate.serving.storage import source_named
+from serrate.repository.sources import path_or_url
 from serrate.serving.telemetry.logs import printable
 
 DEMO = Path(__file__).parents[1] / "demo" / "model.pt2"
@@ -57,7 +57,7 @@ def serve(
 
     from serrate.cli.serve import serve_until_stopped
 
-    serve_until_stopped(source_named(model) if model and not demo else DEMO, settings)
+    serve_until_stopped(path_or_url(model) if model and not demo else DEMO, settings)
 
 
 @app.command()
@@ -80,13 +80,14 @@ def inspect(
 
     from serrate.cli.inspection import graph_after, inspection, plan
     from serrate.core.host import bytes_in, usable_memory
-    from serrate.serving.archive import files_of, open_model
+    from serrate.repository.steps import job_of
     from serrate.serving.description import describe
+    from serrate.serving.opening import open_here, start_model
 
     if graph or after:
         if as_json:
             raise ConfigError("--graph has no --json")
-        print(graph_after(files_of(model, replace(settings, shards=None)).job, after), flush=True)
+        print(graph_after(job_of(model, replace(settings, shards=None)), after), flush=True)
         return
     if show_plan or node_memory:
         memory = bytes_in(node_memory) if node_memory else usable_memory()
@@ -95,9 +96,9 @@ def inspect(
 
         from serrate.compiler.writing import survey
 
-        print(plan(survey(files_of(model, settings).job), settings.shards, memory), flush=True)
+        print(plan(survey(job_of(model, settings)), settings.shards, memory), flush=True)
         return
-    loaded = open_model(files_of(model, replace(settings, compile=False, shards=None)))
+    loaded = start_model(open_here(model, replace(settings, compile=False, shards=None), lenient=True))
     print(json.dumps(describe(loaded), indent=2) if as_json else inspection(loaded), flush=True)
 
 
@@ -133,7 +134,7 @@ def compile_ahead(settings: Settings, model: Archive) -> None:
 
     from serrate.core.host import usable_cpus
     from serrate.server.processes.layout import count_gpus, lay_out
-    from serrate.serving.archive import compile_archive
+    from serrate.serving.opening import compile_archive
 
     spec = lay_out(settings, usable_cpus(), count_gpus(settings.device))[0]
     print(f"Compiling {printable(str(model))}, which takes about a minute unless it is in the cache", flush=True)

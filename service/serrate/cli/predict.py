@@ -17,8 +17,7 @@ from serrate.cli.answers import Answerer
 from serrate.cli.lines import read_lines
 from serrate.core.settings import Settings
 from serrate.errors import ConfigError, SerrateError
-from serrate.serving.archive import files_of, open_model
-from serrate.serving.updates import require_no_problem
+from serrate.serving.opening import open_here, start_model
 from serrate.wire.arrow import format_of, require_arrow
 
 STANDARD_STREAM = Path("-")
@@ -45,8 +44,7 @@ def predict_file(archive: Path, source: Path, target: Path, keep: list[str], set
 
 def _predict_lines(archive: Path, source: Path, target: Path, settings: Settings) -> None:
     with FileIO(STDIN, closefd=False) if source == STANDARD_STREAM else FileIO(source) as reader:
-        model = open_model(files_of(archive, settings))
-        require_no_problem(model.updates)
+        model = start_model(open_here(archive, settings))
         gc.freeze()  # torch's objects live for good, and every full collection would walk them
         answerer = Answerer(model, settings)
         with closing(model.scheduler), _open_for_writing(target) as writer:

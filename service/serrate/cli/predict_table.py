@@ -15,8 +15,9 @@ from tqdm import tqdm
 from serrate.cli.table_parts import Parts, TablePart
 from serrate.core.rows import Rows, no_scores
 from serrate.core.settings import Settings
+from serrate.core.writing import replacing
 from serrate.errors import ConfigError, NotReady, RequestError, SerrateError
-from serrate.serving.local import LocalModel, open_here
+from serrate.serving.local import LocalModel, open_local
 from serrate.wire.arrow import format_of
 from serrate.wire.arrow.columns import score_column
 from serrate.wire.arrow.writing import ERROR, ScoreWriter
@@ -28,7 +29,7 @@ _PLACE = re.compile(r"inputs\.(.+)\.values(\[\d+\])|inputs\.(.+?)\[0\](.*)|(?:in
 
 
 def predict_table(archive: Path, source: Path, target: Path, keep: list[str], settings: Settings) -> None:
-    model = LocalModel(*open_here(archive, settings))
+    model = LocalModel(*open_local(archive, settings))
     gc.freeze()  # torch's objects live for good, and every full collection would walk them
     score_file(model, source, target, list(dict.fromkeys(keep)), settings)
 
@@ -39,23 +40,17 @@ def score_file(model: LocalModel, source: Path, target: Path, keep: list[str], s
     if clash := next((name for name in keep if name in (*scorer.outputs, ERROR)), None):
         raise ConfigError(f"can't keep {clash!r}, since the output has a column of that name; rename it in the input")
     bar = tqdm(total=parts.total(), unit=" rows", unit_scale=True, disable=None if target != Path("-") else True)
-    draft = target.with_name(f".{target.name}.part") if target != Path("-") and not _is_special(target) else target
-    try:
-        with (
-            nullcontext(sys.stdout.buffer) if target == Path("-") else draft.open("wb") as file,
-            closing(ScoreWriter(file, format_of(target), scorer.outputs)) as writer,
-            bar,
-        ):
-            for part, rows in _decoded_ahead(iter(parts), scorer):
-                writer.write(scorer.score(part, rows))
-                bar.update(part.rows)
-            if not scorer.done:
-                writer.write(scorer.nothing(keep))
-        if draft != target:
-            draft.replace(target)
-    finally:
-        if draft != target:
-            draft.unlink(missing_ok=True)
+    with (
+        nullcontext(target) if target == Path("-") or _is_special(target) else replacing(target) as draft,
+        nullcontext(sys.stdout.buffer) if target == Path("-") else draft.open("wb") as file,
+        closing(ScoreWriter(file, format_of(target), scorer.outputs)) as writer,
+        bar,
+    ):
+        for part, rows in _decoded_ahead(iter(parts), scorer):
+            writer.write(scorer.score(part, rows))
+            bar.update(part.rows)
+        if not scorer.done:
+            writer.write(scorer.nothing(keep))
     if scorer.failures:
         raise SerrateError(f'{scorer.failures} of {scorer.done} rows failed, and have an "{ERROR}". {scorer.first}')
 

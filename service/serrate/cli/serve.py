@@ -1,6 +1,7 @@
 """`serrate serve`: check what can be checked at once, listen, and hand over to the supervisor or to Ray."""
 
 import logging
+import os
 import signal
 from contextlib import suppress
 from dataclasses import replace
@@ -10,18 +11,19 @@ from time import monotonic, sleep
 import uvloop
 
 from serrate.cli.summary import summary
+from serrate.core.cache.cache import cache_dir_of
 from serrate.core.host import raise_open_file_limit, usable_cpus
 from serrate.core.settings import LogFormat, Settings
 from serrate.errors import ConfigError, LoadError
+from serrate.repository.follower import open_source
+from serrate.repository.layout import scan, why_empty
+from serrate.repository.record import read_record
 from serrate.server.grpc.port import reserved_port
 from serrate.server.http.server import listen, url_of
 from serrate.server.processes.layout import count_gpus, lay_out
 from serrate.server.processes.supervisor import Supervisor
 from serrate.server.ray.cluster import LOCAL, connect, require_ray
 from serrate.serving.model import ModelInfo
-from serrate.serving.repository import scan, why_ignored
-from serrate.serving.storage.bucket import Bucket
-from serrate.serving.storage.mirror import Mirror
 from serrate.serving.telemetry.logs import configure_logs, printable
 from serrate.serving.telemetry.tracing import check_tracing
 
@@ -30,7 +32,7 @@ log = logging.getLogger(__name__)
 
 def serve_until_stopped(source: Path | str, settings: Settings) -> None:
     """A string is a URL."""
-    _require_models(source) if isinstance(source, Path) else Bucket(source)
+    _require_models(source, settings)
     configure_logs(settings.log_format, "supervisor")
     raise_open_file_limit()
     check_tracing()
@@ -51,9 +53,7 @@ def _serve_here(source: Path | str, settings: Settings) -> None:
     with listen(settings.host, settings.port) as listener, reserved_port(settings) as grpc_port:
         settings, url = replace(settings, grpc_port=grpc_port), url_of(listener, tls=settings.tls_cert is not None)
         specs = lay_out(settings, usable_cpus(), count_gpus(settings.device))
-        supervisor = Supervisor(
-            source if isinstance(source, Path) else Mirror(source, settings), settings, specs, announce
-        )
+        supervisor = Supervisor(open_source(source, settings), settings, specs, announce)
         uvloop.run(supervisor.run(listener, lambda: _say_listening(url, source, settings)))
 
 
@@ -82,15 +82,12 @@ def _say(text: str, settings: Settings) -> None:
     log.info("%s", text) if settings.log_format is LogFormat.JSON else print(text, flush=True)
 
 
-def _require_models(source: Path) -> None:
-    try:
-        folders = scan(source).values()
-        if not any(folder.versions for folder in folders):
-            advice = f"{source} holds no model: put an archive at {source / 'NAME/VERSION/model.pt2'}, or try --demo"
-            errors = [folder.error for folder in folders if folder.error]
-            errors += [why_ignored(path) for folder in folders for path in folder.ignored]
-            raise LoadError(errors[0] if errors else advice)
-    except FileNotFoundError:
-        raise LoadError(f"{source} does not exist; give a .pt2 archive or a folder of models") from None
-    except OSError as error:
-        raise LoadError(f"can't read {error.filename}: {error.strerror}") from None
+def _require_models(location: Path | str, settings: Settings) -> None:
+    """A bucket is asked later, since it may be slow. An empty folder that has served before may be a lost mount."""
+    source = open_source(location, settings)
+    if isinstance(location, str):
+        return
+    if not os.path.lexists(location):
+        raise LoadError(f"{location} does not exist; give a .pt2 archive or a folder of models")
+    if not read_record(cache_dir_of(settings), source) and (why := why_empty(scan(source, {}), source)):
+        raise LoadError(f"{why}; to see serrate work without one, try --demo")

@@ -37,8 +37,9 @@ def summary(infos: Sequence[ModelInfo], url: str, seconds: float, roles: Sequenc
 
 
 def _facts(info: ModelInfo) -> list[tuple[str, str]]:
-    signature, report, origin = info.signature, info.report, info.contents and info.contents.origin
+    signature, report, origin = info.signature, info.report, info.rules_origin
     return [
+        ("revision", info.revision),
         ("sparse", _names(signature.sparse)),
         ("dense", _names(signature.dense)),
         ("outputs", _names(signature.outputs)),

@@ -121,7 +121,7 @@ class Parts:
     def _decode_text(self, table: pa.Table, start: int, end: int) -> Request:
         features, rules = self._features, self._decoder.assembler.rules
         columns = {
-            name: from_text(table[name][start:end], features[name], rules.get(features[name].name, NO_RULES))
+            name: from_text(table[name][start:end], features[name], rules.get(name, NO_RULES))
             for name in table.column_names
         }
         return decode_columns(self._decoder, {"inputs": columns})

@@ -1,66 +1,77 @@
 """Gets a prepared model from the cache, after having it prepared if it is not there. It needs no torch."""
 
-import logging
-from collections.abc import Callable
-from dataclasses import replace
-from importlib import import_module
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from serrate.core.cache.entries import Entry, building, open_entry
+from serrate.core.cache.cache import Cache
+from serrate.core.cache.entries import Entry
+from serrate.core.digests import code_on_disk
 from serrate.core.host import usable_memory
-from serrate.core.subprocess.run import run_in_subprocess
+from serrate.core.processes.job_main import Progress, call
+from serrate.core.processes.jobs import run_in_subprocess
+from serrate.core.settings import Settings
 from serrate.engine.job import PrepareJob, explaining
 from serrate.errors import LoadError
-
-log = logging.getLogger(__name__)
-
-Progress = Callable[[int, int], None]
-"""Gets the bytes done and the bytes in all."""
 
 WRITING = "serrate.compiler.writing"
 _BASE_SECONDS, _SLOWEST_BYTES_A_SECOND = 300, 10e6
 _MEMORY_SHARE = 0.75
 
 
-class Apart(NamedTuple):
-    """Prepare in a process of its own, where a hang or a crash harms nothing that serves."""
+def time_limit(settings: Settings, size: int) -> float:
+    """For preparing files of that many bytes."""
+    return settings.prepare_seconds or _BASE_SECONDS + size / _SLOWEST_BYTES_A_SECOND
 
+
+@dataclass(frozen=True)
+class Preparer:
+    """Runs heavy work in a child, under the settings' limits, where a hang or a crash harms nothing that serves."""
+
+    settings: Settings
     niceness: int = 0
+    progress: Progress | None = None
+    cancelled: threading.Event | None = None
+    in_process: bool = False
+    """For a caller that serves nothing: the work then runs in its own thread, with no limits."""
+
+    def run(
+        self, function: str, *arguments: object, size: int, preload: Sequence[str] = (), linger: float | None = None
+    ) -> Any:
+        """As `run_in_subprocess`. `size` is the bytes that it reads."""
+        if self.in_process:
+            return call(function, arguments, self.progress)
+        return run_in_subprocess(
+            function,
+            *arguments,
+            seconds=time_limit(self.settings, size),
+            memory=self.settings.prepare_bytes or int(_MEMORY_SHARE * usable_memory()),
+            progress=self.progress,
+            niceness=self.niceness,
+            preload=preload,
+            cancelled=self.cancelled,
+            linger=linger,
+        )
 
 
-def fetch(job: PrepareJob, progress: Progress | None = None, apart: Apart | None = None) -> Entry:
-    """Of several processes that ask at once, one prepares, and the others wait for it. Raises `LoadError`."""
-    with explaining(job.archive):
-        try:
-            with building(job.cache_dir, job.key):
-                entry = open_entry(job.cache_dir, job.key)
-                if apart and not (entry and entry.read_note(job.tuning_note())):
-                    run_job(f"{WRITING}:prepare_and_tune", job, progress, apart.niceness)
-                elif not entry:
-                    import_module(WRITING).prepare(job, progress)
-                if entry := entry or open_entry(job.cache_dir, job.key, just_checked=True):
-                    return entry
-                raise LoadError(f"what was prepared in {job.cache_dir} can't be read back: use another --cache-dir")
-        except OSError as error:
-            if entry := open_entry(job.cache_dir, job.key):
-                return entry
-            log.warning("can't write to %s (%s), so this process prepares and keeps its own copy", job.cache_dir, error)
-        private: Entry = import_module(WRITING).prepare_in_memory(job, progress)
-        return private
+def fetch(job: PrepareJob, cache: Cache | None = None, preparer: Preparer | None = None, place: str = "") -> Entry:
+    """By default it is prepared in this process. A child also tunes it, unless it is for a GPU or for shards.
 
+    `place` is what a message calls the archive, if not by its path.
+    """
+    settings, preparer = job.settings, preparer or Preparer(job.settings, in_process=True)
 
-def run_job(
-    function: str, job: PrepareJob, progress: Progress | None, niceness: int, seconds: float | None = None
-) -> Any:
-    """Within the settings' limits on time and memory."""
-    settings = job.settings
-    by_size = _BASE_SECONDS + job.archive.stat().st_size / _SLOWEST_BYTES_A_SECOND
-    return run_in_subprocess(
-        function,
-        replace(job, archive=job.archive.absolute(), settings=replace(settings, cache_dir=job.cache_dir, api_key=())),
-        seconds=seconds or settings.prepare_seconds or by_size,
-        memory=settings.prepare_bytes or int(_MEMORY_SHARE * usable_memory()),
-        progress=progress,
-        niceness=niceness,
-        preload=[WRITING],
-    )
+    def run(function: str, folder: Path) -> None:
+        if not preparer.in_process and code_on_disk(settings.import_) != job.code:
+            raise LoadError("serrate, torch or a module of --import has changed while this server ran: restart it")
+        sent = replace(job, archive=job.archive.absolute(), settings=replace(settings, cache_dir=folder, api_key=()))
+        preparer.run(f"{WRITING}:{function}", sent, size=job.archive_bytes, preload=[WRITING])
+
+    with explaining(place or job.archive):
+        entry = (cache or Cache(job.cache_dir)).get(job.key, lambda folder: run("prepare", folder))
+        tuned_elsewhere = preparer.in_process or settings.shards or settings.device.startswith("cuda")
+        if not tuned_elsewhere and not entry.read_note(job.tuning_note()):
+            run("tune", Path(entry.ref.cache_dir))
+        return entry

@@ -1,14 +1,17 @@
 """Gives an engine compiled code: from the cache, or once a background process has built it."""
 
 import logging
+import os
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
 
-from serrate.compiler.fetching import Progress, fetch, run_job
+from serrate.compiler.fetching import WRITING, Preparer
+from serrate.core.cache.entries import EntryRef
 from serrate.core.host import usable_memory
+from serrate.core.processes.job_main import Progress
 from serrate.core.report import Report
 from serrate.core.settings import BackendName
 from serrate.engine.backends.inductor import missing_tools
@@ -47,7 +50,7 @@ class Compilation:
             return f"--backend is {settings.backend}"
         if not (cached := opened.compilable()):
             return "it has no stage of fixed shapes whose rows are independent"
-        if opened.entry.folder is None:
+        if not os.access(opened.entry.folder, os.W_OK):
             return "the cache can't be written"
         if all(cached):
             return None
@@ -72,9 +75,9 @@ class Compilation:
         if opened.entry.read_note(self._job.tuning_note(compiled=True)) and all(opened.compilable()):
             self._attempt(on_change)
         elif obstacle := self.obstacle():
-            on_change(replace(opened.report, compiled=f"no: {obstacle}"))
+            on_change(_unused(opened.report, obstacle))
         else:
-            on_change(replace(opened.report, compiled=COMPILING))
+            on_change(_unused(opened.report, COMPILING))
             threading.Thread(target=finish, name="serrate-compile", daemon=True).start()
 
     def finish(self, niceness: int = 0) -> Report | None:
@@ -82,10 +85,12 @@ class Compilation:
         if not (opened := self._opened()):
             return None
         done = opened.entry.read_note(self._job.tuning_note(compiled=True)) and all(opened.compilable())
+        ref, job = opened.entry.ref, replace(self._job, settings=replace(self._job.settings, api_key=()))
         del opened
         if not done:
+            preparer = Preparer(replace(job.settings, prepare_seconds=_MOST_SECONDS), niceness)
             try:
-                run_job(f"{__name__}:compile_and_tune", self._job, None, niceness, _MOST_SECONDS)
+                preparer.run(f"{__name__}:compile_and_tune", job, ref, size=0, preload=[WRITING])
             except (LoadError, OSError) as error:
                 raise LoadError(f"compiling failed: {str(error).removeprefix('preparing failed: '):.300}") from None
         if (opened := self._opened()) and (engine := self._engine()):
@@ -98,16 +103,20 @@ class Compilation:
             report = self.finish(_LOWEST_PRIORITY)
         except Exception as error:  # whatever it is, it costs only speed
             log.warning("%s runs uncompiled: %s", self._job.archive, error)
-            report = replace(opened.report, compiled=f"no: {error}") if (opened := self._opened()) else None
+            report = _unused(opened.report, str(error)) if (opened := self._opened()) else None
         if report:
             on_change(report)
 
 
-def compile_and_tune(job: PrepareJob, progress: Progress | None) -> None:
+def _unused(report: Report, reason: str) -> Report:
+    return replace(report, unused=report.unused | {"inductor": reason})
+
+
+def compile_and_tune(job: PrepareJob, prepared: EntryRef, progress: Progress | None) -> None:
     """What the compiling process does. If the code crashes, it does so here, and not in a server."""
     device = set_up(job.settings.device, job.settings.threads, job.settings.import_)
     if device != CPU:  # the tables need no second copy there
         job = replace(job, settings=replace(job.settings, tables_on_host=True))
-    opened = Opened(job, fetch(job), device)
+    opened = Opened(job, prepared.open(), device)
     opened.compile()
     opened.tuned(compiled=True)

@@ -9,17 +9,17 @@ import msgspec
 from torch import Tensor
 
 from serrate.compiler.eager_checks import stored_checks
-from serrate.compiler.fetching import Progress
 from serrate.compiler.passes.driver import Observer
 from serrate.compiler.passes.pipeline import Optimised, optimise
 from serrate.compiler.reading.program import read_program
 from serrate.compiler.reporting import report_on
 from serrate.compiler.vetting import checks_for, require_finite_scores, require_same_scores
-from serrate.core.cache.entries import Entry, in_memory, open_entry, write_entry
+from serrate.core.cache.entries import open_entry, write_entry
+from serrate.core.processes.job_main import Progress
 from serrate.core.report import Report
 from serrate.engine.device import CPU, device_named, set_up
 from serrate.engine.document import Document, SavedCheck
-from serrate.engine.job import PrepareJob, explaining, installed_code
+from serrate.engine.job import PrepareJob, explaining
 from serrate.engine.opening import Opened
 from serrate.engine.shards.start import locate
 from serrate.engine.tuner import Check
@@ -28,8 +28,9 @@ from serrate.graph.program import Program
 from serrate.graph.pt2.archive import Archive, open_archive
 from serrate.graph.saving import save_program
 from serrate.graph.scores import HALF_TOLERANCE
+from serrate.graph.tables.overlay import TablePlace
 from serrate.graph.tables.store import Chunks, Location, StoreWriter, chunks_of
-from serrate.graph.tables.table import Table, TableKind
+from serrate.graph.tables.table import Table, TableKind, first_rows
 
 
 class _Work(NamedTuple):
@@ -39,18 +40,16 @@ class _Work(NamedTuple):
     report: Report
 
 
-def prepare_and_tune(job: PrepareJob, progress: Progress | None) -> None:
-    """What the preparing process does. A GPU or shards are tuned by the process that has them."""
+def tune(job: PrepareJob, progress: Progress | None) -> None:
+    """Notes the best routes beside a prepared model. A GPU is tuned by the process that has it."""
     set_up("cpu", job.settings.threads, job.settings.import_)
-    device = device_named(job.settings.device)
-    if not (entry := open_entry(job.cache_dir, job.key)):
-        prepare(job, progress)
-    if device == CPU and not job.settings.shards and (entry := entry or open_entry(job.cache_dir, job.key)):
-        Opened(job, entry, device).tuned()
+    if device_named(job.settings.device) == CPU and (entry := open_entry(job.cache_dir, job.key, check=False)):
+        Opened(job, entry, CPU).tuned()
 
 
 def prepare(job: PrepareJob, progress: Progress | None) -> None:
     """Raises `OSError` only where the cache can't be written."""
+    set_up("cpu", job.settings.threads, job.settings.import_)
     with _working_on(job, progress) as work:
         document, store = _laid_out(job, work)
         try:
@@ -58,12 +57,6 @@ def prepare(job: PrepareJob, progress: Progress | None) -> None:
         except OSError as error:  # `open_archive` would blame the archive
             failure = error
     raise failure
-
-
-def prepare_in_memory(job: PrepareJob, progress: Progress | None) -> Entry:
-    with _working_on(job, progress) as work:
-        document, store = _laid_out(job, work)
-        return in_memory(document, store.size, store.chunks())
 
 
 def survey(job: PrepareJob, observe: Observer | None = None) -> Report:
@@ -78,8 +71,6 @@ def _working_on(job: PrepareJob, progress: Progress | None, observe: Observer | 
     with open_archive(job.archive, progress) as archive:
         if archive.identity != job.identity:
             raise LoadError("it changed while it was being loaded: try again")
-        if job.code != installed_code():
-            raise LoadError("serrate or torch was upgraded while this server ran: restart it")
         program, mapped = read_program(archive)
         optimised = optimise(program, job.batching, job.settings.table_dtype.value, observe, job.has_items)
         yield _Work(archive, mapped, optimised, report_on(program, optimised, job, archive.export.torch_version))
@@ -128,8 +119,13 @@ def _laid_out(job: PrepareJob, work: _Work) -> tuple[bytes, StoreWriter]:
     checks = [[SavedCheck.of(check, store) for check in own] for own in _checks(job, work.optimised)]
     halves = any(table.format == "fp16" or "16" in table.dtype for table in tables)  # a sum may round another way
     tolerance = HALF_TOLERANCE if halves else driver.tolerance
+    kinds, firsts = list(by_kind), first_rows(tables)
+    places = [
+        TablePlace(each.name, each.rows, each.width, each.dtype, each.format, kinds.index(each.kind), firsts[each.name])
+        for each in (() if remote else tables)
+    ]
     document = Document(
-        programs[0].signature, work.report, saved, checks, tolerance, tables, matrices, remote, for_retrieval
+        programs[0].signature, work.report, places, saved, checks, tolerance, tables, matrices, remote, for_retrieval
     )
     return msgspec.json.encode(document), store
 

@@ -177,5 +177,5 @@ class Join:
         """Each of those items, with the other features of the first of `row`."""
         firsts = np.zeros(len(positions), np.int64)
         dense = row.dense.map(lambda block: np.broadcast_to(block[:1], (len(firsts), *block.shape[1:])))
-        shared = frozenset(feature.name for feature in self._whole.features.values())
+        shared = frozenset(self._whole.features)
         return self(replace(row, index=row.index[firsts], dense=dense, shared=shared), positions)

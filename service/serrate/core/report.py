@@ -69,10 +69,8 @@ class Report:
     torch_version: str
     """Of the torch that wrote the archive."""
     warnings: tuple[str, ...]
-    compiled: str = "no"
-    """For which batches compiled code runs, or why none does, or `compiling`."""
-    native: str = "no"
-    """For which batches the native engine runs, or why for none."""
+    unused: dict[str, str] = field(default_factory=dict)
+    """Why the back end `native` or `inductor` runs fewer layers than it might. `routes` say what each does run."""
     suggested_ids: dict[str, tuple[int | None, ...]] = field(default_factory=dict)
     """For features whose ids can reach another field's rows of a shared table: each column's own number of ids."""
     mixing: Mixing | None = None

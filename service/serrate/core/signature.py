@@ -36,8 +36,6 @@ class SparseFeature:
     """Whether a bag costs one lookup however many rows point to it."""
     min_id: int = 0
     """Other than 0 where the model adds a constant to its ids, or indexes from the end."""
-    alias: str | None = None
-    """Another name that requests and config files may use: `item_` for the tensors `item__values` and the like."""
 
 
 @dataclass(frozen=True)
@@ -154,9 +152,14 @@ class Signature:
 
     @cached_property
     def features(self) -> dict[str, SparseFeature | DenseFeature]:
-        """By name, and by alias."""
+        """By name."""
         named: list[SparseFeature | DenseFeature] = [*self.sparse, *self.dense]
-        return {f.name: f for f in named} | {f.alias: f for f in self.sparse if f.alias}
+        return {f.name: f for f in named}
+
+    def stored_as(self, name: str) -> SparseFeature | DenseFeature | None:
+        """The feature that a rules file or an items file means. Format 1 of both may call Merlin's `item` `item_`."""
+        short = self.features.get(name.removesuffix("_"))
+        return self.features.get(name) or (short if isinstance(short, SparseFeature) and not short.kjt else None)
 
     @cached_property
     def free_widths(self) -> tuple[int, ...]:

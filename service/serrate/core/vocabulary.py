@@ -19,7 +19,6 @@ from serrate.core.flat import FlatTable
 
 Word: TypeAlias = str | int
 
-FORMAT = 1
 DECIMAL = re.compile(r"-?[0-9]{1,20}")
 HEXADECIMAL = re.compile(r"(0[xX])?[0-9a-fA-F]{1,16}")
 _HEADER_BYTES = 32
@@ -89,6 +88,14 @@ class Vocabulary(FlatTable, Mapping[Word, int]):
         """The one with this id. An integer comes signed."""
         key = self._text[self._offsets[at] : self._offsets[at + 1]]
         return int.from_bytes(key, "little", signed=True) if self.integers else str(key, "utf-8", "surrogatepass")
+
+    def is_start_of(self, other: "Vocabulary") -> bool:
+        """Whether it is what `other` would be if its file were cut short, perhaps within a word."""
+        whole = self._count - 1
+        if not 0 <= whole < len(other) - 1 or self._offsets[: whole + 1] != other._offsets[: whole + 1]:
+            return False
+        end = self._offsets[whole]
+        return self._text[:end] == other._text[:end] and str(other.word(whole)).startswith(str(self.word(whole)))
 
     def __getitem__(self, word: Word) -> int:
         if (found := self.find(word)) is None:

@@ -9,10 +9,9 @@ import msgspec
 import torch
 
 from serrate.core.dense import DenseBlocks
-from serrate.core.report import Report
 from serrate.core.rows import Array, Column, Rows
-from serrate.core.signature import Signature
 from serrate.engine.shards.start import Remote
+from serrate.engine.summary import Summary
 from serrate.engine.tuner import Check
 from serrate.graph.program import Program
 from serrate.graph.saving import SavedProgram, open_program
@@ -51,9 +50,7 @@ class SavedCheck(msgspec.Struct):
         return Check(rows, {name: Column(*map(array, both)) for name, both in self.scores.items()}, self.tolerance)
 
 
-class Document(msgspec.Struct):
-    signature: Signature
-    report: Report
+class Document(Summary):
     programs: list[SavedProgram]
     checks: list[list[SavedCheck]]
     """For each program, made-up rows with the scores that the unchanged graph, or the eager model, gave them."""

@@ -2,20 +2,19 @@
 
 import logging
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
 import msgspec
 import torch
-from torch import Tensor
 
 from serrate.core import extension
 from serrate.core.cache.entries import Entry
-from serrate.core.config_files.toml import did_you_mean
 from serrate.core.host import size, usable_memory
 from serrate.core.items import ItemTable
+from serrate.core.rows import Ints
 from serrate.core.settings import BackendName, Precision
 from serrate.engine.backends import Backend
 from serrate.engine.device import CPU, free_memory, make_current
@@ -23,7 +22,7 @@ from serrate.engine.document import Prepared
 from serrate.engine.engine import Engine
 from serrate.engine.fallbacks import EAGER, GRAPHS, FallbackChain
 from serrate.engine.job import PrepareJob
-from serrate.engine.patching import patches_for, write
+from serrate.engine.patching import Patch, changes_to, differing_places, patch_for, rows_by_table
 from serrate.engine.plan import Plan
 from serrate.engine.precapture import capture_all
 from serrate.engine.precision import TOLERANCES
@@ -34,8 +33,7 @@ from serrate.engine.shards.start import StartShards, start_shards
 from serrate.engine.stage import Stage
 from serrate.engine.tuner import OTHER_SCORES, Tuner, Tuning
 from serrate.errors import LoadError
-from serrate.graph.tables.deltas import TableRows
-from serrate.graph.tables.table import TableKind
+from serrate.graph.tables.overlay import Overlay
 from serrate.wire.request import Limits
 
 log = logging.getLogger(__name__)
@@ -65,6 +63,8 @@ class Opened:
             self.report = replace(self.report, reason=f"{self.report.reason}; {moved} of tables sharded {count} ways")
         self._recipes = Recipes(job, entry, prepared, device, shards)
         self._tuning, self._patched = threading.Lock(), False
+        self.overlays: Sequence[Overlay] = ()
+        """The changed rows that lookups now read."""
 
     def engine(self) -> Engine:
         """Ready to serve."""
@@ -96,27 +96,41 @@ class Opened:
         if forced not in (BackendName.AUTO, BackendName.EAGER) and not plan.sizes_using(forced, lookups=True):
             obstacle = self._no_native() if forced is BackendName.NATIVE else "it has no layers on the CPU"
             raise LoadError(f"--backend {forced} can run none of it: {tuning.failures.get(forced) or obstacle}")
-        self.report = replace(self.report, native=self._native(plan, tuning), routes=plan.report(), fallbacks=fallbacks)
-        self.report = replace(self.report, warnings=(*self._prepared.document.report.warnings, *self._moved(tuning)))
-        if compiled or forced is BackendName.INDUCTOR:
-            used = plan.sizes_using("inductor")
-            self.report = replace(self.report, compiled=used or f"no: {tuning.failures.get('inductor', _NO_FASTER)}")
+        unused = {"native": self._why_not_native(plan, tuning)}
+        if (compiled or forced is BackendName.INDUCTOR) and not plan.sizes_using("inductor"):
+            unused["inductor"] = tuning.failures.get("inductor", _NO_FASTER)
+        self.report = replace(
+            self.report,
+            unused={name: reason for name, reason in unused.items() if reason},
+            routes=plan.report(),
+            fallbacks=fallbacks,
+            warnings=(*self._prepared.document.report.warnings, *self._moved(tuning)),
+        )
         return plan
 
     @contextmanager
-    def patching(self, delta: Mapping[str, TableRows]) -> Iterator[Callable[[], None]]:
-        """Yields the call that writes a delta, which is for between batches. Raises `LoadError`."""
-        reports = {table.name: table for table in self.report.tables}
-        for name in delta:
-            if name not in reports:
-                raise LoadError(f"the model has no table {name!r:.200}{did_you_mean(name, reports)}")
-            if reason := reports[name].frozen:
-                raise LoadError(f"table {name!r} takes no deltas, since {reason}")
-        make_current(self.device)
-        patches = patches_for(delta, self._prepared.document.tables, self._matrix)
+    def switching(self, overlays: Sequence[Overlay]) -> Iterator[Callable[[], None]]:
+        """Yields the call that lays these over the tables in place of the present ones. It is for between batches."""
+        matrices, patches = list(self._prepared.matrices.values()), list[Patch]()
+        if not self._recipes.tables_in_memory:
+            make_current(self.device)
+            for at, places in differing_places(self.overlays, overlays).items():
+                host = replace(matrices[at], changed=changes_to(at, overlays))
+                patches.append(patch_for(self._recipes.copies.of(host.data), host, places))
+
+        def switch() -> None:
+            for patch in patches:
+                patch.write()
+            for at, matrix in enumerate(matrices if self._recipes.tables_in_memory else ()):
+                matrix.changed[:] = changes_to(at, overlays)
+            self._patched, self.overlays = self._patched or bool(overlays or self.overlays), overlays
+
         with self._tuning:
-            self._patched = True
-            yield partial(write, patches)
+            yield switch
+
+    def rows_changed_since(self, overlays: Sequence[Overlay]) -> dict[str, Ints]:
+        """By table, all the rows that may differ from what they were under those."""
+        return rows_by_table(differing_places(overlays, self.overlays), self._prepared.document.places)
 
     def retriever(self, table: ItemTable) -> Retriever | None:
         """None where the model's graph can't be taken apart."""
@@ -127,10 +141,6 @@ class Opened:
         free = usable_memory() / (settings.workers or 1) if self.device == CPU else free_memory(self.device)
         limits = Limits(settings.max_rows, settings.max_ids)
         return Retriever(program, table, self._recipes.eager, self.device, limits, free * _CATALOGUE_SHARE)
-
-    def _matrix(self, kind: TableKind) -> Tensor:
-        data = self._prepared.matrices[kind].data
-        return data if self._recipes.tables_in_memory else self._recipes.copies.of(data)
 
     def compilable(self) -> list[bool]:
         """For each stage that Inductor would take, whether its code is in the cache."""
@@ -184,11 +194,10 @@ class Opened:
             return [f"--precision changes nothing: {precision} would move scores by over {TOLERANCES[precision]:.0%}"]
         return [f"--precision changes nothing: it has no layer that is quicker in {precision} here"]
 
-    def _native(self, plan: Plan, tuning: Tuning) -> str:
-        reason = self._no_native() or tuning.failures.get("native")
-        if layers := plan.sizes_using("native"):
-            return layers + (f", in the stages that it can run ({reason})" if reason else "")
-        return f"{'for lookups only' if plan.sizes_using('native', lookups=True) else 'no'}: {reason or _NO_FASTER}"
+    def _why_not_native(self, plan: Plan, tuning: Tuning) -> str | None:
+        return (
+            self._no_native() or tuning.failures.get("native") or (None if plan.sizes_using("native") else _NO_FASTER)
+        )
 
     def _no_native(self) -> str | None:
         if not self.job.settings.native or self.job.settings.backend is BackendName.EAGER:

@@ -3,39 +3,54 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
 
 from serrate.core.rows import Array
+from serrate.core.writing import replacing
 from serrate.errors import LoadError
 from serrate.exporting import ExportError
-from serrate.graph.tables.deltas import TableRows, delta_bytes
+from serrate.graph.pt2.container import open_zip, weights_digest
+from serrate.graph.tables.deltas import TableRows, archive_beside, delta_bytes
 
 
-def export_delta(path: str | os.PathLike[str], tables: Mapping[str, tuple[Any, Any]]) -> Path:
+def export_delta(
+    path: str | os.PathLike[str], tables: Mapping[str, tuple[Any, Any]], *, base: str | os.PathLike[str] | None = None
+) -> Path:
     """Write new values for some rows of a model's embedding tables, and return the path.
 
     `tables` goes from a table's name, as `serrate inspect` shows it, to its row ids and those rows, as tensors or
-    arrays. A server applies the files in a version's `deltas` folder in the order of their names. Raises `ExportError`.
+    arrays. `base` is the archive whose weights they update, by default the one beside the delta's folder. A server
+    applies the delta to those weights only. Raises `ExportError`.
     """
     target = Path(path)
+    weights = _weights_of(_archive_for(target) if base is None else Path(base))
     try:
-        data = delta_bytes(
-            {name: TableRows(_ids(_array(ids)), _rows(_array(rows))) for name, (ids, rows) in tables.items()}
-        )
+        given = {name: TableRows(_ids(_array(ids)), _rows(_array(rows))) for name, (ids, rows) in tables.items()}
+        data = delta_bytes(weights, given)
     except (LoadError, TypeError, ValueError) as error:
         raise ExportError(f"can't write this delta, of (row_ids, rows) for each table: {error}") from None
     target.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".exporting-", dir=target.parent) as folder:  # so that one rename publishes it
-        with (draft := Path(folder, "delta")).open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
+    with replacing(target) as draft:
+        draft.write_bytes(data)
     return target
+
+
+def _archive_for(delta: Path) -> Path:
+    folder = delta.absolute().parent
+    if not (archive := folder.parent / archive_beside(folder.name)).is_file():
+        raise ExportError(f"a delta names the weights that it is for, and there is no {archive}: give base=ARCHIVE")
+    return archive
+
+
+def _weights_of(archive: Path) -> str:
+    try:
+        with open_zip(archive) as (_, zipped):
+            return weights_digest(zipped)
+    except LoadError as error:
+        raise ExportError(f"can't use {archive} as the delta's base: {error}") from None
 
 
 def _array(given: Any) -> Array:

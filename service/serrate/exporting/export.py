@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from serrate.compiler.eager_checks import store_checks
+from serrate.core.writing import replacing
 from serrate.exporting import ExportWarning, transformers
 from serrate.exporting.causes import failing_as
 from serrate.exporting.example import Example, run
@@ -20,6 +21,7 @@ from serrate.exporting.trace import trace
 from serrate.exporting.twin import shared_tensors, twin_of
 from serrate.exporting.verify import ScoresDiffer, verify
 from serrate.exporting.weights import require_finite
+from serrate.graph.pt2.members import mark_as_exported
 
 
 def export(
@@ -66,15 +68,13 @@ def _write(
     program, guards = trace(twin, example)
     require_finite(program)
     target.parent.mkdir(parents=True, exist_ok=True)
-    # The draft lies beside the target, so that one rename publishes it whole.
-    with TemporaryDirectory(prefix=".exporting-", dir=target.parent) as folder:
-        draft = Path(folder, "model.pt2")
+    with replacing(target) as written, TemporaryDirectory(prefix=".exporting-", dir=target.parent) as folder:
+        draft = Path(folder, "model.pt2")  # torch names the zip's entries after it
         with failing_as("torch traced the model, but can't save it", unless=OSError):
             torch.export.save(program, draft)
         signature, checks, found = verify(draft, eager, example, guards)
         store_checks(draft, signature, checks)
+        mark_as_exported(draft)
         for note in (*found, *notes, *(rules.store_in(draft, target, signature) if rules else ())):
             warnings.warn(note, ExportWarning, stacklevel=3)
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(target)
+        draft.rename(written)

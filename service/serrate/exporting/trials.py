@@ -229,8 +229,8 @@ def _padding(lengths: Tensor, side: str) -> Tensor:
 
 def _path_of(feature: SparseFeature | DenseFeature, among: dict[Path, Lists] | dict[Path, Tensor]) -> Path:
     """A feature is named by the end of its path, or by more of it where that would be ambiguous."""
-    name = feature.alias if isinstance(feature, SparseFeature) and feature.alias else feature.name
-    for steps, joint in product(range(1, max(map(len, among), default=0) + 1), "._"):
+    names = feature.name, f"{feature.name}_"  # Merlin puts two underscores before `values`
+    for name, steps, joint in product(names, range(1, max(map(len, among), default=0) + 1), "._"):
         match [path for path in among if joint.join(path[-steps:]) == name]:
             case [path]:
                 return path

@@ -9,8 +9,8 @@ from ray import serve
 
 from serrate.core.settings import Settings, key_of
 from serrate.errors import ConfigError
+from serrate.repository.sources import path_or_url
 from serrate.server.ray.application import application
-from serrate.serving.storage import source_named
 
 _NOT_IN_ARGS = ("host", "port", "ray")  # Serve's own file, and the cluster that it is sent to, settle these
 
@@ -25,4 +25,4 @@ def build(args: dict[str, Any]) -> serve.Application:
         given = msgspec.structs.asdict(msgspec.convert(args, schema, strict=False, dec_hook=lambda _, text: Path(text)))
     except msgspec.ValidationError as error:
         raise ConfigError(f"the application's args are wrong: {error}") from None
-    return application(source_named(given.pop("model")), Settings(**given))
+    return application(path_or_url(given.pop("model")), Settings(**given))

@@ -9,12 +9,19 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from serrate.core.bounds import Bounds
+from serrate.core.cache.entries import EntryRef, write_entry
 from serrate.core.items import Header, ItemTable, only
+from serrate.core.processes.job_main import Progress
 from serrate.core.rows import Rows
-from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange, Rules
+from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange, Rules, UnknownFeatures
+from serrate.core.settings import Settings
 from serrate.core.signature import Signature
 from serrate.core.vocabulary import Word, key_of
+from serrate.engine.summary import summary_of
 from serrate.errors import ConfigError, RequestError
+from serrate.repository.mapping import map_config
+from serrate.repository.revision import RulesFacts
+from serrate.repository.sources import LocalFile
 from serrate.wire.arrow.reading import column_names
 from serrate.wire.arrow.requests import decode_table
 from serrate.wire.convert import words_of
@@ -29,7 +36,26 @@ PART_ROWS = 16_384
 NO_LIMITS = Limits(2**40, 2**40)
 
 
-def read_items(file: BinaryIO, path: Path, key: str, signature: Signature, rules: Rules, lenient: bool) -> bytes:
+def write_items(
+    cache_dir: Path,
+    name: str,
+    items: LocalFile,
+    prepared: EntryRef,
+    rules: RulesFacts,
+    settings: Settings,
+    progress: Progress | None,
+) -> None:
+    """What the preparing process does."""
+    config = map_config(rules)
+    signature, fitted = config.apply(summary_of(prepared.open()).signature, settings.out_of_range)
+    key, lenient = config.item_key(signature), settings.unknown_features is UnknownFeatures.IGNORE
+    assert key
+    with items.open() as file:
+        data = read_items(file, items.place, key, signature, fitted, lenient)
+    write_entry(cache_dir, name, b"{}", [data], len(data))
+
+
+def read_items(file: BinaryIO, path: str, key: str, signature: Signature, rules: Rules, lenient: bool) -> bytes:
     """With `lenient`, columns that are no feature are left out. Raises `ConfigError`."""
     try:
         parquet = pq.ParquetFile(file, pre_buffer=False)
@@ -39,7 +65,9 @@ def read_items(file: BinaryIO, path: Path, key: str, signature: Signature, rules
         parts, keys, column = list[Rows](), list[Word](), next(name for name in columns if columns[name] == key)
         for table in map(pa.table, parquet.iter_batches(PART_ROWS, columns=list(columns), use_threads=False)):
             own = _keys(table[column], path, key, len(keys))
-            parts.append(_decoded(decoder, table, path, len(keys)))
+            parts.append(
+                _decoded(decoder, table.rename_columns([columns[name] for name in table.column_names]), path, len(keys))
+            )
             keys += own.to_pylist()
     except (OSError, pa.ArrowException) as error:
         raise ConfigError(f"can't read {path} as Parquet: {error!s:.300}") from None
@@ -57,13 +85,13 @@ def read_items(file: BinaryIO, path: Path, key: str, signature: Signature, rules
     return ItemTable.laid_out(header, parts, words, keys if base == 16 else words)
 
 
-def _columns(names: list[str], path: Path, key: str, signature: Signature, lenient: bool) -> dict[str, str]:
+def _columns(names: list[str], path: str, key: str, signature: Signature, lenient: bool) -> dict[str, str]:
     """From each column to read to its feature's name."""
     features = signature.features
-    columns = {name: features[name].name for name in names if name in features}
+    columns = {name: feature.name for name in names if (feature := signature.stored_as(name))}
     if key not in columns.values():
         raise ConfigError(f"{path} has no column {key!r}, which is the key{nearest(key, names)}")
-    if not lenient and (other := next((name for name in names if name not in features), None)):
+    if not lenient and (other := next((name for name in names if name not in columns), None)):
         raise ConfigError(
             f"{path} has a column {other!r:.80}, and the model has no such feature{nearest(other, features)} "
             '(to leave such columns out, set unknown_features = "ignore")'
@@ -71,7 +99,7 @@ def _columns(names: list[str], path: Path, key: str, signature: Signature, lenie
     return columns
 
 
-def _stored(columns: dict[str, str], path: Path, signature: Signature, rules: Rules) -> Signature:
+def _stored(columns: dict[str, str], path: str, signature: Signature, rules: Rules) -> Signature:
     """A feature that counts a stored one's lists is stored with it."""
     names = set(columns.values())
     for name in sorted(names):
@@ -82,7 +110,7 @@ def _stored(columns: dict[str, str], path: Path, signature: Signature, rules: Ru
     return only(signature, names | {name for name, own in rules.items() if own.length_of in names})
 
 
-def _keys(column: pa.ChunkedArray, path: Path, key: str, first: int) -> pa.ChunkedArray:
+def _keys(column: pa.ChunkedArray, path: str, key: str, first: int) -> pa.ChunkedArray:
     wrong = column.is_null()
     if pa.types.is_nested(column.type):
         wrong = pc.not_equal(pc.list_value_length(column), 1).fill_null(True)
@@ -92,7 +120,7 @@ def _keys(column: pa.ChunkedArray, path: Path, key: str, first: int) -> pa.Chunk
     return column
 
 
-def _decoded(decoder: Decoder, table: pa.Table, path: Path, first: int) -> Rows:
+def _decoded(decoder: Decoder, table: pa.Table, path: str, first: int) -> Rows:
     try:
         return decode_table(decoder, table).rows
     except RequestError as error:

@@ -13,6 +13,7 @@ from serrate.wire.request import Request
 
 class Answered(Struct, gc=False):
     model: Model
+    revision: str
     request_id: bytes | None
     body: bytes
     """As it was sent, but decompressed."""

@@ -85,6 +85,8 @@ class Call(ABC, Generic[R, A]):
         self._model: Model | None = None
         self._claim: Claim | None = None
         self._waiting_for: Ticket | None = None
+        self.revision = ""
+        """The one that scored it."""
         self.request_id: bytes | None = None
         """Safe to echo. A call that is logged or traced gets one if it had none."""
         if b"x-request-id" in headers:
@@ -146,7 +148,7 @@ class Call(ABC, Generic[R, A]):
             self.grow(len(body))
         if not (model := self._model):
             return
-        self._body = body
+        self._body, self._decoded_for = body, model.info
         try:
             if compression is None and len(body) <= INLINE_BODY_BYTES:
                 start = perf_counter()
@@ -181,17 +183,27 @@ class Call(ABC, Generic[R, A]):
 
     def _queue(self, model: Model, request: R, start: float, work: float) -> None:
         """Decoding was asked for at `start`, and took `work` seconds of the time since."""
+        if model.info.items is not self._decoded_for.items:
+            return self.submit(self._body)
         self._request, self._decoding = request, perf_counter() - start
         if self._claim:
             cost = model.scheduler.cost.seconds(len(request.rows), request.rows.lookups(model.signature))
             self._gateway.admission.note_decoded(self._claim, work + cost)
         self._waiting_for = model.submit(request, self._deadline, self._scored)
+        return None
 
     def _scored(self, outcome: Scored | RequestError) -> None:
         if isinstance(outcome, RequestError):
             return self.fail(outcome)
         model, scores, start, size = self._model, outcome.scores, perf_counter(), 0
         assert model
+        before, info = self._decoded_for, model.info
+        if outcome.revision or info.items is before.items:
+            self.revision = outcome.revision or info.revision
+        elif info.delta == before.delta:
+            self.revision = before.revision
+        else:  # its items were one revision's, and its rows another's
+            return self.submit(self._body)
         for column in scores.values():
             size += column.values.size
         try:
@@ -219,7 +231,7 @@ class Call(ABC, Generic[R, A]):
                 self._tell(listener, model, scored.scores, stages)
 
     def _tell(self, listener: Listener, model: Model, scores: Scores, stages: Stages) -> None:
-        sent = self.request_id, self._body, self._request
+        sent = self.revision, self.request_id, self._body, self._request
         try:
             listener.on_answer(Answered(model, *sent, scores, stages, self.decode, self.document))
         except Exception as error:

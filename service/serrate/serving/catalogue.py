@@ -3,42 +3,23 @@
 import asyncio
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from time import monotonic, time
-from typing import NamedTuple
 
 from serrate.core.host import release_memory
+from serrate.core.tasks import Tasks
 from serrate.errors import ModelNotFound, NotReady
+from serrate.repository.plan import Problem, Shadow
 from serrate.serving.model import Model
-from serrate.serving.tasks import Tasks
 from serrate.serving.telemetry.metrics import RequestMetrics, Snapshot, add_up
 
 KEEP_COUNTS_SECONDS = 900.0
 """A version's counters outlive it, so that its last requests are scraped, but not for ever."""
 
 
-@dataclass(frozen=True)
-class Problem:
-    """Why a version is not being served. Without a version, it concerns the model's folder or policy."""
-
-    name: str
-    version: str
-    error: str
-
-
-class Shadow(NamedTuple):
-    """A version that scores a share of the requests that others have answered."""
-
-    version: str
-    share: float
-
-
 class Catalogue:
     def __init__(self, default: str | None = None) -> None:
         self.default = default
         self.problems: list[Problem] = []
-        self.store_problems: list[Problem] = []
-        """Of the object store that the repository is a copy of. One with no name concerns the whole store."""
         self.shadows: dict[str, Shadow] = {}
         """By the model's name. Each is among the versions that serve, most often with no share of the traffic."""
         self.unavailable: str | None = "the model is still loading"
@@ -74,13 +55,21 @@ class Catalogue:
     ) -> None:
         """Serve exactly these from now on, each with its share of the traffic to its name."""
         for model in set(self) - shares.keys():
-            self._retiring.add(model)
-            self._tasks.start(self._retire([model]))
+            self.discard(model)
         self._shares = {}
         for model, share in shares.items():
             self._shares.setdefault(model.name, {})[model] = share
-        self._names = sorted({*self._shares, *(problem.name for problem in problems)})
+        self._names = sorted({*self._shares, *(problem.name for problem in problems if problem.name)})
         self.problems, self.unavailable, self.shadows = problems, unavailable, shadows or {}
+        self.notify()
+
+    def discard(self, model: Model) -> None:
+        """Frees a model that does not serve, once its last request has ended."""
+        self._retiring.add(model)
+        self._tasks.start(self._retire([model]))
+
+    def notify(self) -> None:
+        """Something has changed, if only a model's info."""
         for watcher in self.watchers:
             watcher()
 
@@ -108,10 +97,6 @@ class Catalogue:
         raise ModelNotFound(f"the model has no version {version!r:.80}; it has {', '.join(m.version for m in shares)}")
 
     @property
-    def all_problems(self) -> list[Problem]:
-        return self.problems + self.store_problems
-
-    @property
     def fault(self) -> str | None:
         return self.lost or next(filter(None, (model.scheduler.fault for model in self)), None)
 
@@ -122,8 +107,8 @@ class Catalogue:
     def snapshot(self) -> Snapshot:
         now, present = monotonic(), {(model.name, model.version) for model in self}
         self._retired = {key: kept for key, kept in self._retired.items() if key in present or kept[0] > now}
-        gauges: Snapshot = {("serrate_model_load_failed", p.name, p.version): [1] for p in self.all_problems if p.name}
-        gauges["serrate_store_failing",] = [any(not problem.name for problem in self.store_problems)]
+        gauges: Snapshot = {("serrate_model_load_failed", p.name, p.version): [1] for p in self.problems if p.name}
+        gauges["serrate_store_failing",] = [any(not problem.name for problem in self.problems)]
         for model in self:
             report, labels = model.report, (model.name, model.version)
             gauges["serrate_model_info", *labels, report.device, report.path, report.torch_version] = [1]

@@ -1,59 +1,78 @@
 """A model as plain data for its callers: what `/models` shows."""
 
 import math
-from dataclasses import asdict
 from time import time
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from serrate.core.bounds import Bounds, Feature
 from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange
-from serrate.serving.model import Model, ModelInfo
+from serrate.core.signature import SparseFeature
+from serrate.serving import pages
+from serrate.serving.catalogue import Catalogue
+from serrate.serving.model import Model
 from serrate.wire.repair import fallbacks
 from serrate.wire.schema import example_request
 
+P = TypeVar("P", bound=msgspec.Struct)
+
 
 def describe(model: Model) -> dict[str, Any]:
-    signature, shapes = model.signature, model.signature.shapes
-    features = {
-        feature.name: {"kind": kind}
-        | _without_name(feature)
-        | {"rules": _rules(feature, model.rules.get(feature.name, NO_RULES))}
-        for kind, group in (("sparse", signature.sparse), ("dense", signature.dense))
-        for feature in group
-    }
-    return {
-        "name": model.name,
-        "version": model.version,
-        "features": features,
-        "unknown_features": model.info.unknown_features.value,
-        "items": _items(model.info),
-        "delta": _delta(model.info),
-        "outputs": {output.name: _without_name(output) for output in signature.outputs},
-        "batch": {
-            "min_rows": shapes.min_rows,
-            "max_rows": shapes.max_rows,
-            "rows_independent": shapes.rows_independent,
-            "ids": {bound.argument: {"least": bound.min, "most": bound.max} for bound in shapes.id_counts},
+    """A `ModelPage`."""
+    return _plain(_model_page(model))
+
+
+def describe_all(catalogue: Catalogue) -> dict[str, Any]:
+    """A `ModelsPage`."""
+    models = [
+        pages.ServingPage(
+            **msgspec.structs.asdict(_model_page(model)),
+            traffic_share=catalogue.share_of(model),
+            shadow_share=catalogue.shadow_share_of(model),
+            changes=[_page(pages.ChangePage, change) for change in model.info.changes],
+        )
+        for model in catalogue
+    ]
+    return _plain(pages.ModelsPage(models, [_page(pages.ProblemPage, problem) for problem in catalogue.problems]))
+
+
+def _model_page(model: Model) -> pages.ModelPage:
+    info, signature, shapes = model.info, model.signature, model.signature.shapes
+    items, last = info.items, info.delta
+    counts = {bound.argument: pages.IdCountPage(bound.min, bound.max) for bound in shapes.id_counts}
+    return pages.ModelPage(
+        name=model.name,
+        version=model.version,
+        revision=info.revision,
+        features={
+            name: _feature_page(own, model.rules.get(name, NO_RULES)) for name, own in signature.features.items()
         },
-        "limits": {name: getattr(model.limits, name) for name in ("max_rows", "max_ids", "max_depth")},
-        "engine": asdict(model.report),
-        "example": example_request(signature, model.rules),
-    }
+        unknown_features=info.unknown_features.value,
+        items=pages.ItemsPage(items.header.key, len(items), sorted(items.features)) if items else None,
+        delta=pages.DeltaPage(last.name, last.number, round(time() - last.written_at, 3)) if last else None,
+        outputs={output.name: _page(pages.OutputPage, output) for output in signature.outputs},
+        batch=pages.BatchPage(shapes.min_rows, shapes.max_rows, shapes.rows_independent, counts),
+        limits=_page(pages.LimitsPage, model.limits),
+        engine=_page(pages.EnginePage, model.report),
+        example=example_request(signature, model.rules),
+    )
 
 
-def _items(info: ModelInfo) -> dict[str, Any] | None:
-    if info.items is None:
-        return None
-    return {"key": info.items.header.key, "count": len(info.items), "features": sorted(info.items.features)}
+def _feature_page(feature: Feature, rules: FeatureRules) -> pages.SparsePage | pages.DensePage:
+    page = _page(pages.SparsePage, feature) if isinstance(feature, SparseFeature) else _page(pages.DensePage, feature)
+    page.rules = _rules(feature, rules)
+    return page
 
 
-def _delta(info: ModelInfo) -> dict[str, Any] | None:
-    last = info.delta
-    return last and {"name": last.name, "applied": last.number, "age_seconds": round(time() - last.written_at, 3)}
+def _page(kind: type[P], source: object) -> P:
+    """From the attributes that have its fields' names."""
+    return msgspec.convert(source._asdict() if hasattr(source, "_asdict") else source, kind, from_attributes=True)
 
 
-def describe_changes(model: Model) -> list[dict[str, str]]:
-    return [change._asdict() for change in model.info.changes]
+def _plain(page: msgspec.Struct) -> dict[str, Any]:
+    plain: dict[str, Any] = msgspec.to_builtins(page)
+    return plain
 
 
 def _rules(feature: Feature, rules: FeatureRules) -> dict[str, Any]:
@@ -81,7 +100,3 @@ def _fallback(feature: Feature, rules: FeatureRules) -> int | list[int]:
     """One id, or one for each column where they differ."""
     ids: list[int] = fallbacks(Bounds(feature), rules).ravel().tolist()
     return ids[0] if len(set(ids)) == 1 else ids
-
-
-def _without_name(entry: Any) -> dict[str, Any]:
-    return {key: value for key, value in asdict(entry).items() if key != "name"}

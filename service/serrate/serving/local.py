@@ -16,9 +16,9 @@ from serrate.core.rows import Array, Column, Rows, Scores, no_scores, offsets_of
 from serrate.core.rules import OutOfRange, UnknownFeatures
 from serrate.core.settings import Precision, Settings, TableDtype
 from serrate.errors import DeviceLost, ModelError, NotReady, RequestError
-from serrate.serving.archive import files_of, open_engine
 from serrate.serving.model import ModelInfo
-from serrate.serving.updates import Updates, require_no_problem
+from serrate.serving.opening import open_here
+from serrate.serving.updates import Updates
 from serrate.wire.arrow import require_arrow
 from serrate.wire.encode import as_asked
 from serrate.wire.oip.tensors import free_name
@@ -51,7 +51,7 @@ class LocalModel:
             return as_asked(self.score(request.rows), request)
         if not (updates := self._updates):
             raise NotReady(_CLOSED)
-        scores, keys = updates.search(request.rows, ranking.search)
+        scores, keys, _ = updates.search(request.rows, ranking.search)
         ranking.found(keys)
         return as_asked(scores, request)
 
@@ -166,14 +166,13 @@ def load(
         batch_rows=batch_rows,
         batch_ids=batch_ids,
     )
-    return Predictor(*open_here(Path(path), settings))
+    return Predictor(*open_local(Path(path), settings))
 
 
-def open_here(archive: Path, settings: Settings) -> tuple[ModelInfo, "Engine", Settings, Updates]:
+def open_local(archive: Path, settings: Settings) -> tuple[ModelInfo, "Engine", Settings, Updates]:
     """The arguments of a `LocalModel`."""
-    info, loaded = open_engine(files := files_of(archive, settings))
-    require_no_problem(updates := Updates(info, files.contents, loaded.opened, None))
-    return updates.shown_in(info), loaded.engine, settings, updates
+    info, loaded, updates = open_here(archive, settings)
+    return info, loaded.engine, settings, updates
 
 
 def _plain(value: Any) -> Any:

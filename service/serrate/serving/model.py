@@ -18,12 +18,12 @@ from serrate.core.settings import Settings
 from serrate.core.signature import Signature
 from serrate.core.vocabulary import Vocabulary
 from serrate.errors import RequestError
+from serrate.repository.changes import Change
+from serrate.repository.revision import Layer
 from serrate.serving.admission import Load
 from serrate.serving.batching.cost import CostModel, Costs
 from serrate.serving.batching.jobs import Done, Scored, Ticket
 from serrate.serving.batching.scheduler import Scheduler
-from serrate.serving.changes import Change, Interface, changes
-from serrate.serving.contents import Contents
 from serrate.serving.telemetry.metrics import ModelMetrics
 from serrate.serving.traffic.recorder import Recorder
 from serrate.wire.decode import Decoder
@@ -33,17 +33,20 @@ from serrate.wire.request import Limits, Request
 
 if TYPE_CHECKING:
     from serrate.engine.engine import Engine
-    from serrate.serving.updates import Updates
 
 _keys = itertools.count()
 
 
-class AppliedDelta(NamedTuple):
+class LastDelta(NamedTuple):
+    """The most recently applied delta."""
+
     name: str
     number: int
     """How many have been applied, this one included."""
     written_at: float
     """By the wall clock."""
+    layers: tuple[Layer, ...]
+    """They tell one set of changed rows from another."""
 
 
 @dataclass(frozen=True)
@@ -56,22 +59,13 @@ class ModelInfo:
     report: Report
     rules: Rules = field(default_factory=dict)
     unknown_features: UnknownFeatures = field(default=UnknownFeatures.REJECT, kw_only=True)
-    contents: Contents | None = None
-    previous: Interface | None = None
-    """That of the version which had most of the traffic when this one loaded."""
+    revision: str = field(default="", kw_only=True)
+    rules_origin: str | None = field(default=None, kw_only=True)
+    changes: tuple[Change, ...] = field(default=(), kw_only=True)
     items: ItemTable | None = None
     searches: bool = False
     """Whether its engine can rank all the items by itself."""
-    delta: AppliedDelta | None = None
-    """The last."""
-
-    @property
-    def interface(self) -> Interface:
-        return Interface.of(self.version, self.signature, self.rules)
-
-    @property
-    def changes(self) -> list[Change]:
-        return list(changes(self.previous, self.interface)) if self.previous else []
+    delta: LastDelta | None = None
 
     def decoder(self, settings: Settings) -> Decoder:
         limits = Limits(max_rows=settings.max_rows, max_ids=settings.max_ids, max_depth=settings.max_depth)
@@ -83,8 +77,7 @@ class ModelInfo:
         rules = {
             n: replace(r, vocabulary=Vocabulary(r.vocabulary.table)) for n, r in self.rules.items() if r.vocabulary
         }
-        contents = self.contents and replace(self.contents, config=replace(self.contents.config, vocabularies={}))
-        return replace(self, rules={**self.rules, **rules}, contents=contents, items=None)
+        return replace(self, rules={**self.rules, **rules}, items=None)
 
 
 class Searcher(Protocol):
@@ -120,8 +113,6 @@ class Model:
         self.metrics = ModelMetrics(info.name, info.version)
         self.scheduler = scheduler(self.metrics)
         self.searcher: Searcher | None = None
-        self.updates: Updates | None = None
-        """Only in the process that has the engine."""
         self.recorder: Recorder | None = None
         self.load = Load()
         self.users = 0

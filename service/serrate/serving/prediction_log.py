@@ -101,7 +101,8 @@ class PredictionLog:
 def _record(when: float, answered: Answered) -> Record:
     document, reader = answered.document(answered.body, answered.request), answered.model.decoder.general
     request_id = answered.request_id.decode() if answered.request_id else secrets.token_hex(8)
-    return Record(when, request_id, rows_as_sent(document, _rows_in(answered), reader), answered.scores)
+    rows = rows_as_sent(document, _rows_in(answered), reader)
+    return Record(when, request_id, answered.revision, rows, answered.scores)
 
 
 def _rows_in(answered: Answered) -> int:

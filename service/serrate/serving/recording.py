@@ -13,10 +13,11 @@ from time import perf_counter, thread_time
 
 from serrate.core.settings import Settings
 from serrate.errors import ConfigError
+from serrate.repository.layout import PROFILE_SUFFIX
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
 from serrate.serving.telemetry.metrics import Snapshot
-from serrate.serving.traffic.profile import SUFFIX, Profile, add_to_file, merge
+from serrate.serving.traffic.profile import Profile, add_to_file, merge
 from serrate.serving.traffic.recorder import Recorder
 from serrate.serving.traffic.sampling import Pace
 
@@ -92,7 +93,7 @@ class Recording:
                 self._unsaved[name] = merge(self._unsaved[name], profile) if name in self._unsaved else profile
         for name in list(self._unsaved):
             try:
-                add_to_file(folder / f"{name}{SUFFIX}", self._unsaved[name])
+                add_to_file(folder / f"{name}{PROFILE_SUFFIX}", self._unsaved[name])
             except ConfigError as error:
                 if self._complaints.get(name) != str(error):
                     log.error("%s; it stays as it is, and new traffic is held in memory until it can be added", error)

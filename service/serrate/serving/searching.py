@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import perf_counter
+from typing import NamedTuple
 
 from serrate.core.ranking import Search
 from serrate.core.rows import Rows, Scores
@@ -16,10 +17,18 @@ from serrate.serving.batching.jobs import Done, Scored, Ticket
 NEWEST_SHARE = 0.25
 
 
+class Found(NamedTuple):
+    """The best items of a revision."""
+
+    scores: Scores
+    keys: list[Word]
+    revision: str
+
+
 class Searching:
     """Use it from one event loop only. `search` raises nothing but `RequestError`."""
 
-    def __init__(self, search: Callable[[Rows, Search], tuple[Scores, list[Word]]], settings: Settings) -> None:
+    def __init__(self, search: Callable[[Rows, Search], Found], settings: Settings) -> None:
         self._search, self._settings = search, settings
         self._thread = ThreadPoolExecutor(1, "serrate-search")
         self._waiting, self._seconds = 0, 0.0
@@ -42,12 +51,12 @@ class Searching:
         if (start := perf_counter()) >= deadline:
             return DeadlineExceeded("the request's time ran out while it was queued")
         try:
-            scores, keys = self._search(row, search)
+            scores, keys, revision = self._search(row, search)
         except RequestError as error:
             drop_traceback(error)
             return error
         self._seconds += NEWEST_SHARE * ((seconds := perf_counter() - start) - self._seconds)
-        return Scored(scores, start - queued, 0.0, seconds, keys)
+        return Scored(scores, start - queued, 0.0, seconds, keys, revision)
 
     def _end(self, done: Done, running: asyncio.Future[Scored | RequestError]) -> None:
         self._waiting -= 1

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -17,10 +16,11 @@ from serrate.core.samples import sample
 from serrate.core.settings import Settings
 from serrate.core.signature import Signature
 from serrate.errors import ConfigError
+from serrate.repository.layout import PROFILE_SUFFIX
 from serrate.serving.batching.cost import Costs
 from serrate.serving.batching.runner import overlapped_cost
 from serrate.serving.model import ModelInfo
-from serrate.serving.traffic.profile import SUFFIX, Profile, misfits, read_profile
+from serrate.serving.traffic.profile import Profile, misfits, parse_profile, read_profile
 from serrate.serving.traffic.synthesis import Synthesizer
 from serrate.wire.request import Limits
 
@@ -48,16 +48,19 @@ def warm_up(signature: Signature, engine: "Engine", typical: Iterable[Rows] = ()
     return costs
 
 
-def profile_batches(archive: Path, info: ModelInfo, settings: Settings) -> tuple[Iterable[Rows], list[str]]:
-    """Batches and warnings, from the profile beside the archive or the one being recorded. None can stop a load."""
-    places = [archive.with_name(archive.stem + SUFFIX)]
-    places += [settings.profile_dir / (info.name + SUFFIX)] if settings.profile_dir else []
-    path = next(filter(os.path.isfile, places), None)  # unlike `Path.is_file`, it never raises
-    if path is None:
-        return (), []
+def profile_batches(
+    shipped: tuple[str, bytes] | None, info: ModelInfo, settings: Settings
+) -> tuple[Iterable[Rows], list[str]]:
+    """Batches and warnings, from the revision's profile or the one being recorded. None can stop a load."""
+    recorded = settings.profile_dir and settings.profile_dir / (info.name + PROFILE_SUFFIX)
     batches: Iterable[Rows] = ()
     try:
-        profile = read_profile(path)
+        if shipped:
+            profile = parse_profile(*shipped)
+        elif recorded and os.path.isfile(recorded):  # noqa: PTH113  # unlike `Path.is_file`, it never raises
+            profile = read_profile(recorded)
+        else:
+            return (), []
     except ConfigError as error:
         warnings = [f"{error}; the warm-up goes without it"]
     else:

@@ -117,20 +117,19 @@ class ItemDecoder(Decoder):
         columns: dict[str, Any] = {} if by_row else dict(inputs or {})
         for name in self._table.features - {self._key.name, *self._counted}:
             feature, example = self.signature.features[name], self._example[name]
-            names = {name, getattr(feature, "alias", None) or name}
             for place in (shared, columns, *rows):
-                for empty in [each for each in names if place.get(each, True) is None]:
-                    del place[empty]
-            used = next((each for place in (shared, columns, *rows) for each in names if each in place), None)
-            if used is None and not _is_in_a_kjt(feature, columns):
+                if place.get(name, True) is None:
+                    del place[name]
+            is_used = any(name in place for place in (shared, columns, *rows))
+            if not is_used and not _is_in_a_kjt(feature, columns):
                 shared[name], gaps[name] = example, True
-            elif used and used not in shared and by_row:
-                gaps[name] = [used not in row for row in rows]
+            elif is_used and name not in shared and by_row:
+                gaps[name] = [name not in row for row in rows]
                 for row in rows:
-                    row.setdefault(used, example)
-            elif used and isinstance(columns.get(used), list | tuple):
-                gaps[name] = [cell is None for cell in columns[used]]
-                columns[used] = [example if cell is None else cell for cell in columns[used]]
+                    row.setdefault(name, example)
+            elif isinstance(columns.get(name), list | tuple):
+                gaps[name] = [cell is None for cell in columns[name]]
+                columns[name] = [example if cell is None else cell for cell in columns[name]]
         return document | {"shared": shared} | ({"instances": rows} if by_row else {"inputs": columns}), gaps
 
     def _positions(self, document: dict[str, Any], rows: Rows, wanting: Array) -> tuple[Ints, Array]:
@@ -178,7 +177,7 @@ class ItemDecoder(Decoder):
         if document.get("top_k") is None:
             raise InvalidRequest("with 'items', 'top_k' must say how many to return", "top_k")
         for name in shared if isinstance(shared, dict) else ():
-            if name in self.signature.features and self.signature.features[name].name in table.features:
+            if name in table.features:
                 raise InvalidRequest("with 'items', each item has its stored value of this", below("shared", name))
         sent = () if document.get("exclude") is None else flat_run(document["exclude"], "exclude")
         if len(sent) > self.limits.max_rows:

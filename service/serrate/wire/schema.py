@@ -60,8 +60,6 @@ def request_schema(
         own = rules.get(dense.name, NO_RULES)
         flat = [flat_list_form(dense, own)] if takes_lists(dense, own) and len(dense.shape) == 1 else []
         columns[dense.name] = any_of(columns[dense.name], *flat, NULL)
-    for spelled in (cells, columns):
-        spelled |= {f.alias: spelled[f.name] | {"deprecated": True} for f in signature.sparse if f.alias}
     for argument in dict.fromkeys(feature.kjt for feature in signature.sparse if feature.kjt is not None):
         kjt = whole_kjt([feature for feature in signature.sparse if feature.kjt == argument], rules)
         columns[argument] = any_of(columns[argument], kjt) if argument in columns else kjt

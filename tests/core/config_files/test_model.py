@@ -216,7 +216,7 @@ def test_a_loaded_model_goes_by_the_narrowed_range(tmp_path):
 
 
 SEQUENCE = Signature(
-    (SparseFeature("item", 9, alias="item_"),),
+    (SparseFeature("item", 9),),
     (
         DenseFeature("h", (4,), "int64", 50),
         DenseFeature("free", (2,), "int64", 50, width=Width("w", 2)),
@@ -227,7 +227,7 @@ SEQUENCE = Signature(
 )
 
 
-def test_limits_padding_lengths_and_an_alias_become_rules(tmp_path):
+def test_limits_padding_lengths_and_merlins_longer_name_become_rules(tmp_path):
     text = """[features]
     h = {pad = "left", pad_id = 49, keep = "last"}
     free = {pad = "right", max_length = 100, keep = "first"}

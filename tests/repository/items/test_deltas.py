@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 import serrate
+from serrate.core.cache.cache import Cache, cache_dir_of
 from serrate.core.settings import Settings
-from serrate.graph.tables.deltas import TableRows
 from serrate.graph.tables.formats import FORMATS
-from serrate.serving.archive import files_of, open_engine
-from serrate.serving.local import Predictor, open_here
+from serrate.repository.steps import build_here
+from serrate.serving.local import Predictor, open_local
+from serrate.serving.opening import open_here
 from tests import exports
 from tests.exports import assert_close
 from tests.repository.items import shop
@@ -35,16 +36,28 @@ def updated(table_dtype="exact"):
     return module
 
 
+def move_on(opened, archive, settings):
+    """To the revision that the files now are, with no reload."""
+    updates, cache = opened[-1], Cache(cache_dir_of(settings))
+    updates.commit(updates.stage(build_here(archive, settings, cache)), lambda change: change())
+
+
 def assert_follows_a_delta(archive, folder, tolerance=1e-5, **options):
-    opened = open_here(shop.write_shop(archive, folder), Settings(**options))
-    serrate.export_delta(folder / "deltas/1.safetensors", {"items.weight": ([3], ROWS[1:])})
-    serrate.export_delta(folder / "deltas/2.safetensors", DELTA)
-    opened[-1].follow(lambda write: write())
-    expected = eager(module=updated(options.get("table_dtype", "exact")))["dot"]
-    for predictor in (Predictor(*opened), Predictor(*open_here(folder / "model.pt2", Settings(**options)))):
+    def assert_scores(predictor, expected):
         assert_close(predictor.predict(shared=USER, inputs={"item": KEYS})["dot"], expected, tolerance)
         found = predictor.predict(shared=USER, items="all", top_k=len(KEYS), outputs=["dot"])
         assert_close(found["dot"], expected[list(map(KEYS.index, found["items"]))], tolerance)
+
+    archive, settings = shop.write_shop(archive, folder), Settings(**options)
+    predictor = Predictor(*(opened := open_local(archive, settings)))
+    for number, delta in enumerate([{"items.weight": ([3, 9], ROWS.flip(0))}, DELTA]):
+        serrate.export_delta(folder / f"deltas/{number}.safetensors", delta)
+        move_on(opened, archive, settings)
+    (folder / "deltas/0.safetensors").unlink()  # so row 9 is as it was exported again
+    move_on(opened, archive, settings)
+    expected = eager(module=updated(options.get("table_dtype", "exact")))["dot"]
+    assert_scores(predictor, expected)
+    assert_scores(Predictor(*open_local(archive, settings)), expected)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +72,7 @@ def assert_follows_a_delta(archive, folder, tolerance=1e-5, **options):
 def test_deltas_reach_every_route_and_the_items_values_and_leave_the_cache_alone(archive, tmp_path, options):
     assert_follows_a_delta(archive, tmp_path / "with", device="cpu", **options)
     if "backend" in options:
-        plain = open_here(shop.write_shop(archive, tmp_path / "without"), Settings(device="cpu", **options))
+        plain = open_local(shop.write_shop(archive, tmp_path / "without"), Settings(device="cpu", **options))
         assert_close(Predictor(*plain).predict(shared=USER, inputs={"item": KEYS})["dot"], eager()["dot"])
 
 
@@ -70,9 +83,9 @@ def test_deltas_reach_a_gpu(archive, tmp_path, tables_on_host):
 
 
 def test_a_model_can_be_tuned_again_after_a_delta(archive, tmp_path):
-    opened = open_engine(files_of(archive, Settings(device="cpu")))[1].opened
-    with opened.patching({"items.weight": TableRows(np.arange(50), np.ones((50, 16)))}) as write:
-        write()
+    archive = shop.write_shop(archive, tmp_path)
+    serrate.export_delta(tmp_path / "deltas/1.safetensors", {"items.weight": (np.arange(50), np.ones((50, 16)))})
+    opened = open_here(archive, Settings(device="cpu")).loaded.opened
     assert opened.tuned().routes
 
 
@@ -85,8 +98,8 @@ def test_a_model_can_be_tuned_again_after_a_delta(archive, tmp_path):
         ({"tags.weight": ([0], ROWS[:1].double() * 1e300)}, "beyond its range"),
     ],
 )
-def test_a_delta_that_does_not_fit_names_the_cause(load, tmp_path, delta, cause):
-    serrate.export_delta(tmp_path / "deltas/1.safetensors", delta)
+def test_a_delta_that_does_not_fit_names_the_cause(load, archive, tmp_path, delta, cause):
+    serrate.export_delta(tmp_path / "deltas/1.safetensors", delta, base=archive)
     with pytest.raises(serrate.LoadError, match=cause):
         load()
 
@@ -99,8 +112,8 @@ def test_a_delta_that_does_not_fit_names_the_cause(load, tmp_path, delta, cause)
         (lambda _: b"", "cut short"),
     ],
 )
-def test_a_damaged_delta_names_the_cause(load, tmp_path, damage, cause):
-    path = serrate.export_delta(tmp_path / "deltas/1.safetensors", DELTA)
+def test_a_damaged_delta_names_the_cause(load, archive, tmp_path, damage, cause):
+    path = serrate.export_delta(tmp_path / "deltas/1.safetensors", DELTA, base=archive)
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(serrate.LoadError, match=cause):
         load()
@@ -116,9 +129,9 @@ def test_a_damaged_delta_names_the_cause(load, tmp_path, damage, cause):
         (([4, 5], ROWS * math.nan), "row 4 of table 'a' holds NaN"),
     ],
 )
-def test_what_no_model_would_take_is_not_written(tmp_path, rows, cause):
+def test_what_no_model_would_take_is_not_written(archive, tmp_path, rows, cause):
     with pytest.raises(serrate.ExportError, match=cause):
-        serrate.export_delta(tmp_path / "delta", {"a": rows})
+        serrate.export_delta(tmp_path / "delta", {"a": rows}, base=archive)
     assert not list(tmp_path.iterdir())
 
 
@@ -136,7 +149,7 @@ def test_a_table_that_more_than_lookups_depend_on_takes_no_delta(tmp_path, forwa
     module = exports.Model(forward, table=nn.Embedding(5, 16, **options), head=nn.Linear(16, 5))
     module.head.weight = module.table.weight if "tied" in cause else module.head.weight
     archive = exports.save(tmp_path / "a.pt2", module, {"a": torch.arange(3)})
-    (table,) = open_engine(files_of(archive, Settings(device="cpu")))[0].report.tables
+    (table,) = open_here(archive, Settings(device="cpu")).info.report.tables
     serrate.export_delta(tmp_path / "a.deltas/1.safetensors", {table.name: ([0, 1], ROWS)})
     with pytest.raises(serrate.LoadError, match=cause):
         serrate.load(archive, device="cpu")

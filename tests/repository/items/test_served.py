@@ -106,7 +106,7 @@ def test_every_score_is_that_of_a_whole_number_of_deltas_before_and_after_a_work
             folder / "deltas/016.safetensors", {"a.weight": ([1], [[9.0] * 4]), "b.weight": ([200], [[9.0] * 4])}
         )
         write(17)
-        server.wait_for(lambda: server.output.count("no row 200") == 2)  # so both workers are up
+        server.wait_for(lambda: "no row 200" in server.output)
         wait_for_more(server, outcomes)
         wait_until_all_have(15)
         assert "016.safetensors, so later ones wait" in server.versions()[1]["1"]

@@ -37,12 +37,12 @@ def test_a_replica_asks_for_its_threads_and_a_gpu():
 
 def test_a_lost_engine_or_a_dead_follower_fails_the_health_check():
     async def check():
-        replica = SimpleNamespace(_following=asyncio.Future(), _catalogue=SimpleNamespace(fault=None))
+        replica = SimpleNamespace(_following=[asyncio.Future()], _catalogue=SimpleNamespace(fault=None))
         Replica.check_health(replica)
         replica._catalogue.fault = "the engine is lost"
         with pytest.raises(NotReady, match="the engine is lost"):
             Replica.check_health(replica)
-        replica._following.set_exception(LoadError("it is gone"))
+        replica._following[0].set_exception(LoadError("it is gone"))
         with pytest.raises(LoadError):
             Replica.check_health(replica)
 

@@ -93,7 +93,7 @@ def sharing(signature, count, feature):
     return rows
 
 
-@pytest.mark.parametrize(("feature", "pieces"), [(0, [8, 8]), (1, [1] * 16)])
+@pytest.mark.parametrize(("feature", "chunks"), [(0, [8, 8]), (1, [1] * 16)])
 def test_a_long_shared_list_splits_a_request_only_if_each_row_looks_it_up(feature, chunks):
     line = Line()
     assert [chunk.rows for chunk in line.budget.cut(sharing(line.signature, 16, feature))] == chunks

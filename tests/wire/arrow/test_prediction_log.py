@@ -29,7 +29,9 @@ def test_every_spelling_is_logged_as_rows_that_decode_to_the_same(encoding):
         signature, rows, shared = random_case(rng)
         decoder = Decoder(signature, Limits())
         document = Speller(rng, signature, encoding, rare=seed % 2).request(rows, shared)
-        record = Record(0, "", rows_as_sent(document, len(rows), decoder.general), {"y": Column(np.ones(len(rows)))})
+        record = Record(
+            0, "", "", rows_as_sent(document, len(rows), decoder.general), {"y": Column(np.ones(len(rows)))}
+        )
         features = log_table("m", "1", signature, {}, [record]).select(["features"]).flatten()
         features = features.rename_columns([name.removeprefix("features.") for name in features.column_names])
         assert meaning(decode_table(decoder, features).rows, signature) == rows, seed
@@ -43,13 +45,16 @@ def test_a_log_that_is_scored_again_gives_the_logged_scores(ranker, tmp_path):
     tensors = [{"name": name, "datatype": kind, "shape": np.shape(data), "data": data} for name, kind, data in tensors]
     with serving(ranker, "--prediction-log", tmp_path / "log", "--prediction-log-share", 1, command=SERRATE) as server:
         post, shared = server.client.post, {name: unsigned[name] for name in ("country", "price", "size")}
-        post("/predict", json={"instances": ROWS}, headers={"x-request-id": "rows"})
+        revision = post("/predict", json={"instances": ROWS}, headers={"x-request-id": "rows"}).headers[
+            "x-model-revision"
+        ]
         post("/predict", content=msgpack.packb({"shared": shared, "inputs": columns}))
         post("/v2/models/ranker/infer", json={"inputs": tensors})
         assert post("/predict", json={"instances": [{}]}).status_code == 422
     logged = [row for path in sorted((tmp_path / "log").rglob("*.parquet")) for row in pq.read_table(path).to_pylist()]
     named = [row for row in logged if row["request_id"] == "rows"]
     assert [(row["model"], row["version"], row["row"]) for row in named] == [("ranker", "1", at) for at in range(4)]
+    assert {row["revision"] for row in logged} == {revision}
     sent = [row["features"] for row in logged]
     assert sorted(map(str, sent)) == sorted(
         str({n: row[n] for n in sent[0]}) for row in [*ROWS, unsigned, ROWS[1] | {"tags": None}]

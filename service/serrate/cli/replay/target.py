@@ -138,7 +138,9 @@ def described(page: dict[str, Any]) -> Described:
 
 def _features_in(argument: str, sparse: list[SparseFeature]) -> tuple[int, ...]:
     """A lone list inside a dict is named after its key alone, unless that is taken."""
-    holders = [feature.kjt or feature.alias or feature.name for feature in sparse]
+    holders = [feature.kjt or feature.name for feature in sparse]
+    if not any(f".{argument}".endswith(f".{each}") for each in holders):
+        argument = argument.removesuffix("_")  # Merlin puts two underscores before `values`
     holder = (
         argument
         if argument in holders

@@ -175,7 +175,7 @@ def _short_name(member: Member[_Leaf]) -> str:
 def _without_separator(feature: SparseFeature, taken: set[str]) -> SparseFeature:
     """Merlin puts two underscores before `values`, so its list `item` would be called `item_`."""
     name = feature.name.removesuffix("_")
-    return feature if feature.kjt or not name or name in taken else replace(feature, name=name, alias=feature.name)
+    return feature if feature.kjt or not name or name in taken else replace(feature, name=name)
 
 
 def _with_plain_lists(arguments: list[Member[_Leaf]]) -> list[Member[_Leaf]]:

@@ -1,42 +1,71 @@
-"""A checked cache of prepared models. Each key has a folder that holds a document, a data file, and notes."""
+"""The cache's entries. Each key has a folder that holds a document, a data file, their checksums, and notes."""
 
 import errno
 import fcntl
 import logging
-import mmap
 import os
 import re
-import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from serrate.core.cache import files, folders
 from serrate.core.cache.folders import DATA
+from serrate.core.writing import replacing
+from serrate.errors import LoadError
 
 log = logging.getLogger(__name__)
 
-DOCUMENT, CHECKSUMS, STAMP = "document.json", "checksums", "stamp"
-ALWAYS_CHECK_BYTES = 256 << 20
-"""Larger data is read in full only when its stamp has changed."""
+DOCUMENT, CHECKSUMS = "document.json", "checksums"
+_DAMAGE = errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.EBADMSG
+
+
+class EntryMissing(LoadError):
+    """An entry that a revision is made of has been removed or damaged."""
+
+
+class EntryRef(NamedTuple):
+    """What another process of this host needs to open an entry."""
+
+    cache_dir: str
+    key: str
+    serial: str
+    """Differs once the entry has been built again."""
+
+    def open(self, check: bool = False) -> "Entry":
+        if entry := open_entry(Path(self.cache_dir), self.key, check):
+            return entry
+        raise EntryMissing(f"its files in the cache {self.cache_dir} have been removed or damaged")
 
 
 class Entry:
-    """A prepared model. Its folder is not evicted while `memory`, or any view of it, lives."""
+    """An open entry. Its folder is not evicted while `memory`, or any view of it, lives."""
 
-    def __init__(self, document: bytes, memory: mmap.mmap, folder: Path | None = None, checksums: bytes = b"") -> None:
-        self.document = document
-        self.memory = memory
+    def __init__(self, folder: Path, document: bytes, checksums: bytes, data: int) -> None:
+        self.folder, self.document, self._checksums = folder, document, checksums
+        self.memory = files.map_file(data)
         """The whole data file. Writes to it stay in this process."""
-        self.folder = folder
-        self._checksums = checksums
-        self._notes: dict[str, bytes] = {}
+        self.ref = EntryRef(str(folder.parents[1]), folder.name, _serial(os.fstat(data)))
+        self.is_damaged = False
+
+    @property
+    def is_in_cache(self) -> bool:
+        with suppress(OSError):
+            return not self.is_damaged and _serial((self.folder / DATA).stat()) == self.ref.serial
+        return False
+
+    def check(self) -> bool:
+        """Reads all of the data, and says whether it is whole. If it is not, the entry is removed."""
+        with suppress(FileNotFoundError), files.opened(self.folder) as folder, files.opened(self.folder / DATA) as data:
+            if _serial(os.fstat(data)) == self.ref.serial and not _is_whole(data, self._checksums):
+                self.is_damaged = True
+                _discard(self.folder, folder)
+        return not self.is_damaged
 
     def read_note(self, name: str) -> bytes | None:
         """A small side file, or None if it is missing or damaged."""
-        if self.folder is None:
-            return self._notes.get(name)
         try:
             stored = (self.folder / f"{_plain(name)}.note").read_bytes()
         except OSError:
@@ -45,10 +74,9 @@ class Entry:
 
     def write_note(self, name: str, data: bytes) -> None:
         """Add or replace a side file, if the cache can be written."""
-        if self.folder is None:
-            self._notes[name] = data
-        else:
-            _try_to_write(self.folder / f"{_plain(name)}.note", self._seal(data) + data)
+        if self.is_in_cache:
+            with suppress(OSError), replacing(self.folder / f"{_plain(name)}.note") as draft:
+                draft.write_bytes(self._seal(data) + data)
 
     def note(self, name: str, make: Callable[[], bytes]) -> bytes:
         """The side file, which is made first if need be."""
@@ -61,28 +89,22 @@ class Entry:
         return zlib.crc32(data, zlib.crc32(self._checksums)).to_bytes(4)
 
 
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()) / "serrate"
+def open_entry(cache_dir: Path, key: str, check: bool = True) -> Entry | None:
+    """Map an entry. None if it is missing, unreadable, or damaged, in which case it is removed.
 
-
-def open_entry(cache_dir: Path, key: str, just_checked: bool = False) -> Entry | None:
-    """Check and map an entry. None if it is missing, unreadable, or damaged, in which case it is removed.
-
-    Data that was `just_checked`, or just written, is read again only if its stamp has changed since.
+    Without `check`, only the document and the data's size are held to their checksums.
     """
     folder = _folder(cache_dir, key)
     while True:
         try:
             with files.opened(folder) as descriptor:
-                entry = _checked(folder, 0 if just_checked else ALWAYS_CHECK_BYTES)
+                entry = _opened(folder, check)
                 if not files.is_at(descriptor, folder):
                     continue  # it was replaced or evicted meanwhile, so what was read says nothing
                 if entry is None:
-                    log.warning("the cache entry %s is damaged, so the model will be prepared again", folder)
-                with suppress(OSError):  # the cache may be read-only
-                    if entry is None:
-                        folders.remove(folder, descriptor)
-                    else:
+                    _discard(folder, descriptor)
+                else:
+                    with suppress(OSError):  # the cache may be read-only
                         os.utime(descriptor)  # eviction goes by this
                 return entry
         except (FileNotFoundError, NotADirectoryError):
@@ -93,27 +115,18 @@ def open_entry(cache_dir: Path, key: str, just_checked: bool = False) -> Entry |
 
 
 def write_entry(cache_dir: Path, key: str, document: bytes, chunks: files.Chunks, size: int = 0) -> None:
-    """Make room for `size` bytes, and publish an entry whole or not at all. Raises `OSError`."""
+    """Make room for `size` bytes, and publish an entry whole or not at all. Raises `OSError`.
+
+    Nothing is synced to the disk: all is checked at every start, so a power cut costs only a rebuild.
+    """
     folder = _folder(cache_dir, key)
     folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     folders.remove_leftovers(cache_dir)
     folders.evict(folder.parent, size + len(document))
     with folders.publishing(folder) as scratch:
-        written, crc = files.write_file(scratch / DATA, chunks)
-        with files.opened(scratch / DATA) as data:
-            (scratch / STAMP).write_bytes(files.stamp(data))
-        # These need no fsync: they are checked at every start, so a power cut costs only a rebuild.
+        written, checksum = files.write_file(scratch / DATA, chunks)
         (scratch / DOCUMENT).write_bytes(document)
-        (scratch / CHECKSUMS).write_bytes(_checksums(document, written, crc))
-
-
-def in_memory(document: bytes, size: int, chunks: files.Chunks) -> Entry:
-    """An entry with no folder, for when the cache can't be written."""
-    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
-    for chunk in chunks:
-        memory.write(chunk)
-    memory.seek(0)
-    return Entry(document, memory)
+        (scratch / CHECKSUMS).write_bytes(_checksums(document, written, checksum))
 
 
 @contextmanager
@@ -125,41 +138,44 @@ def building(cache_dir: Path, key: str) -> Iterator[None]:
         yield
 
 
-def _checked(folder: Path, always_check_bytes: int) -> Entry | None:
+def _opened(folder: Path, check: bool) -> Entry | None:
     """The folder's entry, or None if it is damaged. An error that is not the folder's fault is raised."""
     try:
         with files.locked(folder / DATA, fcntl.LOCK_SH) as data:
             document, checksums = (folder / DOCUMENT).read_bytes(), (folder / CHECKSUMS).read_bytes()
-            stamp, size, crc = files.stamp(data), os.fstat(data).st_size, int(checksums[:8], 16)
-            if checksums != _checksums(document, size, crc):
+            if checksums != _checksums(document, os.fstat(data).st_size, int(checksums[:16], 16)):
                 return None
-            changed = stamp != (folder / STAMP).read_bytes()
-            if (changed or size <= always_check_bytes) and files.checksum(data) != crc:
-                return None
-            if changed:
-                _try_to_write(folder / STAMP, stamp)
-            return Entry(document, files.map_file(data), folder, checksums)
+            return Entry(folder, document, checksums, data) if not check or _is_whole(data, checksums) else None
     except ValueError:
         return None
     except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.EBADMSG):
+        if error.errno in _DAMAGE:
             return None
         raise
 
 
-def _checksums(document: bytes, size: int, crc: int) -> bytes:
-    """The data's checksum, then one of the document and of the data's size and checksum."""
-    return b"%08x %08x\n" % (crc, zlib.crc32(b"%d %d %s" % (crc, size, document)))
-
-
-def _try_to_write(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}")
+def _is_whole(data: int, checksums: bytes) -> bool:
     try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    except OSError:
-        with suppress(OSError):
-            partial.unlink()
+        return files.checksum(data) == int(checksums[:16], 16)
+    except OSError as error:
+        if error.errno in _DAMAGE:
+            return False
+        raise
+
+
+def _discard(folder: Path, descriptor: int) -> None:
+    log.warning("the cache entry %s is damaged, so it will be built again", folder)
+    with suppress(OSError):  # the cache may be read-only
+        folders.remove(folder, descriptor)
+
+
+def _checksums(document: bytes, size: int, checksum: int) -> bytes:
+    """The data's checksum, then one of the document and of the data's size and checksum."""
+    return b"%016x %08x\n" % (checksum, zlib.crc32(b"%d %d %s" % (checksum, size, document)))
+
+
+def _serial(data: os.stat_result) -> str:
+    return f"{data.st_ino}-{data.st_mtime_ns}"
 
 
 def _folder(cache_dir: Path, key: str) -> Path:

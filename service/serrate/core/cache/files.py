@@ -4,10 +4,11 @@ import ctypes
 import fcntl
 import mmap
 import os
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from xxhash import xxh3_64
 
 Chunks = Iterable[bytes | memoryview]
 
@@ -19,17 +20,15 @@ _MADV_POPULATE_READ = 22
 
 def write_file(path: Path, chunks: Chunks) -> tuple[int, int]:
     """Stream a file to the disk, and return its size and checksum. An empty one gets a zero, so that it maps."""
-    crc = 0
+    digest = xxh3_64()
     with path.open("wb") as file:
         for piece in _in_huge_pages(chunks):
             file.write(piece)
-            crc = zlib.crc32(piece, crc)
+            digest.update(piece)
         if not file.tell():
             file.write(b"\0")
-            crc = zlib.crc32(b"\0")
-        file.flush()
-        os.fsync(file.fileno())
-        return file.tell(), crc
+            digest.update(b"\0")
+        return file.tell(), digest.intdigest()
 
 
 def _in_huge_pages(chunks: Chunks) -> Iterator[bytearray]:
@@ -54,12 +53,12 @@ def map_file(descriptor: int) -> mmap.mmap:
 
 
 def checksum(descriptor: int) -> int:
-    """A file's CRC-32, computed without the GIL and with only a few megabytes resident.
+    """A file's XXH3 hash, computed with only a few megabytes resident.
 
     A plain read would leave a cold file cached in small pages, so each part is first faulted in through a map. The
     bytes still come from a read, where a bad disk gives an error and not SIGBUS.
     """
-    crc, madvise = 0, ctypes.CDLL(None).madvise  # mmap's own holds the GIL
+    digest, madvise = xxh3_64(), ctypes.CDLL(None).madvise  # mmap's own holds the GIL
     with map_file(descriptor) as memory:
         address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         with suppress(OSError):
@@ -68,18 +67,8 @@ def checksum(descriptor: int) -> int:
             count = min(_READ_BYTES, len(memory) - start)
             for advice in (_MADV_POPULATE_READ, mmap.MADV_DONTNEED):
                 madvise(ctypes.c_void_p(address + start), ctypes.c_size_t(count), advice)
-            crc = zlib.crc32(os.pread(descriptor, count, start), crc)
-    return crc
-
-
-def stamp(descriptor: int) -> bytes:
-    """What changes when a file is written to or replaced, or when the machine restarts."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
-    except OSError:
-        boot = os.urandom(16)  # no stamp can be trusted, so none matches
-    status = os.fstat(descriptor)
-    return b"%d %d %d %s" % (status.st_ino, status.st_size, status.st_ctime_ns, boot)
+            digest.update(os.pread(descriptor, count, start))
+    return digest.intdigest()
 
 
 @contextmanager

@@ -50,7 +50,6 @@ def publishing(folder: Path) -> Iterator[Path]:
             with suppress(FileNotFoundError):  # another writer took it for garbage before it was locked
                 descriptor = stack.enter_context(locked(scratch, fcntl.LOCK_EX))
         yield scratch
-        os.fsync(descriptor)
         while True:
             try:
                 scratch.rename(folder)
@@ -72,8 +71,8 @@ def remove(folder: Path, descriptor: int) -> None:
 
 
 def remove_leftovers(cache_dir: Path) -> None:
-    """Remove what killed processes left, and the unused table files of the earlier layout."""
-    for pattern in ("models/.scratch-*", "models/.*.lock", "tables/*.bin"):
+    """Remove what killed processes left."""
+    for pattern in ("models/.scratch-*", "models/.*.lock"):
         for path in cache_dir.glob(pattern):
             with suppress(OSError), locked(path, _IF_FREE):
                 _delete(path)

@@ -64,15 +64,14 @@ def check_together(entry: FeatureEntry) -> None:
 
 
 def keys_by_feature(keys: Collection[str], signature: Signature, path: Path) -> dict[str, str]:
-    """Each feature's key in the file, if it has one: its name, its alias or, failing those, a pattern."""
+    """Each feature's key in the file, if it has one: its name or, failing that, a pattern."""
     named: dict[str, str] = {}
     for key in keys:
-        if key in signature.features and (first := named.setdefault(signature.features[key].name, key)) != key:
+        if (feature := signature.stored_as(key)) and (first := named.setdefault(feature.name, key)) != key:
             raise mistake(path, ("features", key), f"this is the same feature as {first!r}; give it once")
-    names = list(dict.fromkeys(feature.name for feature in signature.features.values()))
     matched: dict[str, str] = {}
-    for key in (key for key in keys if key not in signature.features):
-        if not (matches := [name for name in names if fnmatchcase(name, key)]):
+    for key in (key for key in keys if not signature.stored_as(key)):
+        if not (matches := [name for name in signature.features if fnmatchcase(name, key)]):
             what = "this pattern matches no feature" if set(key) & set("*?[") else "no such feature"
             raise mistake(path, ("features", key), what + did_you_mean(key, signature.features))
         for name in matches:

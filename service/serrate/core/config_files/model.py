@@ -1,8 +1,10 @@
 """A model's optional config file. It is read before the slow load, and fitted to the model after."""
 
 import glob
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeAlias
 
 import msgspec
 
@@ -10,12 +12,15 @@ from serrate.core.config_files.entries import PLACEHOLDER, FeatureEntry, Misfit,
 from serrate.core.config_files.fitting import F, check_length, differs_by_place, fit, id_counts, narrowed
 from serrate.core.config_files.source import ConfigSource
 from serrate.core.config_files.toml import did_you_mean, mistake, parse_toml
-from serrate.core.config_files.vocabularies import Share, read_vocabulary
+from serrate.core.config_files.vocabularies import read_vocabulary
 from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange, Rules, UnknownFeatures
 from serrate.core.settings import Batching, Precision, Settings, TableDtype
 from serrate.core.signature import DenseFeature, Signature
 from serrate.core.vocabulary import Vocabulary
 from serrate.errors import ConfigError
+
+Vocabularies: TypeAlias = dict[tuple[str, int | None], Vocabulary | ConfigError]
+"""By file and base. A file that a pattern matches may be no feature's, so its mistake waits until it is used."""
 
 
 class Items(msgspec.Struct, frozen=True):
@@ -34,6 +39,8 @@ class File(msgspec.Struct):
     unknown_features: UnknownFeatures | None = None
     features: dict[str, FeatureEntry] = {}
     items: Items = NO_ITEMS
+    drops: tuple[str, ...] = ()
+    """What the version is meant to lack, although the one before it has it."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +48,7 @@ class ModelConfig:
     path: Path
     batching: Batching = Batching.AUTO
     entries: dict[str, FeatureEntry] = field(default_factory=dict)
-    vocabularies: dict[tuple[str, int | None], Vocabulary | ConfigError] = field(default_factory=dict)
-    """By file and base. A file that a pattern matches may be no feature's, so its mistake waits until it is used."""
+    vocabularies: Vocabularies = field(default_factory=dict)
     table_dtype: TableDtype | None = None
     precision: Precision | None = None
     unknown_features: UnknownFeatures | None = None
@@ -68,7 +74,7 @@ class ModelConfig:
         """The name of the feature that stored items are found by."""
         if self.items is None:
             return None
-        if (key := signature.features.get(self.items.key)) is None:
+        if (key := signature.stored_as(self.items.key)) is None:
             raise mistake(
                 self.path, ("items", "key"), f"no such feature{did_you_mean(self.items.key, signature.features)}"
             )
@@ -102,7 +108,7 @@ class ModelConfig:
                     check_length(entry.length_of, feature, signature, entries)
             except Misfit as error:
                 key = keys.get(name, name)
-                which = "" if key in signature.features else f"for {name!r}: "
+                which = "" if signature.stored_as(key) else f"for {name!r}: "
                 raise mistake(self.path, ("features", key, error.args[0]), which + error.args[1]) from None
             return feature
 
@@ -113,34 +119,41 @@ class ModelConfig:
         return replace(signature, sparse=sparse, dense=dense), {n: own for n, own in rules.items() if own != NO_RULES}
 
 
-def parse_model_config(source: ConfigSource, share: Share | None = None) -> ModelConfig:
-    """It reads the vocabularies too."""
-    path, file = source.path, parse_toml(source.toml, source.path, File)
+def parse_rules(source: ConfigSource) -> File:
+    file = parse_toml(source.toml, source.path, File)
     for name, entry in file.features.items():
         try:
             check_together(entry)
         except Misfit as error:
-            raise mistake(path, ("features", name, error.args[0]), error.args[1]) from None
-    vocabularies: dict[tuple[str, int | None], Vocabulary | ConfigError] = {}
+            raise mistake(source.path, ("features", name, error.args[0]), error.args[1]) from None
+    for name in file.drops:
+        if not re.fullmatch(r"rules|items|(features|items)\..+", name):
+            expected = '"rules", "items", "features.NAME" or "items.COLUMN"'
+            raise mistake(source.path, ("drops",), f"expected {expected}; found {name!r:.80}")
+    return file
+
+
+def parse_model_config(source: ConfigSource, vocabularies: Vocabularies | None = None) -> ModelConfig:
+    """Unless it is given the vocabularies, it reads them too."""
+    file = parse_rules(source)
+    vocabularies = read_vocabularies(source, file) if vocabularies is None else vocabularies
+    model_wide = file.table_dtype, file.precision, file.unknown_features, None if file.items is NO_ITEMS else file.items
+    return ModelConfig(source.path, file.batching, file.features, vocabularies, *model_wide)
+
+
+def read_vocabularies(source: ConfigSource, file: File) -> Vocabularies:
+    vocabularies: Vocabularies = {}
     for spelled, base in {(entry.vocabulary, entry.base) for entry in file.features.values()}:
-        for name in () if spelled is None else source.matching(_glob(spelled)) if PLACEHOLDER in spelled else [spelled]:
+        if spelled is None:
+            continue
+        for name in source.matching(as_glob(spelled)) if PLACEHOLDER in spelled else [spelled]:
             try:
-                vocabularies[name, base] = read_vocabulary(source, name, base, share)
+                vocabularies[name, base] = read_vocabulary(source, name, base)
             except ConfigError as error:
                 vocabularies[name, base] = ConfigError(str(error))
-    model_wide = file.table_dtype, file.precision, file.unknown_features, None if file.items is NO_ITEMS else file.items
-    return ModelConfig(path, file.batching, file.features, vocabularies, *model_wide)
+    return vocabularies
 
 
-def file_patterns(source: ConfigSource) -> set[str]:
-    """The files that a model is made of besides its archive and this one, as globs. They are stored, and watched."""
-    names = {entry.vocabulary for entry in parse_toml(source.toml, source.path, File).features.values()}
-    return {_glob(name) for name in names if name is not None}
-
-
-def items_file(source: ConfigSource) -> str | None:
-    return parse_toml(source.toml, source.path, File).items.file or None
-
-
-def _glob(name: str) -> str:
+def as_glob(name: str) -> str:
+    """Of a file's name as the rules spell it."""
     return "*".join(map(glob.escape, name.split(PLACEHOLDER)))

@@ -15,6 +15,8 @@ from serrate.errors import ConfigError
 FORMAT = 1
 MEMBERS = "config/"
 """The names of the archive's members that hold a config start with this."""
+SMALL_MEMBERS = f"{MEMBERS}m"
+"""And these are the manifest and the config file alone."""
 _MANIFEST, _TOML, _FILE = f"{MEMBERS}manifest.json", f"{MEMBERS}model.toml", f"{MEMBERS}files/{{}}"
 
 
@@ -77,7 +79,7 @@ def as_members(source: ConfigSource) -> dict[str, bytes]:
     return {_MANIFEST: msgspec.json.encode(manifest), _TOML: source.toml, **files}
 
 
-def stored_source(archive: Path, members: Mapping[str, bytes]) -> ConfigSource | None:
+def stored_source(archive: Path, members: Mapping[str, bytes], with_files: bool = True) -> ConfigSource | None:
     """The reverse of `as_members`. None where the archive has no such members."""
     if not members:
         return None
@@ -86,7 +88,7 @@ def stored_source(archive: Path, members: Mapping[str, bytes]) -> ConfigSource |
             raise ConfigError(
                 f"{archive}: its rules are in format {found}, and this serrate reads up to {FORMAT}; upgrade serrate"
             )
-        names = msgspec.json.decode(members[_MANIFEST], type=_Manifest).files
+        names = msgspec.json.decode(members[_MANIFEST], type=_Manifest).files if with_files else []
         files = {name: members[_FILE.format(number)] for number, name in enumerate(names)}
         return ConfigSource(archive / "model.toml", members[_TOML], files)
     except (KeyError, TypeError, msgspec.DecodeError) as error:

@@ -1,31 +1,16 @@
 """A vocabulary's file: a word on each line, and the first has id 0."""
 
-import hashlib
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
 
 from serrate.core.config_files.source import ConfigSource
 from serrate.core.config_files.toml import as_text
-from serrate.core.vocabulary import FORMAT, Vocabulary, bits_of, hex_bits_of, key_of, table_of
+from serrate.core.vocabulary import Vocabulary, bits_of, hex_bits_of, key_of, table_of
 from serrate.errors import ConfigError
 
-SHARED_FROM_BYTES = 64 << 10
 
-Share: TypeAlias = Callable[[str, Callable[[], bytes]], Vocabulary]
-"""Gives the vocabulary that has this key. It calls the function only if no process has built the table yet."""
-
-
-def read_vocabulary(source: ConfigSource, name: str, base: int | None, share: Share | None) -> Vocabulary:
+def read_vocabulary(source: ConfigSource, name: str, base: int | None) -> Vocabulary:
     """With a `base`, the words are integers."""
-    data = source.read(name)
-
-    def build() -> bytes:
-        return table_of(_keys(data, source.place(name), base), base is not None)
-
-    if share is None or len(data) < SHARED_FROM_BYTES:
-        return Vocabulary(build())
-    return share(f"vocabulary-{FORMAT}-{base or 'text'}-{hashlib.sha256(data).hexdigest()[:32]}", build)
+    return Vocabulary(table_of(_keys(source.read(name), source.place(name), base), base is not None))
 
 
 def _keys(data: bytes, path: Path, base: int | None) -> list[bytes]:

@@ -89,7 +89,7 @@ class EagerBackend:
         groups = list(map(group_of, stage.nodes))
         readers = [reader(group, stage.program, self._first_rows) for group in groups]
         matrices = [self._matrices[group.lookups[0].table.kind] for group in groups]
-        if not self._on_host:
+        if not self._on_host and self._copies.device != CPU:
             matrices = [Matrix(self._copies.of(matrix.data), matrix.kind) for matrix in matrices]
         fields = len(MatrixRead._fields)
 

@@ -1,17 +1,22 @@
 """The zip file that an archive is. It needs no torch, so the cache can be searched while torch is being imported."""
 
+import copy
 import hashlib
 import os
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from serrate.core.digests import digest
 from serrate.errors import LoadError
 
 OWN_FOLDER = "serrate/"  # of `members.py`
+_WEIGHTS = "data/weights/", "data/constants/"
 REDO = "write it with serrate.export, or with torch.export.export and torch.export.save"
 
 
@@ -40,6 +45,29 @@ def identify(file: BinaryIO, zipped: zipfile.ZipFile) -> Identities:
         contents += [stat.st_mtime_ns, stat.st_dev, stat.st_ino, stat.st_ctime_ns]
     fingerprint = hashlib.sha256(repr(contents).encode()).hexdigest()
     return Identities(f"{fingerprint} {stat.st_mtime_ns}", fingerprint)
+
+
+def content_digest(zipped: zipfile.ZipFile, prefix: str | tuple[str, ...] = "") -> str:
+    """Of the entries whose names start so. It does not depend on the file's name, place or time."""
+    entries = {entry.filename.partition("/")[2]: entry for entry in zipped.infolist()}
+    checksum = attrgetter("CRC") if has_checksums(zipped) else partial(_checksum, zipped)
+    return digest(
+        sorted((name, checksum(own), own.file_size) for name, own in entries.items() if name.startswith(prefix))
+    )
+
+
+def weights_digest(zipped: zipfile.ZipFile) -> str:
+    """What a delta names."""
+    return content_digest(zipped, _WEIGHTS)
+
+
+def _checksum(zipped: zipfile.ZipFile, entry: zipfile.ZipInfo) -> int:
+    checksum, unchecked = 0, copy.copy(entry)
+    del unchecked.CRC  # zipfile then checks none
+    with zipped.open(unchecked) as file:
+        while chunk := file.read(4 << 20):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
 
 
 def has_checksums(zipped: zipfile.ZipFile) -> bool:

@@ -1,10 +1,28 @@
 """serrate's own files in an archive. They lie in a folder of the zip that torch never reads, and may hold any bytes."""
 
+import json
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from serrate.errors import LoadError
 from serrate.graph.pt2.container import OWN_FOLDER, open_zip
+
+MANIFEST = "archive.json"
+FORMAT = 2
+"""Archives of format 1 have no manifest, and only they take deltas that name no weights."""
+
+
+def mark_as_exported(archive: Path) -> None:
+    add_members(archive, {MANIFEST: json.dumps({"format": FORMAT}).encode()})
+
+
+def format_of(zipped: zipfile.ZipFile) -> int:
+    """Raises `LoadError` for one that is too new."""
+    found: int = json.loads(members_of(zipped, MANIFEST).get(MANIFEST, b'{"format": 1}'))["format"]
+    if found > FORMAT:
+        raise LoadError(f"it is in format {found}, and this serrate reads up to {FORMAT}; upgrade serrate")
+    return found
 
 
 def add_members(archive: Path, members: Mapping[str, bytes]) -> None:

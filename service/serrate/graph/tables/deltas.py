@@ -1,7 +1,7 @@
 """The file of a delta: safetensors with `NAME:ids` and `NAME:rows` for each table that it changes."""
 
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import PurePath
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -12,14 +12,22 @@ from xxhash import xxh3_64
 from serrate.core.rows import Array
 from serrate.errors import LoadError
 
-FORMAT = 1
+FORMAT = 2
 FORMAT_KEY, CHECKSUM_KEY = "format", "checksum"
 """Tensors of one uint64. The checksum shows up a file that has its full size, but is still being filled."""
+BASE_KEY = "base"
+"""Two uint64: the digest of the weights that the delta is for. Format 1 has none."""
+FOLDER = "deltas"
 
 
 class TableRows(NamedTuple):
     ids: Array  # (rows,) distinct, from 0 up
     rows: Array  # (rows, width) finite floats
+
+
+class Delta(NamedTuple):
+    base: str | None
+    tables: dict[str, TableRows]
 
 
 class _Entry(msgspec.Struct):
@@ -28,21 +36,30 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-def delta_bytes(tables: Mapping[str, TableRows]) -> bytes:
+def folder_beside(archive: str) -> str:
+    """The name of an archive's folder of deltas. Only a `model.pt2` has its own folder to itself."""
+    return FOLDER if archive == "model.pt2" else f"{PurePath(archive).stem}.{FOLDER}"
+
+
+def archive_beside(folder: str) -> str:
+    """The reverse of `folder_beside`."""
+    return f"{folder.removesuffix(f'.{FOLDER}')}.pt2" if folder.endswith(f".{FOLDER}") else "model.pt2"
+
+
+def delta_bytes(base: str, tables: Mapping[str, TableRows]) -> bytes:
     """Raises `LoadError` for what no model would take."""
     for name, own in tables.items():
         _check(name, own)
     tensors = {f"{name}:{part}": array for name, own in tables.items() for part, array in own._asdict().items()}
+    tensors[BASE_KEY] = np.frombuffer(bytes.fromhex(base), np.uint64)
     numbers = {FORMAT_KEY: FORMAT, CHECKSUM_KEY: _checksum(tensors)}
     return save(tensors | {key: np.array([number], np.uint64) for key, number in numbers.items()})
 
 
-def read_delta(path: Path) -> dict[str, TableRows]:
+def parse_delta(data: bytes) -> Delta:
     """Raises `LoadError`."""
     try:
-        tensors = _tensors_in(path.read_bytes())
-    except OSError as error:
-        raise LoadError(f"it can't be read: {error.strerror}") from None
+        tensors = _tensors_in(data)
     except (msgspec.DecodeError, ValueError, OverflowError) as error:
         raise LoadError(f"it is cut short, or is no safetensors file ({error!s:.200})") from None
     found, checksum = (tensors.pop(key, np.zeros(0)).ravel().tolist() for key in (FORMAT_KEY, CHECKSUM_KEY))
@@ -51,14 +68,16 @@ def read_delta(path: Path) -> dict[str, TableRows]:
     if found[0] > FORMAT:
         raise LoadError(f"it is in format {found[0]}, and this serrate reads up to {FORMAT}; upgrade serrate")
     tables = {}
-    for name in dict.fromkeys(key.rpartition(":")[0] for key in sorted(tensors)):
+    for name in dict.fromkeys(key.rpartition(":")[0] for key in sorted(tensors.keys() - {BASE_KEY})):
         if not all(f"{name}:{part}" in tensors for part in TableRows._fields):
             raise LoadError(f"it lacks the ids or the rows of {name!r:.200}")
         tables[name] = TableRows(tensors[f"{name}:ids"], tensors[f"{name}:rows"])
         _check(name, tables[name])
     if checksum and checksum != [_checksum(tensors)]:
         raise LoadError("it is damaged, or is still being written: its checksum is wrong")
-    return tables
+    if found[0] > 1 and BASE_KEY not in tensors:
+        raise LoadError("it does not name the weights that it is for: write it with serrate.export_delta")
+    return Delta(tensors[BASE_KEY].tobytes().hex() if BASE_KEY in tensors else None, tables)
 
 
 def _tensors_in(data: bytes) -> dict[str, Array]:

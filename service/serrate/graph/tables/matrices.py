@@ -3,12 +3,13 @@
 import ctypes
 import mmap
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from serrate.graph.tables.formats import FORMATS
+from serrate.graph.tables.overlay import ChangedRows
 from serrate.graph.tables.table import POOLINGS, Pooling, TableKind
 
 _CHUNK_BYTES = 16 << 20
@@ -19,6 +20,8 @@ _HUGE_PAGES, _POPULATE_READ = 14, 22  # Linux's numbers for madvise
 class Matrix:
     data: Tensor  # (rows, held columns)
     kind: TableKind
+    changed: list[ChangedRows] = field(default_factory=list)
+    """What deltas have laid over `data`, oldest first. Only the host's matrix has any. Kernels share the list."""
 
     def page_in(self) -> None:
         """Or else the first requests to reach each page of a mapped matrix would wait for it."""
@@ -26,12 +29,21 @@ class Matrix:
         for rows in self.data.view(-1).split(_CHUNK_BYTES // self.data.itemsize):
             _advise(rows, _POPULATE_READ)
 
+    def held_rows(self, ids: Tensor) -> Tensor:
+        """(ids, held columns)."""
+        rows = self.data.index_select(0, ids)
+        for changed in self.changed if len(ids) else ():
+            changed.write_over(rows.view(torch.uint8).numpy(), ids.numpy())
+        return rows
+
     def take(self, ids: Tensor) -> Tensor:
         """(ids, width)."""
-        return self._as_result(FORMATS[self.kind.format].decode(self.data.index_select(0, ids)))
+        return self._as_result(FORMATS[self.kind.format].decode(self.held_rows(ids)))
 
     def pool(self, ids: Tensor, offsets: Tensor, weights: Tensor | None, pooling: Pooling) -> Tensor:
         """(bags, width), from (bags + 1,) offsets."""
+        if self.changed:
+            return Matrix(self.held_rows(ids), self.kind).pool(torch.arange(len(ids)), offsets, weights, pooling)
         data, bag = self.data, FORMATS[self.kind.format].bag
         if bag and data.device.type == "cpu":  # on CUDA that operator takes only some widths
             scales = None if weights is None else weights.float()

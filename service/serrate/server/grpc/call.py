@@ -61,8 +61,7 @@ class GrpcCall(Call[InferRequest, bytes]):
         echoed = [("x-request-id", self.request_id.decode())] if self.request_id else []
         if isinstance(outcome, RequestError):
             return refusal(self._context, outcome, *echoed)
-        if echoed:
-            self._context.set_trailing_metadata(echoed)
+        self._context.set_trailing_metadata([("x-model-revision", self.revision), *echoed])
         return outcome
 
     def timeout(self) -> float:

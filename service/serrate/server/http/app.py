@@ -1,7 +1,6 @@
 """The FastAPI app, which has every route but those that score."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -17,7 +16,7 @@ from serrate.server.http.openapi import OPEN_ROUTES, complete
 from serrate.server.http.replies import error_reply, to_pairs
 from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
-from serrate.serving.description import describe, describe_changes
+from serrate.serving.description import describe, describe_all
 from serrate.serving.telemetry.prometheus import MEDIA_TYPE
 from serrate.wire.schema import example_request
 
@@ -55,13 +54,7 @@ def _add_models(api: FastAPI, catalogue: Catalogue) -> None:
     @api.get("/models", tags=["models"])
     async def list_models() -> dict[str, Any]:
         """Every version that serves, described in full, and why any other does not."""
-        models = [
-            describe(model)
-            | {"traffic_share": catalogue.share_of(model), "shadow_share": catalogue.shadow_share_of(model)}
-            | {"changes": describe_changes(model)}
-            for model in catalogue
-        ]
-        return {"models": models, "problems": [asdict(problem) for problem in catalogue.all_problems]}
+        return describe_all(catalogue)
 
     @api.get("/models/{name}", tags=["models"])
     async def describe_model(name: str) -> dict[str, Any]:

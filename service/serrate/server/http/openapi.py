@@ -5,6 +5,8 @@ from collections.abc import Collection
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
+
 from serrate.errors import (
     CallerLeft,
     MethodNotAllowed,
@@ -17,6 +19,7 @@ from serrate.errors import (
 from serrate.server.http.open_inference import BINARY, PREFIX
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
+from serrate.serving.pages import ModelPage, ModelsPage
 from serrate.wire.oip.schema import example_infer_request, infer_request_schema, infer_response_schema
 from serrate.wire.request import Encoding
 from serrate.wire.schema import ERROR_SCHEMA, example_request, request_schema, response_schema
@@ -33,25 +36,30 @@ HEADERS = [
     },
     {"name": "X-Request-Id", "in": "header", "schema": {"type": "string"}, "description": "Echoed in the answer."},
 ]
+REVISION = {"X-Model-Revision": {"schema": {"type": "string"}, "description": "The revision that scored them."}}
 KEY_SCHEMES = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
 }
 OPEN_ROUTES = frozenset({"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready", "/metrics"})
 """They need no key."""
+PAGES = {"/models": ModelsPage, "/models/{name}": ModelPage, "/models/{name}/versions/{version}": ModelPage}
 STATUS = {kind.code: kind.status for kind in RequestError.__subclasses__()}
 SCORING_CODES = STATUS.keys() - {CallerLeft.code, MethodNotAllowed.code, RouteNotFound.code, Unauthorized.code}
 
 
 def complete(own: Json, catalogue: Catalogue, needs_key: bool) -> Json:
     """A copy of FastAPI's `own` document, which knows neither the models nor the errors."""
-    schemas: Json = {"Error": ERROR_SCHEMA}
+    references, pages = msgspec.json.schema_components(PAGES.values(), ref_template="#/components/schemas/{name}")
+    schemas: Json = {"Error": ERROR_SCHEMA, **pages}
     paths: Json = {}
     for number, model in enumerate(catalogue):
         paths |= _model_paths(model, catalogue, schemas, str(number or ""))
     for path, item in copy.deepcopy(own["paths"]).items():
         _correct(path, item["get"], next(iter(catalogue), None))
         paths[path] = item
+    for path, reference in zip(PAGES, references, strict=True):
+        paths[path]["get"]["responses"]["200"]["content"] = {Encoding.JSON.value: {"schema": reference}}
     if needs_key:
         for path in paths.keys() - OPEN_ROUTES:
             for operation in paths[path].values():
@@ -114,7 +122,8 @@ def _scoring(summary: str, tag: str, request: Json, example: Json, response: Jso
         "description": "A body that fits the schema still gets 422 where its fields disagree, as in their lengths.",
         "parameters": HEADERS,
         "requestBody": {"required": True, "content": request},
-        "responses": {"200": {"description": "The scores of each row.", "content": response}} | _errors(SCORING_CODES),
+        "responses": {"200": {"description": "The scores of each row.", "headers": REVISION, "content": response}}
+        | _errors(SCORING_CODES),
     }
     return {"post": operation}
 

@@ -49,7 +49,9 @@ class HttpCall(Call[R, Encoded]):
 
     def answer(self, encoded: Encoded, stages: Stages) -> None:
         headers, body = encoded
-        self._send(200, headers + server_timing(stages), body)
+        self._send(
+            200, b"%b%bx-model-revision: %b\r\n" % (headers, server_timing(stages), self.revision.encode()), body
+        )
 
     def refuse(self, error: RequestError) -> None:
         status, headers, body = error_reply(self._explained(error), self.headers.get(b"accept"))

@@ -12,15 +12,16 @@ from functools import partial
 from typing import Any, cast
 
 from serrate.core.dense import DenseBlocks, layout_named
+from serrate.core.processes.channel import Channel, pack, unpack
 from serrate.core.ranking import Search
 from serrate.core.rows import Rows
 from serrate.core.settings import Settings
 from serrate.errors import NotReady, RequestError
-from serrate.server.processes.channel import Channel, pack, unpack
+from serrate.repository.plan import Problem, Shadow
 from serrate.server.processes.remote import RemoteScheduler, RemoteSearcher, Sent
 from serrate.serving.batching.jobs import Done, RequestGroup, Scored
 from serrate.serving.batching.scheduler import Scheduler
-from serrate.serving.catalogue import Catalogue, Problem, Shadow
+from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model, ModelInfo
 
 LOST = "the engine stopped, and is being restarted"
@@ -36,7 +37,7 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchResult:
     number: int
     outcome: Scored | RequestError
 
@@ -84,9 +85,11 @@ class EngineEnd:
     def _search(self, number: int, model: Model, row: Rows, search: Search, deadline: float) -> None:
         assert model.searcher
         try:
-            model.searcher.submit(row, search, deadline, lambda outcome: self._channel.send(Found(number, outcome)))
+            model.searcher.submit(
+                row, search, deadline, lambda outcome: self._channel.send(SearchResult(number, outcome))
+            )
         except RequestError as error:
-            self._channel.send(Found(number, error))
+            self._channel.send(SearchResult(number, error))
 
     def _answer(
         self, number: int, scheduler: Scheduler, members: Sequence[int], outcome: Scored | RequestError
@@ -126,7 +129,7 @@ class FrontEnd:
     def _on_message(self, message: Any) -> None:
         if isinstance(message, Offer):
             self._mirror(message)
-        elif isinstance(message, Found):
+        elif isinstance(message, SearchResult):
             if done := self.searches.pop(message.number, None):
                 done(message.outcome)
         elif sent := self.waiting.get(message[0]):

@@ -1,4 +1,4 @@
-"""The life of a child process: `python -m serrate.server.processes.main NAME MESSAGES SOCKETS`."""
+"""The entry point of a worker, a front or an engine."""
 
 import asyncio
 import gc
@@ -13,16 +13,17 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import uvloop
 
+from serrate.core.processes.channel import Channel
+from serrate.core.processes.child import join_parent
+from serrate.core.tasks import Tasks
 from serrate.errors import SerrateError
+from serrate.repository.plan import Plan, WorkerReport
 from serrate.server.http.server import NO_ROOM_SECONDS, Server
-from serrate.server.processes.channel import Channel
 from serrate.server.processes.link import EngineEnd, FrontEnd
 from serrate.server.processes.messages import (
     CALLER,
     CannotStart,
-    Elsewhere,
     Health,
-    Notice,
     Poll,
     Scrape,
     Serving,
@@ -30,15 +31,14 @@ from serrate.server.processes.messages import (
     Status,
     Stop,
 )
-from serrate.serving.archive import gpu_snapshot
 from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.credentials import Credentials
+from serrate.serving.loader import Loader
+from serrate.serving.opening import gpu_snapshot
 from serrate.serving.recording import Recording
-from serrate.serving.tasks import Tasks
 from serrate.serving.telemetry.logs import configure_logs
 from serrate.serving.telemetry.tracing import start_tracing
-from serrate.serving.watcher import Watcher
 
 if TYPE_CHECKING:
     from serrate.server.grpc.server import GrpcServer
@@ -58,7 +58,8 @@ class Process:
         self._grpc: GrpcServer | None = None
         self._recording: Recording | None = None
         self._predictions: PredictionLog | None = None
-        self._watcher: Watcher | None = None
+        self._loader: Loader | None = None
+        self._has_been_ready = False
         self._stop = asyncio.Event()
         self._scrapes: dict[int, asyncio.Future[bytes]] = {}
         self._numbers = itertools.count()
@@ -106,26 +107,24 @@ class Process:
                 self._tasks.start(self._recording.keep_ticking())
                 self._tasks.start(self._recording.keep_saving())
         if start.role != "front":
-            self._tasks.start(self._follow(start))
+            self._loader = Loader(self._catalogue, settings, self._send_now)
+            self._tasks.start(self._load(self._loader, start.has_served))
         # A service manager may signal every process at once. Engines wait for their fronts to finish.
         loop.add_signal_handler(signal.SIGTERM, self._stop.set if self._server else lambda: None)
         self._sockets.setblocking(False)
         loop.add_reader(self._sockets, self._take_sockets)
         gc.freeze()
 
-    async def _follow(self, start: Start) -> None:
+    async def _load(self, loader: Loader, has_served: bool) -> None:
         try:
-            self._watcher = Watcher(
-                start.source, start.settings, self._catalogue, lambda text: self._channel.send(Notice(text))
-            )
-            await self._watcher.run(start.has_served or start.source.is_file(), start.resume)
+            await loader.run(has_served)
         except SerrateError as error:
             if self._catalogue.lost:  # the next start leaves out what faulted
                 log.error("%s", self._catalogue.lost)
             else:
                 self._channel.send(CannotStart(str(error)))
         except Exception as error:
-            log.exception("can't follow the repository")
+            log.exception("can't load models")
             self._channel.send(CannotStart(f"{type(error).__name__}: {error}"))
         finally:
             self._exit(1)
@@ -136,22 +135,26 @@ class Process:
                 self._start(message)
             case Poll(number):
                 self._report(number)
-            case Health(not_ready, not_live, store_problems):
-                self._catalogue.store_problems = list(store_problems)
+            case Health(not_ready, not_live):
                 self._catalogue.leaving, self._catalogue.not_live = not_ready, not_live
             case Scrape(number, text) if not (waiting := self._scrapes.pop(number)).done():
                 waiting.set_result(text)
             case Credentials():
                 self._gateway.keys, self._gateway.certificate = message
-            case Elsewhere(served) if self._watcher:
-                self._watcher.hear(served)
+            case Plan() if self._loader:
+                self._loader.follow(message)
             case Stop():
                 self._stop.set()
 
     def _on_change(self) -> None:
-        served = self._watcher.served if self._watcher else []
-        self._channel.send(Serving([model.info for model in self._catalogue], self._catalogue.problems, served))
+        if not self._has_been_ready and not self._catalogue.unavailable:
+            self._has_been_ready = True
+            self._channel.send(Serving([model.info for model in self._catalogue]))
         self._report(0)
+
+    def _send_now(self, report: WorkerReport) -> None:
+        self._channel.send(report)
+        self._channel.flush()
 
     def _report(self, number: int) -> None:
         if self._role != "front" and self._catalogue.fault:
@@ -212,4 +215,4 @@ async def _main(messages: socket.socket, sockets: socket.socket) -> None:
 if __name__ == "__main__":
     sys.setswitchinterval(GIL_SWITCH_SECONDS)
     gc.set_threshold(20_000)  # by default, every batch of requests would set off several collections
-    uvloop.run(_main(*(socket.socket(fileno=int(number)) for number in sys.argv[2:])))
+    uvloop.run(_main(*join_parent()))

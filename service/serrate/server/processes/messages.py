@@ -1,15 +1,12 @@
-"""What a supervisor and its children tell each other."""
+"""What a supervisor and its children tell each other, beside the reconciler's `Plan` and `WorkerReport`."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from serrate.core.settings import Settings
-from serrate.serving.catalogue import Problem
 from serrate.serving.credentials import Credentials
 from serrate.serving.model import ModelInfo
 from serrate.serving.telemetry.metrics import Snapshot
-from serrate.serving.versions import Served
 
 Role = Literal["worker", "front", "engine"]
 """A front speaks HTTP, an engine runs models, and a worker does both."""
@@ -22,14 +19,11 @@ CALLER, LINK = b"c", b"l"
 class Start:
     name: str
     role: Role
-    source: Path
     settings: Settings
     credentials: Credentials
     """Whenever they change, they are sent again as a message of their own."""
     has_served: bool
     """An earlier process of this name was ready, so one that can load nothing has failed."""
-    resume: list[Served]
-    """What the server was last heard to serve."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +32,6 @@ class Health:
 
     not_ready: str | None = None
     not_live: str | None = None
-    store_problems: tuple[Problem, ...] = ()
 
 
 class Stop:
@@ -62,26 +55,9 @@ class Status:
 
 @dataclass(frozen=True)
 class Serving:
-    """A child's models, whenever they change."""
+    """A child's models when it first is ready, for the summary."""
 
     infos: list[ModelInfo]
-    problems: list[Problem]
-    served: list[Served]
-    """Empty from a front, and from a child that is starting."""
-
-
-@dataclass(frozen=True)
-class Elsewhere:
-    """For a child with a problem: each version that serves, from the child that read its files last."""
-
-    served: list[Served]
-
-
-@dataclass(frozen=True)
-class Notice:
-    """A warning that several children may give. The supervisor logs it once."""
-
-    text: str
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from typing import Any, Protocol
 
 from serrate.core.chunks import Budget
 from serrate.core.collate import split
+from serrate.core.processes.channel import Channel, pack, unpack
 from serrate.core.ranking import Search
 from serrate.core.rows import Column, Rows, join
 from serrate.core.settings import Settings
 from serrate.core.signature import Signature
 from serrate.errors import NotReady, Overloaded, RequestError
-from serrate.server.processes.channel import Channel, pack, unpack
 from serrate.serving.batching.cost import CostModel
 from serrate.serving.batching.jobs import Done, Scored, Ticket
 from serrate.serving.batching.scheduler import INLINE_CELLS

@@ -11,38 +11,36 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from serrate.core.settings import Settings
+from serrate.core.tasks import Tasks
 from serrate.errors import LoadError
+from serrate.repository.follower import Follower
+from serrate.repository.plan import Plan, WorkerReport
+from serrate.repository.sources import Source
 from serrate.server.http.server import Server
-from serrate.server.processes.child import Child
 from serrate.server.processes.layout import ProcessSpec
 from serrate.server.processes.listener import Acceptor
 from serrate.server.processes.messages import (
     CALLER,
     LINK,
     CannotStart,
-    Elsewhere,
     Health,
-    Notice,
     Poll,
     Scrape,
     Serving,
     Status,
 )
+from serrate.server.processes.worker import Child
 from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.credentials import CredentialFiles
 from serrate.serving.model import ModelInfo
 from serrate.serving.recording import require_writable
-from serrate.serving.storage.mirror import Mirror
-from serrate.serving.tasks import Tasks
 from serrate.serving.telemetry.metrics import Snapshot, add_up
 from serrate.serving.telemetry.prometheus import exposition
 from serrate.serving.telemetry.usage import usage_of
-from serrate.serving.versions import Served
 from serrate.wire.arrow import require_arrow
 
 log = logging.getLogger(__name__)
@@ -54,7 +52,7 @@ SCRAPE_PATIENCE_SECONDS = 2.0
 class Supervisor:
     def __init__(
         self,
-        source: Path | Mirror,
+        source: Source,
         settings: Settings,
         specs: list[ProcessSpec],
         on_ready: Callable[[list[ModelInfo]], None],
@@ -66,9 +64,10 @@ class Supervisor:
             require_writable(settings.prediction_log, "--prediction-log")
         self._settings, self._on_ready = settings, on_ready
         self._files = CredentialFiles(settings)
-        self._mirror = source if isinstance(source, Mirror) else None
-        path = source.path if isinstance(source, Mirror) else source
-        self._children = [Child(spec, path, self._files, self._on_message) for spec in specs]
+        self._children = [Child(spec, self._files, self._on_message) for spec in specs]
+        self._loaders = {child.spec.name: child for child in self._children if child.spec.role != "front"}
+        engine_settings = next(iter(self._loaders.values())).spec.settings
+        self._follower = Follower(source, engine_settings, self._loaders, self._send_plan)
         self._fronts = [child for child in self._children if child.spec.role != "engine"]
         self._engines = [child for child in self._children if child.spec.role == "engine"]
         self._catalogue = Catalogue()  # stays empty
@@ -77,8 +76,7 @@ class Supervisor:
         self._tasks, self._polls, self._turns = Tasks(), itertools.count(1), itertools.count()
         self._stopping, self._hurry, self._news = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._health = Health()
-        self._cards: list[ModelInfo] = []
-        self._noticed: set[str] = set()
+        self._infos: list[ModelInfo] = []
         self._announced = self._ever_ready = False
         self._failure: str | None = None
 
@@ -87,8 +85,10 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         on_listening()
-        self._fetching = asyncio.create_task(self._fetch())
-        running = {child: asyncio.create_task(self._keep_running(child)) for child in self._children}
+        following = asyncio.create_task(self._follow())
+        running = {
+            child: asyncio.create_task(child.keep_running(self._on_start, self._on_exit)) for child in self._children
+        }
         serving = asyncio.create_task(self._server.run_until_drained())
         listener = Acceptor(port, self._server.make_room)
         dealing = asyncio.create_task(self._deal(listener))
@@ -96,7 +96,7 @@ class Supervisor:
         self._tasks.start(self._follow_credentials())
         await self._stopping.wait()
 
-        self._fetching.cancel()
+        following.cancel()
         self._tell_health()
         if self._ever_ready:
             with suppress(TimeoutError):
@@ -114,19 +114,27 @@ class Supervisor:
         if self._failure:
             raise LoadError(self._failure)
 
-    async def _fetch(self) -> None:
-        """From object storage, until there is something to serve."""
-        if self._mirror:
-            try:
-                await self._mirror.start()
-                self._tasks.start(self._mirror.follow(self._tell_health))
-            except LoadError as error:
-                self._give_up(str(error))
+    async def _follow(self) -> None:
+        try:
+            await self._follower.run()
+        except LoadError as error:
+            self._give_up(str(error))
+        except Exception as error:
+            log.exception("can't follow the repository")
+            self._give_up(f"{type(error).__name__}: {error}")
 
-    async def _keep_running(self, child: Child) -> None:
-        await asyncio.wait([self._fetching])
-        if not self._stopping.is_set():
-            await child.keep_running(self._link)
+    def _send_plan(self, name: str, plan: Plan) -> None:
+        self._catalogue.problems = list(plan.problems)
+        self._loaders[name].send(plan)
+
+    def _on_start(self, child: Child) -> None:
+        self._link(child)
+        if child.spec.name in self._loaders:
+            self._follower.worker_started(child.spec.name)
+
+    def _on_exit(self, child: Child, status: int) -> None:
+        if child.spec.name in self._loaders:
+            self._follower.worker_exited(child.spec.name, status)
 
     def _give_up(self, reason: str) -> None:
         self._failure = reason
@@ -176,15 +184,10 @@ class Supervisor:
                 self._ever_ready |= not message.not_ready
                 self._news.set()
                 self._tell_health()
-            case Serving(infos, problems, served):
-                self._cards, self._catalogue.problems = infos or self._cards, problems
-                if self._mirror and child.spec.role != "front":
-                    self._mirror.hear(infos, problems)
-                if served:
-                    self._keep_in_step(served)
-            case Notice(text) if text not in self._noticed:
-                self._noticed.add(text)
-                log.warning("%s", text)
+            case WorkerReport() if not self._stopping.is_set():
+                self._follower.report(child.spec.name, message)
+            case Serving(infos):
+                self._infos = infos
             case Scrape(number):
                 self._tasks.start(self._answer_scrape(child, number))
             case CannotStart(reason) if self._ever_ready:
@@ -193,17 +196,7 @@ class Supervisor:
                 self._give_up(reason)
         if not self._announced and not self._stopping.is_set() and not any(c.not_ready for c in self._children):
             self._announced = True
-            self._on_ready(self._cards)
-
-    def _keep_in_step(self, served: list[Served]) -> None:
-        """So that a child which is restarted, or can't load a version's files, serves what the others do."""
-        children = [child for child in self._children if child.spec.role != "front"]
-        by_age = sorted((each for c in children for each in c.serving.served), key=lambda each: each.contents.read_at)
-        newest = list({(each.name, each.version): each for each in by_age}.values())
-        for child in children:
-            child.resume = served
-            if child.serving.problems:
-                child.send(Elsewhere(newest))
+            self._on_ready(self._infos)
 
     async def _watch(self) -> None:
         seconds = min(POLL_SECONDS, self._settings.hang_seconds / 5)
@@ -227,7 +220,6 @@ class Supervisor:
         health = Health(
             "the server is shutting down" if self._stopping.is_set() else None,
             "its processes keep failing, and restarting them does not help" if hopeless else None,
-            tuple(self._mirror.problems if self._mirror else ()),
         )
         reasons = filter(None, (child.not_ready for child in self._children))
         self._catalogue.unavailable = health.not_ready or next(reasons, "the server is starting")

@@ -1,10 +1,9 @@
-"""A Serve replica is what a worker is on one machine: the same app, catalogue, watcher and scheduler."""
+"""A Serve replica is a whole server in one process: the same reconciler, loader, app and scheduler."""
 
 import asyncio
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import ray
@@ -17,20 +16,20 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serrate.core.settings import Settings
 from serrate.errors import NotReady
+from serrate.repository.follower import Follower, open_source
 from serrate.server.http.app import create_app
 from serrate.server.http.asgi import PredictRoutes
 from serrate.server.ray.cluster import keep_replica_on_loopback
-from serrate.serving.archive import gpu_snapshot
 from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.credentials import Credentials
+from serrate.serving.loader import Loader
 from serrate.serving.model import ModelInfo
-from serrate.serving.storage.mirror import Mirror
+from serrate.serving.opening import gpu_snapshot
 from serrate.serving.telemetry.logs import configure_logs
 from serrate.serving.telemetry.prometheus import exposition
 from serrate.serving.telemetry.tracing import start_tracing
 from serrate.serving.telemetry.usage import usage_of
-from serrate.serving.watcher import Watcher
 
 
 class Replica:
@@ -45,11 +44,9 @@ class Replica:
             settings = replace(settings, device="cpu")
         self._settings, self._catalogue = settings, Catalogue(settings.default_model)
         self._credentials = credentials
-        if isinstance(source, str):
-            mirror = Mirror(source, settings)
-            await mirror.start()
-            source, self._mirroring = mirror.path, asyncio.create_task(mirror.follow(partial(self._share, mirror)))
-        self._following = asyncio.create_task(Watcher(source, settings, self._catalogue).run(must_serve=True))
+        loader = Loader(self._catalogue, settings, lambda report: follower.report(self._id, report))
+        follower = Follower(open_source(source, settings), settings, [self._id], lambda _, plan: loader.follow(plan))
+        self._following = [asyncio.create_task(work) for work in (follower.run(must_serve=True), loader.run())]
         while self._catalogue.unavailable:
             self.check_health()
             await asyncio.sleep(0.05)
@@ -61,17 +58,13 @@ class Replica:
 
     def check_health(self) -> None:
         """Serve replaces a replica for which this raises."""
-        if self._following.done():
-            self._following.result()
+        for task in filter(asyncio.Task.done, self._following):
+            task.result()
         if fault := self._catalogue.fault:
             raise NotReady(fault)
 
     async def infos(self) -> list[ModelInfo]:
         return [model.info.for_another_host() for model in self._catalogue]
-
-    def _share(self, mirror: Mirror) -> None:
-        mirror.hear([model.info for model in self._catalogue], self._catalogue.problems)
-        self._catalogue.store_problems = mirror.problems
 
     async def _metrics(self) -> bytes:
         snapshot = self._catalogue.snapshot()

@@ -23,6 +23,8 @@ class Scored(Struct, gc=False):
     run: float
     keys: list[Word] | None = None
     """After a search, the items that the scores are of."""
+    revision: str | None = None
+    """And the revision that it searched."""
 
 
 Done = Callable[[Scored | RequestError], None]

@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,12 +12,12 @@ from msgspec import Meta, Struct
 
 from serrate.core.bounds import Feature, ranges_of
 from serrate.core.signature import Signature
+from serrate.core.writing import replacing
 from serrate.errors import ConfigError
 
 T = TypeVar("T")
 
 FORMAT = 1
-SUFFIX = ".profile.json"
 MOST_BYTES = 64 * 2**20
 MOST_KINDS = 32
 PAUSE_SECONDS = 60.0
@@ -167,29 +166,30 @@ def read_profile(path: Path) -> Profile:
     """Raises `ConfigError`."""
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_BYTES)
+            return parse_profile(str(path), file.read(MOST_BYTES))
+    except OSError as error:
+        raise ConfigError(f"can't read {path}: {error.strerror}") from None
+
+
+def parse_profile(path: str, data: bytes) -> Profile:
+    """Raises `ConfigError`."""
+    try:
         text = data.decode(json.detect_encoding(data))
         if (found := msgspec.json.decode(text, type=_Head).format) != FORMAT:
             raise ConfigError(f"{path} is a profile of format {found}, and this serrate knows only format {FORMAT}")
         return msgspec.json.decode(text, type=Profile)
-    except OSError as error:
-        raise ConfigError(f"can't read {path}: {error.strerror}") from None
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not a traffic profile: {error!s:.200}") from None
 
 
 def add_to_file(path: Path, profile: Profile) -> None:
     """Any number of processes may call it. Raises `ConfigError`, and leaves the file as it was."""
-    draft = path.with_name(f".{path.name}.draft")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.with_name(f".{path.name}.lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             whole = merge(read_profile(path), profile) if path.exists() else profile
-            with draft.open("wb") as file:
-                file.write(msgspec.json.format(msgspec.json.encode(whole), indent=1) + b"\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
+            with replacing(path) as draft:
+                draft.write_bytes(msgspec.json.format(msgspec.json.encode(whole), indent=1) + b"\n")
     except OSError as error:
         raise ConfigError(f"can't write {path}: {error.strerror}") from None

@@ -247,7 +247,7 @@ def _columns(arrays: dict[str, Array], tensors: Tensors) -> dict[str, Any]:
     columns: dict[str, Any] = {}
     heights: dict[str, int] = {}  # the rows that each tensor speaks of
     for name, array in arrays.items():
-        _, part, feature = tensors.inputs[name]
+        feature, part = tensors.inputs[name].feature.name, tensors.inputs[name].part
         column = _spelled_out(array) if array.dtype == object else array
         if part is None:
             columns[feature], heights[name] = column, len(array)
@@ -287,8 +287,8 @@ def _require_one_height(heights: dict[str, int]) -> None:
 def _tensor_path(path: str, sent: dict[str, Array], tensors: Tensors) -> str:
     """The decoder's `inputs.f.values[3]` as `f_values[3]`."""
     starts = {}
-    for name, (_, part, feature) in tensors.inputs.items():
+    for name, (feature, part) in tensors.inputs.items():
         if part is None or name in sent:
-            starts[below("inputs", feature) + (f".{part}" if part else "")] = name
+            starts[below("inputs", feature.name) + (f".{part}" if part else "")] = name
     start = max(filter(path.startswith, starts), key=len, default=None)
     return path if start is None else below("", starts[start]) + path.removeprefix(start)

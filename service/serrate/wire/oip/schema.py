@@ -54,7 +54,7 @@ def example_infer_request(tensors: Tensors, signature: Signature, rules: Rules) 
     """The rows of `example_request`, in the tensors that the metadata lists."""
     rows, inputs = example_request(signature, rules)["instances"], []
     for listed in tensors.listed_inputs():
-        feature, part, _ = tensors.inputs[listed["name"]]
+        feature, part = tensors.inputs[listed["name"]]
         data = [row[feature.name] for row in rows]
         if part is not None:
             bags = [cell if isinstance(cell, dict) else {"values": cell} for cell in data]

@@ -17,7 +17,6 @@ DATATYPE_OF = {name: name.upper().replace("FLOAT", "FP") for name in PACKED_DTYP
 class InputSlot(NamedTuple):
     feature: SparseFeature | DenseFeature
     part: str | None  # a field of the flat form; None where the tensor is the whole column
-    column: str  # the feature's name or its alias
 
 
 class OutputSlot(NamedTuple):
@@ -30,7 +29,7 @@ class OutputSlot(NamedTuple):
 class Tensors:
     def __init__(self, signature: Signature, rules: Rules) -> None:
         self._signature, self._rules = signature, rules
-        self.inputs = {name: InputSlot(feature, None, name) for name, feature in signature.features.items()}
+        self.inputs = {name: InputSlot(feature, None) for name, feature in signature.features.items()}
         self.listed = {f.name for f in signature.dense if takes_lists(f, rules.get(f.name, NO_RULES))}
         """The dense features that take lists of more than one length."""
         self.parts: dict[str, dict[str, str]] = {}
@@ -39,7 +38,7 @@ class Tensors:
             if isinstance(feature, SparseFeature) or (name in self.listed and len(feature.shape) == 1):
                 fields = FLAT_FIELDS if isinstance(feature, SparseFeature) else SPAN_FIELDS
                 parts = self.parts[name] = {part: free_name(f"{name}_{part}", self.inputs) for part in fields}
-                self.inputs |= {tensor: InputSlot(feature, part, name) for part, tensor in parts.items()}
+                self.inputs |= {tensor: InputSlot(feature, part) for part, tensor in parts.items()}
 
         taken = {output.name for output in signature.outputs}
         self.outputs: dict[str, OutputSlot] = {}
@@ -73,7 +72,7 @@ class Tensors:
 
     def spellings(self) -> dict[str, str]:
         """For each list feature, in words, the tensors that may stand for it."""
-        return {name: self.spelling(name) for name in self.parts if self._signature.features[name].name == name}
+        return {name: self.spelling(name) for name in self.parts}
 
     def spelling(self, name: str) -> str:
         parts = self.parts[name]

@@ -54,6 +54,6 @@ class NativeLookups:
         kind = group.lookups[0].table.kind
         held = {"exact": kind.dtype, "fp16": "float16"}.get(kind.format, kind.format)
         lookups = [(each, self._first_rows[each.table.name], position_weights(each)) for each in group.lookups]
-        return extension.native.Pooling(
-            self._matrices[kind].data.view(torch.uint8).numpy(), held, kind.width, lookups
-        ).pool
+        matrix = self._matrices[kind]
+        data = matrix.data.view(torch.uint8).numpy()
+        return extension.native.Pooling(data, held, kind.width, lookups, matrix.changed).pool

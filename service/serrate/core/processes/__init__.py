@@ -1,0 +1,1 @@
+"""Child processes and their messages. Workers and preparing jobs both use them."""

@@ -1,1 +1,0 @@
-"""Functions that run in a child process."""

@@ -1,0 +1,58 @@
+"""A model never loses its rules, a vocabulary, its items or a column of them, unless it `drops` them."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+
+from serrate.core.cache.entries import EntryMissing
+from serrate.core.config_files.entries import FeatureEntry
+from serrate.core.config_files.model import NO_ITEMS, File, ModelConfig
+from serrate.core.signature import Signature
+from serrate.errors import ConfigError
+from serrate.repository.mapping import map_config
+from serrate.repository.revision import Revision
+
+RULES, ITEMS = "rules", "items"
+
+
+def declared_in(file: File) -> set[str]:
+    """What can be told from a rules file alone."""
+    return {*[RULES] * bool(file.features), *[ITEMS] * (file.items is not NO_ITEMS)}
+
+
+def mapped_features(entries: Mapping[str, FeatureEntry]) -> set[str]:
+    """Those whose values are not ids until a rule has made them so."""
+    return {f"features.{name}" for name, own in entries.items() if own.vocabulary is not None or own.hash or own.base}
+
+
+def cut_vocabularies(earlier: Revision, config: ModelConfig, signature: Signature) -> Iterator[str]:
+    """The features whose vocabulary is only the start of the one that they had."""
+    with suppress(ConfigError, EntryMissing):  # the earlier rules may be of other features, or be gone from the cache
+        before, after = (each.apply(signature)[1] for each in (map_config(earlier.rules), config))
+        for name in before.keys() & after.keys():
+            old, new = before[name].vocabulary, after[name].vocabulary
+            if old and new and new.is_start_of(old):
+                yield f"features.{name}"
+
+
+def require_no_loss(
+    had: Collection[str], has: Collection[str], features: Collection[str], drops: Collection[str], since: str, path: str
+) -> None:
+    """`since` names what `had` them, and `path` is where the version's rules file belongs. Raises `ConfigError`."""
+    lost = {*had} - {*has}
+    wholes = {"features": RULES, ITEMS: ITEMS}
+    parts = ((each, *each.partition(".")[::2]) for each in sorted(lost - {*drops}))
+    if missing := [
+        each for each, kind, name in parts if not name or (name in features and wholes[kind] not in {*lost, *drops})
+    ]:
+        raise ConfigError(
+            f"it lacks {', '.join(map(_in_words, missing))}, which {since}: finish copying its files or, if that is "
+            f"meant, put drops = {json.dumps([*drops, *missing])} at the top of {path}"
+        )
+
+
+def _in_words(part: str) -> str:
+    kind, _, name = part.partition(".")
+    if not name:
+        return "the feature rules" if kind == RULES else "the stored items"
+    return f"the item column {name!r}" if kind == ITEMS else f"the hash or the whole vocabulary of {name!r}"

@@ -1,0 +1,301 @@
+"""Decides what to build, what workers open and what serves. Pure logic: no I/O, and no clock of its own.
+
+It is told what the source holds, how each build ended, and what each worker has open. Then `reconcile` brings `builds`
+and `plan_for` up to date.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from serrate.compiler.fetching import time_limit
+from serrate.core.cache.entries import EntryRef
+from serrate.core.host import size
+from serrate.core.settings import Settings
+from serrate.repository.building import Predecessors
+from serrate.repository.layout import POLICY, Listing, ModelFiles, VersionFiles
+from serrate.repository.plan import Plan, Problem, Routing, Shadow, WorkerReport
+from serrate.repository.policy import Policy, Shares, Status, by_number, decide
+from serrate.repository.revision import Revision
+from serrate.repository.versions import RETRY_SECONDS, Outcome, Refusal, Step, VersionState
+from serrate.repository.workers import Workers
+
+PATIENCE_SECONDS = 20.0
+"""After this, a second version may be built beside a slow one, and a start falls back on what served before it."""
+MOST_BUILDS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Build:
+    name: str
+    version: str
+    step: Step
+    before: Predecessors
+    started: float
+    is_urgent: bool
+    """A pin, a rollback or an update to what serves. It waits for no other build."""
+
+
+@dataclass
+class _Model:
+    versions: defaultdict[str, VersionState] = field(default_factory=lambda: defaultdict(VersionState))
+    files: ModelFiles = field(default_factory=lambda: ModelFiles(policy=None))
+    shares: Shares = field(default_factory=dict)
+    shadow: Shadow | None = None
+    recorded: Routing | None = None
+    """What served before the restart, until anything does."""
+    wanted: list[str] = field(default_factory=list)
+
+    @property
+    def policy(self) -> Policy | None:
+        return self.files.policy if isinstance(self.files.policy, Policy) else None
+
+    @property
+    def routing(self) -> Routing | None:
+        shares = self.shares | ({self.shadow.version: self.shares.get(self.shadow.version, 0.0)} if self.shadow else {})
+        pairs = tuple((live, share) for version, share in shares.items() if (live := self.versions[version].live))
+        return Routing(pairs, self.shadow) if pairs else None
+
+    @property
+    def main(self) -> Revision | None:
+        """The one that callers are written for."""
+        routing = self.routing or self.recorded
+        return max(routing.shares, key=lambda pair: pair[1])[0] if routing else None
+
+
+class Reconciler:
+    def __init__(
+        self, settings: Settings, workers: Collection[str], recorded: Mapping[str, Routing], made_for: str, room: float
+    ) -> None:
+        """`room` is the bytes that all loaded weights may take."""
+        self._settings, self._room = settings, room
+        self.workers = Workers(workers)
+        self.plan = Plan()
+        self.builds: dict[tuple[str, str], Build] = {}
+        """Those that should be running."""
+        self._models = {name: _Model(recorded=routing) for name, routing in recorded.items()}
+        for name, routing in recorded.items():
+            for revision, _ in routing.shares:
+                self._models[name].versions[revision.version] = VersionState(revision, revision.made_for == made_for)
+        self._source_error: str | None = None
+        self._started: float | None = None
+
+    # What it is told.
+
+    def observe(self, listing: Listing | None, error: str | None, now: float) -> None:
+        """What the source holds, as far as that has lain still. With an `error` no model is taken to be gone."""
+        self._source_error, self._started = error, now if self._started is None else self._started
+        for name, files in (listing or {}).items():
+            self._models.setdefault(name, _Model()).files = files
+        if listing is not None and not error:  # an empty repository is likelier a lost mount than a wish
+            self._models = {name: self._models[name] for name in listing}
+
+    def finish(self, build: Build, outcome: Outcome | None, now: float) -> None:
+        """With no outcome, the build is started again."""
+        if self.builds.get(key := (build.name, build.version)) is build:
+            del self.builds[key]
+            if outcome and (model := self._models.get(build.name)):
+                model.versions[build.version].finish(build.step, outcome, now)
+
+    def report(self, worker: str, report: WorkerReport, now: float) -> None:
+        self.workers.report(worker, report, now)
+        for state in self._states():
+            for revision in filter(None, (state.live, state.target)):
+                if not (failure := report.failed.get(revision.key)):
+                    continue
+                refusal = Refusal(failure.error, now + RETRY_SECONDS, worker)
+                if failure.is_missing and revision.key not in state.refusals:
+                    state.refusals[revision.key] = refusal
+                    state.rebuild()
+                elif not failure.is_missing and (revision != state.live or not self.workers.any_has(revision)):
+                    state.refuse(revision, refusal)
+                if revision == state.live and not self.workers.any_has(revision):
+                    state.live = None
+
+    def worker_exited(self, worker: str, status: int, now: float) -> None:
+        suspects = self.workers.exited(worker, status, self.plan, now)
+        for state in self._states():
+            state.refusals = {key: refusal for key, refusal in state.refusals.items() if refusal.worker != worker}
+            for revision in (each for each in (state.live, state.target) if each and each in suspects):
+                state.refuse(revision, Refusal(suspects[revision]))
+
+    def entry_damaged(self, entry: EntryRef) -> None:
+        """What is made of it stops serving at once."""
+        for state in self._states():
+            if any(entry in revision.entries for revision in state.revisions):
+                state.rebuild()
+                state.target = None
+                state.live = None if state.live and entry in state.live.entries else state.live
+
+    # What it says.
+
+    def plan_for(self, worker: str) -> Plan:
+        return replace(self.plan, next=tuple(each for each in self.plan.next if self.workers.may_open(worker, each)))
+
+    @property
+    def record(self) -> dict[str, Routing]:
+        """What a restart falls back on."""
+        return {name: routing for name, own in self._models.items() if (routing := own.routing or own.recorded)}
+
+    @property
+    def wanted(self) -> dict[tuple[str, str], VersionFiles | None]:
+        return {(name, v): own.files.versions.get(v) for name, own in self._models.items() for v in own.wanted}
+
+    @property
+    def revisions(self) -> list[Revision]:
+        """All whose entries must stay in the cache."""
+        return [revision for state in self._states() for revision in state.revisions]
+
+    def reconcile(self, now: float) -> None:
+        if self._started is None:
+            return
+        overdue = now - self._started > PATIENCE_SECONDS
+        problems = [Problem("", "", self._source_error)] if self._source_error else []
+        for name, model in self._models.items():
+            self._reconcile_model(model, now, overdue)
+            problems += (Problem(name, version, error) for version, error in _problems_of(model))
+        self._start_builds(now)
+        models = {name: routing for name, model in self._models.items() if (routing := model.routing)}
+        serving = {revision for routing in models.values() for revision, _ in routing.shares}
+        opened = (model.versions[version] for model in self._models.values() for version in model.wanted)
+        next_ = tuple(each for state in opened for each in (state.live, state.target) if each and each not in serving)
+        busy = [name for name, model in self._models.items() if _is_busy(model) and not (overdue and name in models)]
+        self.plan = Plan(models, next_, tuple(problems), self.plan.starting and bool(busy), bool(busy))
+        self.workers.follow(self.plan, now)
+
+    def _states(self) -> Iterator[VersionState]:
+        return (state for model in self._models.values() for state in model.versions.values())
+
+    def _reconcile_model(self, model: _Model, now: float, overdue: bool) -> None:
+        files, policy, advanced = model.files, model.policy, set[str]()
+
+        def status(version: str) -> Status:
+            if version in files.arriving and not model.versions[version].live:
+                return Status.PENDING
+            if version not in advanced:
+                advanced.add(version)
+                self._advance(model.versions[version], files.versions.get(version), now)
+            return model.versions[version].status
+
+        if any(not model.versions[version].live for version in model.shares):
+            model.recorded, model.shares = self._last_routing(model), {}
+        recorded = model.recorded
+        if files.policy is None and not model.shares and (files.versions or files.arriving) and not overdue:
+            return  # the policy has not lain still yet
+        earlier = {r.version: share for r, share in recorded.shares if share} if recorded else {}
+        model.shares, wanted = decide(policy, files.versions, status, model.shares, earlier, overdue)
+        model.wanted = wanted if files.policy else list(dict.fromkeys([*wanted, *model.wanted]))  # it is being written
+        shadow = model.shadow or (recorded and recorded.shadow) or None
+        if policy:
+            shadow = Shadow(policy.shadow_version, policy.shadow_share) if policy.shadow_version else None
+        model.shadow = shadow if shadow and model.shares and status(shadow.version) is Status.READY else None
+        model.wanted += [shadow.version] if shadow and model.shares and shadow.version not in model.wanted else []
+        for version in model.wanted:
+            status(version)
+        if routing := model.routing:
+            model.recorded = None
+            for revision, _ in routing.shares:
+                model.versions[revision.version].good, model.versions[revision.version].is_reusable = revision, True
+        kept = {*model.wanted, *(revision.version for revision, _ in (model.recorded.shares if model.recorded else ()))}
+        for version in model.versions.keys() - kept:
+            del model.versions[version]
+
+    def _last_routing(self, model: _Model) -> Routing:
+        pairs = ((model.versions[version].good, share) for version, share in model.shares.items())
+        return Routing(tuple((good, share) for good, share in pairs if good))
+
+    def _advance(self, state: VersionState, files: VersionFiles | None, now: float) -> None:
+        state.advance(files, now)
+        if not (target := state.target):
+            return
+        limit = time_limit(self._settings, target.archive.size)
+        if self.workers.all_have(target):
+            state.live = target
+        elif self.workers.seconds_opening(target, now) > limit:
+            error = f"opening it took more than {limit:g} s; raise --prepare-seconds to allow longer"
+            state.refuse(target, Refusal(error))
+        else:
+            return
+        state.advance(files, now)
+
+    def _start_builds(self, now: float) -> None:
+        """Those whose inputs have changed, or that nobody wants any more, are dropped."""
+        steps = {
+            (name, version): step
+            for name, model in self._models.items()
+            for version in model.wanted
+            if version in model.versions and (step := model.versions[version].step)
+        }
+        self.builds = {key: own for key, own in self.builds.items() if key in steps and _goes_on(own.step, steps[key])}
+        for (name, version), step in ((key, step) for key, step in steps.items() if key not in self.builds):
+            model = self._models[name]
+            is_urgent = bool(step.base) or _is_urgent(model, version, step)
+            others = [build.started for build in self.builds.values() if not build.is_urgent]
+            if is_urgent or not others or (len(others) < MOST_BUILDS and now - max(others) > PATIENCE_SECONDS):
+                self.builds[name, version] = Build(name, version, step, _before(model, version), now, is_urgent)
+
+    def why_no_room(self, build: Build) -> str | None:
+        """By default the first model may outweigh the memory, as tables are mapped; no later one may crowd it out."""
+        files, live = build.step.files, self._models[build.name].versions[build.version].live
+        if build.step.base or files is None or (live and _has_archive(live, files)):
+            return None
+        loaded = {each.model_key: each for state in self._states() for each in (state.live, state.target) if each}
+        held = sum(revision.weight_bytes for revision in loaded.values())
+        if (held or self._settings.max_model_bytes) and held + files.archive.size > self._room:
+            return (
+                f"{files.archive.key} needs {size(files.archive.size)} beside the {size(held)} that are loaded, "
+                f"and there is room for {size(self._room)} in all: add memory, or raise --max-model-bytes"
+            )
+        return None
+
+
+def _goes_on(running: Step, wanted: Step) -> bool:
+    """Deltas that arrive while others are applied wait for the next step."""
+    if running.base and wanted.base:
+        return running.base.base_key == wanted.base.base_key
+    return running.inputs == wanted.inputs
+
+
+def _has_archive(revision: Revision, files: VersionFiles) -> bool:
+    return revision.archive.stamp == files.archive.stamp
+
+
+def _is_urgent(model: _Model, version: str, step: Step) -> bool:
+    if not model.shares or not step.files:
+        return False
+    if live := model.versions[version].live:
+        return _has_archive(live, step.files)
+    is_older = by_number(version) < max(map(by_number, model.shares))
+    return is_older or bool(model.policy and model.policy.names_versions)
+
+
+def _before(model: _Model, version: str) -> Predecessors:
+    state, main = model.versions[version], model.main
+    older = main if main and by_number(main.version) < by_number(version) else None
+    is_first = not main and bool(model.policy and version not in model.policy.named)
+    if not main and model.wanted[0] != version:  # at a start, a canary is compared with the version that is built first
+        main = next(iter(model.versions[model.wanted[0]].revisions), None)
+    return Predecessors(state.live or state.good or older, main, is_first)
+
+
+def _is_busy(model: _Model) -> bool:
+    is_settling = not model.shares and bool(
+        model.files.arriving or (model.files.policy is None and model.files.versions)
+    )
+    return is_settling or any(model.versions[version].is_busy for version in model.wanted)
+
+
+def _problems_of(model: _Model) -> Iterator[tuple[str, str]]:
+    """Each with its version."""
+    files, policy = model.files, model.policy
+    if isinstance(files.policy, str):
+        yield "", files.policy
+    for version in model.wanted:
+        yield from ((version, error) for error in model.versions[version].problems)
+        if policy and version not in files.versions and version not in files.arriving:
+            if version in policy.named:
+                yield version, f"{POLICY} names it, but it is not there"
+            elif not _is_busy(model):
+                yield version, "its folder is gone, and it serves on until another version can"
+    if policy and not model.wanted and files.versions.keys() == {policy.shadow_version}:
+        yield str(policy.shadow_version), f"{POLICY} makes it a shadow, and no other version is there"

@@ -1,0 +1,193 @@
+"""A worker's side of the plan: opens revisions from the cache, and puts those that serve in its catalogue."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from time import monotonic
+from typing import cast
+
+from serrate.core.cache.entries import EntryMissing
+from serrate.core.host import release_memory
+from serrate.core.settings import Settings
+from serrate.core.tasks import Tasks, in_thread
+from serrate.errors import DeviceLost, LoadError, SerrateError
+from serrate.repository.plan import OpenFailure, Plan, Shadow, WorkerReport
+from serrate.repository.revision import Revision
+from serrate.serving.batching.scheduler import Scheduler
+from serrate.serving.catalogue import Catalogue
+from serrate.serving.model import Model
+from serrate.serving.opening import check_entries, import_torch, open_revision, start_model
+from serrate.serving.updates import Staged, Updates
+
+PATIENCE_SECONDS = 5.0
+"""Models are opened one at a time, but none waits for longer than this for one that is slow or hung."""
+
+
+@dataclass(eq=False)
+class _Open:
+    """A loaded model, and the revisions that it can switch to."""
+
+    model: Model
+    updates: Updates
+    staged: dict[Revision, Staged] = field(default_factory=dict)
+
+    def has(self, revision: Revision) -> bool:
+        return revision == self.updates.revision or revision in self.staged
+
+
+class Loader:
+    """`report` hears what it has open, and must pass that on at once: opening a model may kill the process."""
+
+    def __init__(self, catalogue: Catalogue, settings: Settings, report: Callable[[WorkerReport], None]) -> None:
+        self._catalogue, self._settings, self._report = catalogue, settings, report
+        self._plan, self._tasks, self._due = Plan(), Tasks(), asyncio.Event()
+        self._open: dict[str, _Open] = {}  # by model key, as is the next
+        self._busy: dict[str, tuple[Revision, float]] = {}
+        self._failed: dict[str, OpenFailure] = {}
+        self._reported = WorkerReport()
+        self._is_ready = self._is_replacement = False
+
+    def follow(self, plan: Plan) -> None:
+        self._plan = plan
+        self._due.set()
+
+    async def run(self, is_replacement: bool = False) -> None:
+        """Never returns. Raises `ConfigError` for a device or a module that is not there.
+
+        A replacement for a process that has served checks the cache's entries again, and raises `LoadError` if it is
+        left with nothing to serve.
+        """
+        self._is_replacement = is_replacement
+        await in_thread(partial(import_torch, self._settings))
+        while True:
+            self._due.clear()
+            self._step()
+            await self._due.wait()
+
+    def _step(self) -> None:
+        plan = self._plan
+        serving, wanted = list(plan.serving), [*plan.serving, *plan.next]
+        self._forget_all_but(wanted)
+        self._publish(serving)
+        for revision in (each for each in wanted if each.model_key not in self._busy and each.key not in self._failed):
+            if (own := self._open.get(revision.model_key)) is None:
+                if self._may_open(revision in serving):
+                    self._start(revision, partial(self._load, revision))
+            elif not own.has(revision):
+                self._start(revision, partial(own.updates.stage, revision))
+            elif revision in serving and revision != own.updates.revision:
+                between = partial(_between_requests, asyncio.get_running_loop(), own, self._catalogue)
+                self._start(revision, partial(own.updates.commit, own.staged[revision], between))
+        self._tell(wanted)
+        failures = [self._failed[each.key].error for each in serving if each.key in self._failed]
+        if self._catalogue.lost and not self._is_ready:
+            raise DeviceLost(self._catalogue.lost)
+        if self._is_replacement and not self._is_ready and not plan.busy and (failures or not serving):
+            raise LoadError(next(iter([*failures, *(problem.error for problem in plan.problems)]), "no model serves"))
+
+    def _forget_all_but(self, wanted: list[Revision]) -> None:
+        keys, models = {each.key for each in wanted}, {each.model_key for each in wanted}
+        self._failed = {key: failure for key, failure in self._failed.items() if key in keys}
+        for key in self._open.keys() - models:
+            if (model := self._open[key].model) not in list(self._catalogue):
+                del self._open[key]
+                self._catalogue.discard(model)
+        for own in self._open.values():
+            own.staged = {revision: staged for revision, staged in own.staged.items() if revision.key in keys}
+
+    def _may_open(self, serves: bool) -> bool:
+        """A worker that is starting opens what serves first, so that it is not blamed for what comes next."""
+        if not serves and not self._is_ready and any(each.model_key not in self._open for each in self._plan.serving):
+            return False
+        starts = [start for key, (_, start) in self._busy.items() if key not in self._open]
+        return not starts or monotonic() - max(starts) >= PATIENCE_SECONDS
+
+    def _start(self, revision: Revision, work: Callable[[], _Open | Staged | None]) -> None:
+        self._busy[revision.model_key] = revision, monotonic()
+        asyncio.get_running_loop().call_later(PATIENCE_SECONDS + 0.01, self._due.set)
+        self._tasks.start(self._finish(revision, work))
+
+    async def _finish(self, revision: Revision, work: Callable[[], _Open | Staged | None]) -> None:
+        try:
+            result = await in_thread(work)
+        except Exception as error:  # whatever a new revision does, the old ones go on serving
+            cause = str(error) if isinstance(error, SerrateError) else f"can't open it: {error!r:.200}"
+            if isinstance(error, DeviceLost) or isinstance(error.__cause__, DeviceLost):
+                self._catalogue.lost = f"the engine is lost, and needs a restart: {cause}"
+            self._failed[revision.key] = OpenFailure(cause, isinstance(error, EntryMissing))
+            self._tasks.start(asyncio.to_thread(release_memory))
+        else:
+            if isinstance(result, _Open):
+                self._open[revision.model_key] = result
+            elif result and (own := self._open.get(revision.model_key)):
+                own.staged[revision] = result
+        del self._busy[revision.model_key]
+        self._due.set()
+
+    def _load(self, revision: Revision) -> _Open:
+        if self._is_replacement and not self._is_ready:
+            check_entries(revision)
+        opened = open_revision(revision, self._settings)
+        return _Open(start_model(opened), opened.updates)
+
+    def _publish(self, serving: list[Revision]) -> None:
+        """A model's traffic moves once this worker has all of its versions. It is ready once it has every model."""
+        plan, catalogue = self._plan, self._catalogue
+        published = {model: catalogue.share_of(model) for model in catalogue}
+
+        def model_of(revision: Revision) -> Model | None:
+            own = self._open.get(revision.model_key)
+            return own.model if own and (own.model in published or own.updates.revision == revision) else None
+
+        shares, shadows, behind = dict[Model, float](), dict[str, Shadow](), []
+        for name, routing in plan.models.items():
+            found = {model: share for revision, share in routing.shares if (model := model_of(revision))}
+            shadow = routing.shadow
+            if len(found) < len(routing.shares):
+                behind.append(name)
+                found = {model: share for model, share in published.items() if model.name == name}
+                shadow = catalogue.shadows.get(name)
+            shares |= found
+            shadows |= {name: shadow} if shadow else {}
+        self._is_ready |= bool(serving) and not behind and not plan.starting
+        unavailable = None if self._is_ready and shares else "the model is still loading"
+        if not serving and not plan.starting:
+            unavailable = "no model has loaded; the log and /models say why"
+        if failure := next((self._failed[each.key] for each in serving if each.key in self._failed), None):
+            unavailable = f"this worker can't open what the others serve: {failure.error}"
+        state = shares, list(plan.problems), unavailable, shadows
+        if state != (published, catalogue.problems, catalogue.unavailable, catalogue.shadows):
+            catalogue.update(*state)
+            self._open = {
+                key: own for key, own in self._open.items() if own.model in shares or own.model not in published
+            }
+
+    def _tell(self, wanted: list[Revision]) -> None:
+        opened = (each.key for each in wanted if (own := self._open.get(each.model_key)) and own.has(each))
+        opening = (revision.key for revision, _ in self._busy.values())
+        is_lost = bool(self._catalogue.lost)
+        report = WorkerReport(self._is_ready, frozenset(opened), frozenset(opening), dict(self._failed), is_lost)
+        if report != self._reported:
+            self._reported = report
+            self._report(report)
+
+
+def _between_requests(
+    loop: asyncio.AbstractEventLoop, own: _Open, catalogue: Catalogue, change: Callable[[], None]
+) -> None:
+    """From another thread. The model's info changes with its rows, so that every answer names the right revision."""
+    made = Future[None]()
+
+    def make() -> None:
+        try:
+            change()
+            own.model.update(own.updates.shown_in(own.model.info))
+            catalogue.notify()
+            made.set_result(None)
+        except Exception as error:
+            made.set_exception(error)
+
+    loop.call_soon_threadsafe(cast(Scheduler, own.model.scheduler).between_requests, make)
+    made.result()

@@ -1,0 +1,350 @@
+"""The reconciler under a fake clock: single faults, and then random ones in any order."""
+
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save
+
+from serrate.core.settings import Settings
+from serrate.repository.deltas import open_layer
+from serrate.repository.mapping import map_config, map_items
+from serrate.repository.versions import Outcome
+from serrate.serving.local import Predictor
+from serrate.serving.opening import open_revision
+from tests import exports
+from tests.repository import ramps
+from tests.repository.ramps import ITEMS, VOCABULARY
+from tests.repository.simulation import DANGLING, MemorySource, Simulation
+
+SCALES, POISON = (1.0, 2.0), 3.0
+WORDS = ("5\n6\n7\n", "7\n6\n5\n")
+SEEDS = int(os.environ.get("SERRATE_TEST_SEEDS", 40))
+
+
+def whole(scale=1.0, words=WORDS[0], tag=1):
+    return {
+        "model.pt2": ramps.archive(scale).read_bytes(),
+        "model.toml": VOCABULARY + ITEMS,
+        "ids.txt": words,
+        "items.parquet": ramps.items(item=[5], tags=[[tag]]),
+    }
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    return Settings(device="cpu", cache_dir=tmp_path_factory.mktemp("cache"), backend="eager")
+
+
+@pytest.fixture
+def start(settings, tmp_path, tmp_path_factory):
+    def start(fault=lambda _: None, name=""):
+        (copies := tmp_path_factory.getbasetemp() / "copies").mkdir(exist_ok=True)
+        world = Simulation(MemorySource(copies, f"{tmp_path}{name}"), settings, fault)
+        ship(world, 1, whole())
+        world.settle()
+        assert state(world) == (["1"], [])
+        return world
+
+    return start
+
+
+def ship(world, version, files):
+    for name, content in files.items():
+        world.source.put(f"m/{version}/{name}", content)
+
+
+def state(world):
+    """The versions that every worker serves, and those that have problems."""
+    first, second = (worker.serving for worker in world.workers.values())
+    assert first == second
+    return [version for _, version in first], [problem.version for problem in world.plan.problems]
+
+
+def scale_of(revision):
+    return next(
+        each
+        for each in (*SCALES, POISON)
+        if ramps.archive(each).read_bytes() == Path(revision.archive.path).read_bytes()
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "drops"),
+    [
+        ({"model.toml": ITEMS}, "rules"),
+        ({"model.toml": VOCABULARY}, "items"),
+        ({"model.toml": '[features.item]\nout_of_range = "modulo"\n' + ITEMS}, "features.item"),
+        ({"ids.txt": "5\n6"}, "features.item"),
+        ({"items.parquet": ramps.items(item=[5])}, "items.tags"),
+    ],
+)
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_nothing_is_lost_until_the_files_say_that_it_is_meant(start, version, change, drops):
+    world, files = start(), whole() | change
+    (before,) = world.plan.serving
+    ship(world, version, files)
+    for _ in range(2):
+        world.settle()
+        assert (list(world.plan.serving), state(world)[1]) == ([before], [version])
+        assert f'put drops = ["{drops}"] at the top of m/{version}/model.toml' in world.plan.problems[0].error
+        world.restart()
+    ship(world, version, {"model.toml": f'drops = ["{drops}"]\n' + files["model.toml"]})
+    world.settle()
+    assert state(world) == ([version], [])
+    assert before not in world.plan.serving
+
+
+def test_a_server_with_an_empty_cache_waits_for_the_rules_too(start):
+    world = start()
+    ship(world, 2, {"model.pt2": whole()["model.pt2"]})
+    world.source.location += " on another host"
+    world.restart()
+    world.settle()
+    assert state(world) == (["1"], ["2"])
+
+
+@pytest.mark.parametrize("place", ["m/model.toml", "m/2/rules.toml", "m/2/config/model.toml", "m/2/MODEL.TOML"])
+def test_rules_in_a_place_that_would_be_ignored_hold_the_version_back(start, place):
+    world = start()
+    ship(world, 2, {"model.pt2": whole()["model.pt2"], "training.toml": "epochs = 3"})
+    world.source.put(place, VOCABULARY)
+    world.settle()
+    assert f"{place} looks like rules" in world.plan.problems[0].error
+
+
+def test_a_rollback_may_lack_what_the_newer_version_has(start):
+    world = start()
+    ship(world, 0, {"model.pt2": whole()["model.pt2"]})
+    world.source.put("m/versions.toml", "pin = 0")
+    world.settle()
+    assert state(world) == (["0"], [])
+
+
+@pytest.mark.parametrize("how", ["pin", "removal"])
+def test_a_rollback_waits_for_no_hung_build_of_any_model(start, how):
+    world = start()
+    ship(world, 2, whole())
+    world.settle()
+    for key in ("m/3/model.pt2", "other/3/model.pt2"):
+        world.source.put(key, whole()["model.pt2"])
+    world.settle(30, hung="3")
+    assert len(world.reconciler.builds) == 2
+    world.source.put("m/versions.toml", "pin = 1") if how == "pin" else world.source.remove("m/2")
+    world.settle(hung="3")
+    assert state(world) == (["1"], [])
+
+
+def test_a_version_that_kills_a_worker_twice_is_set_aside_and_kills_no_other(start):
+    def fault(revision):
+        killed.extend([revision] * (revision.version == "2"))
+        return "crash" if revision.version == "2" else None
+
+    killed = []
+    world = start(fault)
+    survivor = world.workers["b"]
+    ship(world, 2, whole(2.0))
+    world.settle()
+    world.poll(10_000)
+    world.settle()
+    assert (state(world), len(killed), world.workers["b"]) == ((["1"], ["2"]), 2, survivor)
+    assert "killed by SIGSEGV" in world.plan.problems[0].error
+
+
+@pytest.mark.parametrize(("status", "serves"), [(-11, "1"), (-9, "2")])
+def test_one_that_crashes_while_it_serves_is_set_aside_but_not_for_being_killed(start, status, serves):
+    world = start()
+    ship(world, 2, whole(2.0))
+    for _ in range(2):
+        world.settle()
+        world.kill("a", status)
+    world.settle()
+    assert state(world)[0] == [serves]
+
+
+def test_a_build_that_crashes_is_tried_twice(start):
+    world, tries = start(), 0
+    ship(world, 2, whole(2.0))
+    for _ in range(10):
+        world.poll(200)
+        if build := world.reconciler.builds.get(("m", "2")):
+            world.reconciler.finish(build, Outcome(None, ("it crashed",), True, 120), world.now)
+            tries += 1
+    assert (tries, "set aside" in world.plan.problems[0].error) == (2, True)
+
+
+@pytest.mark.parametrize("fault", ["hang", "fail"])
+def test_a_version_that_a_worker_cannot_open_is_a_problem_while_deltas_go_on(start, fault):
+    world = start(lambda revision: fault if revision.version == "2" else None)
+    ship(world, 2, whole(2.0))
+    ship(world, 1, {"deltas/1": ramps.delta({1: 9})})
+    world.settle()
+    assert [len(revision.deltas.applied) for revision in world.plan.serving] == [1]
+    world.poll(400)
+    world.settle()
+    assert state(world) == (["1"], ["2"])
+
+
+def test_a_damaged_entry_that_shows_late_stops_serving_and_is_built_again(start):
+    world = start()
+    (before,) = world.plan.serving
+    entry = before.items.entry.open()
+    with (entry.folder / "data.bin").open("r+b") as file:
+        file.write(b"damage")
+    os.utime(entry.folder / "data.bin", ns=(0, int(entry.ref.serial.partition("-")[2])))
+    assert not entry.check()
+    world.reconciler.entry_damaged(entry.ref)
+    world.poll()
+    assert not list(world.plan.serving)
+    world.settle()
+    (after,) = world.plan.serving
+    assert (after.id, after != before) == (before.id, True)
+
+
+def test_a_delta_that_names_no_weights_stays_with_those_that_it_was_first_seen_with(start, tmp_path):
+    world = start()
+    old = {"e.weight:ids": np.array([0]), "e.weight:rows": np.ones((1, 4)), "format": np.ones(1, np.uint64)}
+    for version, scale, applied in (("2", 4.0, 1), ("3", 5.0, 0)):
+        archive = exports.save(tmp_path / "model.pt2", ramps.ramp(scale), ramps.EXAMPLE)
+        ship(world, version, whole() | {"model.pt2": archive.read_bytes(), "deltas/1": save(old)})
+        for _ in range(2):
+            world.settle()
+            assert [(each.version, len(each.deltas.applied)) for each in world.plan.serving] == [(version, applied)]
+            world.restart()
+
+
+class Editor:
+    """Changes the source at random, and remembers every state of it that was whole. It shares no code with serrate."""
+
+    def __init__(self, world, rng):
+        self.world, self.rng, self.newest, self.steps = world, rng, 1, 0
+        self.meanings, self.pending = {}, []  # what each whole content stands for, and the writes still to come
+        self.bases, self.logs = set(), set()
+        for scale in (*SCALES, POISON):
+            self.meanings[ramps.archive(scale).read_bytes()] = scale
+        self.meanings |= {ramps.items(item=[5], tags=[[tag]]): tag for tag in (1, 2)}
+        self.note()
+
+    def edit(self):
+        rng, source, version = self.rng, self.world.source, self.rng.randint(max(1, self.newest - 1), self.newest)
+        files = whole(rng.choice([*SCALES, *SCALES, POISON]), rng.choice(WORDS), rng.choice([1, 2]))
+        keys = [key for key in source.files if key.startswith(f"m/{version}/")]
+        match rng.choice(
+            ["ship", "go on", "go on", "go on", "file", "delta", "delta", "break", "remove", "policy", "down"]
+        ):
+            case "ship":
+                self.newest += 1
+                self.pending += rng.sample([(f"m/{self.newest}/{name}", data) for name, data in files.items()], 4)
+            case "go on":
+                for key, content in self.pending[:3]:
+                    source.put(key, content)
+                    self.note()
+                del self.pending[:3]
+            case "file":
+                source.put(f"m/{version}/{(name := rng.choice(list(files)))}", files[name])
+            case "delta":
+                self.steps += rng.choice([3, 7, 7, -2])
+                scale, row, score = rng.choice(SCALES), rng.randrange(3), 100 + rng.randrange(6)
+                self.meanings[data := ramps.delta({row: score}, scale)] = scale, row, score
+                source.put(f"m/{version}/deltas/step-{abs(self.steps)}", data)
+            case "break" if keys:
+                content = source.files[key := rng.choice(keys)][0] or b""
+                half = b"5\n5" if key.endswith(".txt") else content[: 7 if key.endswith(".toml") else len(content) // 2]
+                source.put(key, rng.choice([half, b"", DANGLING]))
+            case "remove" if keys:
+                source.remove(rng.choice([f"m/{version}", *keys, *keys]))
+            case "policy":
+                weights = f"weights = {{{version} = 1, {version + 1} = 1}}"
+                text = rng.choice(
+                    [f"pin = {version}", weights, f"shadow = {version}", "pin = ", "", "remove", "remove"]
+                )
+                source.remove("m/versions.toml") if text == "remove" else source.put("m/versions.toml", text)
+            case "down":
+                source.is_down = not source.is_down and rng.random() < 0.5
+        self.note()
+
+    def note(self):
+        for version in self.world.source.names("m"):
+            if base := self.base_of(version):
+                self.bases.add((version, *base))
+            for scale in SCALES:
+                self.logs |= {(version, scale, rows) for rows in self.rows_of(version, scale)}
+
+    def base_of(self, version):
+        """Its scale, its words and its item's tag. A version with no rules file is whole too."""
+        start = f"m/{version}/"
+        files = {
+            key.removeprefix(start): own[0] for key, own in self.world.source.files.items() if key.startswith(start)
+        }
+        if (scale := self.meanings.get(files.get("model.pt2"))) and "model.toml" not in files:
+            return scale, None, None
+        words, tag = (files.get("ids.txt") or b"").decode(), self.meanings.get(files.get("items.parquet"))
+        is_whole = scale and files["model.toml"] == (VOCABULARY + ITEMS).encode() and words in WORDS and tag
+        return (scale, words, tag) if is_whole else None
+
+    def rows_of(self, version, scale):
+        """The changed rows after none, one, two and so on of its deltas, as far as the first that is broken."""
+        source, rows = self.world.source, {}
+        yield frozenset()
+        for name in sorted(source.names(f"m/{version}/deltas"), key=lambda name: int(name.partition("-")[2])):
+            if not (meaning := self.meanings.get(source.files[f"m/{version}/deltas/{name}"][0])):
+                return
+            if meaning[0] == scale:
+                rows[meaning[1]] = meaning[2]
+            yield frozenset(rows.items())
+
+
+def contents_of(revision):
+    """As a worker would find them in the cache."""
+    words = tag = None
+    if revision.rules:
+        words = "".join(f"{word}\n" for word in map_config(revision.rules).vocabularies["ids.txt", 10])
+        table = map_items(revision.items.entry)
+        (tag,) = table.ids(*table.spans(np.array([0])))[0]
+    rows = {}
+    for changed in (changed for layer in revision.deltas.layers for changed in open_layer(layer).values()):
+        rows |= dict(zip(changed.places.tolist(), changed.rows.view(np.float32).sum(1).tolist(), strict=True))
+    return scale_of(revision), words, tag, frozenset(rows.items())
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_workers_serve_only_what_was_once_whole_and_converge(start, settings, seed):
+    rng = random.Random(seed)
+    world = start(lambda revision: "crash" if scale_of(revision) == POISON else None)
+    editor, checked, main = Editor(world, rng), set(), next(world.plan.serving)
+    shared = set()
+    for _ in range(400):
+        action = rng.choices(["edit", "poll", "build", "work", "kill", "restart"], [12, 30, 30, 30, 2, 1])[0]
+        if action == "edit":
+            editor.edit()
+        elif action == "poll":
+            world.poll(rng.choice([0.2, 1, 1, 1, 30, 200]))
+        elif action == "build" and world.reconciler.builds:
+            world.build(rng.choice(list(world.reconciler.builds)))
+        elif action in ("work", "kill"):
+            getattr(world, action)(rng.choice("ab"))
+        elif action == "restart":
+            world.restart()
+        assert world.plan.models or world.plan.starting, "a model that has served never stops"
+        for revision in {each for worker in world.workers.values() for each in worker.serving.values()} - checked:
+            scale, words, tag, rows = contents_of(revision)
+            assert (revision.version, scale, words, tag) in editor.bases
+            assert (revision.version, scale, rows) in editor.logs
+            checked.add(revision)
+        if routing := world.plan.models.get("m"):
+            latest = max(routing.shares, key=lambda pair: pair[1])[0]
+            is_forward = int(latest.version) >= int(main.version) and latest.version not in shared - {main.version}
+            assert latest.rules or not main.rules or not is_forward, "the rules were lost"
+            main, shared = latest, {each.version for each, _ in routing.shares}
+
+    source, version = world.source, str(editor.newest + 1)
+    source.is_down = False
+    source.remove("m/versions.toml")
+    ship(world, version, whole(2.0, WORDS[1], 2) | {f"deltas/step-{n}": ramps.delta({2: n}, 2.0) for n in (9, 10)})
+    world.settle(20)
+    assert state(world) == ([version], [])
+    if seed < 3:
+        info, loaded, updates = open_revision(next(world.plan.serving), settings)
+        assert Predictor(info, loaded.engine, settings, updates).predict(inputs={"item": [5]})["output"] == 2010
