@@ -38,7 +38,7 @@ def examine(archive: Path, settings: Settings) -> str | None:
     eager = diagnosis.eager_torch()
     levels = list(diagnosis.levels(compiled=wanted and not obstacle))
     levels += [Finding("inductor", detail=f"not compiled: {obstacle}")] * bool(obstacle)
-    heading = ("RUNG", "SCORES", "OFF BY", *(f"{rows:,} ROW{'S' * (rows > 1)}" for rows in diagnosis.sizes), "HOW")
+    heading = ("LEVEL", "SCORES", "OFF BY", *(f"{rows:,} ROW{'S' * (rows > 1)}" for rows in diagnosis.sizes), "HOW")
     print(aligned([heading, *(_line(trial, eager, diagnosis.sizes) for trial in (eager, *levels))]), end="\n\n")
     print("Times are for one batch, from host to host, with the speed beside eager torch's.", flush=True)
     return _problem(levels)

@@ -66,7 +66,7 @@ METRICS = {
     "serrate_model_items": Metric("fact", "The version's stored items."),
     "serrate_model_delta_age_seconds": Metric("fact", "Since the last delta applied was written.", _by("delta")),
     "serrate_model_load_failed": Metric("fact", "1 for each version, or policy file, that can't be used."),
-    "serrate_store_failing": Metric("fact", "1 while the object store can't be listed.", ()),
+    "serrate_store_failing": Metric("fact", "1 while the repository is empty or can't be listed.", ()),
     "serrate_prediction_log_rows_total": Metric("counter", "Sampled rows: written, or dropped.", ("model", "outcome")),
     "serrate_ready": Metric("fact", "1 while /health/ready passes.", ()),
     "serrate_gpu_memory_used_bytes": Metric("fact", "The GPU's memory in use, by any process.", ("device",)),
