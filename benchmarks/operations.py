@@ -40,7 +40,7 @@ def swaps(options: Namespace, store: Store) -> None:
         versions = Path(repository, model.shape.name)
         (versions / "1").mkdir(parents=True)
         shutil.copy(model.archive, versions / "1")
-        with Serrate(model, "--poll-seconds", "0.05", source=Path(repository)) as server:
+        with Serrate(model, "--workers", "2", "--poll-seconds", "0.05", source=Path(repository)) as server:
             server.check_scores(POINT)
             at_rest = [server.offer(bodies, rate, 2 * options.seconds)]
             for swap in range(1, options.swaps + 1):

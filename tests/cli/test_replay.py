@@ -162,7 +162,7 @@ def test_one_profile_covers_workers_versions_and_restarts_and_reloads_nothing(tm
         server.wait_for(lambda: path.exists() and read_profile(path).requests == sent)
         sent += results(server.url)["scored"]
         shutil.copytree(first, tmp_path / "ads/.2").rename(tmp_path / "ads/2")
-        server.wait_for(lambda: server.output.count("now serves version 2") == 2)
+        server.wait_for(lambda: server.output.count("now serves version 2") == 1)
         sent += results(server.url)["scored"]
         assert "now serves version 1" not in server.output
     assert read_profile(path).requests == sent

@@ -11,6 +11,7 @@ from safetensors.numpy import save
 from serrate.core.settings import Settings
 from serrate.repository.deltas import open_layer
 from serrate.repository.mapping import map_config, map_items
+from serrate.repository.sources import SourceError
 from serrate.repository.versions import Outcome
 from serrate.serving.local import Predictor
 from serrate.serving.opening import open_revision
@@ -123,6 +124,87 @@ def test_a_rollback_may_lack_what_the_newer_version_has(start):
     assert state(world) == (["0"], [])
 
 
+@pytest.mark.parametrize("lacking", [{"model.toml": ITEMS}, {"items.parquet": ramps.items(item=[5])}])
+def test_a_removal_does_not_roll_back_to_a_version_that_was_held_back(start, lacking):
+    world = start()
+    ship(world, 2, whole() | lacking)
+    ship(world, 3, whole())
+    world.settle()
+    world.source.remove("m/3")
+    world.settle()
+    assert state(world) == (["1"], ["2"])
+
+
+def applied(world):
+    return [delta.name for revision in world.plan.serving for delta in revision.deltas.applied]
+
+
+def test_deltas_that_come_faster_than_they_are_applied_still_serve(start):
+    world = start()
+    for number in range(12):
+        ship(world, 1, {f"deltas/{number}": ramps.delta({1: number})})
+        world.poll()
+        for key in list(world.reconciler.builds):  # it was started before this poll's delta had come
+            if world.reconciler.builds[key].started < world.now:
+                world.build(key)
+        world.work("a"), world.work("b")
+    assert len(applied(world)) > 6
+
+
+@pytest.mark.parametrize(
+    ("broken", "left", "problems"),
+    [
+        ({"deltas/3": "junk"}, ["2"], 1),
+        ({"deltas/README.md": "notes"}, ["2"], 0),
+        ({"deltas/2": ramps.delta({1: 9}, scale=2.0), "deltas/3": ramps.delta({1: 3})}, ["3"], 1),
+        ({"deltas/2": "junk"}, ["1", "2"], 1),
+        ({"model.toml": "["}, ["1", "2"], 2),
+    ],
+)
+def test_removing_a_delta_beside_a_broken_file_takes_effect_or_is_listed(start, broken, left, problems):
+    world = start()
+    ship(world, 1, {f"deltas/{number}": ramps.delta({1: number}) for number in (1, 2)})
+    world.settle()
+    ship(world, 1, broken)
+    world.settle()
+    world.source.remove("m/1/deltas/1")
+    world.settle()
+    assert (applied(world), len(world.plan.problems)) == (left, problems)
+
+
+@pytest.mark.parametrize("has_rules", [True, False])
+def test_a_log_that_never_lies_still_stops_no_start(start, has_rules):
+    world = start()
+    ship(world, 2, whole() if has_rules else {"model.pt2": whole()["model.pt2"]})
+    world.source.put("new/1/model.pt2", whole()["model.pt2"])
+    world.restart()
+    for line in range(30):
+        for folder in ("m/1", "m/2", "new/1"):
+            world.source.put(f"{folder}/train.log", str(line))
+        world.settle(1)
+    assert (state(world), world.plan.starting) == ((["2"], ["1"]) if has_rules else (["1"], ["2", "1"]), False)
+    assert "new/1/train.log keeps changing" in world.plan.problems[-1].error
+
+
+def test_a_model_whose_link_dangles_serves_on_whatever_its_name(start):
+    world = start()
+    world.source.put("ranker.eu/1/model.pt2", whole()["model.pt2"])
+    world.settle()
+    world.source.remove("ranker.eu")
+    world.source.put("ranker.eu", DANGLING)
+    world.source.names = lambda folder, names=world.source.names: refuse(folder) or names(folder)
+    world.settle()
+    assert (list(world.plan.models), [problem.name for problem in world.plan.problems]) == (
+        ["m", "ranker.eu"],
+        ["ranker.eu"],
+    )
+
+
+def refuse(folder):
+    if folder == "ranker.eu":
+        raise SourceError("it is a link to nothing")
+
+
 @pytest.mark.parametrize("how", ["pin", "removal"])
 def test_a_rollback_waits_for_no_hung_build_of_any_model(start, how):
     world = start()
@@ -195,7 +277,7 @@ def test_a_damaged_entry_that_shows_late_stops_serving_and_is_built_again(start)
         file.write(b"damage")
     os.utime(entry.folder / "data.bin", ns=(0, int(entry.ref.serial.partition("-")[2])))
     assert not entry.check()
-    world.reconciler.entry_damaged(entry.ref)
+    world.reconciler.entry_lost(entry.ref, is_damaged=True)
     world.poll()
     assert not list(world.plan.serving)
     world.settle()

@@ -166,3 +166,17 @@ def test_broken_files_change_nothing_for_a_restarted_worker_or_a_restarted_serve
     site.models.with_name("away").replace(site.models)
     site.start()
     assert_unchanged()
+
+
+def test_a_cache_that_is_cleared_is_built_again_for_deltas_and_for_a_restarted_worker(tmp_path):
+    site = Site(tmp_path)
+    site.put("second", {"1/model.pt2": archive(2.0)})
+    site.start()
+    try:
+        shutil.rmtree(tmp_path / "cache")
+        restart_a_worker(site.server)
+        site.put("first", {"1/deltas/1": delta({2: 1000})})
+        site.expect("first", 2, "1", 1000)
+        assert "ended with status 1" not in site.server.output
+    finally:
+        site.stop()

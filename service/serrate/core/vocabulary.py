@@ -92,10 +92,11 @@ class Vocabulary(FlatTable, Mapping[Word, int]):
     def is_start_of(self, other: "Vocabulary") -> bool:
         """Whether it is what `other` would be if its file were cut short, perhaps within a word."""
         whole = self._count - 1
-        if not 0 <= whole < len(other) - 1 or self._offsets[: whole + 1] != other._offsets[: whole + 1]:
+        if not 0 <= whole < len(other) or self._offsets[: whole + 1] != other._offsets[: whole + 1]:
             return False
-        end = self._offsets[whole]
-        return self._text[:end] == other._text[:end] and str(other.word(whole)).startswith(str(self.word(whole)))
+        end, own, others = self._offsets[whole], str(self.word(whole)), str(other.word(whole))
+        is_shorter = len(self) < len(other) or own != others
+        return is_shorter and self._text[:end] == other._text[:end] and others.startswith(own)
 
     def __getitem__(self, word: Word) -> int:
         if (found := self.find(word)) is None:

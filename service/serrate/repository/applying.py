@@ -14,12 +14,16 @@ from serrate.engine.summary import summary_of
 from serrate.errors import ConfigError, LoadError
 from serrate.graph.tables import overlay
 from serrate.repository.deltas import Inspected, layers_to_merge
+from serrate.repository.policy import by_number
 from serrate.repository.revision import AppliedDelta, DeltaLog, Layer, Revision
 from serrate.repository.sources import File, LocalFile, Source, SourceError
 
 LINGER_SECONDS = 30.0  # deltas keep coming, and starting a process costs more than applying one
 FETCHES_AT_ONCE = 8
 FOREIGN_LISTED = 3
+_WAITING = (
+    "a delta that was applied has been removed or replaced, which waits until the version's other files are mended"
+)
 _INSPECT, _WRITE_LAYER = "serrate.repository.deltas:inspect_deltas", "serrate.repository.deltas:write_layer"
 
 
@@ -36,6 +40,8 @@ class _Sorted(NamedTuple):
     foreign: list[tuple[AppliedDelta, File]]
     broken: str | None
     sizes: dict[str, int]
+    is_whole: bool = True
+    """False if the broken one may hide some that were applied."""
 
 
 class Applier:
@@ -55,18 +61,23 @@ class Applier:
         log = last.deltas if last and is_same else DeltaLog()
         layers = log.layers if log.tables == tables and self._are_whole(log.layers) else ()
         found = self._sort(files or (), log, last)
-        applied = [delta for delta, _ in found.accepted]
-        if [delta.content for delta in applied[: len(log.applied)]] != [delta.content for delta in log.applied]:
-            if found.broken or only_add or files is None:
-                if log.applied and not layers:
-                    raise LoadError(found.broken or "its deltas are gone from the cache, and can't be read again")
-                applied = list(log.applied)
-            else:
+        accepted, skipped = found.accepted, self._why_skipped(found.foreign)
+        if [delta.content for delta, _ in accepted[: len(log.applied)]] != [delta.content for delta in log.applied]:
+            if found.is_whole and not only_add and files is not None:
                 layers = ()
-        if new := found.accepted[sum(layer.deltas for layer in layers) : len(applied)]:
+            elif layers:
+                skipped += (_WAITING,) * (only_add and files is not None and not found.broken)
+                return Finished(replace(base, deltas=log), found.broken, skipped)
+            else:
+                raise LoadError(found.broken or "its deltas are gone from the cache, and can't be read again")
+        if not layers:  # so the rows of one that was overwritten can't be had
+            overwritten = {file for _, file in found.foreign}
+            accepted = [(delta, file) for delta, file in accepted if file not in overwritten]
+        applied = [delta for delta, _ in accepted]
+        if new := accepted[sum(layer.deltas for layer in layers) :]:
             layers = self._add_layer(layers, tables, applied, new, found.sizes)
         log = DeltaLog(tuple(applied), layers, tables, tuple(delta for delta, _ in found.foreign))
-        return Finished(replace(base, deltas=log), found.broken, self._why_skipped(found.foreign))
+        return Finished(replace(base, deltas=log), found.broken, skipped)
 
     def _are_whole(self, layers: Sequence[Layer]) -> bool:
         with suppress(EntryMissing):
@@ -86,9 +97,9 @@ class Applier:
         found = _Sorted([], [], None, {})
         for file in files:
             if isinstance(result := known.get((file.name, file.stamp)) or results[file], str):
-                return found._replace(
-                    broken=f"can't apply {self._source.place(file.key)}, so later ones wait: {result}"
-                )
+                cause = f"can't apply {self._source.place(file.key)}, so later ones wait: {result}"
+                is_new = not file.error and all(by_number(name) < by_number(file.name) for name in applied)
+                return found._replace(broken=cause, is_whole=is_new)
             if result.is_foreign or result.delta.content in elsewhere:
                 found.foreign.append((result.delta, file))
                 if file.name in applied:  # it has overwritten one that was applied, and changes nothing

@@ -49,11 +49,11 @@ class Predecessors(NamedTuple):
     """What a new revision is held to."""
 
     last: Revision | None = None
-    """It may lose nothing that this has: the version's own last revision, or an older version's that serves."""
+    """It may lose nothing that this has: the version's own last revision, or an older version's that has served."""
     main: Revision | None = None
     """Its changes are listed from this one, which has most of the traffic."""
-    is_first: bool = False
-    """Nothing is known to have served, and nobody has named this version: the one before it in the source stands in."""
+    is_unnamed: bool = False
+    """The policy does not ask for it, so with no `last` the version before it in the source stands in."""
 
 
 def made_for(settings: Settings) -> str:
@@ -195,7 +195,7 @@ class Builder:
         earlier: dict[str, Collection[str]] = {}
         if last := before.last:
             earlier[f"version {last.version} has had"] = last.has
-        elif before.is_first and not chosen.source and (file := self._files.earlier_rules):
+        elif before.is_unnamed and not chosen.source and (file := self._files.earlier_rules):
             with suppress(ConfigError):
                 rules = parse_rules(ConfigSource(Path(file.key), self._fetch(file).read()))
                 earlier[f"{self._source.place(file.key)} has"] = losses.declared_in(rules)

@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 
 START_POLL_SECONDS = {DiskSource: 0.1, BucketSource: 1.0}
 """Between the two looks that must agree, until everything has been tried once."""
+IDLE_POLL_SECONDS = 2.0
+"""At most, while nothing serves."""
 TICK_SECONDS = 1.0
 PROGRESS_EVERY_SECONDS = 2.0
 NICENESS_WHILE_SERVING = 10  # at 19 a busy server would never get its next version
@@ -107,7 +109,7 @@ class Follower:
 
     async def _poll(self) -> None:
         while True:
-            seconds = self._settings.poll_seconds
+            seconds = min(self._settings.poll_seconds, math.inf if self.plan.models else IDLE_POLL_SECONDS)
             if self.plan.starting:
                 seconds = min(seconds, START_POLL_SECONDS.get(type(self._source), seconds))
             self._look_now.clear()
@@ -143,12 +145,13 @@ class Follower:
         return [revision.archive.path for revision in self._reconciler.revisions]
 
     async def _tick(self) -> None:
-        """For what time alone brings about, and for entries that were checked in the background."""
+        """For what time alone brings about, and for entries that were checked in the background or removed."""
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            for ref in [ref for ref, entry in self._checked.items() if entry.is_damaged]:
-                del self._checked[ref]
-                self._reconciler.entry_damaged(ref)
+            for ref, entry in list(self._checked.items()):
+                if entry.is_damaged or not entry.is_in_cache:
+                    del self._checked[ref]
+                    self._reconciler.entry_lost(ref, entry.is_damaged)
             self._reconcile()
 
     async def _keep_record(self) -> None:
@@ -165,12 +168,15 @@ class Follower:
         for build in (build for build in list(reconciler.builds.values()) if build not in self._running):
             self._running[build] = threading.Event()
             self._tasks.start(self._build(build, self._running[build], reconciler.why_no_room(build)))
+        if before.models and not self.plan.models:
+            self._look_now.set()
         if (record := reconciler.record) != self._recorded:
             self._recorded = record
             self._changed.set()
         in_use = {ref for revision in reconciler.revisions for ref in revision.entries}
         self._checked, self._reserved = (_only(in_use, each) for each in (self._checked, self._reserved))
-        log_changes(before, self.plan)
+        if self.plan.models or not (before.starting and self._source.archive):  # or else `run` raises the problem
+            log_changes(before, self.plan)
         for worker, sent in self._sent.items():
             if (plan := reconciler.plan_for(worker)) != sent:
                 self._sent[worker] = plan

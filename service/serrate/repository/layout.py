@@ -19,7 +19,7 @@ from serrate.repository.sources import File, Source, SourceError
 ARCHIVE, POLICY, PROFILE_SUFFIX = "model.pt2", "versions.toml", ".profile.json"
 _VERSION = re.compile(r"v?[0-9]+([._T-][0-9]+)*")  # so that `7.tmp` is none
 _VERSION_NAMES = "a version's name is numbers, as in 42, v1.10 or 20261225-1500"
-_IN_PROGRESS = ".tmp", ".part"
+_NO_DELTAS = ".tmp", ".part", ".md", ".txt", ".json", ".log"  # copies in progress, and notes
 _TOML_LIKE = re.compile(r"(.*?)\s*\.(toml|tml|tom)(\.toml|\.txt)?\s*", re.IGNORECASE)
 
 Watched: TypeAlias = Mapping[tuple[str, str], Collection[str]]
@@ -62,6 +62,8 @@ class ModelFiles:
     """Why each folder is ignored that holds an archive, and whose name is no version's."""
     arriving: frozenset[str] = frozenset()
     """Versions whose files have not lain still yet."""
+    restless: Mapping[str, str] = field(default_factory=dict)
+    """For each version that has long been kept waiting by a file that is no part of it, that file's key."""
 
 
 Listing: TypeAlias = Mapping[str, ModelFiles]
@@ -77,7 +79,7 @@ def scan(source: Source, watched: Watched) -> Listing:
         return {name: scanner.lone(name, source.archive)}
     models: dict[str, ModelFiles] = {}
     for entry in scanner.entries(""):
-        if entry.is_folder or (entry.error and not PurePosixPath(entry.key).suffix):
+        if entry.is_folder or (entry.error and not entry.key.endswith(".pt2")):
             if found := scanner.model(entry.key):
                 models[entry.key] = found
         elif entry.key.endswith(".pt2") and (name := _name_of(entry.key, source)) not in models:
@@ -189,7 +191,7 @@ class _Scanner:
     def _deltas(self, folder: str) -> tuple[File, ...]:
         """A folder that can't be read stands as one broken delta, so that those which were applied stay."""
         try:
-            found = [file for file in self.entries(folder) if not file.name.endswith(_IN_PROGRESS)]
+            found = [file for file in self.entries(folder) if not file.name.endswith(_NO_DELTAS)]
         except SourceError as error:
             return (File(folder, error=str(error).rpartition(": ")[2]),)
         return tuple(sorted(found, key=lambda file: by_number(file.name)))

@@ -45,6 +45,8 @@ class _Model:
     recorded: Routing | None = None
     """What served before the restart, until anything does."""
     wanted: list[str] = field(default_factory=list)
+    served: dict[str, Revision] = field(default_factory=dict)
+    """The last revision of each version that has served, and is still in the source."""
 
     @property
     def policy(self) -> Policy | None:
@@ -119,13 +121,13 @@ class Reconciler:
             for revision in (each for each in (state.live, state.target) if each and each in suspects):
                 state.refuse(revision, Refusal(suspects[revision]))
 
-    def entry_damaged(self, entry: EntryRef) -> None:
-        """What is made of it stops serving at once."""
+    def entry_lost(self, entry: EntryRef, is_damaged: bool) -> None:
+        """It is built again. What is made of a damaged one stops serving at once; a removed one is still mapped."""
         for state in self._states():
             if any(entry in revision.entries for revision in state.revisions):
                 state.rebuild()
                 state.target = None
-                state.live = None if state.live and entry in state.live.entries else state.live
+                state.live = None if is_damaged and state.live and entry in state.live.entries else state.live
 
     # What it says.
 
@@ -159,8 +161,9 @@ class Reconciler:
         serving = {revision for routing in models.values() for revision, _ in routing.shares}
         opened = (model.versions[version] for model in self._models.values() for version in model.wanted)
         next_ = tuple(each for state in opened for each in (state.live, state.target) if each and each not in serving)
-        busy = [name for name, model in self._models.items() if _is_busy(model) and not (overdue and name in models)]
-        self.plan = Plan(models, next_, tuple(problems), self.plan.starting and bool(busy), bool(busy))
+        busy = {name for name, model in self._models.items() if _is_busy(model)}
+        starting = self.plan.starting and bool(busy - models.keys() if overdue else busy)
+        self.plan = Plan(models, next_, tuple(problems), starting, bool(busy))
         self.workers.follow(self.plan, now)
 
     def _states(self) -> Iterator[VersionState]:
@@ -168,9 +171,10 @@ class Reconciler:
 
     def _reconcile_model(self, model: _Model, now: float, overdue: bool) -> None:
         files, policy, advanced = model.files, model.policy, set[str]()
+        present = {*files.versions, *(v for v, state in model.versions.items() if v in files.arriving and state.good)}
 
         def status(version: str) -> Status:
-            if version in files.arriving and not model.versions[version].live:
+            if version in files.arriving and version not in present:
                 return Status.PENDING
             if version not in advanced:
                 advanced.add(version)
@@ -183,7 +187,7 @@ class Reconciler:
         if files.policy is None and not model.shares and (files.versions or files.arriving) and not overdue:
             return  # the policy has not lain still yet
         earlier = {r.version: share for r, share in recorded.shares if share} if recorded else {}
-        model.shares, wanted = decide(policy, files.versions, status, model.shares, earlier, overdue)
+        model.shares, wanted = decide(policy, present, status, model.shares, earlier, overdue)
         model.wanted = wanted if files.policy else list(dict.fromkeys([*wanted, *model.wanted]))  # it is being written
         shadow = model.shadow or (recorded and recorded.shadow) or None
         if policy:
@@ -196,6 +200,8 @@ class Reconciler:
             model.recorded = None
             for revision, _ in routing.shares:
                 model.versions[revision.version].good, model.versions[revision.version].is_reusable = revision, True
+            served = model.served | {revision.version: revision for revision, _ in routing.shares}
+            model.served = {version: revision for version, revision in served.items() if version in present}
         kept = {*model.wanted, *(revision.version for revision, _ in (model.recorded.shares if model.recorded else ()))}
         for version in model.versions.keys() - kept:
             del model.versions[version]
@@ -271,16 +277,20 @@ def _is_urgent(model: _Model, version: str, step: Step) -> bool:
 
 def _before(model: _Model, version: str) -> Predecessors:
     state, main = model.versions[version], model.main
-    older = main if main and by_number(main.version) < by_number(version) else None
-    is_first = not main and bool(model.policy and version not in model.policy.named)
+    is_unnamed = bool(model.policy and version not in model.policy.named)
+    # A removal may roll back to a version that was held back, and never served.
+    known = [*filter(None, [main]), *(model.served.values() if is_unnamed else ())]
+    older = [each for each in known if by_number(each.version) <= by_number(version)]
+    last = state.live or state.good or max(older, key=lambda each: by_number(each.version), default=None)
     if not main and model.wanted[0] != version:  # at a start, a canary is compared with the version that is built first
         main = next(iter(model.versions[model.wanted[0]].revisions), None)
-    return Predecessors(state.live or state.good or older, main, is_first)
+    return Predecessors(last, main, is_unnamed)
 
 
 def _is_busy(model: _Model) -> bool:
+    files = model.files
     is_settling = not model.shares and bool(
-        model.files.arriving or (model.files.policy is None and model.files.versions)
+        files.arriving - files.restless.keys() or (files.policy is None and files.versions)
     )
     return is_settling or any(model.versions[version].is_busy for version in model.wanted)
 
@@ -290,6 +300,8 @@ def _problems_of(model: _Model) -> Iterator[tuple[str, str]]:
     files, policy = model.files, model.policy
     if isinstance(files.policy, str):
         yield "", files.policy
+    for version, key in files.restless.items():
+        yield version, f"it waits while {key} keeps changing, since more files may follow: write that one elsewhere"
     for version in model.wanted:
         yield from ((version, error) for error in model.versions[version].problems)
         if policy and version not in files.versions and version not in files.arriving:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from serrate.repository.layout import VersionFiles
 from serrate.repository.policy import Status
 from serrate.repository.revision import Revision
+from serrate.repository.sources import File
 
 RETRY_SECONDS = 120.0  # a version that lacked memory or disk may fit later
 MOST_CRASHES = 2
@@ -23,6 +24,14 @@ class Step(NamedTuple):
     base: Revision | None = None
     only_add: bool = False
     """Whether the version's other files are broken, so that the deltas beside them may not be trusted to be all."""
+
+
+class _Deltas(NamedTuple):
+    """The inputs of a step that applies deltas."""
+
+    base_key: str
+    files: tuple[File, ...] | None
+    only_add: bool
 
 
 class Outcome(NamedTuple):
@@ -105,17 +114,18 @@ class VersionState:
             return
         built, applying = self._usable(self._base.outcome.revision), None
         if base := built or self._usable(self.live) or self._usable(self.good if self.is_reusable else None):
-            applying = Step((base.base_key, files and files.deltas, not built), files, base, only_add=not built)
+            applying = Step(_Deltas(base.base_key, files.deltas if files else None, not built), files, base, not built)
             if opening and opening != self.live and opening.base_key == base.base_key and self._usable(opening):
                 self.target = opening  # or deltas that keep coming would never let one serve
                 return
             if files and files.deltas is None:
                 return
-            if applying.inputs != self._deltas.inputs:
-                self.step = applying
-                return
-            if (whole := self._usable(self._deltas.outcome.revision)) and whole != self.live:
+            whole, is_current = self._usable(self._deltas.outcome.revision), applying.inputs == self._deltas.inputs
+            if whole and whole != self.live and (is_current or _only_adds(self._deltas.inputs, applying.inputs)):
                 self.target = whole
+                return
+            if not is_current:
+                self.step = applying
                 return
             self.live = whole or self.live  # it has the files' latest stamps
         # While a step is retried it still counts as failed, so that what serves in its place stays.
@@ -143,3 +153,10 @@ class VersionState:
 
     def _usable(self, revision: Revision | None) -> Revision | None:
         return None if revision and self.refusal_of(revision) else revision
+
+
+def _only_adds(before: Hashable, after: Hashable) -> bool:
+    """Whether all that has happened since is that more deltas came."""
+    if not isinstance(before, _Deltas) or not isinstance(after, _Deltas) or before.files is None:
+        return False
+    return before == after._replace(files=after.files and after.files[: len(before.files)])

@@ -74,18 +74,27 @@ class Loader:
         for revision in (each for each in wanted if each.model_key not in self._busy and each.key not in self._failed):
             if (own := self._open.get(revision.model_key)) is None:
                 if self._may_open(revision in serving):
-                    self._start(revision, partial(self._load, revision))
+                    self._start(revision, partial(self._load, revision, asyncio.get_running_loop()))
             elif not own.has(revision):
                 self._start(revision, partial(own.updates.stage, revision))
             elif revision in serving and revision != own.updates.revision:
                 between = partial(_between_requests, asyncio.get_running_loop(), own, self._catalogue)
                 self._start(revision, partial(own.updates.commit, own.staged[revision], between))
         self._tell(wanted)
-        failures = [self._failed[each.key].error for each in serving if each.key in self._failed]
         if self._catalogue.lost and not self._is_ready:
             raise DeviceLost(self._catalogue.lost)
-        if self._is_replacement and not self._is_ready and not plan.busy and (failures or not serving):
-            raise LoadError(next(iter([*failures, *(problem.error for problem in plan.problems)]), "no model serves"))
+        if self._is_replacement and not self._is_ready and not plan.busy:
+            self._give_up_if_hopeless(serving)
+
+    def _give_up_if_hopeless(self, serving: list[Revision]) -> None:
+        """What is missing from the cache is built again. If that has failed, the plan lists it."""
+        problems = self._plan.problems
+        if not serving:
+            raise LoadError(next((problem.error for problem in problems), "no model serves"))
+        for each in serving:
+            failure = self._failed.get(each.key)
+            if failure and (not failure.is_missing or (each.name, each.version, failure.error) in problems):
+                raise LoadError(f"{each.name!r}, version {each.version}: {failure.error}")
 
     def _forget_all_but(self, wanted: list[Revision]) -> None:
         keys, models = {each.key for each in wanted}, {each.model_key for each in wanted}
@@ -126,11 +135,11 @@ class Loader:
         del self._busy[revision.model_key]
         self._due.set()
 
-    def _load(self, revision: Revision) -> _Open:
+    def _load(self, revision: Revision, loop: asyncio.AbstractEventLoop) -> _Open:
         if self._is_replacement and not self._is_ready:
             check_entries(revision)
         opened = open_revision(revision, self._settings)
-        return _Open(start_model(opened), opened.updates)
+        return _Open(start_model(opened, partial(loop.call_soon_threadsafe, self._catalogue.notify)), opened.updates)
 
     def _publish(self, serving: list[Revision]) -> None:
         """A model's traffic moves once this worker has all of its versions. It is ready once it has every model."""

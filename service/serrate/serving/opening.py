@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -75,8 +76,8 @@ def check_entries(revision: Revision) -> None:
         ref.open(check=len(ref.open().memory) <= usable_memory())
 
 
-def start_model(opened: OpenRevision) -> Model:
-    """Blocks until the model is warm. Compiling may go on, and then updates the model's info."""
+def start_model(opened: OpenRevision, on_info: Callable[[], object] = lambda: None) -> Model:
+    """Blocks until the model is warm. Compiling may go on, and then updates the model's info, and calls `on_info`."""
     from serrate.compiler.inductor import Compilation
 
     info, loaded, updates = opened
@@ -91,6 +92,7 @@ def start_model(opened: OpenRevision) -> Model:
     def show(report: Report) -> None:
         if model := held():
             model.info = replace(model.info, report=replace(report, warnings=(*report.warnings, *warnings)))
+            on_info()
 
     show(loaded.report)
     if settings.compile or (settings.compile is None and loaded.report.device != "cpu"):

@@ -14,7 +14,7 @@ from serrate.core.rules import FeatureRules
 from serrate.core.settings import Settings
 from serrate.core.signature import SparseFeature
 from serrate.errors import ConfigError, SerrateError
-from serrate.serving.local import LocalModel, open_here
+from serrate.serving.local import LocalModel, open_local
 from serrate.wire.arrow.csv_text import from_text
 from tests.exports import assert_close
 from tests.wire.arrow.ranker import ROWS, eager
@@ -25,7 +25,7 @@ KEYED = [{"key": f"00{at}"} | row for at, row in enumerate(ROWS)]
 @pytest.fixture(scope="module")
 def score(ranker, tmp_path_factory):
     settings = Settings(device="cpu", batch_rows=1, backend="eager")  # so that a file has several parts
-    model = LocalModel(*open_here(ranker, settings))
+    model = LocalModel(*open_local(ranker, settings))
 
     def score(source, target="out.parquet", keep=("key",)):
         score_file(model, source, source.with_name(target), list(keep), settings)

@@ -58,7 +58,7 @@ class Replica:
 
     def check_health(self) -> None:
         """Serve replaces a replica for which this raises."""
-        for task in filter(asyncio.Task.done, self._following):
+        for task in (task for task in self._following if task.done()):
             task.result()
         if fault := self._catalogue.fault:
             raise NotReady(fault)
