@@ -103,10 +103,11 @@ class Diagnosis:
     def _try(self, trial: Finding, engines: list[Engine]) -> None:
         trial.verdict, trial.detail = Verdict.RIGHT, ", then ".join(engines[0].plan.routes[0].backends)
         for engine, stored, batches in zip(engines, self._opened.checks, self._batches, strict=True):
-            checks = [*stored, *batches] * 2  # a graph is captured the first time, and only replayed the second
+            checks = [*(check for check in stored if check.slack is None), *batches]
+            checks *= 2  # a graph is captured the first time, and only replayed the second
             tolerance = max(self._opened.tolerance, engine.plan.routes[0].tolerance)
             results = _in_flight(engine, [check.rows for check in checks])
-            for (rows, expected, allowed), found in zip(checks, results, strict=True):
+            for (rows, expected, allowed, _), found in zip(checks, results, strict=True):
                 trial.difference = max(trial.difference, largest_difference(expected, found))
                 if not agree(expected, found, max(tolerance, allowed)):
                     trial.verdict = Verdict.WRONG

@@ -32,7 +32,7 @@ def store_checks(archive: Path, signature: Signature, checks: Sequence[Check]) -
             "outputs": {name: packed_column(column) for name, column in scores.items()},
             "tolerance": tolerance,
         }
-        for rows, scores, tolerance in checks
+        for rows, scores, tolerance, _ in checks
     ]
     add_members(archive, {MEMBER: msgspec.msgpack.encode({"format": FORMAT, "checks": stored})})
 

@@ -16,7 +16,7 @@ from serrate.graph.scores import agree, largest_difference
 
 def require_same_scores(exported: Program, stored: Sequence[Check]) -> None:
     """Of the unchanged graph, on this host's torch."""
-    for rows, scores, tolerance in stored:
+    for rows, scores, tolerance, _ in stored:
         try:
             found = interpret(exported, rows)
         except RuntimeError:  # it asserts some ids, which serrate's lookups don't need; each route is still checked
@@ -36,7 +36,7 @@ def require_finite_scores(exported: Program, checks: Sequence[Check]) -> None:
     Infinite scores count only beside such a weight, since made-up rows can make a sound model divide by zero.
     """
     outputs: dict[str, list[np.ndarray]] = {}
-    for rows, scores, _ in checks:
+    for rows, scores, *_ in (check for check in checks if check.slack is None):
         full = rows.lengths[rows.index].all(axis=1)
         for name, (values, lengths) in scores.items():
             if (own := values[full if lengths is None else full.repeat(lengths)]).size:

@@ -135,7 +135,7 @@ def _checks(job: PrepareJob, optimised: Optimised) -> list[list[Check]]:
     programs, driver = optimised.programs, optimised.driver
     stored = list(stored_checks(job.archive, programs[0].signature))
     require_same_scores(optimised.exported, stored)
-    checks = [[Check(*each) for each in driver.reference.expected(program)] for program in programs]
+    checks = [list(driver.reference.expected(program)) for program in programs]
     require_finite_scores(optimised.exported, checks[0] + stored)
     if driver.difference is not None:  # smaller tables have moved its scores
         return checks

@@ -13,6 +13,8 @@ from serrate.core.signature import DenseFeature, Signature
 _STRETCH = 300  # ids
 _PLAIN_IDS = 1000
 _WIDER = 6  # steps
+_NOW = 1_800_000_000  # seconds since 1970
+_WILD_DTYPES = "float32", "float64", "int32", "int64"
 
 
 def sample(signature: Signature, rng: np.random.Generator, rows: int, longest: int = 4) -> Rows:
@@ -55,6 +57,39 @@ def sample_rows(signature: Signature, rng: np.random.Generator, lengths: Ints, p
     for feature, array in zip(signature.dense, rows.dense, strict=True):
         array[:] = _dense(feature, rng, len(array), positive).reshape(array.shape)
     return rows
+
+
+def with_wild_numbers(rows: Rows, signature: Signature, rng: np.random.Generator) -> Rows:
+    """Most rows get one kind of number that callers send, in each dense column that has no range. It changes `rows`."""
+    for feature, array in zip(signature.dense, rows.dense, strict=True):
+        if feature.dtype not in _WILD_DTYPES:
+            continue
+        flat = array.reshape(len(rows), -1).copy()
+        free = [at for at in range(flat.shape[1]) if not (feature.ranges and feature.ranges[at % len(feature.ranges)])]
+        for row in range(len(rows)):
+            kinds = _wild_numbers(rng, len(free), feature.array_dtype.kind == "f")
+            if (kind := row % (len(kinds) + 2)) < len(kinds):
+                flat[row, free] = kinds[kind].astype(flat.dtype)
+        array[:] = flat.reshape(array.shape)
+    return rows
+
+
+def _wild_numbers(rng: np.random.Generator, count: int, floats: bool) -> list[Array]:
+    """The kinds come in one order, so that a row's times are near each other in all its features."""
+    small, ago = rng.integers(0, 6, count), rng.integers(0, 10 ** rng.integers(2, 8), count)
+    return [
+        _NOW - ago,
+        (_NOW - ago) * 1000,
+        small,
+        np.full(count, rng.integers(1, 6)),
+        np.full(count, rng.uniform(0, 100) if floats else _NOW),
+        2 ** rng.integers(0, 31, count),
+        rng.integers(-100, 100, count),
+        np.where(small < 2, rng.choice([-1, -999, -(10**9)]), small),
+        rng.integers(0, 2**32, count),
+        rng.normal(0, 20, count) if floats else rng.integers(-(2**63), 2**63 - 1, count),
+        np.where(small < 2, 0 if floats else -(2**63), _NOW - ago),
+    ]
 
 
 def other_widths(signature: Signature) -> Iterator[Signature]:

@@ -26,6 +26,7 @@ class SavedCheck(msgspec.Struct):
     requests: list[int] | None
     scores: dict[str, tuple[Location, Location | None]]
     tolerance: float
+    slack: dict[str, Location] | None
 
     @classmethod
     def of(cls, check: Check, store: StoreWriter) -> Self:
@@ -39,7 +40,8 @@ class SavedCheck(msgspec.Struct):
             for name, (values, lengths) in check.scores.items()
         }
         locations = [None if array is None else add(array) for array in arrays]
-        return cls(locations, rows.requests, scores, check.tolerance)
+        slack = None if check.slack is None else {name: add(array) for name, array in check.slack.items()}
+        return cls(locations, rows.requests, scores, check.tolerance, slack)
 
     def opened(self, memory: mmap.mmap, shared: frozenset[str]) -> Check:
         def array(location: Location | None) -> Any:
@@ -47,7 +49,9 @@ class SavedCheck(msgspec.Struct):
 
         values, weights, lengths, features, index, *dense = map(array, self.arrays)
         rows = Rows(values, weights, lengths, features, index, DenseBlocks.of(dense), shared, requests=self.requests)
-        return Check(rows, {name: Column(*map(array, both)) for name, both in self.scores.items()}, self.tolerance)
+        scores = {name: Column(*map(array, both)) for name, both in self.scores.items()}
+        slack = None if self.slack is None else {name: array(location) for name, location in self.slack.items()}
+        return Check(rows, scores, self.tolerance, slack)
 
 
 class Document(Summary):

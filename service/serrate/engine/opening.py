@@ -170,7 +170,7 @@ class Opened:
         dropped = chain.probe(partial(self._trial, compiled), chain.faulted() | self.report.fallbacks)
         with chain.on_top(dropped):
             plan, tuning = self._plan(compiled, dropped)
-            if failure := capture_all(plan, self.checks[0]):
+            if failure := capture_all(plan, [check for check in self.checks[0] if check.slack is None]):
                 dropped[GRAPHS] = failure
                 plan, tuning = self._plan(compiled, dropped)
         free_memory(self.device)

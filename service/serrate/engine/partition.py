@@ -12,6 +12,7 @@ from serrate.graph.lookup import lookup
 from serrate.graph.nodes import INPUT, aten, calls, upstream, value
 from serrate.graph.operators import ARITHMETIC
 from serrate.graph.program import Program
+from serrate.graph.sensitivity import pinned_in, rounds
 from serrate.graph.traits import Kind, kind_of
 
 _ON_SIZES = frozenset(ARITHMETIC.values())
@@ -22,13 +23,16 @@ def partition(
 ) -> list[tuple[Stage, Backend]]:
     """In an order that they can run in. A node goes to the first back end that takes it, and the last takes any.
 
+    The last is eager torch, so it also gets all arithmetic on the way to a step.
     Nodes for which `apart` differs are never in one stage.
     """
-    sizes = _sizes_of_inputs(program)
+    sizes, pinned = _sizes_of_inputs(program), pinned_in(program.graph)
     chosen: dict[fx.Node, Backend] = {}
     for node in calls(program.graph):
         if node.target is operator.getitem:
             chosen[node] = chosen[node.all_input_nodes[0]]
+        elif node in pinned and rounds(node):
+            chosen[node] = backends[-1]
         elif node not in sizes:
             chosen[node] = next(backend for backend in backends if backend.refusal(node) is None)
     early = upstream(program.graph, [node for node in chosen if value(node).per_request])

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,9 @@ from serrate.engine.stage import Stage
 from serrate.graph.lookup import lookup
 from serrate.graph.nodes import calls, value
 from serrate.graph.program import Program
+from serrate.graph.sensitivity import pinned_in, rounds
+
+_PINNED = "torch itself computes what reaches a comparison, a cast to an integer, a floor or an index"
 
 
 class Recipe(NamedTuple):
@@ -49,7 +53,8 @@ class Router:
             program, recipe = self.programs[number], self.recipes[name]
             if not number and len(recipe.backends) > 1:
                 layers = [node for node in calls(program.graph) if node.target is not lookup and value(node).dtype]
-                if reason := next(filter(None, map(recipe.backends[-2].refusal, layers)), None):
+                pinned = (_PINNED for node in pinned_in(program.graph) if rounds(node))
+                if reason := next(filter(None, chain(map(recipe.backends[-2].refusal, layers), pinned)), None):
                     self.refusals[name] = reason
             steps = [self._step(stage, backend, name) for stage, backend in stages_of(program, recipe)]
             self._routes[number, name] = (

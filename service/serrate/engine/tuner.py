@@ -9,14 +9,15 @@ import msgspec
 import numpy as np
 import torch
 
-from serrate.core.rows import FlaggedRows, Rows, Scores
+from serrate.core.rows import Array, FlaggedRows, Rows, Scores
 from serrate.core.samples import fitted, sample_lengths, sample_rows, sharing
 from serrate.engine.engine import Engine
+from serrate.engine.fallbacks import EAGER
 from serrate.engine.plan import SHARED_FROM_ROWS, SIZE_CLASSES, Plan
 from serrate.engine.route import Route
 from serrate.engine.routing import Router
 from serrate.errors import DeviceLost, LoadError
-from serrate.graph.scores import agree, largest_difference
+from serrate.graph.scores import TOLERANCE, agree, largest_difference, within
 
 _SIZES = (1, 4, 16, 64, 256, 1024)
 _TRIAL_SIZES = (1, 32)
@@ -38,6 +39,14 @@ class Check(NamedTuple):
     scores: Scores
     tolerance: float = 0.0
     """Where the scores come from another host, how far they may be off."""
+    slack: dict[str, Array] | None = None
+    """For rows of wild numbers: how far float32 rounding on this host's CPU can move each score."""
+
+    def admits(self, found: Scores, tolerance: float) -> bool:
+        """Wild rows say nothing where a lower precision is allowed."""
+        if self.slack is None:
+            return agree(self.scores, found, max(tolerance, self.tolerance))
+        return tolerance > TOLERANCE or within(self.scores, found, self.slack)
 
 
 class Choice(NamedTuple):
@@ -102,7 +111,8 @@ class Tuner:
     def rescored(self) -> list[list[Check]]:
         """Its checks, with the scores that the first recipe gives now."""
         engine = self._engine(Choice(0, next(iter(self._router.recipes))))
-        return [[Check(check.rows, _scores(engine, check.rows)) for check in own] for own in self._checks]
+        tame = ([check.rows for check in own if check.slack is None] for own in self._checks)
+        return [[Check(rows, _scores(engine, rows)) for rows in own] for own in tame]
 
     def trial(self, name: str) -> str | None:
         """Why a recipe can't be used, by the checks and a comparison with the first recipe. Raises as `tune` does."""
@@ -132,11 +142,13 @@ class Tuner:
 
     def _passes(self, choice: Choice, checks: Sequence[Check]) -> bool:
         engine, reduced = self._engine(choice), self._router.route(*choice).tolerance
-        for rows, scores, tolerance in checks:
-            if not agree(scores, found := _scores(engine, rows), max(self._tolerance, reduced, tolerance)):
+        # Eager torch is what the others are held to, and a GPU's last bits are not the CPU's.
+        takes_wild = self._router.device.type == "cpu" and choice.recipe != EAGER and not reduced
+        for check in (check for check in checks if takes_wild or check.slack is None):
+            if not check.admits(found := _scores(engine, check.rows), max(self._tolerance, reduced)):
                 return False
             if reduced:
-                self._moved[choice] = max(self._moved.get(choice, 0.0), largest_difference(scores, found))
+                self._moved[choice] = max(self._moved.get(choice, 0.0), largest_difference(check.scores, found))
         return True
 
     def _working(self, number: int, failures: dict[str, str]) -> list[Choice]:

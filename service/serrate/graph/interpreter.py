@@ -1,6 +1,6 @@
 """Runs a Program node by node on the CPU. It is slow, and is what every pass and back end is checked against."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ def trace(program: Program, rows: Rows) -> Iterator[tuple[fx.Node, Any]]:
     last_readers = {source: node for node in program.graph.nodes for source in node.all_input_nodes}
     for node in program.graph.nodes:
         with torch.inference_mode():
-            results[node] = _evaluate(program, node, rows, results.__getitem__)
+            results[node] = evaluate(program, node, rows, results.__getitem__)
         yield node, results[node]
         for source in node.all_input_nodes:
             if last_readers[source] is node:
@@ -33,8 +33,11 @@ def results_for(program: Program, rows: Rows) -> list[Array]:
 
 
 def interpret(program: Program, rows: Rows) -> Scores:
-    results = results_for(program, rows)
-    return {output.name: output.read(results, len(rows)) for output in program.outputs}
+    return scores_in(program, results_for(program, rows), len(rows))
+
+
+def scores_in(program: Program, results: Sequence[Array], rows: int) -> Scores:
+    return {output.name: output.read(results, rows) for output in program.outputs}
 
 
 def as_array(tensor: Tensor) -> Array:
@@ -42,7 +45,7 @@ def as_array(tensor: Tensor) -> Array:
     return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).cpu().numpy()
 
 
-def _evaluate(program: Program, node: fx.Node, rows: Rows, result_of: Callable[[fx.Node], Any]) -> Any:
+def evaluate(program: Program, node: fx.Node, rows: Rows, result_of: Callable[[fx.Node], Any]) -> Any:
     if WEIGHT in node.meta:
         weight = program.weights[node.meta[WEIGHT]]
         return partial(_run_branch, weight) if isinstance(weight, fx.Graph) else weight

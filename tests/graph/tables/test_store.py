@@ -70,7 +70,7 @@ def test_a_new_version_at_the_same_path_gets_its_own_values(archive, tmp_path):
     assert_scores_as(new, trained(1))
 
 
-def test_without_a_writable_cache_the_tables_stay_in_memory(archive, caplog):
+def test_without_a_writable_cache_a_temporary_folder_stands_in(archive, caplog):
     with caplog.at_level(logging.WARNING):
         assert_scores_as(load(archive, cache_dir=archive), trained(0))
-    assert "keeps its own copy" in caplog.text
+    assert "a temporary folder stands in" in caplog.text

@@ -8,15 +8,20 @@ from typing import NamedTuple
 import numpy as np
 
 from serrate.core.rows import Array, Ints, Rows, Scores
-from serrate.core.samples import fitted, other_widths, sample_lengths, sample_rows, sharing
+from serrate.core.samples import fitted, other_widths, sample_lengths, sample_rows, sharing, with_wild_numbers
 from serrate.core.signature import Signature
+from serrate.engine.tuner import Check
 from serrate.errors import LoadError
-from serrate.graph.interpreter import interpret, results_for
+from serrate.graph.interpreter import interpret, results_for, scores_in
+from serrate.graph.nodes import INPUT, aten, packet
 from serrate.graph.program import Program
-from serrate.graph.scores import agree
+from serrate.graph.rounding import Rounded, results_with_slack, slack_in
+from serrate.graph.traits import Kind, kind_of
 
 EXAMPLE_ROWS = 5
 _LONG_LISTS = 300
+_WILD_ROWS = 39
+_COUNTING = (aten.repeat_interleave, aten.item, aten._local_scalar_dense, aten.one_hot, aten.segment_reduce)
 
 
 class Sample(NamedTuple):
@@ -30,6 +35,7 @@ class Reference:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._samples: dict[tuple[Signature, frozenset[str]], list[Sample]] = {}
+        self._wild: dict[tuple[Signature, frozenset[str]], tuple[Rows, Rounded] | None] = {}
         self._examples: dict[Signature, Rows] = {}
 
     def following(self, program: Program) -> "Reference":
@@ -57,16 +63,30 @@ class Reference:
                     found.append(Sample(rows, results_for(self._program, rows)))
         return self._samples[signature, shared]
 
-    def expected(self, program: Program) -> Iterator[tuple[Rows, Scores]]:
+    def expected(self, program: Program) -> Iterator[Check]:
         """Each sample, with the scores that `program` should give it."""
         for rows, results in self.samples(program.signature, program.shared):
-            yield rows, {output.name: output.read(results, len(rows)) for output in program.outputs}
+            yield Check(rows, scores_in(program, results, len(rows)))
+        if wild := self._wild_sample(self._with_its_id_counts(program.signature), program.shared):
+            rows, (results, slack) = wild
+            yield Check(rows, scores_in(program, results, len(rows)), slack=slack_in(program, slack, len(rows)))
 
     def pairs(self, program: Program) -> Iterator[tuple[Scores, Scores]]:
-        return ((scores, interpret(program, rows)) for rows, scores in self.expected(program))
+        tame = (check for check in self.expected(program) if check.slack is None)
+        return ((check.scores, interpret(program, check.rows)) for check in tame)
 
     def confirms(self, program: Program, tolerance: float) -> bool:
-        return all(agree(expected, found, tolerance) for expected, found in self.pairs(program))
+        return all(check.admits(interpret(program, check.rows), tolerance) for check in self.expected(program))
+
+    def _wild_sample(self, signature: Signature, shared: frozenset[str]) -> tuple[Rows, Rounded] | None:
+        if (signature, shared) not in self._wild:
+            self._wild[signature, shared], rng = None, np.random.default_rng(2)
+            rows = sample_rows(signature, rng, sample_lengths(signature, rng, _WILD_ROWS))
+            rows = with_wild_numbers(rows, signature, rng) if _takes_any_numbers(self._program) else rows
+            rows = sharing(rows, signature, shared, _WILD_ROWS // 3) if shared else rows
+            with suppress(Exception):
+                self._wild[signature, shared] = rows, results_with_slack(self._program, rows)
+        return self._wild[signature, shared]
 
     def _with_its_id_counts(self, signature: Signature) -> Signature:
         """Its rows must suit the unchanged graph, and need not be drawn again for a change that leaves them be."""
@@ -86,6 +106,22 @@ class Reference:
                 else:
                     return rows
         raise LoadError(f"it fails on all the made-up rows that were tried: {failures[0]}")
+
+
+def _takes_any_numbers(program: Program) -> bool:
+    """False where a dense number may be a count or an offset, so that a wild one could exhaust the memory or crash."""
+    dense = [
+        node for node in program.graph.nodes if INPUT in node.meta and node.meta[INPUT].part in ("dense", "columns")
+    ]
+    reached = set(dense)
+    for node in program.graph.nodes:
+        if node.op != "call_function" or packet(node) is aten.sym_size or reached.isdisjoint(node.all_input_nodes):
+            continue
+        is_plain = getattr(node.target, "namespace", "aten") == "aten" and kind_of(node) not in (None, Kind.BAG)
+        if node.users and (not is_plain or packet(node) in _COUNTING):
+            return False
+        reached.add(node)
+    return True
 
 
 def _likely_lengths(signature: Signature, rng: np.random.Generator) -> Iterator[Ints]:

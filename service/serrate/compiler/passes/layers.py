@@ -10,9 +10,11 @@ from serrate.compiler.analysis.facts import constant_of, facts
 from serrate.compiler.passes.editing import is_plain, linear_weights, replace_node, reshaped, scale_and_shift, sizes_of
 from serrate.graph.nodes import aten, call_before, calls
 from serrate.graph.program import Draft, Program
+from serrate.graph.sensitivity import pinned_in
 
 _PRODUCTS = (aten.matmul.default, aten.mm.default)
 _LARGEST_SCALE = 1e6  # so that a folded weight can't overflow where the result did not
+_LARGEST_BIAS = 64  # a larger one cancels large terms, which the model may have done exactly before it scaled them
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,9 @@ class _Layer:
 
 def fold_layers(program: Program) -> Program:
     draft, layers = Draft(program), dict[fx.Node, _Layer]()
+    pinned = pinned_in(draft.graph)
     for node in calls(draft.graph):
-        if not is_plain(node) or facts(node).dtype != "float32":
+        if node in pinned or not is_plain(node) or facts(node).dtype != "float32":
             continue
         if layer := _begun(node):
             layers[node] = layer
@@ -88,7 +91,9 @@ def _continued(layer: _Layer, node: fx.Node, source: fx.Node) -> _Layer | None:
     if facts(node).shape != facts(source).shape or not (affine := scale_and_shift(node, source)):
         return None
     scale, shift = (_by_output(each, node, len(layer.weight)) for each in affine)
-    if scale is None or shift is None or not scale.abs().max() < _LARGEST_SCALE or not shift.isfinite().all():
+    if scale is None or shift is None or not scale.abs().max() < _LARGEST_SCALE:
+        return None
+    if not ((layer.bias * scale).abs() + shift.abs()).max() <= _LARGEST_BIAS:
         return None
     return replace(layer, weight=layer.weight * scale[:, None], bias=layer.bias * scale + shift, changed=True)
 

@@ -5,7 +5,8 @@ A value repeats where it is broadcast along a sequence, as a candidate is along 
 
 import math
 from collections import defaultdict
-from functools import partial, reduce
+from collections.abc import Callable
+from functools import cache, partial, reduce
 from itertools import groupby
 
 import torch
@@ -23,9 +24,11 @@ from serrate.compiler.passes.editing import (
     unreshaped,
 )
 from serrate.compiler.passes.layers import linear
+from serrate.compiler.passes.magnitudes import small_values
 from serrate.compiler.passes.positions import Narrowing, Span, operand_dims, span_read_by
 from serrate.graph.nodes import argument, aten, call_before, calls
 from serrate.graph.program import Draft, Program
+from serrate.graph.sensitivity import pinned_in
 from serrate.graph.traits import Kind, kind_of
 from serrate.graph.values import ROW
 
@@ -36,14 +39,15 @@ _LEAST_SHARED_INPUTS = 32  # fewer cost less to multiply than their result does 
 def split_layers(program: Program, shared: frozenset[str] = frozenset()) -> Program:
     """`linear(cat([a, b]))` becomes `linear(a) + linear(b)`, where one of the two repeats."""
     draft, changed = Draft(program), False
+    pinned, small = pinned_in(draft.graph), cache(partial(small_values, program))
     for node in reversed(calls(draft.graph)):
-        if not (weights := linear_weights(node)):
+        if node in pinned or not (weights := linear_weights(node)):
             continue
         source = node.all_input_nodes[0]
         source = whole if sizes_of(whole := unreshaped(source))[-1:] == sizes_of(source)[-1:] else source
         parts, flat = _parts(source), len(facts(source).shape) == 2 and facts(source).axis == ROW
         widths = [math.prod(facts(part).shape[1 if flat else -1 :]) for part in parts]
-        terms = _terms(parts, weights[0].split(widths, 1), flat)
+        terms = _terms(parts, weights[0].split(widths, 1), flat, small)
         groups: dict[tuple[tuple[int, ...], bool], list[fx.Node]] = defaultdict(list)
         once = [term for term in terms if shared and facts(term).features <= shared]
         once = once if sum(terms[term].shape[1] for term in once) >= _LEAST_SHARED_INPUTS else []
@@ -78,14 +82,17 @@ def _parts(node: fx.Node, flat: bool | None = None) -> list[fx.Node]:
     return [part for operand in argument(node, "tensors") for part in _parts(operand, flat)]
 
 
-def _terms(parts: list[fx.Node], weights: tuple[Tensor, ...], flat: bool) -> dict[fx.Node, Tensor]:
-    """Each value's weight. A sum of two other parts goes into their weights, and a broadcast is left for later."""
+def _terms(
+    parts: list[fx.Node], weights: tuple[Tensor, ...], flat: bool, small: Callable[[], set[str]]
+) -> dict[fx.Node, Tensor]:
+    """Each value's weight. A sum of two small parts goes into their weights, and a broadcast is left for later."""
     terms: dict[fx.Node, Tensor] = {}
     for part, weight in zip(parts, weights, strict=True):
         shares = [(part, weight)]
         if part.target in _SIGNS and not part.kwargs and len(part.all_input_nodes) == len(part.args) == 2:
             first, second = part.all_input_nodes
-            if all(each in parts and facts(each).shape == facts(part).shape for each in (first, second)):
+            alike = all(each in parts and facts(each).shape == facts(part).shape for each in (first, second))
+            if alike and {first.name, second.name} <= small():
                 shares = [(first, weight), (second, weight * _SIGNS[part.target])]
         for node, share in shares:
             term = node if flat else _unbroadcast(node)

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor, fx
 
 from serrate.compiler.analysis.facts import facts
-from serrate.compiler.passes.editing import is_plain, replace_node, scale_and_shift
+from serrate.compiler.passes.editing import is_plain, replace_node, scale_and_shift, unreshaped
 from serrate.graph.nodes import VALUE, aten, call_before, calls
 from serrate.graph.program import Draft, Program
+from serrate.graph.sensitivity import needs_all_digits, pinned_in
+
+_LARGEST_FACTOR = 8
 
 
 class _Affine(NamedTuple):
@@ -20,7 +23,8 @@ class _Affine(NamedTuple):
 
 def collect_terms(program: Program) -> Program:
     draft, changed = Draft(program), False
-    for node in calls(draft.graph):
+    pinned = pinned_in(draft.graph)
+    for node in (node for node in calls(draft.graph) if node not in pinned):
         if _is_float(node) and not node.kwargs and (made := _factored(draft, node) or _sum_first(node)):
             replace_node(node, made)
             changed = True
@@ -28,7 +32,7 @@ def collect_terms(program: Program) -> Program:
 
 
 def _factored(draft: Draft, node: fx.Node) -> fx.Node | None:
-    """`p * x + (1 - p) * a * x` is `(p * (1 - a) + a) * x`."""
+    """`p * x + (1 - p) * a * x` is `(p * (1 - a) + a) * x`. Its terms may cancel, so they must be small."""
     terms = node.all_input_nodes
     if node.target is not aten.add.Tensor or len(terms) != 2 or not all(map(_is_lone_product, terms)):
         return None
@@ -36,7 +40,9 @@ def _factored(draft: Draft, node: fx.Node) -> fx.Node | None:
         return None
     first, second = (_affine(next(each for each in term.all_input_nodes if each not in common)) for term in terms)
     scale, shift = (first.scale + second.scale).float(), (first.shift + second.shift).float()
-    if first.base is not second.base or not (scale + shift).isfinite().all():
+    is_small = all((each.abs() <= _LARGEST_FACTOR).all() for each in (*first[1:], *second[1:]))
+    is_gate = first.base is second.base and unreshaped(first.base).target is aten.sigmoid.default
+    if not is_small or not is_gate or needs_all_digits(node):
         return None
     made = call_before(node, aten.mul.Tensor, first.base, draft.add_weight(scale))
     return call_before(
@@ -60,13 +66,19 @@ def _affine(node: fx.Node) -> _Affine:
 
 
 def _sum_first(node: fx.Node) -> fx.Node | None:
-    """`sum(x + c)` is `sum(x) + n * c`."""
+    """`sum(x + c)` is `sum(x) + n * c`, for squares and an epsilon, which can't cancel."""
     if node.target is not aten.sum.dim_IntList:
         return None
     added: Any = node.args[0]
     if added.target is not aten.add.Tensor or added.kwargs or len(added.users) > 1 or type(added.args[1]) is not float:
         return None
-    if not _is_float(added.args[0]):
+    squares = added.args[0]
+    if (
+        not _is_float(squares)
+        or squares.target is not aten.pow.Tensor_Scalar
+        or squares.args[1] != 2
+        or added.args[1] < 0
+    ):
         return None
     count = math.prod(facts(added).shape) // math.prod(facts(node).shape)
     total = call_before(node, aten.sum.dim_IntList, added.args[0], *node.args[1:])

@@ -11,6 +11,7 @@ from serrate.core.rows import Array
 from serrate.engine.backends import Kernel
 from serrate.engine.stage import Stage
 from serrate.graph.lookup import Lookup, LookupGroup, group_of, lookup
+from serrate.graph.sensitivity import pinned_in
 from serrate.graph.tables.matrices import Matrix
 from serrate.graph.tables.table import TableKind
 
@@ -28,6 +29,8 @@ class NativeLookups:
         dtype = first.table.dtype
         if dtype != "float32" and (first.weighted or first.pooling == "mean"):
             return f"torch rounds the weights and means of {dtype} tables, and it does not"
+        if first.pooling == "mean" and node in pinned_in(node.graph):
+            return "a mean reaches a step, and it multiplies by a share where torch divides"
         return None if dtype in ("float32", "float16", "bfloat16") else f"its tables are {dtype}"
 
     def compile(self, stage: Stage) -> Kernel:

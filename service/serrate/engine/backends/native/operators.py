@@ -74,7 +74,7 @@ def _batch_norm(
 
 
 def _mean(writer: StepWriter, x: Places, dims: Sequence[int], *_: Any) -> Places:
-    return writer.sum(x, dims, 1 / math.prod(x.shape[dim] for dim in dims))
+    return writer.apply("div", writer.sum(x, dims), math.prod(x.shape[dim] for dim in dims))
 
 
 def _rms_norm(
@@ -91,7 +91,10 @@ def _rms_norm(
 def _layer_norm(
     writer: StepWriter, x: Places, shape: Sequence[int], weight: Any, bias: Any, epsilon: float, _: bool
 ) -> Places:
-    centred = writer.apply("sub", x, _mean(writer, x, range(-len(shape), 0)))
+    """It starts from one of the numbers, so that a flat row gives exactly 0."""
+    first = x.reshape(*x.shape[: -len(shape)], -1)[..., 0]
+    shifted = writer.apply("sub", x, first.reshape(*first.shape, *[1] * len(shape)))
+    centred = writer.apply("sub", shifted, _mean(writer, shifted, range(-len(shape), 0)))
     return _rms_norm(writer, centred, shape, weight, epsilon, bias)
 
 

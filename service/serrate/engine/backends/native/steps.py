@@ -78,7 +78,7 @@ class StepWriter:
             return self.linear(self.places(b).swapaxes(-1, -2), a).swapaxes(-1, -2)
         return self._multiply(self.places(a), self.places(b))
 
-    def sum(self, x: Places, dims: Sequence[int], times: Operand | None = None) -> Places:
+    def sum(self, x: Places, dims: Sequence[int], times: Places | None = None) -> Places:
         """Of `x` or of its products with `times`. It keeps the dimensions."""
         dims = sorted(dim % x.ndim for dim in dims)
         shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
@@ -87,9 +87,9 @@ class StepWriter:
         def lines(places: Places) -> Places:
             return np.moveaxis(places, dims, range(-len(dims), 0)).reshape(*kept, length)
 
-        if isinstance(times, np.ndarray):
+        if times is not None:
             return self._dots(lines(x)[..., None, :], lines(times)[..., None]).reshape(shape)
-        factors = self.places(torch.full((length, 1), 1.0 if times is None else float(times)))
+        factors = self.places(torch.ones(length, 1))
         return self._multiply(lines(x), factors).reshape(shape)
 
     def finish(self, results: Sequence[Places]) -> Callable[..., Sequence[Any]]:

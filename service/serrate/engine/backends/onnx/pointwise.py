@@ -5,9 +5,10 @@ from typing import Any
 
 from torch.fx import Node
 
-from serrate.engine.backends.onnx.graph import OnnxGraph, dtype_of, shape_of
+from serrate.engine.backends.onnx.graph import DTYPES, OnnxGraph, dtype_of, shape_of
 from serrate.engine.backends.onnx.patterns import standardised
 from serrate.engine.backends.onnx.rules import name_of, require, rule
+from serrate.graph.sensitivity import needs_all_digits
 
 _FUNCTIONS = "Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Relu Round Sign Sin Sqrt Tanh"
 _UNARY = {name.lower(): name for name in _FUNCTIONS.split()} | {"selu": "Selu", "hardswish": "HardSwish"}
@@ -30,6 +31,7 @@ def _numbers(graph: OnnxGraph, node: Node, *operands: Any) -> list[str]:
 
 @rule(" ".join(f"{name}.default" for name in _UNARY))
 def _unary(graph: OnnxGraph, node: Node, x: Node) -> str:
+    require(name_of(node) != "selu" or not needs_all_digits(node))  # as for `elu`
     return graph.call(_UNARY[name_of(node)], *_numbers(graph, node, x))
 
 
@@ -57,8 +59,11 @@ def _divide(graph: OnnxGraph, node: Node, a: Any, b: Any) -> str:
 def _whole_division(graph: OnnxGraph, node: Node, a: Any, b: Any) -> str:
     require(dtype_of(node).startswith("int") and isinstance(b, int) and b > 0)  # a zero would end the process
     whole, by = _numbers(graph, node, a, b)
-    rest = graph.call("Mod", whole, by)
-    return rest if name_of(node) == "remainder" else graph.call("Div", graph.call("Sub", whole, rest), by)
+    if name_of(node) == "remainder":
+        return graph.call("Mod", whole, by)
+    truncated = graph.call("Div", whole, by)  # toward zero, so no product or difference below can overflow
+    is_above = graph.call("Greater", graph.call("Mul", truncated, by), whole)
+    return graph.call("Sub", truncated, graph.call("Cast", is_above, to=DTYPES[dtype_of(node)]))
 
 
 @rule("pow square")
@@ -77,8 +82,8 @@ def _rsqrt(graph: OnnxGraph, node: Node, x: Node) -> str:
 
 @rule("sigmoid special_expit")
 def _sigmoid(graph: OnnxGraph, node: Node, x: Node) -> str:
-    """ONNX Runtime's own is right to 1e-7 and not to seven digits, which would spoil the order of small scores."""
-    if abs(math.prod(shape_of(node))) > _FEW and any(user.op != "output" for user in node.users):
+    """ONNX Runtime's own is right to 1e-7 and not to seven digits, and is 0 below -18."""
+    if abs(math.prod(shape_of(node))) > _FEW and not needs_all_digits(node):
         return graph.call("Sigmoid", _float(graph, x))
     odds = graph.call("Exp", graph.call("Neg", _float(graph, x)))
     return graph.call("Reciprocal", graph.call("Add", odds, _float(graph, 1)))
@@ -86,6 +91,9 @@ def _sigmoid(graph: OnnxGraph, node: Node, x: Node) -> str:
 
 @rule("silu")
 def _silu(graph: OnnxGraph, node: Node, x: Node) -> str:
+    if needs_all_digits(node):
+        odds = graph.call("Exp", graph.call("Neg", graph.of(x)))
+        return graph.call("Div", graph.of(x), graph.call("Add", odds, _float(graph, 1)))
     return graph.call("com.microsoft.QuickGelu", graph.of(x), alpha=1.0)
 
 
@@ -107,7 +115,7 @@ def _prelu(graph: OnnxGraph, node: Node, x: Node, slopes: Node) -> str:
 
 @rule("elu")
 def _elu(graph: OnnxGraph, node: Node, x: Node, alpha: float, scale: float, input_scale: float) -> str:
-    require(scale == input_scale == 1)
+    require(scale == input_scale == 1 and not needs_all_digits(node))  # its exp(x) - 1 loses a small x's digits
     return graph.call("Elu", graph.of(x), alpha=float(alpha))
 
 

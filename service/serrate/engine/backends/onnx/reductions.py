@@ -19,12 +19,21 @@ def _reduced(graph: OnnxGraph, operator: str, x: str, dims: Any, keep: bool) -> 
     return graph.call(operator, x, graph.constant(np.ravel(dims)), keepdims=int(keep))
 
 
+def _extreme_of(graph: OnnxGraph, node: Node, x: Node, dims: Any, keep: bool) -> str:
+    """ONNX Runtime's own passes over a NaN, and torch's gives it."""
+    nans = graph.call("Where", graph.call("IsNaN", graph.of(x)), graph.of(x), graph.constant(0, "float32"))
+    extreme = _reduced(graph, _REDUCTIONS[name_of(node)], graph.of(x), dims, keep)
+    return graph.call("Add", extreme, _reduced(graph, "ReduceSum", nans, dims, keep))
+
+
 @rule("sum.dim_IntList mean.dim amax amin prod.dim_int")
 def _reduce(graph: OnnxGraph, node: Node, x: Node, dims: Any, keep: bool, *_: Any) -> str:
     # ONNX Runtime adds up integers as floats, which is exact only for small ones.
     require(dtype_of(node) == "float32" or (name_of(node), dtype_of(x)) == ("sum", "bool"))
     if name_of(node) == "sum" and dims and (pooled := weighted_sum(graph, node, x, dims)):
         return pooled
+    if name_of(node) in ("amax", "amin"):
+        return _extreme_of(graph, node, x, dims, keep)
     return _reduced(graph, _REDUCTIONS[name_of(node)], graph.of(x, dtype_of(node)), dims, keep)
 
 
@@ -39,12 +48,14 @@ def _any(graph: OnnxGraph, node: Node, x: Node, dims: Any, keep: bool) -> str:
 def _extreme(graph: OnnxGraph, node: Node, x: Node, dim: int, keep: bool) -> list[str]:
     require(dtype_of(x) == "float32")
     place = graph.call(f"Arg{name_of(node).title()}", graph.of(x), axis=dim, keepdims=int(keep))
-    return [_reduced(graph, _REDUCTIONS[name_of(node)], graph.of(x), dim, keep), place]
+    return [_extreme_of(graph, node, x, dim, keep), place]
 
 
 @rule("var.dim var.correction std.dim std.correction")
 def _variance(graph: OnnxGraph, node: Node, x: Node, dims: Sequence[int], correction: float | None, keep: bool) -> str:
-    centred = graph.call("Sub", graph.of(x), _reduced(graph, "ReduceMean", graph.of(x), dims, True))
+    """It starts from one of the numbers, so that a flat row gives exactly 0."""
+    shifted = graph.call("Sub", graph.of(x), _reduced(graph, "ReduceMax", graph.of(x), dims, True))
+    centred = graph.call("Sub", shifted, _reduced(graph, "ReduceMean", shifted, dims, True))
     squares = _reduced(graph, "ReduceSum", graph.call("Mul", centred, centred), dims, keep)
     count = np.prod([shape_of(x)[dim] for dim in dims]) - (1 if correction is None else correction)
     require(count > 0)

@@ -1,0 +1,58 @@
+"""Which values are small whatever a request holds, so that a rewrite may let them cancel."""
+
+import torch
+from torch import Tensor, fx
+
+from serrate.graph.lookup import Lookup, lookup, lookups_in
+from serrate.graph.nodes import WEIGHT, aten, packet, value
+from serrate.graph.program import Program
+from serrate.graph.sensitivity import rounds
+from serrate.graph.tables.formats import FORMATS
+from serrate.graph.traits import Kind, kind_of
+
+_SMALL = 16
+_ROWS_READ = 1024  # of a weight, evenly spread, since a table may be larger than the memory
+_SQUASHING = (aten.sigmoid, aten.tanh, aten.softmax, aten._softmax, aten.gru, aten.lstm)
+_NORMS = (aten.layer_norm, aten.rms_norm)
+_GENTLE = (aten.add, aten.sub, aten.mul, aten.mean, aten.sum, aten.gelu, aten.silu, aten.prelu, aten.leaky_relu)
+
+
+def small_values(program: Program) -> set[str]:
+    """The names of those that are made of small weights and of masks, with no number from a request left in them."""
+    small = set[fx.Node]()
+    for node in program.graph.nodes:
+        if WEIGHT in node.meta:
+            weight = program.weights[node.meta[WEIGHT]]
+            is_small = isinstance(weight, Tensor) and weight.layout is torch.strided and _is_small(_some_rows(weight))
+        elif node.target is lookup:
+            is_small = all(_reads_small_rows(each, program) for each in lookups_in(node))
+        else:
+            is_small = node.op != "output" and (value(node).dtype == "bool" or _keeps_small(node, small))
+        small.update([node] * is_small)
+    return {node.name for node in small}
+
+
+def _keeps_small(node: fx.Node, small: set[fx.Node]) -> bool:
+    if node.op != "call_function" or packet(node) in _SQUASHING:
+        return node.op == "call_function"
+    sources = node.all_input_nodes
+    if packet(node) in _NORMS:
+        return small.issuperset(sources[1:])
+    if packet(node) is aten.embedding or kind_of(node) in (Kind.GATHER, Kind.RESHAPE, Kind.EXPAND, Kind.SLICE):
+        return sources[0] in small
+    is_gentle = not rounds(node) or packet(node) in _GENTLE or kind_of(node) is Kind.PRODUCT
+    constants = [each for each in node.args if isinstance(each, int | float)]
+    return is_gentle and small.issuperset(sources) and all(abs(each) <= _SMALL for each in constants)
+
+
+def _reads_small_rows(spec: Lookup, program: Program) -> bool:
+    rows = FORMATS[spec.table.format].as_held(_some_rows(program.weights[spec.table.name]))
+    return not spec.weighted and _is_small(rows)
+
+
+def _some_rows(weight: Tensor) -> Tensor:
+    return weight[:: max(1, len(weight) // _ROWS_READ)] if weight.dim() else weight
+
+
+def _is_small(numbers: Tensor) -> bool:
+    return not numbers.is_quantized and not numbers.is_complex() and bool((numbers.float().abs() <= _SMALL).all())

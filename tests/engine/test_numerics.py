@@ -1,0 +1,112 @@
+"""Models whose scores a careless rewrite or kernel would move, and the checks that would see that."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from serrate.compiler.passes import splitting
+from serrate.core.rows import Column
+from serrate.engine.backends.onnx import pointwise
+from serrate.errors import LoadError
+from serrate.graph.scores import TOLERANCE, agree
+from tests import exports
+from tests.engine.test_differential import forced
+
+NOW, WIDTH = 1_790_000_000, 30
+
+
+class Model(nn.Module):
+    """`function` gives WIDTH numbers, which one layer hands on unchanged, so that a back end has a product to take."""
+
+    def __init__(self, function):
+        super().__init__()
+        torch.manual_seed(0)
+        self.function, self.same, self.triple = (
+            function,
+            nn.Linear(WIDTH, WIDTH, bias=False),
+            nn.Linear(3 * WIDTH, WIDTH),
+        )
+        self.same.weight.data = torch.eye(WIDTH)
+        self.triple.weight.data[:, : 2 * WIDTH] *= 1e-9
+
+    def forward(self, a, b):
+        return self.same(self.function(a, b, self))
+
+
+def rows(*numbers, dtype=torch.float32):
+    return torch.tensor([[number] * WIDTH for number in numbers], dtype=dtype)
+
+
+def wide(column):
+    return column.unsqueeze(1).expand(-1, WIDTH)
+
+
+def centred(a):
+    return a - a.mean(1, keepdim=True)
+
+
+TIMES, EARLIER = rows(NOW, NOW + 128, NOW + 256), rows(NOW - 128, NOW - 384, NOW + 128)
+ONE_ZERO = TIMES.index_fill(1, torch.tensor([7]), 0)
+CASES = {
+    "a sentinel beside a gate": (lambda a, b, _: b * a + (1 - b) * -1e9 * a, rows(0.3, 0.7, 0.2), rows(1, 0, 1)),
+    "a difference beside its terms": (lambda a, b, own: own.triple(torch.cat([a, b, a - b], 1)), TIMES, EARLIER),
+    "an offset after a layer": (lambda a, b, own: (own.same(a) - NOW) * 1e-3, TIMES, EARLIER),
+    "an offset before a sum": (lambda a, b, _: wide((a + -float(NOW)).sum(1)), TIMES, EARLIER),
+    "logarithms of rare events": (lambda a, b, _: (a.sigmoid() + 1e-12).log(), rows(-17, -20, -25), EARLIER),
+    "tiny probabilities": (lambda a, b, _: a.sigmoid() + F.silu(a) + F.elu(b), rows(-17, -20, -60), rows(-1e-9, 0, 0)),
+    "a mean at a threshold": (lambda a, b, _: wide((a.mean(1) > b[:, 0]).float()), rows(3, 7, 11), rows(3, 7, 11)),
+    "buckets of time": (lambda a, b, _: (a.log() / math.log(2)).long().float(), rows(2**13, 2**15, 2**26), EARLIER),
+    "a missing time": (lambda a, b, _: (a // 86400).float(), rows(-(2**63), -1, NOW, dtype=torch.int64), EARLIER),
+    "a NaN among the largest": (lambda a, b, _: wide((a / a).amax(1)), ONE_ZERO, EARLIER),
+    "a NaN among the least": (lambda a, b, _: wide((a / a).min(1).values), ONE_ZERO, EARLIER),
+    "a flat row's layer norm": (lambda a, b, _: F.layer_norm(a, [WIDTH]), rows(19.99, NOW, 3), EARLIER),
+    "a flat row's deviation": (lambda a, b, _: wide(a.std(1)), rows(19.99, NOW, 3), EARLIER),
+    "a flat row's spelled norm": (
+        lambda a, b, _: centred(a) / (centred(a).pow(2).mean(1, keepdim=True) + 1e-12).sqrt(),
+        *(rows(19.99, 0.1, 3), EARLIER),
+    ),
+}
+
+
+def saved(tmp_path, case):
+    function, a, b = CASES[case]
+    return (model := Model(function)), exports.save(tmp_path / "model.pt2", model, {"a": a, "b": b})
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_back_end_that_takes_it_gives_the_eager_models_scores(tmp_path, case):
+    (model, path), (_, a, b), took = saved(tmp_path, case), CASES[case], []
+    for backend in ("eager", "native", "onnx"):
+        if not (loaded := forced(path, backend)):
+            continue
+        took.append(backend)
+        (found,) = exports.score(loaded, {"inputs": {"a": a.tolist(), "b": b.tolist()}})
+        atol = 1e-4 * ("difference" in case)  # only there are sums of terms of both signs
+        np.testing.assert_allclose(found["output"], model(a, b).detach(), rtol=1e-5, atol=atol, err_msg=backend)
+        assert not [note for note in loaded.report.notes if note.warning]
+    assert "onnx" in took
+
+
+def test_wild_rows_undo_a_pass_that_cancels_large_terms(tmp_path, monkeypatch):
+    monkeypatch.setattr(splitting, "small_values", lambda program: {node.name for node in program.graph.nodes})
+    notes = exports.load(saved(tmp_path, "a difference beside its terms")[1]).report.notes
+    assert "the pass split_layers was undone, as it gave other scores" in [note.text for note in notes]
+
+
+def test_wild_rows_drop_a_route_that_loses_tiny_probabilities(tmp_path, monkeypatch):
+    monkeypatch.setattr(pointwise, "needs_all_digits", lambda node: False)
+    with pytest.raises(LoadError, match="it gave other scores"):
+        exports.load(saved(tmp_path, "logarithms of rare events")[1], backend="onnx")
+
+
+@pytest.mark.parametrize(
+    ("found", "agrees"),
+    [([0.5, 0.25, -1e9 + 640], True), ([0.0, 0.25, -1e9], False), ([0.5, math.nan, -1e9], False)],
+)
+def test_a_sentinel_excuses_no_other_score(found, agrees):
+    expected, found = ({"score": Column(np.float32(scores))} for scores in ([0.5, 0.25, -1e9], found))
+    assert agree(expected, found, TOLERANCE) == agrees
