@@ -170,6 +170,12 @@ def replaces_one(node: fx.Node, count: int) -> Dims:
     return Dims([(node.args[0], labels), _right(node.args[1], own)], labels)
 
 
+def replaces_diagonal(node: fx.Node, count: int) -> Dims:
+    labels = _except(count, [argument(node, "dim1"), argument(node, "dim2")])
+    own = [label for label in labels if label is not None]
+    return Dims([(node.args[0], labels), (node.args[1], [*own, None])], labels, broadcasts=False)
+
+
 def by_channel(node: fx.Node, count: int) -> Dims | None:
     """Has weights along the second dimension. With batch statistics, it mixes all the others."""
     if argument(node, "training"):

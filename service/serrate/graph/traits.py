@@ -97,6 +97,7 @@ _ATEN: list[tuple[str, Kind, Rule | None]] = [
     ("diff", Kind.COMPUTE, dims.along("dim", operands=5)),
     ("slice_scatter", Kind.COMPUTE, dims.along("dim", operands=2)),
     ("select_scatter", Kind.COMPUTE, dims.replaces_one),
+    ("diagonal_scatter", Kind.COMPUTE, dims.replaces_diagonal),
     ("pad constant_pad_nd", Kind.COMPUTE, dims.pads),
     ("tril triu max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d", Kind.COMPUTE, _last(2)),
     ("max_pool1d avg_pool1d adaptive_avg_pool1d adaptive_max_pool1d", Kind.COMPUTE, _last(1)),

@@ -8,6 +8,7 @@ from serrate.compiler.analysis.analyse import batches_of
 from serrate.compiler.analysis.axes import Axes
 from serrate.compiler.analysis.facts import facts
 from serrate.compiler.analysis.layouts import Layouts
+from serrate.compiler.passes.writes import write_to_blame
 from serrate.core.report import Mixing
 from serrate.graph.nodes import MODULE, operator_of
 from serrate.graph.outputs import OutputSpec
@@ -22,7 +23,7 @@ def mixing_in(program: Program) -> Mixing | None:
     causes = [facts(node).mixed_by or node for output in program.outputs for node in _unproved(program, output)]
     if not causes:
         return None
-    first = min(causes, key=order.__getitem__)
+    first = write_to_blame(program) or min(causes, key=order.__getitem__)
     return Mixing(operator_of(first), first.meta.get(MODULE, ""), known=trait_of(first.target) is not None)
 
 
