@@ -65,14 +65,14 @@ def _write(
     twin: nn.Module, eager: nn.Module, example: Example, target: Path, rules: StoredRules | None, *notes: str
 ) -> None:
     """Trace `twin`, and publish the archive if it scores as `eager` does."""
-    program, guards = trace(twin, example)
+    program, guards, doubts = trace(twin, example)
     require_finite(program)
     target.parent.mkdir(parents=True, exist_ok=True)
     with replacing(target) as written, TemporaryDirectory(prefix=".exporting-", dir=target.parent) as folder:
         draft = Path(folder, "model.pt2")  # torch names the zip's entries after it
         with failing_as("torch traced the model, but can't save it", unless=OSError):
             torch.export.save(program, draft)
-        signature, checks, found = verify(draft, eager, example, guards)
+        signature, checks, found = verify(draft, eager, example, guards, doubts)
         store_checks(draft, signature, checks)
         mark_as_exported(draft)
         for note in (*found, *notes, *(rules.store_in(draft, target, signature) if rules else ())):

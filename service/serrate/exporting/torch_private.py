@@ -7,17 +7,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx.experimental import proxy_tensor
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from serrate.exporting.causes import line_of
-from serrate.graph.private import parameters
+from serrate.graph.nodes import argument, nodes_in
+from serrate.graph.private import parameters, writes_in_place
 
 Path = tuple[str, ...]
 
@@ -89,6 +92,37 @@ def guards_of(program: ExportedProgram) -> Iterator[tuple[Any, str | None]]:
         frame = guard.sloc.framework_loc
         own = isinstance(frame, traceback.FrameSummary) and not frame.filename.startswith(_TORCH)
         yield guard.expr, line_of(frame) if own else None
+
+
+def node_of(tensor: Tensor) -> fx.Node | None:
+    """The node that gave `tensor`, in the graph that is being traced."""
+    mode: Any = proxy_tensor.get_proxy_mode()
+    slot: Any = mode and proxy_tensor.get_proxy_slot(tensor, mode.tracer, None)
+    return slot.proxy.node if slot else None
+
+
+def traced_attributes(graph: fx.Graph) -> dict[fx.Node, Any]:
+    """The real tensors in the graph that is being traced: plain attributes, and what `torch.tensor` made."""
+    mode: Any = proxy_tensor.get_proxy_mode()
+    return {node: attrgetter(node.target)(mode.tracer.root) for node in graph.find_nodes(op="get_attr")}
+
+
+def memory_of(node: fx.Node) -> int | None:
+    """The same number for all the views of one traced tensor."""
+    traced = node.meta.get("val")
+    return traced.untyped_storage()._cdata if isinstance(traced, Tensor) and traced.layout is torch.strided else None
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    written = [each.name for each in parameters(node.target) if each.written] if writes_in_place(node.target) else []
+    return nodes_in([argument(node, name) for name in written])
+
+
+@contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Within it, operators run on real tensors and leave no node."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():  # type: ignore[no-untyped-call]
+        yield
 
 
 def has_global_hooks() -> bool:

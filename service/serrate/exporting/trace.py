@@ -1,6 +1,10 @@
 """torch.export, with every batch size and id count left free."""
 
+import io
+import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
 from typing import NamedTuple
 
 import torch
@@ -8,6 +12,8 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from serrate.exporting.causes import tracing_error
+from serrate.exporting.constants import KnownConstants
+from serrate.exporting.packing import without_packing
 from serrate.exporting.example import Example, Features, Lists
 from serrate.exporting.quantised import repack_tables
 from serrate.exporting.size_guards import SizeGuard, size_guards
@@ -20,6 +26,8 @@ TRACED_ROWS = 7
 class Traced(NamedTuple):
     program: ExportedProgram
     guards: list[SizeGuard]
+    doubts: set[str]
+    """What to blame if its scores differ from the model's."""
 
 
 def trace(model: nn.Module, example: Example) -> Traced:
@@ -37,19 +45,36 @@ def trace(model: nn.Module, example: Example) -> Traced:
     for leaf in inputs.values():
         if isinstance(leaf, Tensor):
             shapes[leaf] = {0: Dim.DYNAMIC}
+    constants = KnownConstants(model)
     try:
-        program = torch.export.export(
-            model,
-            call.args,
-            call.kwargs,
-            dynamic_shapes=shapes.dynamic_shapes(model, call.args, call.kwargs),
-            strict=False,
-            preserve_module_call_signature=placeholders,
-        )
+        dynamic_shapes = shapes.dynamic_shapes(model, call.args, call.kwargs)
+        with _quietly(), without_packing() as doubts, constants:
+            program = torch.export.export(
+                model,
+                call.args,
+                call.kwargs,
+                dynamic_shapes=dynamic_shapes,
+                strict=False,
+                preserve_module_call_signature=placeholders,
+            )
     except Exception as error:
         raise tracing_error(error) from error
+    constants.require_unchanged()
     _forget_origins(program)
-    return Traced(program, size_guards(program, example, inputs, TRACED_ROWS))
+    return Traced(program, size_guards(program, example, inputs, TRACED_ROWS), doubts)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Where tracing fails, torch prints the graph so far and logs tracebacks. The `ExportError` says enough."""
+    printed, level = io.StringIO(), logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with redirect_stderr(printed):
+            yield
+    finally:
+        logging.disable(level)
+    sys.stderr.write(printed.getvalue())
 
 
 def _traced_features(example: Example) -> Features:

@@ -154,6 +154,8 @@ class Trials:
                     rows[:, columns] = pad.fill(rows[:, columns], padding[:, columns], ids, dense.dtype)
                 batch.dense[path] = rows.view(count, *dense.shape)
             yield self._trial(f"rows padded on the {side} with {pad.name}", batch, TrialKind.EDGE)
+            shortest = batch.take(torch.tensor([count // 2 - 1]))  # with no full row beside it
+            yield self._trial(f"one row padded on the {side} with {pad.name}", shortest, TrialKind.EDGE)
 
     def _lists(self, feature: SparseFeature, like: Lists, lengths: Tensor) -> Lists:
         count = int(lengths.sum())

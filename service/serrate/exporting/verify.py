@@ -1,6 +1,6 @@
 """Loads an archive as the server would, and compares its scores with the eager model's."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from serrate.errors import ImpureModel, LoadError, RequestError
 from serrate.exporting import ExportError
 from serrate.exporting.causes import failing_as
 from serrate.exporting.example import Example, is_torchrec, is_torchrec_value, run
+from serrate.exporting.packing import packing_in_any_order
 from serrate.exporting.quantised import result_dtypes
 from serrate.exporting.size_guards import SizeGuard, tied_size
 from serrate.exporting.torch_private import leaves
@@ -31,9 +32,10 @@ from serrate.graph.nodes import argument, aten, calls, packet
 from serrate.graph.operators import EXPORTED
 from serrate.graph.pt2.archive import Archive, open_archive
 
-# How far apart two scores may lie, relative to the largest of their output, by the coarsest type among the weights.
+# How far a score may be off, as a share of its own size plus a typical one, by the coarsest type among the weights.
 FULL_TOLERANCE = 1e-4
 HALF_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+LEAST_TYPICAL = 0.1
 
 # A guard beyond these is reported, and not tried.
 MAX_TRIED_ROWS, MAX_TRIED_IDS = 100_000, 2_000_000
@@ -58,8 +60,8 @@ class Verified(NamedTuple):
     """What its author should be warned of."""
 
 
-def verify(archive: Path, model: nn.Module, example: Example, guards: Sequence[SizeGuard]) -> Verified:
-    """Leaves the loader's cache beside `archive`."""
+def verify(archive: Path, model: nn.Module, example: Example, guards: Sequence[SizeGuard], doubts: Iterable[str]) -> Verified:
+    """Leaves the loader's cache beside `archive`. `doubts` are the likely causes of a difference."""
     settings = Settings(device="cpu", cache_dir=archive.parent, backend=BackendName.EAGER)
     try:
         loaded = load(job_for(archive, settings))
@@ -72,10 +74,11 @@ def verify(archive: Path, model: nn.Module, example: Example, guards: Sequence[S
     eager = partial(_eager, model, example)
     serve = partial(_serve, loaded, Budget(loaded.signature, settings))
     trials, checks = Trials(example, loaded.signature, [guard for guard in guards if _can_try(guard)], ids), []
+    compare = partial(_compare, eager=eager, serve=serve, tolerance=tolerance, doubt=". ".join(doubts) or _UNTRACED)
     for trial in trials:
-        _compare(trial, eager, serve, tolerance)
+        compare(trial)
     for trial in trials.to_store():
-        if _is_worth_storing(scores := _compare(trial, eager, serve, tolerance)):
+        if _is_worth_storing(scores := compare(trial)):
             checks.append(Check(trial.rows, scores, 2 * tolerance))  # a route may add its own rounding
     notes += [
         f"{guard.line} takes another way from {guard.outside} on, which is too large to check: keep requests below it"
@@ -105,7 +108,7 @@ def _reason(error: LoadError, archive: Path, guards: Sequence[SizeGuard]) -> str
 
 
 def _compare(
-    trial: Trial, eager: Callable[[Trial], list[Column]], serve: Callable[[Rows], Scores], tolerance: float
+    trial: Trial, eager: Callable[[Trial], list[Column]], serve: Callable[[Rows], Scores], tolerance: float, doubt: str
 ) -> Scores:
     """Returns the eager model's scores, as the server shapes them, or none where the trial has none."""
     try:
@@ -130,7 +133,7 @@ def _compare(
         )
     for at, (name, column) in enumerate(found.items()):
         if difference := _difference(column, expected[at], tolerance, trial.kind is TrialKind.EDGE):
-            cause = _UNSTEADY if _difference(eager(trial)[at], expected[at], tolerance) else _branch(trial) or _UNTRACED
+            cause = _UNSTEADY if _difference(eager(trial)[at], expected[at], tolerance) else _branch(trial) or doubt
             raise ScoresDiffer(
                 f"on {trial.name}, output {name!r} of the export differs from the model's: {difference}. {cause}"
             )
@@ -174,7 +177,8 @@ def _named_ids(graph: fx.Graph) -> list[int]:
 
 
 def _eager(model: nn.Module, example: Example, trial: Trial) -> list[Column]:
-    return list(_columns(run(model, example.call(trial.features))))
+    with packing_in_any_order():
+        return list(_columns(run(model, example.call(trial.features))))
 
 
 def _serve(loaded: Loaded, budget: Budget, rows: Rows) -> Scores:
@@ -203,11 +207,16 @@ def _difference(found: Column, expected: Column, tolerance: float, skip_nan: boo
     if ours.shape != theirs.shape:
         return f"its shape is {found.values.shape}, not {expected.values.shape}"
     if theirs.dtype.kind == "f":
-        scale = max(np.abs(theirs[np.isfinite(theirs)]).max(initial=0), 0.1)
-        wrong = ~np.isclose(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)
+        wrong = ~np.isclose(ours, theirs, rtol=tolerance, atol=tolerance * _typical(theirs), equal_nan=True)
         wrong &= ~(np.isnan(theirs) & skip_nan)
     else:
         wrong = ours != theirs
     if not wrong.any():
         return None
     return f"{wrong.sum()} of {wrong.size} numbers, such as {ours[wrong][0]:.6g} for {theirs[wrong][0]:.6g}"
+
+
+def _typical(scores: np.ndarray) -> float:
+    """The size of the terms whose rounding a score near 0 may carry. No sentinel can raise it, however many there are."""
+    sizes = np.unique(np.abs(scores[np.isfinite(scores)]))
+    return max(float(sizes[(len(sizes) - 1) // 2]) if len(sizes) else 0, LEAST_TYPICAL)
