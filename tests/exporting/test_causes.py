@@ -78,3 +78,27 @@ def test_an_operator_that_a_bare_server_lacks_is_reported(serve, tmp_path):
     with pytest.warns(ExportWarning, match="torch alone can't load.*'shop::discount'.*--import"):
         path = serrate.export(Model(lambda m, price: discount(price)), torch.ones(2), tmp_path / "model.pt2")
     assert serve(path).predict(1, {"price": torch.tensor([3.0])})["output"].values.tolist() == [1.5]
+
+
+def test_a_stock_layer_is_named_where_it_is_the_one_that_asks(tmp_path):
+    model = Model(lambda m, x: nn.functional.gaussian_nll_loss(x, x, x, reduction="none"))
+    with pytest.raises(
+        ExportError, match=r"library code that depends on a tensor's values, in functional.py"
+    ) as refusal:
+        serrate.export(model, torch.ones(2, 2), tmp_path / "model.pt2")
+    assert "`if`" not in str(refusal.value)
+
+
+@pytest.mark.slow
+def test_a_tensor_that_is_made_inside_a_branch_is_named(tmp_path):
+    model = Model(lambda m, x: torch.cond(x.sum() > 0, lambda x: x * torch.tensor([1.0, 2.0]), torch.neg, (x,)))
+    with pytest.raises(ExportError, match=r"inside a branch of `torch.cond`"):
+        serrate.export(model, torch.ones(2, 2), tmp_path / "model.pt2")
+
+
+def test_a_sentinel_excuses_no_other_score(tmp_path):
+    def forward(m, x):
+        return torch.cat([x + torch.compiler.is_exporting(), torch.full_like(x, -1e9).repeat(1, 3)], 1)
+
+    with pytest.raises(ExportError, match="differs from the model's"):
+        serrate.export(Model(forward), torch.ones(2, 2), tmp_path / "model.pt2")

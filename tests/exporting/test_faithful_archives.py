@@ -167,8 +167,3 @@ def test_a_branch_in_a_model_that_runs_alone_is_its_limit(serve, tmp_path):
     model = Model(lambda m, x: x.softmax(0) if x.shape[0] <= 400 else x)
     shapes = serve(serrate.export(model, torch.ones(2), tmp_path / "model.pt2")).signature.shapes
     assert (shapes.max_rows, shapes.rows_independent) == (400, False)
-
-
-def test_a_branch_too_far_out_to_try_is_reported(tmp_path):
-    with pytest.warns(ExportWarning, match="from 5000001 rows on"):
-        serrate.export(branching(lambda rows, ids: rows > 5_000_000), TAGS, tmp_path / "model.pt2")

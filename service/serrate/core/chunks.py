@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from serrate.core.collate import require_exact_fit, row_capacity, runs_alone
+from serrate.core.collate import require_exact_fit, require_within_limits, row_capacity, runs_alone
 from serrate.core.rows import Ints, Rows, offsets_of, ranges
 from serrate.core.settings import Settings
 from serrate.core.signature import IdCount, Signature
@@ -76,6 +76,7 @@ class Budget:
 
     def whole(self, rows: Rows) -> Chunk:
         """`rows`, which may be several requests, as one chunk, whether or not that fits."""
+        require_within_limits(rows, self.signature)
         bounded = tuple([int(ceiling.loads(rows).sum()) for ceiling in self._bounds])
         ids, widths = rows.lookups(self.signature), rows.widths(self.signature)
         return Chunk(rows, None, len(rows.index), ids, bounded, 0, widths, len(rows.requests or ()) or 1)
@@ -90,7 +91,10 @@ class Budget:
 
         `first` is where they begin in their request.
         """
+        require_within_limits(rows, self.signature)
         count, ids, widths = len(rows.index), rows.lookups(self.signature), rows.widths(self.signature)
+        if self.alone and count > 1 == self.signature.shapes.max_rows:
+            return self._row_by_row(rows, first)
         fits = count == 1 or (count <= self.rows and ids <= self.ids)
         if self.alone:
             require_exact_fit(rows, self.signature)
@@ -101,6 +105,21 @@ class Budget:
         if fits and (count == 1 or all(map(le, bounded, self.ceilings))):
             return [Chunk(rows, None, count, ids, bounded, first, widths)]
         return self._split(rows, loads, first)
+
+    def _row_by_row(self, rows: Rows, first: int) -> list[Chunk]:
+        """An export that is fixed at one row has no other rows to mix a row with."""
+        source, widths = _Source.of(rows), rows.widths(self.signature)
+        for bound in self.signature.shapes.id_counts:
+            counts = rows.lengths[rows.index[:, bound.features]].sum(axis=1)
+            for row in (int(counts.argmin()), int(counts.argmax())):
+                require_exact_fit(source.take(slice(row, row + 1)), self.signature)
+        lookups = rows.lengths[rows.index].sum(axis=1).tolist()
+        if sum(lookups) > self._max_ids:
+            raise TooLarge(
+                f"the request runs row by row, in {sum(lookups)} lookups, over the limit of {self._max_ids}; "
+                "send fewer rows or shorter lists"
+            )
+        return [Chunk(source, slice(at, at + 1), 1, ids, (), first + at, widths) for at, ids in enumerate(lookups)]
 
     def _split(self, rows: Rows, loads: list[Ints], first: int) -> list[Chunk]:
         # A common bag is one that is pooled once for several rows.

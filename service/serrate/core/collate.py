@@ -9,7 +9,7 @@ import numpy as np
 
 from serrate.core.rows import Column, FlaggedRows, Ints, Rows, Scores, join, offsets_of, ranges, with_lengths
 from serrate.core.signature import IdCount, Signature
-from serrate.errors import IdOutOfRange, InvalidRequest
+from serrate.errors import IdOutOfRange, InvalidRequest, TooLarge
 
 
 class Scoring(Protocol):
@@ -191,4 +191,16 @@ def require_exact_fit(rows: Rows, signature: Signature) -> None:
             )
             raise InvalidRequest(
                 f"this model can't have a request padded or split, and takes {takes} {what}; the request has {found}"
+            )
+
+
+def require_within_limits(rows: Rows, signature: Signature) -> None:
+    """Refuse a request for which the model would take another branch than its export does."""
+    for limit in signature.shapes.request_limits:
+        lists = [at for at, feature in enumerate(signature.sparse) if feature.name in limit.features]
+        if (found := int(rows.lengths[rows.index[:, lists]].sum()) if lists else len(rows)) > limit.max:
+            what = f"ids in {', '.join(map(repr, limit.features))}" if lists else "rows"
+            raise TooLarge(
+                f"the request has {found} {what}, and this model takes at most {limit.max}, "
+                "since its code branches on that number; send fewer"
             )

@@ -129,6 +129,15 @@ class IdCount:
 
 
 @dataclass(frozen=True)
+class RequestLimit:
+    """The most that one request may have, however it is split: beyond it, the model's code takes another branch."""
+
+    features: tuple[str, ...]
+    """The sparse features whose ids count together. With none, the rows count."""
+    max: int
+
+
+@dataclass(frozen=True)
 class Shapes:
     """The batches that a model takes."""
 
@@ -137,6 +146,7 @@ class Shapes:
     id_counts: tuple[IdCount, ...] = ()
     rows_independent: bool = True
     """False unless each row's score is proved to be its own: requests then run alone, unpadded and unsplit."""
+    request_limits: tuple[RequestLimit, ...] = ()
 
     def nearest(self, rows: int) -> int:
         """The batch size nearest to `rows` that the model takes."""

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from serrate.compiler.eager_checks import store_checks
+from serrate.compiler.reading.limits import store_limits
 from serrate.core.writing import replacing
 from serrate.exporting import ExportWarning, transformers
 from serrate.exporting.causes import failing_as
@@ -72,9 +73,10 @@ def _write(
         draft = Path(folder, "model.pt2")  # torch names the zip's entries after it
         with failing_as("torch traced the model, but can't save it", unless=OSError):
             torch.export.save(program, draft)
-        signature, checks, found = verify(draft, eager, example, guards, doubts)
+        signature, checks, limits, found = verify(draft, eager, example, guards, doubts)
         store_checks(draft, signature, checks)
-        mark_as_exported(draft)
+        store_limits(draft, limits)
+        mark_as_exported(draft, has_limits=bool(limits))
         for note in (*found, *notes, *(rules.store_in(draft, target, signature) if rules else ())):
             warnings.warn(note, ExportWarning, stacklevel=3)
         draft.rename(written)

@@ -121,7 +121,7 @@ def written_by(node: fx.Node) -> list[fx.Node]:
 @contextmanager
 def outside_tracing() -> Iterator[None]:
     """Within it, operators run on real tensors and leave no node."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():  # type: ignore[no-untyped-call]
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
         yield
 
 

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
+from serrate.exporting import ExportError
 from serrate.exporting.causes import tracing_error
 from serrate.exporting.constants import KnownConstants
-from serrate.exporting.packing import without_packing
 from serrate.exporting.example import Example, Features, Lists
+from serrate.exporting.packing import without_packing
 from serrate.exporting.quantised import repack_tables
 from serrate.exporting.size_guards import SizeGuard, size_guards
 from serrate.exporting.torch_private import leaves
@@ -60,6 +61,7 @@ def trace(model: nn.Module, example: Example) -> Traced:
     except Exception as error:
         raise tracing_error(error) from error
     constants.require_unchanged()
+    _require_plain_branches(program)
     _forget_origins(program)
     return Traced(program, size_guards(program, example, inputs, TRACED_ROWS), doubts)
 
@@ -87,6 +89,16 @@ def _traced_features(example: Example) -> Features:
                 torch.ones_like(lengths),
             )
     return features
+
+
+def _require_plain_branches(program: ExportedProgram) -> None:
+    for name, branch in program.graph_module.named_children():
+        for node in branch.graph.find_nodes(op="get_attr") if isinstance(branch, torch.fx.GraphModule) else ():
+            if isinstance(getattr(branch, node.target, None), Tensor):
+                raise ExportError(
+                    f"`torch.tensor` is called inside a branch of `torch.cond` or a loop's body ({name}), and torch "
+                    "can't save that: make the tensor outside, or keep it as a buffer"
+                )
 
 
 def _forget_origins(program: ExportedProgram) -> None:

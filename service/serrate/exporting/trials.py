@@ -19,7 +19,7 @@ from serrate.core.samples import sample
 from serrate.core.signature import DenseFeature, IdRange, Signature, SparseFeature
 from serrate.exporting import ExportError
 from serrate.exporting.example import Example, Features, Lists, dotted
-from serrate.exporting.size_guards import BatchSize, SizeGuard
+from serrate.exporting.size_guards import BatchSize, Group, SizeGuard
 from serrate.exporting.torch_private import Path
 
 LARGE_ROWS = 300
@@ -95,6 +95,9 @@ class Trials:
             yield self._trial(name, self._made_up(count, shortest, longest), TrialKind.USUAL)
         yield self._trial("long lists", self._made_up(min(3, large), LONG_LIST // 2, LONG_LIST), TrialKind.EDGE)
         yield from self._padded(min(PADDED_ROWS, large))
+
+    def names_of(self, group: Group) -> tuple[str, ...]:
+        return tuple(self._sparse[path].name for path in group)
 
     def to_store(self) -> Iterator[Trial]:
         """These owe nothing to the example, which may be somebody's data."""

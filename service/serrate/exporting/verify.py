@@ -1,12 +1,15 @@
 """Loads an archive as the server would, and compares its scores with the eager model's."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import fx, nn
 
 from serrate.compiler.load import Loaded, load
@@ -16,7 +19,7 @@ from serrate.core.chunks import Budget
 from serrate.core.collate import collate, concatenate
 from serrate.core.rows import Column, Rows, Scores
 from serrate.core.settings import BackendName, Settings
-from serrate.core.signature import Signature
+from serrate.core.signature import RequestLimit, Signature
 from serrate.engine.job import job_for
 from serrate.engine.tuner import Check
 from serrate.errors import ImpureModel, LoadError, RequestError
@@ -26,10 +29,13 @@ from serrate.exporting.example import Example, is_torchrec, is_torchrec_value, r
 from serrate.exporting.packing import packing_in_any_order
 from serrate.exporting.quantised import result_dtypes
 from serrate.exporting.size_guards import SizeGuard, tied_size
+from serrate.exporting.ties import tied_rows
 from serrate.exporting.torch_private import leaves
 from serrate.exporting.trials import Trial, TrialKind, Trials, as_array
+from serrate.graph.interpreter import interpret
 from serrate.graph.nodes import argument, aten, calls, packet
 from serrate.graph.operators import EXPORTED
+from serrate.graph.program import Program
 from serrate.graph.pt2.archive import Archive, open_archive
 
 # How far a score may be off, as a share of its own size plus a typical one, by the coarsest type among the weights.
@@ -37,7 +43,7 @@ FULL_TOLERANCE = 1e-4
 HALF_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 LEAST_TYPICAL = 0.1
 
-# A guard beyond these is reported, and not tried.
+# A guard beyond these is not tried, and becomes a limit on requests.
 MAX_TRIED_ROWS, MAX_TRIED_IDS = 100_000, 2_000_000
 MAX_NAMED_IDS = 8
 MAX_STORED_BYTES = 1 << 20  # of one trial's scores
@@ -46,6 +52,7 @@ _TORCH_NAMESPACES = ("aten", "prims", "quantized", "mkl", "mkldnn", "onednn", "s
 _COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 _UNSTEADY = "The model itself scores these rows differently each time: take the random numbers or the state out of it"
 _UNTRACED = "Look for what tracing can't see: a branch on a size of 0 or 1, or code that runs only outside export"
+_OUR_FAULT = "The traced graph is right, so the fault is in serrate's rewrite, not in the model: please report it"
 
 
 class ScoresDiffer(ExportError):
@@ -56,11 +63,15 @@ class Verified(NamedTuple):
     signature: Signature
     checks: list[Check]
     """Some of the made-up rows, with the eager model's scores."""
+    limits: list[RequestLimit]
+    """For the branches that were too large to try."""
     notes: list[str]
     """What its author should be warned of."""
 
 
-def verify(archive: Path, model: nn.Module, example: Example, guards: Sequence[SizeGuard], doubts: Iterable[str]) -> Verified:
+def verify(
+    archive: Path, model: nn.Module, example: Example, guards: Sequence[SizeGuard], doubts: Iterable[str]
+) -> Verified:
     """Leaves the loader's cache beside `archive`. `doubts` are the likely causes of a difference."""
     settings = Settings(device="cpu", cache_dir=archive.parent, backend=BackendName.EAGER)
     try:
@@ -68,24 +79,33 @@ def verify(archive: Path, model: nn.Module, example: Example, guards: Sequence[S
     except LoadError as error:
         raise ExportError(f"serrate can't serve this model: {_reason(error, archive, guards)}") from error
     with open_archive(archive, None) as opened:
-        notes, ids = _bare_server_notes(opened), _named_ids(read_program(opened).program.graph)
+        notes, exported = _bare_server_notes(opened), read_program(opened).program
     dtypes = {parameter.dtype for parameter in model.parameters()} | result_dtypes(model)
     tolerance = max((HALF_TOLERANCES.get(dtype, FULL_TOLERANCE) for dtype in dtypes), default=FULL_TOLERANCE)
-    eager = partial(_eager, model, example)
     serve = partial(_serve, loaded, Budget(loaded.signature, settings))
-    trials, checks = Trials(example, loaded.signature, [guard for guard in guards if _can_try(guard)], ids), []
-    compare = partial(_compare, eager=eager, serve=serve, tolerance=tolerance, doubt=". ".join(doubts) or _UNTRACED)
+    comparison = _Comparison(
+        partial(_eager, model, example), serve, exported, tolerance, ". ".join(doubts) or _UNTRACED
+    )
+    trials = Trials(example, loaded.signature, list(filter(_can_try, guards)), _named_ids(exported.graph))
+    limits = [_limit_for(guard, trials) for guard in guards if guard.line and not _can_try(guard)]
     for trial in trials:
-        compare(trial)
-    for trial in trials.to_store():
-        if _is_worth_storing(scores := compare(trial)):
+        comparison.check(trial)
+    checks = []
+    for trial in trials.to_store():  # another host may break a tie the other way
+        if _is_worth_storing(scores := comparison.check(trial)) and not comparison.tied_rows(trial).any():
             checks.append(Check(trial.rows, scores, 2 * tolerance))  # a route may add its own rounding
-    notes += [
-        f"{guard.line} takes another way from {guard.outside} on, which is too large to check: keep requests below it"
-        for guard in guards
-        if guard.line and not _can_try(guard)
-    ]
-    return Verified(loaded.signature, checks, notes)
+    return Verified(loaded.signature, checks, limits, notes)
+
+
+def _limit_for(guard: SizeGuard, trials: Trials) -> RequestLimit:
+    """Keeps requests on the side of a branch that the export holds."""
+    (group, most), *others = guard.inside.counts
+    if others or dict(guard.outside.counts)[group] < most:
+        raise ExportError(
+            f"{guard.line} takes another way at {guard.outside}, which is too large to check, and no one upper limit "
+            "keeps requests from it: take the branch out, or compute both sides and choose with `torch.where`"
+        )
+    return RequestLimit(trials.names_of(group), most)
 
 
 def _is_worth_storing(scores: Scores) -> bool:
@@ -107,38 +127,76 @@ def _reason(error: LoadError, archive: Path, guards: Sequence[SizeGuard]) -> str
     return reason
 
 
-def _compare(
-    trial: Trial, eager: Callable[[Trial], list[Column]], serve: Callable[[Rows], Scores], tolerance: float, doubt: str
-) -> Scores:
-    """Returns the eager model's scores, as the server shapes them, or none where the trial has none."""
-    try:
-        with failing_as(f"the model itself fails on {trial.name}"):
-            expected = eager(trial)
-    except ExportError:
-        if trial.kind is TrialKind.GIVEN:
-            raise
-        return {}
-    try:
-        found = serve(trial.rows)
-    except Exception as error:
-        if trial.kind is TrialKind.EDGE and isinstance(error, RequestError):
+@dataclass(frozen=True)
+class _Comparison:
+    eager: Callable[[Trial], list[Column]]
+    serve: Callable[[Rows], Scores]
+    exported: Program  # the graph before any of serrate's rewrites
+    tolerance: float
+    doubt: str  # what to blame where nothing else explains a difference
+
+    def check(self, trial: Trial) -> Scores:
+        """Returns the eager model's scores, as the server shapes them, or none where the trial has none."""
+        try:
+            with failing_as(f"the model itself fails on {trial.name}"):
+                expected = self.eager(trial)
+        except ExportError:
+            if trial.kind is TrialKind.GIVEN:
+                raise
             return {}
-        raise ExportError(
-            f"on {trial.name}, the model works but its export fails: {error}. {_branch(trial)}".strip()
-        ) from error
-    if len(found) != len(expected):
-        raise ExportError(
-            f"the model has {len(expected)} outputs, but only {list(found)} can be served. "
-            "Give each an entry per row: return scores, and not a loss"
-        )
-    for at, (name, column) in enumerate(found.items()):
-        if difference := _difference(column, expected[at], tolerance, trial.kind is TrialKind.EDGE):
-            cause = _UNSTEADY if _difference(eager(trial)[at], expected[at], tolerance) else _branch(trial) or doubt
-            raise ScoresDiffer(
-                f"on {trial.name}, output {name!r} of the export differs from the model's: {difference}. {cause}"
+        try:
+            found = self.serve(trial.rows)
+        except Exception as error:
+            if trial.kind is TrialKind.EDGE and isinstance(error, RequestError):
+                return {}
+            ours = not isinstance(error, RequestError) and self._is_traced_right(trial, expected)
+            cause = _branch(trial) or (_OUR_FAULT if ours else "")
+            raise ExportError(
+                f"on {trial.name}, the model works but its export fails: {error}. {cause}".strip()
+            ) from error
+        if len(found) != len(expected):
+            raise ExportError(
+                f"the model has {len(expected)} outputs, but only {list(found)} can be served. "
+                "Give each an entry per row: return scores, and not a loss"
             )
-    pairs = zip(found.items(), expected, strict=True)
-    return {name: ours._replace(values=theirs.values.reshape(ours.values.shape)) for (name, ours), theirs in pairs}
+        if difference := self._first_difference(trial, found, expected):
+            if self._is_traced_right(trial, expected):
+                if self._only_ties_differ(trial, found, expected):
+                    return {}
+                raise ExportError(f"on {trial.name}, {difference}. {_OUR_FAULT}")
+            unsteady = self._first_difference(trial, dict(zip(found, self.eager(trial), strict=True)), expected)
+            raise ScoresDiffer(
+                f"on {trial.name}, {difference}. {_UNSTEADY if unsteady else _branch(trial) or self.doubt}"
+            )
+        pairs = zip(found.items(), expected, strict=True)
+        return {name: ours._replace(values=theirs.values.reshape(ours.values.shape)) for (name, ours), theirs in pairs}
+
+    def tied_rows(self, trial: Trial) -> NDArray[np.bool_]:
+        with suppress(RuntimeError):  # the graph asserts some ids, which serrate's lookups don't need
+            return tied_rows(self.exported, trial.rows)
+        return np.zeros(len(trial.rows), np.bool_)
+
+    def _first_difference(self, trial: Trial, found: Scores, expected: list[Column]) -> str | None:
+        for (name, ours), theirs in zip(found.items(), expected, strict=True):
+            if difference := _difference(ours, theirs, self.tolerance, trial.kind is TrialKind.EDGE):
+                return f"output {name!r} of the export differs from the model's: {difference}"
+        return None
+
+    def _is_traced_right(self, trial: Trial, expected: list[Column]) -> bool:
+        try:
+            return not self._first_difference(trial, interpret(self.exported, trial.rows), expected)
+        except Exception:
+            return False
+
+    def _only_ties_differ(self, trial: Trial, found: Scores, expected: list[Column]) -> bool:
+        untied, ours, theirs = ~self.tied_rows(trial), {}, []
+        for (name, column), other in zip(found.items(), expected, strict=True):
+            if column.values.size != other.values.size:
+                return False
+            kept = untied if column.lengths is None else untied.repeat(column.lengths)
+            ours[name] = column._replace(values=column.values[kept])
+            theirs.append(other._replace(values=other.values.reshape(column.values.shape)[kept]))
+        return not self._first_difference(trial, ours, theirs)
 
 
 def _branch(trial: Trial) -> str:
@@ -217,6 +275,6 @@ def _difference(found: Column, expected: Column, tolerance: float, skip_nan: boo
 
 
 def _typical(scores: np.ndarray) -> float:
-    """The size of the terms whose rounding a score near 0 may carry. No sentinel can raise it, however many there are."""
+    """The size of the terms whose rounding a score near 0 may carry. A sentinel counts once, however common."""
     sizes = np.unique(np.abs(scores[np.isfinite(scores)]))
     return max(float(sizes[(len(sizes) - 1) // 2]) if len(sizes) else 0, LEAST_TYPICAL)

@@ -118,6 +118,14 @@ def test_the_batch_size_may_be_known_only_at_run_time(tmp_path, variable):
     assert case.check(path).report.path == "fused"
 
 
+def test_a_batch_that_is_fixed_at_one_row_is_fused_and_has_its_ids_checked(tmp_path):
+    case = Case(Model(pooled, ebc=bags("a", "bc")))
+    served = load(case.save(tmp_path / "model.pt2", rows=1, dynamic=False, prepare=encapsulate))
+    assert served.report.path == "fused"
+    assert all(feature.ids for feature in served.signature.sparse)
+    case.check(tmp_path / "model.pt2")
+
+
 def test_a_collection_under_a_second_name_is_refused_because_export_drops_its_keys(tmp_path):
     ebc = bags("a", "b")
     path = Case(Model(twice, ebc=ebc, other=ebc)).save(tmp_path / "model.pt2", prepare=encapsulate)

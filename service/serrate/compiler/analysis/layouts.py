@@ -48,7 +48,7 @@ class Layouts:
     def ends(self, node: fx.Node) -> tuple[Size, Size]:
         """The first and the last entry of a vector."""
         (line,) = self.of(node)
-        return _number(self._slice(line, ZERO, ONE)), _number(self._slice(line, Size(-1), None))
+        return self._number(self._slice(line, ZERO, ONE)), self._number(self._slice(line, Size(-1), None))
 
     def of(self, operand: Any) -> Layout:
         if size := size_of(operand):
@@ -171,6 +171,15 @@ class Layouts:
     def _end_of(self, run: Run) -> Size:
         return run.base + self._batches.ids_in([run.feature])
 
+    def _number(self, line: Line) -> Size:
+        """Of a line with one entry. In a batch that is fixed at one row, a run is that too."""
+        match line:
+            case [Size() as size]:
+                return size
+            case [Run() as run] if self._batches.same(ROWS, ONE):
+                return run.base if run.kind == "starts" else self._end_of(run)
+        raise Unknown
+
     def _summed(self, line: Line) -> Line:
         sums: list[Run | Size] = []
         before = ZERO
@@ -243,7 +252,7 @@ class Layouts:
         if vector and any(isinstance(each, Run) for each in source[0]):
             if packet(node) is not aten.select or not (at := size_of(argument(node, "index"))):
                 raise Unknown
-            return ((_number(self._slice(source[0], at, None if at == Size(-1) else at + ONE)),),)
+            return ((self._number(self._slice(source[0], at, None if at == Size(-1) else at + ONE)),),)
         choices = [(each,) for each in source[0]] if vector else list(source)
         if packet(node) is aten.unbind:
             return [(choice,) for choice in choices]
@@ -269,9 +278,3 @@ def _known(argument: Any) -> Size:
     if (size := size_of(argument)) is None:
         raise Unknown
     return size
-
-
-def _number(line: Line) -> Size:
-    if len(line) != 1 or not isinstance(line[0], Size):
-        raise Unknown
-    return line[0]

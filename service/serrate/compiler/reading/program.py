@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from serrate.compiler.reading.graph import GraphReader
 from serrate.compiler.reading.inputs import NAMING, Inputs
+from serrate.compiler.reading.limits import with_limits
 from serrate.compiler.reading.operators import Operators
 from serrate.compiler.reading.outputs import read_outputs
 from serrate.compiler.reading.quantised import QuantisedCollections
@@ -45,8 +46,9 @@ def read_program(archive: Archive, operators: Operators | None = None) -> Export
                     stored.shape
                 )
             weights[name] = mapped[name] if name in mapped else archive.read(stored)
+    signature = with_limits(inputs.signature, archive)
     notes = tuple(Note("read", warning, warning=True) for warning in inputs.warnings)
-    return Exported(Program(graph, inputs.signature, weights, tuple(outputs), notes=notes), mapped)
+    return Exported(Program(graph, signature, weights, tuple(outputs), notes=notes), mapped)
 
 
 def _is_table(weight: fx.Node) -> bool:

@@ -21,6 +21,7 @@ from torch import Tensor
 from serrate.errors import LoadError
 from serrate.graph.pt2 import schema
 from serrate.graph.pt2.container import REDO, has_checksums, identify, open_zip
+from serrate.graph.pt2.members import members_of
 
 _CHUNK = 4 << 20
 _ENTRY_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and the padding that follow it
@@ -73,6 +74,10 @@ class Archive:
 
     def __contains__(self, name: str) -> bool:
         return name in self._payloads
+
+    def own_member(self, name: str) -> bytes | None:
+        """One of serrate's own files in it."""
+        return members_of(self._zip, name).get(name)
 
     def stored(self, name: str) -> Stored:
         if name not in self._payloads:

@@ -9,12 +9,15 @@ from serrate.errors import LoadError
 from serrate.graph.pt2.container import OWN_FOLDER, open_zip
 
 MANIFEST = "archive.json"
-FORMAT = 2
-"""Archives of format 1 have no manifest, and only they take deltas that name no weights."""
+FORMAT = 3
+"""Archives of format 1 have no manifest, and only they take deltas that name no weights.
+
+Only one with limits on its requests is of format 3, so that a server that would not enforce them refuses it.
+"""
 
 
-def mark_as_exported(archive: Path) -> None:
-    add_members(archive, {MANIFEST: json.dumps({"format": FORMAT}).encode()})
+def mark_as_exported(archive: Path, has_limits: bool = False) -> None:
+    add_members(archive, {MANIFEST: json.dumps({"format": FORMAT if has_limits else 2}).encode()})
 
 
 def format_of(zipped: zipfile.ZipFile) -> int:
