@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, fx
 
 from serrate.compiler.analysis.facts import Facts, constant_of, facts
-from serrate.compiler.passes.editing import is_pointwise, replace_node, reshaped, sizes_of, unreshaped
+from serrate.compiler.passes.editing import is_plain, is_pointwise, replace_node, reshaped, sizes_of, unreshaped
+from serrate.compiler.passes.lookups import ids_read_by
 from serrate.graph.lookup import lookup
 from serrate.graph.nodes import EFFECT, FLAG, VALUE, argument, aten, call_before, calls, packet
 from serrate.graph.private import is_operator, writes_in_place
@@ -14,7 +15,7 @@ from serrate.graph.program import Draft, Program
 from serrate.graph.traits import Kind, kind_of
 from serrate.graph.values import CONSTANT
 
-_LARGEST_FOLDED = 1 << 22  # elements
+_LARGEST_FOLDED = 1 << 22  # elements, unless requests look up its rows
 _RANGE_HINTS = (aten.sym_constrain_range, aten.sym_constrain_range_for_size)
 
 
@@ -32,6 +33,7 @@ def simplify(program: Program) -> Program:
             simpler := _unchanged(node)
             or _plain_reshape(node)
             or _before_reshapes(node)
+            or _diagonal_as_mask(draft, node)
             or _pairs_as_columns(draft, node)
         ):
             replace_node(node, simpler)
@@ -63,10 +65,22 @@ def _fold(draft: Draft, node: fx.Node) -> None:
     if isinstance(result, int | float):
         for user in list(node.users):
             user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda n: result if n is node else n)
+    elif table := _whole_table(node):
+        node.replace_all_uses_with(table)
     elif isinstance(result, Tensor) and any(facts(user).axis != CONSTANT for user in node.users if user.op != "output"):
         own = not is_operator(target) or getattr(target, "namespace", "") == "aten"
-        if own and result.layout is torch.strided and result.numel() <= _LARGEST_FOLDED:
+        is_table = any(ids_read_by(user) and user.args[0] is node for user in node.users)
+        if own and result.layout is torch.strided and (is_table or result.numel() <= _LARGEST_FOLDED):
             replace_node(node, draft.add_weight(result.clone()))
+
+
+def _whole_table(node: fx.Node) -> fx.Node | None:
+    """`embedding(arange(n))` is the table itself, which needs no copy and can still be updated."""
+    if not (ids := ids_read_by(node)) or kind_of(node) is Kind.BAG:
+        return None
+    table, rows = node.all_input_nodes[0], constant_of(ids)
+    whole = facts(table).shape == facts(node).shape and torch.equal(rows.long(), torch.arange(len(rows)))
+    return table if whole else None
 
 
 def _unchanged(node: fx.Node) -> fx.Node | None:
@@ -108,6 +122,19 @@ def _before_reshapes(node: fx.Node) -> fx.Node | None:
     made = call_before(node, cast(Any, node.target), *args, **kwargs)
     made.meta[VALUE] = Facts(axis, known.dtype, shape, known.features)
     return reshaped(node, made, sizes_of(node))
+
+
+def _diagonal_as_mask(draft: Draft, node: fx.Node) -> fx.Node | None:
+    """A new main diagonal for square matrices, as a `where`, which every back end has."""
+    if node.target is not aten.diagonal_scatter.default or argument(node, "offset") or not is_plain(node):
+        return None
+    (base, diagonal), shape = node.args[:2], facts(node).shape
+    if {argument(node, name) % len(shape) for name in ("dim1", "dim2")} != {len(shape) - 2, len(shape) - 1}:
+        return None
+    if shape[-1] != shape[-2]:
+        return None
+    mask = draft.add_weight(torch.eye(shape[-1], dtype=torch.bool))
+    return call_before(node, aten.where.self, mask, call_before(node, aten.unsqueeze.default, diagonal, -1), base)
 
 
 def _pairs_as_columns(draft: Draft, node: fx.Node) -> fx.Node | None:

@@ -101,11 +101,11 @@ def _remove(graph: fx.Graph, write: fx.Node) -> bool:
     fresh = {top: _described_as(top, _described_as(write, changed) if top is written else changed)}
 
     def current(node: fx.Node) -> fx.Node | None:
-        """A view of the new value, so that it sees any later write."""
+        """A view of the new value, so that it sees any later write. That value may have other strides."""
         if node not in fresh:
             if _may_copy(node) or (base := current(views.bases[node])) is None:
                 return None
-            target: Any = aten.reshape.default if node.target is aten.view.default else node.target  # strides may differ
+            target: Any = aten.reshape.default if node.target is aten.view.default else node.target
             fresh[node] = _described_as(node, call_before(write, target, base, *node.args[1:], **node.kwargs))
             fresh[node].meta[_WAS_VIEW] = True
         return fresh[node]
