@@ -100,3 +100,10 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "The mean {{ $labels.output }} of {{ $labels.model }} is over 30% away from yesterday's."
+
+      # One or two may be a value that rounding put on the other side of a step in the model.
+      - alert: SerrateAuditsDisagree
+        expr: sum by (job, model, version) (increase(serrate_audits_total{outcome="disagreed"}[1h])) > 2.5
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.model }}/{{ $labels.version }} gives other scores than its exported graph. See the log."

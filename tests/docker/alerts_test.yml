@@ -162,3 +162,16 @@ tests:
         exp_alerts:
           - exp_labels: {severity: ticket, model: m, output: "y"}
             exp_annotations: {summary: "The mean y of m is over 30% away from yesterday's."}
+
+  - name: audits that keep disagreeing page, and one that does, or many that are shed, do not
+    interval: 1m
+    input_series:
+      - {series: 'serrate_audits_total{model="m", version="1", outcome="disagreed"}', values: 0x30 1 2 3x28}
+      - {series: 'serrate_audits_total{model="m", version="2", outcome="disagreed"}', values: 0x30 1x30}
+      - {series: 'serrate_audits_total{model="m", version="2", outcome="shed"}', values: 0+50x60}
+    alert_rule_test:
+      - alertname: SerrateAuditsDisagree
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {severity: page, model: m, version: "1"}
+            exp_annotations: {summary: "m/1 gives other scores than its exported graph. See the log."}

@@ -1,7 +1,8 @@
 import numpy as np
+import pytest
 
 from serrate.core.rows import Column
-from serrate.serving.shadow import PAUSE_SECONDS, Slack, differences
+from serrate.serving.shadow import PAUSE_SECONDS, Allowance, Slack, differences
 from serrate.serving.telemetry.distributions import Distributions
 
 
@@ -12,6 +13,26 @@ def test_a_shadow_pauses_at_the_first_sign_of_a_queue_or_of_a_busy_loop():
     assert not slack.allows(1.0 + PAUSE_SECONDS / 2, 0.1, 0.0)
     assert slack.allows(2.0, 0.2, 0.0)
     assert not slack.allows(3.0, 1.1, 0.0)
+
+
+@pytest.mark.parametrize("seconds", [0.001, 0.05, 2.0])
+def test_audits_take_their_share_of_a_core_whatever_each_costs(seconds):
+    allowance, spent, now = Allowance(), 0.0, 0.0
+    while now < 20_000 * seconds:
+        if allowance.is_due(now):
+            allowance.begin()
+            allowance.end(now := now + seconds, seconds, cores=0.01)
+            spent += seconds
+        now += seconds
+    assert 0.0095 < spent / now <= 0.01
+
+
+def test_one_audit_runs_at_a_time_and_a_quiet_hour_earns_no_more():
+    allowance = Allowance()
+    allowance.begin()
+    assert not allowance.is_due(3600.0)
+    allowance.end(3600.0, 0.01, cores=0.01)
+    assert (allowance.is_due(3600.9), allowance.is_due(3601.1)) == (False, True)
 
 
 def test_only_outputs_of_the_same_shape_are_compared():

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 from torch import Tensor
 
+from serrate.compiler.auditable import is_auditable, shrunk_tables
 from serrate.compiler.eager_checks import stored_checks
 from serrate.compiler.passes.driver import Observer
 from serrate.compiler.passes.pipeline import Optimised, optimise
@@ -18,7 +19,7 @@ from serrate.core.cache.entries import open_entry, write_entry
 from serrate.core.processes.job_main import Progress
 from serrate.core.report import Report
 from serrate.engine.device import CPU, device_named, set_up
-from serrate.engine.document import Document, SavedCheck
+from serrate.engine.document import Document, SavedCheck, SavedExport
 from serrate.engine.job import PrepareJob, explaining
 from serrate.engine.opening import Opened
 from serrate.engine.shards.start import locate
@@ -114,6 +115,10 @@ def _laid_out(job: PrepareJob, work: _Work) -> tuple[bytes, StoreWriter]:
     saved = [save_program(program, partial(stored, program)) for program in programs]
     apart = work.optimised.for_retrieval
     for_retrieval = save_program(apart, partial(stored, apart)) if apart and not remote else None
+    unchanged, exported = work.optimised.exported, None
+    if not remote and is_auditable(work.optimised, work.report):
+        graph = save_program(unchanged, partial(stored, unchanged))
+        exported = SavedExport(graph, unchanged.signature, shrunk_tables(work.optimised))
     for name in work.mapped.keys() - streamed - (remote.spans.keys() if remote else set()):
         _drain(partial(work.archive.chunks, work.archive.stored(name)))  # some constant was computed from it
     checks = [[SavedCheck.of(check, store) for check in own] for own in _checks(job, work.optimised)]
@@ -127,6 +132,7 @@ def _laid_out(job: PrepareJob, work: _Work) -> tuple[bytes, StoreWriter]:
     document = Document(
         programs[0].signature, work.report, places, saved, checks, tolerance, tables, matrices, remote, for_retrieval
     )
+    document.exported = exported
     return msgspec.json.encode(document), store
 
 

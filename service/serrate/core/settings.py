@@ -91,6 +91,9 @@ class Settings:
     prediction_log: Path | None = setting(None, "Write sampled requests and their scores to Parquet in this folder.")
     prediction_log_share: float = setting(0.01, "The share of the requests that go there.", least=0, most=1)
     feature_metrics: bool = setting(False, "Sample each feature's range, lengths and empty share into the metrics.")
+    audit_cores: float = setting(
+        0.01, "The share of one core for checking answers against the exported graph; 0 is none.", least=0, most=1
+    )
 
     device: str = setting("auto", "Where models run: cpu, cuda:N, cuda (every GPU) or auto (cuda if there is one).")
     workers: int | None = setting(

@@ -10,6 +10,7 @@ import torch
 
 from serrate.core.dense import DenseBlocks
 from serrate.core.rows import Array, Column, Rows
+from serrate.core.signature import Signature
 from serrate.engine.shards.start import Remote
 from serrate.engine.summary import Summary
 from serrate.engine.tuner import Check
@@ -54,6 +55,18 @@ class SavedCheck(msgspec.Struct):
         return Check(rows, scores, self.tolerance, slack)
 
 
+class SavedExport(msgspec.Struct):
+    """The graph before any pass. Its tables are those of the `programs`, and are not stored again."""
+
+    program: SavedProgram
+    signature: Signature
+    shrunk: frozenset[str]
+    """The tables that are held in a smaller format than it reads."""
+
+    def opened(self, memory: mmap.mmap) -> Program:
+        return open_program(self.program, self.signature, lambda location: location.view(memory))
+
+
 class Document(Summary):
     programs: list[SavedProgram]
     checks: list[list[SavedCheck]]
@@ -64,6 +77,8 @@ class Document(Summary):
     remote: Remote | None
     """Under `--shards`, where the tables lie in the archive. There are then no `matrices`."""
     for_retrieval: SavedProgram | None
+    exported: SavedExport | None = None
+    """None where the model can't be audited."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from serrate.core.host import size, usable_memory
 from serrate.core.items import ItemTable
 from serrate.core.rows import Ints
 from serrate.core.settings import BackendName, Precision
+from serrate.engine.auditing import Auditor
 from serrate.engine.backends import Backend
 from serrate.engine.device import CPU, free_memory, make_current
 from serrate.engine.document import Prepared
@@ -141,6 +142,13 @@ class Opened:
         free = usable_memory() / (settings.workers or 1) if self.device == CPU else free_memory(self.device)
         limits = Limits(settings.max_rows, settings.max_ids)
         return Retriever(program, table, self._recipes.eager, self.device, limits, free * _CATALOGUE_SHARE)
+
+    def auditor(self) -> Auditor | None:
+        """None where the answers may rightly differ from the exported graph's, or it was not kept."""
+        exported, settings = self._prepared.document.exported, self.job.settings
+        if exported is None or settings.precision is not Precision.FP32:
+            return None
+        return Auditor(self._prepared, partial(exported.opened, self.entry.memory), settings)
 
     def compilable(self) -> list[bool]:
         """For each stage that Inductor would take, whether its code is in the cache."""

@@ -67,8 +67,8 @@ class Gateway:
         self.admission.models = len(self.catalogue)
         if self._shadowing in self.after_answer:
             self.after_answer.remove(self._shadowing)
-        if self.catalogue.shadows:  # with no listener, a request costs a little less
-            self.after_answer.append(self._shadowing)
+        if self.catalogue.shadows or any(model.audits for model in self.catalogue):
+            self.after_answer.append(self._shadowing)  # with no listener, a request costs a little less
 
 
 class Call(ABC, Generic[R, A]):

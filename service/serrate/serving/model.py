@@ -21,6 +21,7 @@ from serrate.errors import RequestError
 from serrate.repository.changes import Change
 from serrate.repository.revision import Layer
 from serrate.serving.admission import Load
+from serrate.serving.audit import Excerpt, Verdict
 from serrate.serving.batching.cost import CostModel, Costs
 from serrate.serving.batching.jobs import Done, Scored, Ticket
 from serrate.serving.batching.scheduler import Scheduler
@@ -66,6 +67,7 @@ class ModelInfo:
     searches: bool = False
     """Whether its engine can rank all the items by itself."""
     delta: LastDelta | None = None
+    is_audited: bool = field(default=False, kw_only=True)
 
     def decoder(self, settings: Settings) -> Decoder:
         limits = Limits(max_rows=settings.max_rows, max_ids=settings.max_ids, max_depth=settings.max_depth)
@@ -84,6 +86,13 @@ class Searcher(Protocol):
     """A `Searching`, or a stand-in for one in another process."""
 
     def submit(self, row: Rows, search: Search, deadline: float, done: Done) -> Ticket: ...
+    def close(self) -> None: ...
+
+
+class Audits(Protocol):
+    """An `Auditing`, or a stand-in for one in another process."""
+
+    async def audit(self, excerpt: Excerpt) -> Verdict: ...
     def close(self) -> None: ...
 
 
@@ -110,9 +119,10 @@ class Model:
         self.decoder = info.decoder(settings)
         self.limits = self.decoder.limits
         self.tensors = Tensors(info.signature, info.rules)
-        self.metrics = ModelMetrics(info.name, info.version)
+        self.metrics = ModelMetrics(info.name, info.version, info.is_audited)
         self.scheduler = scheduler(self.metrics)
         self.searcher: Searcher | None = None
+        self.audits: Audits | None = None
         self.recorder: Recorder | None = None
         self.load = Load()
         self.users = 0
@@ -167,6 +177,8 @@ class Model:
         self.scheduler.close()
         if self.searcher:
             self.searcher.close()
+        if self.audits:
+            self.audits.close()
 
 
 def _found(ranking: Ranking, done: Done, outcome: Scored | RequestError) -> None:

@@ -16,6 +16,7 @@ from serrate.repository.building import prepare_job
 from serrate.repository.mapping import map_config
 from serrate.repository.revision import Revision
 from serrate.repository.steps import build_here
+from serrate.serving.audit import Auditing
 from serrate.serving.model import Model, ModelInfo
 from serrate.serving.searching import Searching
 from serrate.serving.telemetry.metrics import Snapshot
@@ -78,15 +79,22 @@ def check_entries(revision: Revision) -> None:
 
 def start_model(opened: OpenRevision, on_info: Callable[[], object] = lambda: None) -> Model:
     """Blocks until the model is warm. Compiling may go on, and then updates the model's info, and calls `on_info`."""
+    import torch
+
     from serrate.compiler.inductor import Compilation
 
     info, loaded, updates = opened
     settings = loaded.opened.job.settings
+    auditor = loaded.opened.auditor() if settings.audit_cores else None
+    info = replace(info, is_audited=auditor is not None)
     if settings.shards:
         settings = replace(settings, inline_ms=0)  # however quick a call to the shards usually is, it may hang
     typical, warnings = profile_batches(updates.revision.profile, info, settings)
     model = Model.around(info, loaded.engine, settings, warm_up(info.signature, loaded.engine, typical))
     model.searcher = Searching(updates.search, settings) if info.items else None
+    if auditor:
+        labels = {"model": info.name, "version": info.version}
+        model.audits = Auditing(auditor, updates.overlays_of, labels, torch.get_num_threads())
     held = weakref.ref(model)  # a version that is replaced meanwhile must not stay in memory for this
 
     def show(report: Report) -> None:

@@ -1,7 +1,12 @@
-"""Scores some answered requests on a shadow version too, while there is time to spare, and counts the differences."""
+"""Scores some answered requests again, while there is time to spare, and counts the differences.
+
+The second opinion is a shadow version's or, in an audit, that of the model's own graph as it was exported.
+"""
 
 import asyncio
+import math
 import random
+from collections import defaultdict
 from functools import partial
 from time import perf_counter, thread_time
 
@@ -9,9 +14,11 @@ import numpy as np
 
 from serrate.core.rows import Column, Scores
 from serrate.core.settings import Settings
+from serrate.core.tasks import Tasks
 from serrate.errors import DeadlineExceeded, NotReady, Overloaded, RequestError, drop_traceback
 from serrate.serving.admission import UNCOUNTED_BYTES
 from serrate.serving.answered import Answered
+from serrate.serving.audit import Excerpt, Verdict, excerpt_of
 from serrate.serving.batching.jobs import Scored
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
@@ -23,6 +30,10 @@ MAX_BUSY, WINDOW_SECONDS = 0.75, 0.1
 """So is an event loop that works for this share of so long a time."""
 PAUSE_SECONDS = 0.25
 MAX_HELD_BYTES = 1 << 20
+AUDIT_OVERHEAD_SECONDS = 0.001
+"""What an audit costs beside its run: passing it between threads and processes."""
+AUDIT_CHANCE = 1 / 8
+"""Once an audit is due. Taking the very next answer would always take the first request of a batch."""
 
 
 class Slack:
@@ -43,6 +54,25 @@ class Slack:
         return now >= self._paused_until
 
 
+class Allowance:
+    """Keeps work that runs one piece at a time within a share of a core. Pure logic, as `Slack` is.
+
+    Each piece is paid for by a rest after it. Nothing is saved up, so a quiet hour is not followed by a burst.
+    """
+
+    def __init__(self) -> None:
+        self._due = -math.inf
+
+    def is_due(self, now: float) -> bool:
+        return now >= self._due
+
+    def begin(self) -> None:
+        self._due = math.inf
+
+    def end(self, now: float, seconds: float, cores: float) -> None:
+        self._due = now + seconds / cores
+
+
 class Shadowing:
     """A `Listener`. The shadow reads the body itself, since its features and its rules may be others."""
 
@@ -50,20 +80,66 @@ class Shadowing:
         self._catalogue, self._target = catalogue, settings.target_ms / 1000
         self._slack = Slack(self._target)
         self._held = 0  # bytes of the requests in hand, of which admission knows nothing
+        self._audit_cores = settings.audit_cores / (settings.workers or 1)
+        self._allowances = defaultdict[str, Allowance](Allowance)  # by name, so that a quiet model has its turn too
+        self._tasks = Tasks()
 
     def should_sample(self, model: Model) -> bool:
-        wanted = self._catalogue.shadows.get(model.name)
-        return bool(wanted and wanted.version != model.version and random.random() < wanted.share)
+        return model.name in self._catalogue.shadows or self._audit_is_due(model)
 
     def on_answer(self, answered: Answered) -> None:
+        model, wanted = answered.model, self._catalogue.shadows.get(answered.model.name)
+        if wanted and wanted.version != model.version and random.random() < wanted.share:
+            self._shadow(answered)
+        if self._audit_is_due(model) and len(answered.request.rows) and random.random() < AUDIT_CHANCE:
+            self._allowances[model.name].begin()
+            if self._has_room(answered, model):
+                self._hold(model, answered)
+                self._tasks.start(self._audit(model, answered))
+            else:
+                self._charge(model, Verdict("shed"))
+
+    def _has_room(self, answered: Answered, scorer: Model) -> bool:
+        wait = max(answered.stages.queue, answered.model.wait, scorer.wait)
+        return self._slack.allows(perf_counter(), thread_time(), wait) and self._held < MAX_HELD_BYTES
+
+    def _hold(self, scorer: Model, answered: Answered) -> None:
+        scorer.users += 1
+        self._held += _size(answered)
+
+    def _release(self, scorer: Model, answered: Answered) -> None:
+        scorer.users -= 1
+        self._held -= _size(answered)
+
+    # Audits.
+
+    def _audit_is_due(self, model: Model) -> bool:
+        return model.audits is not None and self._allowances[model.name].is_due(perf_counter())
+
+    async def _audit(self, model: Model, answered: Answered) -> None:
+        assert model.audits
+        verdict, cutting = Verdict("failed"), 0.0
+        try:
+            excerpt, cutting = await asyncio.get_running_loop().run_in_executor(model.thread, _timed_excerpt, answered)
+            verdict = await model.audits.audit(excerpt) if excerpt else Verdict("skipped")
+        finally:
+            self._release(model, answered)
+            self._charge(model, Verdict(verdict.outcome, verdict.seconds + cutting))
+
+    def _charge(self, model: Model, verdict: Verdict) -> None:
+        seconds = verdict.seconds + AUDIT_OVERHEAD_SECONDS
+        self._allowances[model.name].end(perf_counter(), seconds, self._audit_cores / max(1, len(self._catalogue)))
+        model.metrics.record_audit(verdict.outcome, seconds)
+
+    # Shadow versions.
+
+    def _shadow(self, answered: Answered) -> None:
         catalogue, model = self._catalogue, answered.model
         shadow = catalogue.resolve(model.name, catalogue.shadows[model.name].version)
-        wait = max(answered.stages.queue, model.wait, shadow.wait)
-        if not self._slack.allows(perf_counter(), thread_time(), wait) or self._held >= MAX_HELD_BYTES:
+        if not self._has_room(answered, shadow):
             shadow.metrics.record_shadow("shed")
             return
-        shadow.users += 1
-        self._held += _size(answered)
+        self._hold(shadow, answered)
         loop = asyncio.get_running_loop()
         if len(answered.body) <= UNCOUNTED_BYTES:
             loop.call_soon(lambda: self._submit(shadow, answered, _decoded(shadow, answered)))
@@ -81,8 +157,7 @@ class Shadowing:
         return None
 
     def _end(self, shadow: Model, answered: Answered, outcome: Scored | Exception) -> None:
-        shadow.users -= 1
-        self._held -= _size(answered)
+        self._release(shadow, answered)
         if isinstance(outcome, Scored):
             shadow.metrics.record_scores(outcome.scores)
             found = differences(answered.scores, outcome.scores)
@@ -105,6 +180,12 @@ def differences(answer: Scores, shadow: Scores) -> Scores:
         else:
             found[name] = Column((values != other.values).astype(np.float64))
     return found
+
+
+def _timed_excerpt(answered: Answered) -> tuple[Excerpt | None, float]:
+    start = thread_time()
+    excerpt = excerpt_of(answered.request.rows, answered.scores, answered.revision, answered.model.signature)
+    return excerpt, thread_time() - start
 
 
 def _decoded(shadow: Model, answered: Answered) -> Request | Exception:

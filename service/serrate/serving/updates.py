@@ -55,6 +55,11 @@ class Updates:
     def revision(self) -> Revision:
         return self._current.revision
 
+    def overlays_of(self, revision: str) -> list[Overlay] | None:
+        """From any thread. None unless it is the revision that serves."""
+        current = self._current
+        return list(current.overlays) if current.revision.id == revision else None
+
     def shown_in(self, info: ModelInfo) -> ModelInfo:
         revision, _, items = self._current
         applied = revision.deltas.applied

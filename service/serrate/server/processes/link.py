@@ -4,6 +4,7 @@ The engine offers its models, and the front mirrors them. An offered model stays
 a request that began on an old version ends on it.
 """
 
+import asyncio
 import itertools
 import socket
 from collections.abc import Sequence
@@ -16,9 +17,11 @@ from serrate.core.processes.channel import Channel, pack, unpack
 from serrate.core.ranking import Search
 from serrate.core.rows import Rows
 from serrate.core.settings import Settings
+from serrate.core.tasks import Tasks
 from serrate.errors import NotReady, RequestError
 from serrate.repository.plan import Problem, Shadow
-from serrate.server.processes.remote import RemoteScheduler, RemoteSearcher, Sent
+from serrate.server.processes.remote import RemoteAudits, RemoteScheduler, RemoteSearcher, Sent
+from serrate.serving.audit import Excerpt, Verdict
 from serrate.serving.batching.jobs import Done, RequestGroup, Scored
 from serrate.serving.batching.scheduler import Scheduler
 from serrate.serving.catalogue import Catalogue
@@ -42,11 +45,18 @@ class SearchResult:
     outcome: Scored | RequestError
 
 
+@dataclass(frozen=True)
+class AuditResult:
+    number: int
+    verdict: Verdict
+
+
 class EngineEnd:
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue, self._channel = catalogue, Channel(self._on_message, self._close)
         self._offered: dict[int, Model] = {}
         self._running: dict[int, RequestGroup] = {}
+        self._tasks = Tasks()
 
     async def open(self, end: socket.socket) -> None:
         self._catalogue.watchers.append(self._offer)
@@ -74,6 +84,8 @@ class EngineEnd:
                 self._forget_if_ended(number)
             case ("search", number, key, row, search, deadline):
                 self._search(number, self._offered[key], row, search, deadline)
+            case ("audit", number, key, excerpt):
+                self._tasks.start(self._audit(number, self._offered[key], excerpt))
             case ("release", key):
                 self._offered.pop(key).users -= 1
 
@@ -90,6 +102,10 @@ class EngineEnd:
             )
         except RequestError as error:
             self._channel.send(SearchResult(number, error))
+
+    async def _audit(self, number: int, model: Model, excerpt: Excerpt) -> None:
+        assert model.audits
+        self._channel.send(AuditResult(number, await model.audits.audit(excerpt)))
 
     def _answer(
         self, number: int, scheduler: Scheduler, members: Sequence[int], outcome: Scored | RequestError
@@ -120,6 +136,7 @@ class FrontEnd:
         self.numbers = itertools.count()
         self.waiting: dict[int, Sent] = {}
         self.searches: dict[int, Done] = {}
+        self.audits: dict[int, asyncio.Future[Verdict]] = {}
         self.fault: str | None = None
         self._models: dict[int, Model] = {}
 
@@ -132,8 +149,14 @@ class FrontEnd:
         elif isinstance(message, SearchResult):
             if done := self.searches.pop(message.number, None):
                 done(message.outcome)
+        elif isinstance(message, AuditResult):
+            self._end_audit(message.number, message.verdict)
         elif sent := self.waiting.get(message[0]):
             sent.remote.on_answer(sent, *message[1:])
+
+    def _end_audit(self, number: int, verdict: Verdict) -> None:
+        if (waiting := self.audits.pop(number, None)) and not waiting.cancelled():
+            waiting.set_result(verdict)
 
     def _mirror(self, offer: Offer) -> None:
         known = self._models
@@ -145,6 +168,7 @@ class FrontEnd:
         for key, info, _ in offer.models:
             self._models[key].update(info)
             self._models[key].searcher = RemoteSearcher(self, key)
+            self._models[key].audits = RemoteAudits(self, key) if info.is_audited else None
         shares = {self._models[key]: share for key, _, share in offer.models}
         self._catalogue.update(shares, offer.problems, offer.unavailable, offer.shadows)
 
@@ -152,6 +176,8 @@ class FrontEnd:
         self.fault = LOST
         while self.searches:
             self.searches.popitem()[1](NotReady(LOST))
+        for number in list(self.audits):
+            self._end_audit(number, Verdict("skipped"))
         while self.waiting:
             sent = next(iter(self.waiting.values()))
             sent.remote.on_answer(sent, range(len(sent.members)), NotReady(LOST))

@@ -19,6 +19,7 @@ from serrate.core.rows import Column, Rows, join
 from serrate.core.settings import Settings
 from serrate.core.signature import Signature
 from serrate.errors import NotReady, Overloaded, RequestError
+from serrate.serving.audit import Excerpt, Verdict
 from serrate.serving.batching.cost import CostModel
 from serrate.serving.batching.jobs import Done, Scored, Ticket
 from serrate.serving.batching.scheduler import INLINE_CELLS
@@ -34,6 +35,7 @@ class EngineLink(Protocol):
     numbers: "itertools.count[int]"
     waiting: dict[int, "Sent"]
     searches: dict[int, Done]
+    audits: dict[int, asyncio.Future[Verdict]]
     fault: str | None
 
 
@@ -199,6 +201,24 @@ class RemoteSearcher:
         link.searches[number] = done
         link.channel.send(("search", number, self._key, row, search, deadline))
         return _Cancelling(partial(link.searches.pop, number, None))
+
+    def close(self) -> None:
+        """Its scheduler releases the model."""
+
+
+class RemoteAudits:
+    """The engine's `Auditing`, as a front sees it."""
+
+    def __init__(self, link: EngineLink, key: int) -> None:
+        self._link, self._key = link, key
+
+    async def audit(self, excerpt: Excerpt) -> Verdict:
+        link, number = self._link, next(self._link.numbers)
+        if link.fault:
+            return Verdict("skipped")
+        link.audits[number] = asyncio.get_running_loop().create_future()
+        link.channel.send(("audit", number, self._key, excerpt))
+        return await link.audits[number]
 
     def close(self) -> None:
         """Its scheduler releases the model."""

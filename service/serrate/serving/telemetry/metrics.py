@@ -44,6 +44,8 @@ METRICS = {
     "serrate_nonfinite_scores_total": Metric("counter", "An output's scores that were NaN or infinite.", _by("output")),
     "serrate_shadow_requests_total": Metric("counter", "Requests drawn for a shadow version.", _by("outcome")),
     "serrate_shadow_difference": Metric("histogram", "A shadow's distance from a score.", _by("output"), DIFFERENCES),
+    "serrate_audits_total": Metric("counter", "Answers drawn for a check against the exported graph.", _by("outcome")),
+    "serrate_audit_cpu_seconds_total": Metric("counter", "The CPU time that audits were charged."),
     "serrate_feature_rules_total": Metric("counter", "Values that a feature's rule acted on.", _by("feature", "rule")),
     "serrate_unknown_features_total": Metric("counter", "Scored requests in which a feature was ignored.", _by()),
     "serrate_feature_smallest": Metric("least", "The smallest value sampled in the last minute.", _by("feature")),
@@ -159,7 +161,7 @@ class RequestMetrics:
 class ModelMetrics(RequestMetrics):
     """All the metrics of one version of a model."""
 
-    def __init__(self, model: str, version: str) -> None:
+    def __init__(self, model: str, version: str, is_audited: bool = False) -> None:
         super().__init__(model, version)
         self._stages = Histograms(SECONDS, len(Stages._fields))
         self._sizes, self._ids = Histograms(ROWS, 2), Histograms(IDS)
@@ -168,6 +170,8 @@ class ModelMetrics(RequestMetrics):
         self.had_unknown = 0
         self._scores, self._differences = Distributions(SCORES), Distributions(DIFFERENCES)
         self._shadowed: Counter[str] = Counter()
+        self._audits = Counter({"agreed": 0, "disagreed": 0} if is_audited else {})  # a rate needs the zero
+        self._audit_seconds = 0.0
 
     def record_stages(self, stages: Stages) -> None:
         self._stages.observe(stages)
@@ -179,6 +183,10 @@ class ModelMetrics(RequestMetrics):
         self._shadowed[outcome] += 1
         if differences:
             self._differences.observe(differences)
+
+    def record_audit(self, outcome: str, seconds: float) -> None:
+        self._audits[outcome] += 1
+        self._audit_seconds += seconds
 
     def record_rules(self, uses: RuleUses) -> None:
         self._rule_uses.update(uses)
@@ -201,6 +209,10 @@ class ModelMetrics(RequestMetrics):
             yield "serrate_shadow_difference", (output,), numbers
         for outcome, count in self._shadowed.items():
             yield "serrate_shadow_requests_total", (outcome,), [count]
+        for outcome, count in self._audits.items():
+            yield "serrate_audits_total", (outcome,), [count]
+        if self._audits:
+            yield "serrate_audit_cpu_seconds_total", (), [self._audit_seconds]
         for feature_and_rule, count in self._rule_uses.items():
             yield "serrate_feature_rules_total", feature_and_rule, [count]
         yield "serrate_unknown_features_total", (), [self.had_unknown]

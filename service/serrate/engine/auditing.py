@@ -1,0 +1,56 @@
+"""Scores rows again on the graph as it was exported, and says whether an answer agrees."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from serrate.core.chunks import Budget
+from serrate.core.collate import Batch, collate, runs_alone, split
+from serrate.core.rows import Rows, Scores
+from serrate.core.settings import Settings
+from serrate.engine.document import Prepared
+from serrate.engine.exported import ExportedGraph
+from serrate.graph.interpreter import interpret
+from serrate.graph.program import Program
+from serrate.graph.scores import agree, largest_difference
+from serrate.graph.tables.overlay import Overlay
+
+
+class Disagreement(NamedTuple):
+    outputs: list[str]
+    largest_difference: float
+
+
+class Auditor:
+    """For one thread at a time. It changes nothing that batches use, so it may run beside them."""
+
+    def __init__(self, prepared: Prepared, open_exported: Callable[[], Program], settings: Settings) -> None:
+        self._prepared, self._open_exported, self._settings = prepared, open_exported, settings
+
+    @cached_property
+    def _graph(self) -> ExportedGraph:
+        document, matrices = self._prepared.document, list(self._prepared.matrices.values())
+        assert document.exported
+        return ExportedGraph(self._open_exported(), document.places, matrices, document.exported.shrunk)
+
+    def check(self, rows: Rows, answer: Scores, overlays: Sequence[Overlay]) -> Disagreement | None:
+        """Raises whatever the graph does."""
+        program = self._graph.under(overlays)
+        batch = self._batch_for(program, rows)
+        return _compare(program, batch, split(answer, batch.counts)[0], self._prepared.document.tolerance)
+
+    def _batch_for(self, program: Program, rows: Rows) -> Batch:
+        """As many of the rows as the export takes, padded to its minimum. The passes may have lifted both limits."""
+        served = self._prepared.document.signature
+        signature = replace(served, shapes=replace(program.signature.shapes, rows_independent=True))
+        if runs_alone(served) or runs_alone(signature):
+            return Batch(rows, [len(rows)], [None])
+        return collate([Budget(signature, self._settings).cut(rows)[0].take()], signature)
+
+
+def _compare(program: Program, batch: Batch, found: Scores, tolerance: float) -> Disagreement | None:
+    """`found` is for the batch's rows without its padding."""
+    (expected,) = batch.split(interpret(program, batch.rows))
+    outputs = [name for name in expected if not agree({name: expected[name]}, found, tolerance)]
+    return Disagreement(outputs, largest_difference(expected, found)) if outputs else None
