@@ -11,9 +11,10 @@ from serrate.core.rows import Rows, Scores
 from serrate.core.settings import Settings
 from serrate.engine.document import Prepared
 from serrate.engine.exported import ExportedGraph
-from serrate.graph.interpreter import interpret
+from serrate.graph.interpreter import interpret, scores_in
 from serrate.graph.program import Program
-from serrate.graph.scores import agree, largest_difference
+from serrate.graph.rounding import results_with_slack
+from serrate.graph.scores import TOLERANCE, agree, largest_difference, within
 from serrate.graph.tables.overlay import Overlay
 
 
@@ -51,6 +52,11 @@ class Auditor:
 
 def _compare(program: Program, batch: Batch, found: Scores, tolerance: float) -> Disagreement | None:
     """`found` is for the batch's rows without its padding."""
-    (expected,) = batch.split(interpret(program, batch.rows))
-    outputs = [name for name in expected if not agree({name: expected[name]}, found, tolerance)]
+    if tolerance > TOLERANCE:  # the slack is that of float32
+        (expected,) = batch.split(interpret(program, batch.rows))
+        outputs = [name for name in expected if not agree({name: expected[name]}, found, tolerance)]
+    else:
+        both = (scores_in(program, each, len(batch.rows)) for each in results_with_slack(program, batch.rows))
+        (expected,), (slack,) = map(batch.split, both)
+        outputs = [name for name in expected if not within({name: expected[name]}, found, {name: slack[name].values})]
     return Disagreement(outputs, largest_difference(expected, found)) if outputs else None

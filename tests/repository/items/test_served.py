@@ -94,7 +94,7 @@ def test_every_score_is_that_of_a_whole_number_of_deltas_before_and_after_a_work
     with serving(tmp_path / "models", *flags, command=SERRATE) as server, traffic(server, body) as outcomes:
         for number in range(1, 16):
             write(number)
-            wait_for_more(server, outcomes, 25)
+            wait_until_all_have(number)
             if number == 8:
                 next(iter(server.children().values())).send_signal(signal.SIGKILL)
         server.wait_for(lambda: server.metric("serrate_model_delta_age_seconds") and len(server.children()) == 2)
