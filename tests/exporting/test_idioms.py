@@ -43,6 +43,18 @@ def test_a_stock_encoder_with_a_causal_mask(tmp_path):
     served_in_batches(tmp_path, model, history=HISTORY)
 
 
+@pytest.mark.slow
+def test_made_up_rows_that_the_model_scores_as_nan_do_not_count(tmp_path):
+    """Under both masks, a row that begins with padding has a position that may see nothing."""
+    model = Model(
+        lambda m, history: m.encoder(m.items(history), m.future, history == 0)[:, 0],
+        items=nn.Embedding(10, 4),
+        encoder=nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2),
+        future=torch.ones(4, 4, dtype=torch.bool).triu(1),
+    )
+    served_in_batches(tmp_path, model, history=HISTORY)
+
+
 def test_python_may_ask_about_constants(tmp_path):
     def forward(m, x):
         switches = torch.zeros(2)
@@ -116,7 +128,7 @@ def test_a_recurrent_layer_over_a_packed_sequence(name, tmp_path):
 
 def recurrent(read):
     def forward(m, history):
-        lengths = (history != 0).sum(1)
+        lengths = (history != 0).sum(1).tolist()
         return read(m.layer(pack_padded_sequence(m.items(history), lengths, True, enforce_sorted=False))[0])
 
     return Model(forward, items=nn.Embedding(10, 3), layer=nn.GRU(3, 5))

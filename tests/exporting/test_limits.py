@@ -41,6 +41,12 @@ def test_a_branch_that_is_too_large_to_try_becomes_a_limit(large, most, what, tm
         budget.cut(row.take(np.zeros(most + 1, np.int64)))
 
 
+def test_so_does_one_in_code_that_has_no_file(tmp_path):
+    model = Model(eval("lambda m, x: x + 1 if x.shape[0] > 5_000_000 else x * 2"))
+    served = load(serrate.export(model, torch.ones(2), tmp_path / "model.pt2"), backend="eager")
+    assert [limit.max for limit in served.signature.shapes.request_limits] == [5_000_000]
+
+
 def test_one_that_no_limit_describes_is_refused(tmp_path):
     with pytest.raises(ExportError, match="too large to check"):
         serrate.export(branching(lambda ids, rows: ids + rows > 3_000_000), TAGS, tmp_path / "model.pt2")

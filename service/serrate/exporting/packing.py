@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils import rnn
 
 from serrate.exporting.redirect import redirected
+from serrate.exporting.torch_private import TRACED_TOLIST, is_free
 
 _LAYERS = {"GRU": torch.gru, "LSTM": torch.lstm, "RNN_TANH": torch.rnn_tanh, "RNN_RELU": torch.rnn_relu}
 _OPEN_ENDED = (
@@ -43,11 +44,24 @@ class Unpacked:
     data = batch_sizes = sorted_indices = unsorted_indices = property(_refuse)
 
 
+@dataclass(frozen=True)
+class _Listed:
+    """Stands in for `lengths.tolist()`, with which many models call `pack_padded_sequence`."""
+
+    tensor: Tensor  # (rows,)
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError("`tolist()` of a request's values can go only to pack_padded_sequence. Use tensor operators")
+
+    __iter__ = __len__ = __getitem__ = __contains__ = __eq__ = _refuse
+
+
 @contextmanager
 def without_packing() -> Iterator[set[str]]:
     """Trace within it. It collects what could make the export's scores differ from the model's."""
     doubts: set[str] = set()
     with ExitStack() as stack:
+        stack.enter_context(redirected(TRACED_TOLIST, _tolist))
         stack.enter_context(redirected(rnn.pack_padded_sequence, _pack))
         stack.enter_context(redirected(rnn.pad_packed_sequence, partial(_pad, doubts)))
         for kind in (nn.GRU, nn.LSTM, nn.RNN):
@@ -67,8 +81,12 @@ def packing_in_any_order() -> Iterator[None]:
         yield
 
 
+def _tolist(original: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    return _Listed(tensor) if tensor.dim() == 1 and is_free(tensor.shape[0]) else original(tensor)
+
+
 def _pack(_: object, input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True) -> Unpacked:
-    lengths = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)
+    lengths = lengths.tensor if isinstance(lengths, _Listed) else torch.as_tensor(lengths)
     return Unpacked(input if batch_first else input.transpose(0, 1), lengths.long().unsqueeze(1))
 
 

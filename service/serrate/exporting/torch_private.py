@@ -12,19 +12,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental import proxy_tensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from serrate import exporting
 from serrate.exporting.causes import line_of
 from serrate.graph.nodes import argument, nodes_in
 from serrate.graph.private import parameters, writes_in_place
 
 Path = tuple[str, ...]
 
-_TORCH = torch.__path__[0] + os.sep
+TRACED_TOLIST = FakeTensor.tolist
+"""What `tolist()` calls while a model is traced."""
+
+_LIBRARIES = (torch.__path__[0] + os.sep, exporting.__path__[0] + os.sep)
 _records: ContextVar[dict[type, tuple[Any, Any]]] = ContextVar("records")
 """The classes that this export registered, each with the entries that it displaced."""
 
@@ -89,9 +94,20 @@ def guards_of(program: ExportedProgram) -> Iterator[tuple[Any, str | None]]:
     """Each condition on sizes that tracing relied on, with the line that asked, unless that is torch's own."""
     first: Any = next(value for value in _inputs(program) if isinstance(value, Tensor))
     for guard in first.fake_mode.shape_env.guards:
-        frame = guard.sloc.framework_loc
-        own = isinstance(frame, traceback.FrameSummary) and not frame.filename.startswith(_TORCH)
-        yield guard.expr, line_of(frame) if own else None
+        yield guard.expr, _own_line(guard.sloc.framework_loc)
+
+
+def _own_line(frame: object) -> str | None:
+    if not isinstance(frame, traceback.FrameSummary):
+        return None
+    if frame.filename == torch.nn.modules.module.__file__:  # torch skips code that has no file, and names its caller
+        return "The model's forward"
+    return None if frame.filename.startswith(_LIBRARIES) else line_of(frame)
+
+
+def is_free(size: object) -> bool:
+    """Whether it is a number of rows or of ids, which no Python list can have."""
+    return isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.has_hint()
 
 
 def node_of(tensor: Tensor) -> fx.Node | None:

@@ -178,7 +178,7 @@ class _Comparison:
 
     def _first_difference(self, trial: Trial, found: Scores, expected: list[Column]) -> str | None:
         for (name, ours), theirs in zip(found.items(), expected, strict=True):
-            if difference := _difference(ours, theirs, self.tolerance, trial.kind is TrialKind.EDGE):
+            if difference := _difference(ours, theirs, self.tolerance, trial.kind is not TrialKind.GIVEN):
                 return f"output {name!r} of the export differs from the model's: {difference}"
         return None
 

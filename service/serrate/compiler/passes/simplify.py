@@ -71,7 +71,7 @@ def _fold(draft: Draft, node: fx.Node) -> None:
         own = not is_operator(target) or getattr(target, "namespace", "") == "aten"
         is_table = any(ids_read_by(user) and user.args[0] is node for user in node.users)
         if own and result.layout is torch.strided and (is_table or result.numel() <= _LARGEST_FOLDED):
-            replace_node(node, draft.add_weight(result.clone()))
+            replace_node(node, draft.add_weight(result.clone(memory_format=torch.contiguous_format)))  # as it is stored
 
 
 def _whole_table(node: fx.Node) -> fx.Node | None:
