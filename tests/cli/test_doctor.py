@@ -42,7 +42,7 @@ def table(output):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_it_reports_the_host_and_checks_and_times_each_rung_of_the_demo(device):
+def test_it_reports_the_host_and_checks_and_times_each_level_of_the_demo(device):
     done = run("--device", device, "--no-compile")
     assert done.returncode == 0, done.stdout + done.stderr
     lines = table(done.stdout)
@@ -53,7 +53,7 @@ def test_it_reports_the_host_and_checks_and_times_each_rung_of_the_demo(device):
         assert all(cell.endswith("x)") for cell in lines[level][2:5])
 
 
-def test_a_wrong_score_exits_1_and_names_its_rung(tmp_path):
+def test_a_wrong_score_exits_1_and_names_its_level(tmp_path):
     (tmp_path / "planted.py").write_text(WRONG_IN_LARGE_BATCHES)
     model = Model(lambda m, x, item: m.head(m.table(item) * x), table=nn.Embedding(9, 3), head=nn.Linear(3, 1))
     path = save(tmp_path / "model.pt2", model, {"x": torch.rand(4, 3), "item": torch.arange(4)})
@@ -66,7 +66,7 @@ def test_a_wrong_score_exits_1_and_names_its_rung(tmp_path):
 @pytest.mark.parametrize(
     ("error", "verdict", "fatal"), [(RuntimeError, "failed", False), (DeviceLost, "FAULTED", True)]
 )
-def test_a_rung_that_raises_shows_its_cause_and_is_fatal_only_if_the_device_is_lost(
+def test_a_level_that_raises_shows_its_cause_and_is_fatal_only_if_the_device_is_lost(
     monkeypatch, capsys, error, verdict, fatal
 ):
     def fail(*_):

@@ -18,7 +18,7 @@ def faulting(culprit):
     return trial
 
 
-def test_a_rung_that_fails_is_left_out_of_the_trials_above_it():
+def test_a_level_that_fails_is_left_out_of_the_trials_above_it():
     seen = {}
 
     def trial(level, dropped):
@@ -29,7 +29,7 @@ def test_a_rung_that_fails_is_left_out_of_the_trials_above_it():
     assert seen == {"eager": [], "triton": [], "cuda graphs": ["triton"]}
 
 
-def test_a_rung_that_faulted_is_left_out_by_the_next_start_on_that_device_for_an_hour():
+def test_a_level_that_faulted_is_left_out_by_the_next_start_on_that_device_for_an_hour():
     notes = Notes()
     with pytest.raises(DeviceLost):
         FallbackChain(notes, "cuda:0", RUNGS, lambda: 100).probe(faulting("triton"), {})

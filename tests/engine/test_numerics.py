@@ -10,7 +10,7 @@ from torch import nn
 
 from serrate.compiler.passes import splitting
 from serrate.core.rows import Column
-from serrate.engine.backends.onnx import pointwise
+from serrate.engine.backends.onnx import rules
 from serrate.errors import LoadError
 from serrate.graph.scores import TOLERANCE, agree
 from tests import exports
@@ -65,6 +65,15 @@ CASES = {
     "a NaN among the least": (lambda a, b, _: wide((a / a).min(1).values), ONE_ZERO, EARLIER),
     "a flat row's layer norm": (lambda a, b, _: F.layer_norm(a, [WIDTH]), rows(19.99, NOW, 3), EARLIER),
     "a flat row's deviation": (lambda a, b, _: wide(a.std(1)), rows(19.99, NOW, 3), EARLIER),
+    "a rare event's worth": (
+        lambda a, b, own: own.triple((a.sigmoid() * b).repeat(1, 3)),
+        rows(-15, -17, -19),
+        EARLIER,
+    ),
+    "a flat row's masked mean": (
+        lambda a, b, _: ((a - (a * b).sum(1, keepdim=True) / b.sum(1, keepdim=True)) * 1e6).tanh(),
+        *(rows(57.99, 0.1, 19.99), rows(1, 1, 1)),
+    ),
     "a flat row's spelled norm": (
         lambda a, b, _: centred(a) / (centred(a).pow(2).mean(1, keepdim=True) + 1e-12).sqrt(),
         *(rows(19.99, 0.1, 3), EARLIER),
@@ -85,20 +94,20 @@ def test_each_back_end_that_takes_it_gives_the_eager_models_scores(tmp_path, cas
             continue
         took.append(backend)
         (found,) = exports.score(loaded, {"inputs": {"a": a.tolist(), "b": b.tolist()}})
-        atol = 1e-4 * ("difference" in case)  # only there are sums of terms of both signs
+        atol = 1e-4 * ("difference" in case or "worth" in case)  # only there are sums of terms of both signs
         np.testing.assert_allclose(found["output"], model(a, b).detach(), rtol=1e-5, atol=atol, err_msg=backend)
         assert not [note for note in loaded.report.notes if note.warning]
     assert "onnx" in took
 
 
 def test_wild_rows_undo_a_pass_that_cancels_large_terms(tmp_path, monkeypatch):
-    monkeypatch.setattr(splitting, "small_values", lambda program: {node.name for node in program.graph.nodes})
+    monkeypatch.setattr(splitting, "small_values", lambda program, asked: set(asked))
     notes = exports.load(saved(tmp_path, "a difference beside its terms")[1]).report.notes
     assert "the pass split_layers was undone, as it gave other scores" in [note.text for note in notes]
 
 
 def test_wild_rows_drop_a_route_that_loses_tiny_probabilities(tmp_path, monkeypatch):
-    monkeypatch.setattr(pointwise, "needs_all_digits", lambda node: False)
+    monkeypatch.setitem(rules._RULES, "sigmoid", lambda graph, node, x: graph.call("Sigmoid", graph.of(x)))
     with pytest.raises(LoadError, match="it gave other scores"):
         exports.load(saved(tmp_path, "logarithms of rare events")[1], backend="onnx")
 

@@ -99,6 +99,15 @@ def test_what_may_change_is_no_constant(forward, tmp_path, capfd):
     assert not capfd.readouterr().err
 
 
+def test_a_number_read_from_a_plain_table_is_not_frozen_beside_rows_that_may_change(tmp_path):
+    model = Model(
+        lambda m, item: nn.functional.embedding(item, m.table).sum(1) / m.table.abs().max().item(),
+        table=nn.Parameter(torch.randn(20, 4)),
+    )
+    served = load(serrate.export(model, torch.arange(3), tmp_path / "model.pt2"))
+    assert [bool(table.frozen) for table in served.report.tables] == [True]
+
+
 LAYERS = {
     "GRU": lambda: nn.GRU(3, 5),
     "deep GRU both ways": lambda: nn.GRU(3, 5, 2, bidirectional=True, batch_first=True),

@@ -4,7 +4,7 @@ torch.export traces with tensors that have no values, weights included. Here the
 tensor is run on the real weights. torch's own layers ask too: an encoder looks at whether its mask is causal.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import chain
 from typing import Any
 
@@ -25,6 +25,7 @@ _QUESTIONS = frozenset(
     ]
 )
 _REAL = (Tensor, nn.Parameter)  # and not a stand-in
+_LOOKUPS = (aten.embedding, aten.embedding_bag, aten.index, aten.index_select)
 _FILLS = (aten.new_zeros, aten.new_ones, aten.new_full)  # these take only a dtype from their first argument
 
 
@@ -35,11 +36,12 @@ class _Varies(Exception):
 class KnownConstants(TorchFunctionMode):
     """Trace `model` within it. An embedding table is no constant, since an update may change its rows."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, other_tables: Collection[str] = ()) -> None:
         super().__init__()
         tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)}
         self._model = model
         self._weights = {name: tensor for name, tensor in _weights_of(model) if id(tensor) not in tables}
+        self._weights = {name: tensor for name, tensor in self._weights.items() if name not in other_tables}
         self._consulted: dict[fx.Node, str] = {}  # the weights that some answer rests on
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -58,6 +60,12 @@ class KnownConstants(TorchFunctionMode):
         for weight, name in self._consulted.items():
             if _is_written(weight):
                 raise ExportError(f"Python code depends on the values of {name!r}, which forward also writes to")
+
+    def tables_consulted(self) -> set[str]:
+        """After tracing: plain weights that an answer rests on, and that turned out to be read as tables too."""
+        read = (node for node in self._consulted if any(packet(user) in _LOOKUPS for user in node.users))
+        names = {self._consulted[node] for node in read} & self._weights.keys()
+        return {name for name in names if self._weights[name].dim() == 2 and self._weights[name].is_floating_point()}
 
     def _value_of(self, tensor: Tensor) -> Tensor:
         if (last := node_of(tensor)) is None:

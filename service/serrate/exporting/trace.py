@@ -46,20 +46,25 @@ def trace(model: nn.Module, example: Example) -> Traced:
     for leaf in inputs.values():
         if isinstance(leaf, Tensor):
             shapes[leaf] = {0: Dim.DYNAMIC}
-    constants = KnownConstants(model)
-    try:
-        dynamic_shapes = shapes.dynamic_shapes(model, call.args, call.kwargs)
-        with _quietly(), without_packing() as doubts, constants:
-            program = torch.export.export(
-                model,
-                call.args,
-                call.kwargs,
-                dynamic_shapes=dynamic_shapes,
-                strict=False,
-                preserve_module_call_signature=placeholders,
-            )
-    except Exception as error:
-        raise tracing_error(error) from error
+    tables: set[str] = set()
+    while True:
+        constants = KnownConstants(model, tables)
+        try:
+            dynamic_shapes = shapes.dynamic_shapes(model, call.args, call.kwargs)
+            with _quietly(), without_packing() as doubts, constants:
+                program = torch.export.export(
+                    model,
+                    call.args,
+                    call.kwargs,
+                    dynamic_shapes=dynamic_shapes,
+                    strict=False,
+                    preserve_module_call_signature=placeholders,
+                )
+        except Exception as error:
+            raise tracing_error(error) from error
+        if not (consulted := constants.tables_consulted()):
+            break
+        tables |= consulted
     constants.require_unchanged()
     _require_plain_branches(program)
     _forget_origins(program)

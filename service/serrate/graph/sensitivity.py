@@ -1,4 +1,4 @@
-"""Which values may not move by even a rounding, and which must keep their digits however small they are."""
+"""Which values may not move by even a rounding."""
 
 import math
 import operator
@@ -20,7 +20,7 @@ _SELECTIONS = _SHAPE_ONLY | _names(
     """where masked_fill relu abs neg clamp clamp_min clamp_max hardtanh maximum minimum amax amin eq ne lt le gt ge
     embedding pad constant_pad_nd tril triu copy fill slice_scatter select_scatter repeat_interleave"""
 )
-_PLAIN_ARITHMETIC = _names("add sub rsub mul sum mean")
+_SCALINGS = _names("mul div where masked_fill")
 
 
 def rounds(node: fx.Node) -> bool:
@@ -43,25 +43,13 @@ def pinned_in(graph: fx.Graph) -> set[fx.Node]:
     """
     pinned = set[fx.Node]()
     for node in reversed(calls(graph)):
-        if (node in pinned or _is_step(node) or _centres_a_flat_row(node)) and kind_of(node) is not Kind.FACTORY:
+        if packet(node) is aten.sub and len(pair := node.all_input_nodes) == 2:
+            pinned.update(mean for row, mean in (pair, pair[::-1]) if _centres_a_flat_row(row, mean))
+        if (node in pinned or _is_step(node)) and kind_of(node) is not Kind.FACTORY:
             pinned.add(node)
             if operator_of(node) not in _SHAPE_ONLY:
                 pinned.update(filter(_holds_floats, node.all_input_nodes))
     return pinned
-
-
-def needs_all_digits(node: fx.Node) -> bool:
-    """False where a layer's bias drowns a tiny error in it, before any logarithm, division or output can see that."""
-    seen, waiting = set[fx.Node](), list(node.users)
-    while waiting:
-        if (user := waiting.pop()) in seen or (packet(user) is aten.linear and argument(user, "bias")):
-            continue
-        is_linear = operator_of(user) in _PLAIN_ARITHMETIC or kind_of(user) is Kind.PRODUCT
-        if user.op == "output" or (rounds(user) and not is_linear):
-            return True
-        seen.add(user)
-        waiting += user.users if operator_of(user) not in _SHAPE_ONLY else ()
-    return False
 
 
 def _is_step(node: fx.Node) -> bool:
@@ -74,18 +62,19 @@ def _is_step(node: fx.Node) -> bool:
     return is_whole or jumps(node)
 
 
-def _centres_a_flat_row(node: fx.Node) -> bool:
-    """A layer's outputs are never flat, so Dice and layer norms after a layer are left free."""
-    if packet(node) is not aten.mean or not _holds_floats(source := node.all_input_nodes[0]):
-        return False
-    readers, waiting = set[fx.Node](), list(node.users)
-    while waiting:
-        readers.add(reader := waiting.pop())
-        waiting += reader.users if kind_of(reader) in (Kind.RESHAPE, Kind.EXPAND) else ()
-    if not any(packet(reader) is aten.sub and source in reader.all_input_nodes for reader in readers):
-        return False
-    along_last = list(argument(node, "dim") or ()) in ([-1], [len(value(source).shape) - 1])
-    return not (along_last and _is_a_layers(source, 4))
+def _centres_a_flat_row(row: fx.Node, mean: fx.Node) -> bool:
+    """However the mean is spelled. A layer's outputs are never flat, so Dice and norms after a layer are left free."""
+    for total in _scaled_from(mean) if _holds_floats(row) else ():
+        if packet(total) in (aten.sum, aten.mean, aten.nanmean) and row in _scaled_from(total.all_input_nodes[0]):
+            along_last = list(argument(total, "dim") or ()) in ([-1], [len(value(row).shape) - 1])
+            return not (along_last and _is_a_layers(row, 4))
+    return False
+
+
+def _scaled_from(node: fx.Node, depth: int = 5) -> list[fx.Node]:
+    """Itself, and those that it follows from by masks, factors and changes of shape."""
+    follows = depth and (operator_of(node) in _SCALINGS or kind_of(node) in (Kind.RESHAPE, Kind.EXPAND, Kind.CAST))
+    return [node, *(each for source in node.all_input_nodes if follows for each in _scaled_from(source, depth - 1))]
 
 
 def _is_a_layers(node: fx.Node, depth: int) -> bool:

@@ -1,35 +1,41 @@
 """Which values are small whatever a request holds, so that a rewrite may let them cancel."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, fx
 
 from serrate.graph.lookup import Lookup, lookup, lookups_in
-from serrate.graph.nodes import WEIGHT, aten, packet, value
+from serrate.graph.nodes import WEIGHT, aten, packet, upstream, value
 from serrate.graph.program import Program
 from serrate.graph.sensitivity import rounds
 from serrate.graph.tables.formats import FORMATS
 from serrate.graph.traits import Kind, kind_of
 
 _SMALL = 16
-_ROWS_READ = 1024  # of a weight, evenly spread, since a table may be larger than the memory
+_ROWS_AT_ONCE = 1 << 14  # since a table may be larger than the memory
 _SQUASHING = (aten.sigmoid, aten.tanh, aten.softmax, aten._softmax, aten.gru, aten.lstm)
 _NORMS = (aten.layer_norm, aten.rms_norm)
 _GENTLE = (aten.add, aten.sub, aten.mul, aten.mean, aten.sum, aten.gelu, aten.silu, aten.prelu, aten.leaky_relu)
 
 
-def small_values(program: Program) -> set[str]:
-    """The names of those that are made of small weights and of masks, with no number from a request left in them."""
+def small_values(program: Program, asked: Iterable[str]) -> set[str]:
+    """Those of the named values that are made of small weights and of masks, with no number from a request left."""
     small = set[fx.Node]()
-    for node in program.graph.nodes:
+    names = set(asked)
+    needed = upstream(program.graph, [node for node in program.graph.nodes if node.name in names])
+    for node in (node for node in program.graph.nodes if node in needed):
         if WEIGHT in node.meta:
             weight = program.weights[node.meta[WEIGHT]]
-            is_small = isinstance(weight, Tensor) and weight.layout is torch.strided and _is_small(_some_rows(weight))
+            is_small = (
+                isinstance(weight, Tensor) and weight.layout is torch.strided and all(map(_is_small, _parts(weight)))
+            )
         elif node.target is lookup:
             is_small = all(_reads_small_rows(each, program) for each in lookups_in(node))
         else:
             is_small = node.op != "output" and (value(node).dtype == "bool" or _keeps_small(node, small))
         small.update([node] * is_small)
-    return {node.name for node in small}
+    return {node.name for node in small} & names
 
 
 def _keeps_small(node: fx.Node, small: set[fx.Node]) -> bool:
@@ -46,12 +52,12 @@ def _keeps_small(node: fx.Node, small: set[fx.Node]) -> bool:
 
 
 def _reads_small_rows(spec: Lookup, program: Program) -> bool:
-    rows = FORMATS[spec.table.format].as_held(_some_rows(program.weights[spec.table.name]))
-    return not spec.weighted and _is_small(rows)
+    parts = map(FORMATS[spec.table.format].as_held, _parts(program.weights[spec.table.name]))
+    return not spec.weighted and all(map(_is_small, parts))
 
 
-def _some_rows(weight: Tensor) -> Tensor:
-    return weight[:: max(1, len(weight) // _ROWS_READ)] if weight.dim() else weight
+def _parts(weight: Tensor) -> tuple[Tensor, ...]:
+    return weight.split(_ROWS_AT_ONCE) if weight.dim() else (weight,)
 
 
 def _is_small(numbers: Tensor) -> bool:

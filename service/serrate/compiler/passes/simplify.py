@@ -75,7 +75,7 @@ def _fold(draft: Draft, node: fx.Node) -> None:
 
 
 def _whole_table(node: fx.Node) -> fx.Node | None:
-    """`embedding(arange(n))` is the table itself, which needs no copy and can still be updated."""
+    """`embedding(arange(n))` is the table itself, which needs no copy."""
     if not (ids := ids_read_by(node)) or kind_of(node) is Kind.BAG:
         return None
     table, rows = node.all_input_nodes[0], constant_of(ids)

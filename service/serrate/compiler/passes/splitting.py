@@ -6,7 +6,7 @@ A value repeats where it is broadcast along a sequence, as a candidate is along 
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from itertools import groupby
 
 import torch
@@ -39,7 +39,7 @@ _LEAST_SHARED_INPUTS = 32  # fewer cost less to multiply than their result does 
 def split_layers(program: Program, shared: frozenset[str] = frozenset()) -> Program:
     """`linear(cat([a, b]))` becomes `linear(a) + linear(b)`, where one of the two repeats."""
     draft, changed = Draft(program), False
-    pinned, small = pinned_in(draft.graph), cache(partial(small_values, program))
+    pinned, small = pinned_in(draft.graph), partial(small_values, program)
     for node in reversed(calls(draft.graph)):
         if node in pinned or not (weights := linear_weights(node)):
             continue
@@ -83,7 +83,7 @@ def _parts(node: fx.Node, flat: bool | None = None) -> list[fx.Node]:
 
 
 def _terms(
-    parts: list[fx.Node], weights: tuple[Tensor, ...], flat: bool, small: Callable[[], set[str]]
+    parts: list[fx.Node], weights: tuple[Tensor, ...], flat: bool, small: Callable[[list[str]], set[str]]
 ) -> dict[fx.Node, Tensor]:
     """Each value's weight. A sum of two small parts goes into their weights, and a broadcast is left for later."""
     terms: dict[fx.Node, Tensor] = {}
@@ -92,7 +92,7 @@ def _terms(
         if part.target in _SIGNS and not part.kwargs and len(part.all_input_nodes) == len(part.args) == 2:
             first, second = part.all_input_nodes
             alike = all(each in parts and facts(each).shape == facts(part).shape for each in (first, second))
-            if alike and {first.name, second.name} <= small():
+            if alike and len(small([first.name, second.name])) == 2:
                 shares = [(first, weight), (second, weight * _SIGNS[part.target])]
         for node, share in shares:
             term = node if flat else _unbroadcast(node)

@@ -10,7 +10,7 @@ from serrate.compiler.analysis.facts import facts
 from serrate.compiler.passes.editing import is_plain, replace_node, scale_and_shift, unreshaped
 from serrate.graph.nodes import VALUE, aten, call_before, calls
 from serrate.graph.program import Draft, Program
-from serrate.graph.sensitivity import needs_all_digits, pinned_in
+from serrate.graph.sensitivity import pinned_in
 
 _LARGEST_FACTOR = 8
 
@@ -32,7 +32,7 @@ def collect_terms(program: Program) -> Program:
 
 
 def _factored(draft: Draft, node: fx.Node) -> fx.Node | None:
-    """`p * x + (1 - p) * a * x` is `(p * (1 - a) + a) * x`. Its terms may cancel, so they must be small."""
+    """`p * x + (1 - p) * a * x` is `(p * (1 - a) + a) * x`. Its factors must be small, and not cancel at p = 1."""
     terms = node.all_input_nodes
     if node.target is not aten.add.Tensor or len(terms) != 2 or not all(map(_is_lone_product, terms)):
         return None
@@ -42,7 +42,7 @@ def _factored(draft: Draft, node: fx.Node) -> fx.Node | None:
     scale, shift = (first.scale + second.scale).float(), (first.shift + second.shift).float()
     is_small = all((each.abs() <= _LARGEST_FACTOR).all() for each in (*first[1:], *second[1:]))
     is_gate = first.base is second.base and unreshaped(first.base).target is aten.sigmoid.default
-    if not is_small or not is_gate or needs_all_digits(node):
+    if not is_small or not is_gate or (shift.abs() > _LARGEST_FACTOR * (scale + shift).abs()).any():
         return None
     made = call_before(node, aten.mul.Tensor, first.base, draft.add_weight(scale))
     return call_before(

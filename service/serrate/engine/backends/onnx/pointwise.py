@@ -1,6 +1,5 @@
 """Rules for the operators that work on each number by itself."""
 
-import math
 from typing import Any
 
 from torch.fx import Node
@@ -8,15 +7,14 @@ from torch.fx import Node
 from serrate.engine.backends.onnx.graph import DTYPES, OnnxGraph, dtype_of, shape_of
 from serrate.engine.backends.onnx.patterns import standardised
 from serrate.engine.backends.onnx.rules import name_of, require, rule
-from serrate.graph.sensitivity import needs_all_digits
 
 _FUNCTIONS = "Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Relu Round Sign Sin Sqrt Tanh"
-_UNARY = {name.lower(): name for name in _FUNCTIONS.split()} | {"selu": "Selu", "hardswish": "HardSwish"}
+_UNARY = {name.lower(): name for name in _FUNCTIONS.split()} | {"hardswish": "HardSwish"}
 _BINARY = {"mul": "Mul", "maximum": "Max", "minimum": "Min", "max": "Max", "min": "Min"}
 _COMPARISONS = {"eq": "Equal", "ne": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater"}
 _COMPARISONS |= {"ge": "GreaterOrEqual"}
 _LOGIC = {"and": "And", "or": "Or", "xor": "Xor", "not": "Not"}
-_FEW = 8  # numbers in a row
+_SELU = 1.6732632423543772, 1.0507009873554805  # its alpha and its scale
 
 
 def _float(graph: OnnxGraph, operand: Any) -> str:
@@ -31,7 +29,6 @@ def _numbers(graph: OnnxGraph, node: Node, *operands: Any) -> list[str]:
 
 @rule(" ".join(f"{name}.default" for name in _UNARY))
 def _unary(graph: OnnxGraph, node: Node, x: Node) -> str:
-    require(name_of(node) != "selu" or not needs_all_digits(node))  # as for `elu`
     return graph.call(_UNARY[name_of(node)], *_numbers(graph, node, x))
 
 
@@ -80,21 +77,11 @@ def _rsqrt(graph: OnnxGraph, node: Node, x: Node) -> str:
     return graph.call("Reciprocal", graph.call("Sqrt", _float(graph, x)))
 
 
-@rule("sigmoid special_expit")
+@rule("sigmoid special_expit silu")
 def _sigmoid(graph: OnnxGraph, node: Node, x: Node) -> str:
     """ONNX Runtime's own is right to 1e-7 and not to seven digits, and is 0 below -18."""
-    if abs(math.prod(shape_of(node))) > _FEW and not needs_all_digits(node):
-        return graph.call("Sigmoid", _float(graph, x))
-    odds = graph.call("Exp", graph.call("Neg", _float(graph, x)))
-    return graph.call("Reciprocal", graph.call("Add", odds, _float(graph, 1)))
-
-
-@rule("silu")
-def _silu(graph: OnnxGraph, node: Node, x: Node) -> str:
-    if needs_all_digits(node):
-        odds = graph.call("Exp", graph.call("Neg", graph.of(x)))
-        return graph.call("Div", graph.of(x), graph.call("Add", odds, _float(graph, 1)))
-    return graph.call("com.microsoft.QuickGelu", graph.of(x), alpha=1.0)
+    odds = graph.call("Add", graph.call("Exp", graph.call("Neg", _float(graph, x))), _float(graph, 1))
+    return graph.call("Div", graph.of(x), odds) if name_of(node) == "silu" else graph.call("Reciprocal", odds)
 
 
 @rule("gelu")
@@ -113,10 +100,16 @@ def _prelu(graph: OnnxGraph, node: Node, x: Node, slopes: Node) -> str:
     return graph.call("PRelu", graph.of(x), graph.reshape(graph.of(slopes), [-1, *[1] * (rank - 2)][:rank]))
 
 
-@rule("elu")
-def _elu(graph: OnnxGraph, node: Node, x: Node, alpha: float, scale: float, input_scale: float) -> str:
-    require(scale == input_scale == 1 and not needs_all_digits(node))  # its exp(x) - 1 loses a small x's digits
-    return graph.call("Elu", graph.of(x), alpha=float(alpha))
+@rule("elu selu")
+def _elu(
+    graph: OnnxGraph, node: Node, x: Node, alpha: float = _SELU[0], scale: float = _SELU[1], input_scale: float = 1
+) -> str:
+    """ONNX Runtime's own exp(x) - 1 loses a small x's digits. It is 2t / (1 - t), where t is tanh(x / 2)."""
+    half = graph.call("Tanh", graph.call("Mul", graph.of(x), _float(graph, input_scale / 2)))
+    rest = graph.call("Sub", _float(graph, 1), half)
+    below = graph.call("Div", graph.call("Mul", half, _float(graph, 2 * alpha)), rest)
+    chosen = graph.call("Where", graph.call("Less", graph.of(x), _float(graph, 0)), below, graph.of(x))
+    return graph.call("Mul", chosen, _float(graph, scale))
 
 
 @rule("softplus")

@@ -1,4 +1,4 @@
-"""A stand-in device on which a rung is broken, in the way that `BROKEN_RUNG` names."""
+"""A stand-in device on which a rung is broken, in the way that `BROKEN_LEVEL` names."""
 
 import os
 from functools import partial
@@ -20,7 +20,7 @@ def _refuse(*_, **__):
     raise RuntimeError("operation not permitted when stream is capturing")
 
 
-match os.environ["BROKEN_RUNG"]:
+match os.environ["BROKEN_LEVEL"]:
     case "wrong":
         lookups.launch = partial(stand_in.launch, _misses_by_one)
     case "fault":
