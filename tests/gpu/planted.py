@@ -29,9 +29,9 @@ def plant(owner, method):
 def buffer_reused_too_soon(launch, route, rows):
     """The pinned buffer that a batch is copied from goes to the next one, with no wait for that copy."""
     flight = launch(route, rows)
-    following = route.lane.slot()
+    following = route.context.slot()
     following.sent = flight.slot.sent
-    route.lane.free.append(following)
+    route.context.free.append(following)
     return flight
 
 

@@ -38,7 +38,13 @@ def differing_places(before: Sequence[Overlay], after: Sequence[Overlay]) -> dic
     common = next((at for at, (old, new) in enumerate(pairs) if old is not new), min(len(before), len(after)))
     others = [*before[common:], *after[common:]]
     matrices = {matrix for overlay in others for matrix in overlay}
-    return {at: np.unique(np.concatenate([changed.places for changed in changes_to(at, others)])) for at in matrices}
+    return {at: _united([changed.places for changed in changes_to(at, others)]) for at in matrices}
+
+
+def _united(places: Sequence[Ints]) -> Ints:
+    """`np.unique` hashes them, which holds up the event loop for a tenth of a second where this takes milliseconds."""
+    ordered = np.sort(np.concatenate(places))
+    return ordered[np.diff(ordered, prepend=-1) > 0]
 
 
 def rows_by_table(places: Mapping[int, Ints], tables: Sequence[TablePlace]) -> dict[str, Ints]:

@@ -101,6 +101,8 @@ class Reconciler:
 
     def report(self, worker: str, report: WorkerReport, now: float) -> None:
         self.workers.report(worker, report, now)
+        if report.is_lost and self.plan.starting:
+            return  # its replacement leaves out the level that faulted the device, so the start has not failed yet
         for state in self._states():
             for revision in filter(None, (state.live, state.target)):
                 if not (failure := report.failed.get(revision.key)):
