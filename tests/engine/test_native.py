@@ -182,9 +182,9 @@ def test_an_infinite_weight_stays_with_torch_where_zero_times_it_is_nan(tmp_path
 
 def test_stages_hand_over_booleans_and_tensors_whose_rows_are_not_first(tmp_path):
     def graph(m, x, pooled):
-        hidden = m.bottom(pooled[0][:, :10].view(-1, 2, 5).transpose(0, 1))
-        mixed = torch.where(hidden > 0, hidden.sin(), hidden.cumsum(0)).sin()
-        return (mixed.reshape(-1, WIDTH) @ m.bottom.weight).view(2, -1, 5).sum(0) * (hidden > 1).cumsum(2)[0, :, :5]
+        hidden = m.bottom(given := pooled[0][:, :10].view(-1, 2, 5).transpose(0, 1))
+        mixed = torch.where(given[..., :1] > 0, hidden.sin(), hidden.cumsum(0)).sin()  # torch would do a compared layer
+        return (mixed.reshape(-1, WIDTH) @ m.bottom.weight).view(2, -1, 5).sum(0) * (given > 1).cumsum(2)[0]
 
     loaded = exported(tmp_path, model := model_of(graph))
     assert loaded.report.routes[0].stages.count("native") >= 2

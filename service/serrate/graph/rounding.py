@@ -84,6 +84,12 @@ def _disturbed_result(
         return _floats_of(run(own.__getitem__), plain)
     is_pointwise = trait_of(node.target) == Trait(Kind.COMPUTE, pointwise)
     result = _floats_of(run(own.__getitem__ if is_pointwise else operand), plain)
+    if isinstance(result, list):
+        return [_rounded(node, part, own, seed) for part in result]
+    return _rounded(node, result, own, seed)
+
+
+def _rounded(node: fx.Node, result: Any, own: dict[fx.Node, Any], seed: int) -> Any:
     if not _is_single(result) or not result.numel():
         return result
     if packet(node) in _CANCELLING:
