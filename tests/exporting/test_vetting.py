@@ -55,7 +55,7 @@ def test_every_route_is_checked_against_the_eager_models_scores(masked):
     model, path = masked
     stored = [check for check in load(job_for(path, Settings(device="cpu"))).opened.checks[0] if check.tolerance]
     assert len(stored) >= 3
-    for rows, scores, _ in stored:
+    for rows, scores, *_ in stored:
         exports.assert_close(scores["output"].values, model(torch.tensor(rows.dense[0])))
 
 
