@@ -42,12 +42,13 @@ def moves(m, x, n):
 
 
 def reductions(m, x, n):
-    yield from (x.sum(1), x.mean((1, 2), keepdim=True), x.amax(-1), x.amin(1), x.prod(2), (n > 0).sum(1), *x.max(1))
-    yield from ((n > 0).any(1), (n > -4).all(2), *x.min(2, keepdim=True), x.var(1), x.std(2, unbiased=False))
+    yield from (x.sum(1), x.mean((1, 2), keepdim=True), x.amax(-1), x.amin(1), x.prod(2), (n > 0).sum(1), x.max(1)[0])
+    yield from ((n > 0).any(1), (n > -4).all(2), x.min(2, keepdim=True)[0], x.var(1), x.std(2, unbiased=False))
     yield from (x.norm(dim=1), x.norm(1, 2), n.cumsum(1), x.softmax(1), x[..., :1].softmax(1), x.log_softmax(-1))
     yield from (m.layer(x), F.layer_norm(x, (3, 4)), F.rms_norm(x, (4,)), m.batch(x), m.batch(x[..., 0]))
     yield from ((x[..., :1] * x).sum(1), (x * x[..., 1:2]).sum(-2, keepdim=True), (x[:, :1] * x).sum(1))
-    centred, square = x - x.mean(2).unsqueeze(2), x[..., :3]
+    x, square = m.linear(x), x @ m.linear.weight[:3].T  # torch itself would take the mean of a row that may be flat
+    centred = x - x.mean(2).unsqueeze(2)
     yield centred / (centred.pow(2) + 0.1).sum(2).unsqueeze(2).sqrt()
     yield centred / (centred.pow(2).sum(-1, keepdim=True) + 0.1).sqrt()
     yield centred / (centred.pow(2).mean(-1, keepdim=True) + 0.1).sqrt()

@@ -29,6 +29,7 @@ _MARGIN = 64  # times the furthest that a run moved, since so few runs may all m
 _OVERFLOWING = 1e18  # its square is at the end of float32, so the order of a sum decides between infinity and NaN
 _CANCELLING = (aten.gelu, aten.elu, aten.selu, aten.celu, aten.sin, aten.cos, aten.hardswish, aten.hardsigmoid)
 """Near zero, these are only as exact as their operand's larger digits."""
+_LOGARITHMS_OF_SUMS = (aten.log_softmax, aten._log_softmax, aten.logsumexp)  # a sum near 1 rounds by its own size
 
 
 class Rounded(NamedTuple):
@@ -95,6 +96,8 @@ def _rounded(node: fx.Node, result: Any, own: dict[fx.Node, Any], seed: int) -> 
     if packet(node) in _CANCELLING:
         size = own[node.all_input_nodes[0]].abs().clamp(max=8)
         return result + _noise(own[node.all_input_nodes[0]].float(), seed) * size
+    if packet(node) in _LOGARITHMS_OF_SUMS:
+        return result + _noise(result, seed) * (1 + result.abs())
     if node.target is lookup or kind_of(node) is Kind.BAG:  # the terms of its sums are out of reach
         return result + _noise(result, seed) * result.abs().amax(-1, keepdim=True)
     return _disturbed(result, seed).masked_fill(result.isfinite() & (result.abs() > _OVERFLOWING), torch.nan)
