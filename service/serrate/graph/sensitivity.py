@@ -18,7 +18,8 @@ _SHAPE_ONLY = _names("zeros_like ones_like full_like empty_like sym_size")
 _NO_STEPS = _names("isnan isinf isfinite isneginf isposinf")
 _SELECTIONS = _SHAPE_ONLY | _names(
     """where masked_fill relu abs neg clamp clamp_min clamp_max hardtanh maximum minimum amax amin eq ne lt le gt ge
-    embedding pad constant_pad_nd tril triu copy fill slice_scatter select_scatter repeat_interleave floor ceil round sign"""
+    embedding pad constant_pad_nd tril triu copy fill slice_scatter select_scatter repeat_interleave
+    floor ceil round sign"""
 )
 _SCALINGS = _names("mul div where masked_fill")
 
