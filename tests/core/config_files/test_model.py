@@ -298,7 +298,7 @@ def test_the_files_table_dtype_wins_over_the_setting(tmp_path):
         (scores,) = serrate.load(archive, table_dtype=setting).predict(**request).values()
         return scores.item()
 
-    exact, int8 = (pytest.approx(score("[batching]", setting), abs=1e-6) for setting in ("exact", "int8"))
+    exact, int8 = (pytest.approx(score('batching = "auto"', setting), abs=1e-6) for setting in ("exact", "int8"))
     assert exact != score('table_dtype = "int8"', "exact") == int8
     assert exact == score('table_dtype = "exact"', "int8") != int8
     (tmp_path / "m.toml").write_text('table_dtype = "fp16"')
