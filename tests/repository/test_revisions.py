@@ -117,6 +117,8 @@ def test_a_version_that_kills_its_worker_is_set_aside_and_the_other_worker_serve
     before = site.server.children()
     model = exports.Model(lambda m, item: torch.ops.serrate_tests.fault(item.float(), "crash a worker"))
     site.put("deadly", {"2/model.pt2": exports.save(tmp_path / "model.pt2", model, {"item": torch.arange(3)})})
+    # A worker takes its connections with it, so nothing is asked until it has died for the last time.
+    site.server.wait_for(lambda: site.server.output.count("worker-0 ended") >= 2)
     assert "killed by SIGSEGV" in site.problem("deadly", "set aside")["error"]
     site.expect("deadly", 5, "1", 5)
     assert site.server.children()["worker-1"] == before["worker-1"]
