@@ -13,8 +13,8 @@ import pytest
 from typer.testing import CliRunner
 
 from serrate.cli.main import DEMO, app
+from serrate.core.profile import Profile, RequestKind, Sparse, add_to_file, read_profile
 from serrate.errors import ConfigError
-from serrate.serving.traffic.profile import Profile, RequestKind, Sparse, add_to_file, read_profile
 from tests.programs import program
 from tests.servers import SERRATE, serving
 from tests.shared import shared

@@ -48,12 +48,22 @@ def assert_within(found, expected, slack, label):
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + SEEDS))
 def test_every_back_end_is_as_close_to_the_eager_model_as_rounding_explains(tmp_path, seed):
+    compare(tmp_path, seed, ("eager", "native", "onnx"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + SEEDS, 16))  # each takes a C++ compiler's time
+def test_compiled_code_is_as_close_too(tmp_path, seed):
+    compare(tmp_path, seed, ("inductor",))
+
+
+def compare(tmp_path, seed, backends):
     model, given = RandomModel(seed), inputs(seed, 96)
     path = exports.save(tmp_path / "model.pt2", model, inputs(0, 5))
     with torch.no_grad():
         expected = {name: scores.numpy() for name, scores in model(**given).items()}
     slack = dict(zip(expected, slack_for(path, given), strict=True))
-    for backend in ("eager", "native", "onnx"):
+    for backend in backends:
         if not (loaded := forced(path, backend)):
             continue
         assert not [note.text for note in loaded.report.notes if note.warning], model.names

@@ -2,17 +2,24 @@
 
 import math
 
+import msgspec
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+import serrate
+from serrate.compiler.load import load
 from serrate.compiler.passes import splitting
+from serrate.core.profile import Dense, Profile
 from serrate.core.rows import Column
+from serrate.core.settings import Settings
 from serrate.engine.backends.onnx import rules
 from serrate.errors import LoadError
 from serrate.graph.scores import TOLERANCE, agree
+from serrate.repository.layout import PROFILE_SUFFIX
+from serrate.repository.steps import job_of
 from tests import exports
 from tests.engine.test_differential import forced
 
@@ -110,6 +117,21 @@ def test_wild_rows_drop_a_route_that_loses_tiny_probabilities(tmp_path, monkeypa
     monkeypatch.setitem(rules._RULES, "sigmoid", lambda graph, node, x: graph.call("Sigmoid", graph.of(x)))
     with pytest.raises(LoadError, match="it gave other scores"):
         exports.load(saved(tmp_path, "logarithms of rare events")[1], backend="onnx")
+
+
+@pytest.mark.parametrize("source", ["nothing", "example", "profile"])
+def test_wild_rows_have_the_magnitudes_of_the_example_and_of_the_profile(tmp_path, source):
+    huge = torch.full((3, WIDTH), 3e21)  # larger than any that are made up
+    a = huge if source == "example" else torch.rand(3, WIDTH)
+    path = serrate.export(
+        Model(lambda a, b, m: a + b).eval(), {"a": a, "b": torch.rand(3, WIDTH)}, tmp_path / "model.pt2"
+    )
+    if source == "profile":
+        profile = Profile(1, 0, 0, 0, 1, 0, 1, [], {}, {"a": Dense(0.0, 3e21)})
+        path.with_suffix(PROFILE_SUFFIX).write_bytes(msgspec.json.encode(profile))
+    loaded = load(job_of(path, Settings(device="cpu")))
+    largest = max(check.rows.dense[0].max() for check in loaded.opened.checks[0])
+    assert (1e21 <= largest <= 1e22) == (source != "nothing")
 
 
 @pytest.mark.parametrize(

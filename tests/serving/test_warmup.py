@@ -1,6 +1,6 @@
+from serrate.core.profile import add_to_file
 from serrate.core.settings import Settings
 from serrate.serving.model import ModelInfo
-from serrate.serving.traffic.profile import add_to_file
 from serrate.serving.warmup import profile_batches, warm_up
 from tests.cli.replay.toy import SIGNATURE, recorded
 from tests.serving.batching.toy import ToyStaged

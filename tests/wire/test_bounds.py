@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from serrate.core.bounds import ranges_of
+from serrate.core.profile import Dense, Profile, Sparse, misfits
 from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange
 from serrate.core.signature import DenseFeature, IdRange, Output, Signature, SparseFeature
 from serrate.core.vocabulary import Vocabulary
 from serrate.errors import IdOutOfRange, InvalidRequest, RequestError
-from serrate.serving.traffic.profile import Dense, Profile, Sparse, misfits
 from serrate.serving.traffic.synthesis import Synthesizer
 from serrate.wire.decode import Decoder
 from serrate.wire.oip.request import decode_request

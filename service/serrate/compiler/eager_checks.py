@@ -12,9 +12,11 @@ import numpy as np
 
 from serrate.core.collate import collate
 from serrate.core.rows import Array, Column, Rows
+from serrate.core.samples import Magnitudes
 from serrate.core.signature import Signature
 from serrate.engine.tuner import Check
 from serrate.errors import LoadError, RequestError
+from serrate.graph.pt2.archive import Archive
 from serrate.graph.pt2.members import add_members, read_members
 from serrate.wire.decode import Decoder
 from serrate.wire.encode import packed_array, packed_column
@@ -25,7 +27,8 @@ FORMAT = 1
 MEMBER = "checks.msgpack"
 
 
-def store_checks(archive: Path, signature: Signature, checks: Sequence[Check]) -> None:
+def store_checks(archive: Path, signature: Signature, checks: Sequence[Check], magnitudes: Magnitudes) -> None:
+    """`magnitudes` are the example's."""
     stored = [
         {
             "request": {"inputs": _columns(rows, signature)},
@@ -34,7 +37,14 @@ def store_checks(archive: Path, signature: Signature, checks: Sequence[Check]) -
         }
         for rows, scores, tolerance, _ in checks
     ]
-    add_members(archive, {MEMBER: msgspec.msgpack.encode({"format": FORMAT, "checks": stored})})
+    add_members(
+        archive, {MEMBER: msgspec.msgpack.encode({"format": FORMAT, "checks": stored, "magnitudes": magnitudes})}
+    )
+
+
+def stored_magnitudes(archive: Archive) -> Magnitudes:
+    data = archive.own_member(MEMBER)
+    return msgspec.convert(msgspec.msgpack.decode(data).get("magnitudes", {}), Magnitudes) if data else {}
 
 
 def stored_checks(archive: Path, signature: Signature) -> Iterator[Check]:

@@ -9,7 +9,7 @@ import msgspec
 from torch import Tensor
 
 from serrate.compiler.auditable import is_auditable, shrunk_tables
-from serrate.compiler.eager_checks import stored_checks
+from serrate.compiler.eager_checks import stored_checks, stored_magnitudes
 from serrate.compiler.passes.driver import Observer
 from serrate.compiler.passes.pipeline import Optimised, optimise
 from serrate.compiler.reading.program import read_program
@@ -73,7 +73,8 @@ def _working_on(job: PrepareJob, progress: Progress | None, observe: Observer | 
         if archive.identity != job.identity:
             raise LoadError("it changed while it was being loaded: try again")
         program, mapped = read_program(archive)
-        optimised = optimise(program, job.batching, job.settings.table_dtype.value, observe, job.has_items)
+        real = [each for each in (stored_magnitudes(archive), job.magnitudes) if each]
+        optimised = optimise(program, job.batching, job.settings.table_dtype.value, observe, job.has_items, real)
         yield _Work(archive, mapped, optimised, report_on(program, optimised, job, archive.export.torch_version))
 
 

@@ -1,8 +1,9 @@
 """Made-up rows that a signature admits. They check passes and back ends and warm them up, and decide nothing."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,6 +16,9 @@ _PLAIN_IDS = 1000
 _WIDER = 6  # steps
 _NOW = 1_800_000_000  # seconds since 1970
 _WILD_DTYPES = "float32", "float64", "int32", "int64"
+
+Magnitudes: TypeAlias = dict[str, list[float]]
+"""For dense features: a power of ten for each column, or one for all, that real numbers come up to."""
 
 
 def sample(signature: Signature, rng: np.random.Generator, rows: int, longest: int = 4) -> Rows:
@@ -59,7 +63,15 @@ def sample_rows(signature: Signature, rng: np.random.Generator, lengths: Ints, p
     return rows
 
 
-def with_wild_numbers(rows: Rows, signature: Signature, rng: np.random.Generator) -> Rows:
+def magnitudes_of(numbers: Array) -> list[float]:
+    """For each column of (rows, columns), with the sign of its largest number. They give away none of the numbers."""
+    finite = np.nan_to_num(numbers.astype(np.float64), posinf=0, neginf=0)
+    largest = np.take_along_axis(finite, np.abs(finite).argmax(0)[None], 0)[0]
+    powers = 10 ** np.ceil(np.log10(np.abs(largest).clip(1e-30, 1e30)))
+    return [float(each) for each in np.sign(largest) * powers]
+
+
+def with_wild_numbers(rows: Rows, signature: Signature, rng: np.random.Generator, real: Sequence[Magnitudes]) -> Rows:
     """Most rows get one kind of number that callers send, in each dense column that has no range. It changes `rows`."""
     for feature, array in zip(signature.dense, rows.dense, strict=True):
         if feature.dtype not in _WILD_DTYPES:
@@ -68,10 +80,19 @@ def with_wild_numbers(rows: Rows, signature: Signature, rng: np.random.Generator
         free = [at for at in range(flat.shape[1]) if not (feature.ranges and feature.ranges[at % len(feature.ranges)])]
         for row in range(len(rows)):
             kinds = _wild_numbers(rng, len(free), feature.array_dtype.kind == "f")
+            for magnitudes in real:
+                kinds.append(_near(rng, magnitudes.get(feature.name), flat[row])[free])
             if (kind := row % (len(kinds) + 2)) < len(kinds):
                 flat[row, free] = kinds[kind].astype(flat.dtype)
         array[:] = flat.reshape(array.shape)
     return rows
+
+
+def _near(rng: np.random.Generator, magnitudes: list[float] | None, tame: Array) -> Array:
+    if not magnitudes:
+        return tame
+    numbers: Array = np.resize(magnitudes, len(tame)) * rng.uniform(0.1, 1, len(tame))
+    return numbers if tame.dtype.kind == "f" else numbers.clip(-(most := np.iinfo(tame.dtype).max // 2), most)
 
 
 def _wild_numbers(rng: np.random.Generator, count: int, floats: bool) -> list[Array]:

@@ -10,6 +10,7 @@ from serrate.core.cache.entries import EntryMissing
 from serrate.core.digests import code_digest, digest
 from serrate.core.host import processor
 from serrate.core.processes.jobs import Cancelled, Killed
+from serrate.core.samples import Magnitudes
 from serrate.core.settings import Batching, Settings
 from serrate.errors import ConfigError, LoadError, SerrateError
 from serrate.graph.pt2.container import identify, open_zip
@@ -27,6 +28,8 @@ class PrepareJob:
     """The `code_digest`, as the process that made the job found them."""
     has_items: bool = False
     archive_bytes: int = 0
+    magnitudes: Magnitudes | None = None
+    """Of the traffic profile, for the made-up rows that check it."""
 
     @property
     def cache_dir(self) -> Path:
@@ -35,9 +38,8 @@ class PrepareJob:
     @property
     def key(self) -> str:
         own = self.settings
-        return digest(
-            self.identity, self.batching, own.table_dtype, bool(own.shards), own.import_, self.code, self.has_items
-        )
+        facts = self.identity, self.batching, own.table_dtype, bool(own.shards), own.import_, self.code
+        return digest(*facts, self.has_items, self.magnitudes)
 
     def tuning_note(self, compiled: bool = False) -> str:
         """The name under which the tuner's choices lie beside the model."""

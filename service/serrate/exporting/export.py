@@ -73,8 +73,8 @@ def _write(
         draft = Path(folder, "model.pt2")  # torch names the zip's entries after it
         with failing_as("torch traced the model, but can't save it", unless=OSError):
             torch.export.save(program, draft)
-        signature, checks, limits, found = verify(draft, eager, example, guards, doubts)
-        store_checks(draft, signature, checks)
+        signature, checks, magnitudes, limits, found = verify(draft, eager, example, guards, doubts)
+        store_checks(draft, signature, checks, magnitudes)
         store_limits(draft, limits)
         mark_as_exported(draft, has_limits=bool(limits))
         for note in (*found, *notes, *(rules.store_in(draft, target, signature) if rules else ())):

@@ -15,7 +15,7 @@ from serrate.core.bounds import Feature, exact_range, from_zero, id_range, range
 from serrate.core.collate import row_capacity
 from serrate.core.dense import DenseBlocks
 from serrate.core.rows import Rows, with_lengths
-from serrate.core.samples import sample
+from serrate.core.samples import Magnitudes, magnitudes_of, sample
 from serrate.core.signature import DenseFeature, IdRange, Signature, SparseFeature
 from serrate.exporting import ExportError
 from serrate.exporting.example import Example, Features, Lists, dotted
@@ -98,6 +98,10 @@ class Trials:
 
     def names_of(self, group: Group) -> tuple[str, ...]:
         return tuple(self._sparse[path].name for path in group)
+
+    def magnitudes(self) -> Magnitudes:
+        given = {feature.name: self._example.features.dense[path] for path, feature in self._dense.items()}
+        return {name: magnitudes_of(as_array(own.reshape(len(own), -1))) for name, own in given.items() if own.numel()}
 
     def to_store(self) -> Iterator[Trial]:
         """These owe nothing to the example, which may be somebody's data."""

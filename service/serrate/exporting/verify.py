@@ -18,6 +18,7 @@ from serrate.compiler.reading.program import read_program
 from serrate.core.chunks import Budget
 from serrate.core.collate import collate, concatenate
 from serrate.core.rows import Column, Rows, Scores
+from serrate.core.samples import Magnitudes
 from serrate.core.settings import BackendName, Settings
 from serrate.core.signature import RequestLimit, Signature
 from serrate.engine.job import job_for
@@ -63,6 +64,7 @@ class Verified(NamedTuple):
     signature: Signature
     checks: list[Check]
     """Some of the made-up rows, with the eager model's scores."""
+    magnitudes: Magnitudes
     limits: list[RequestLimit]
     """For the branches that were too large to try."""
     notes: list[str]
@@ -94,7 +96,7 @@ def verify(
     for trial in trials.to_store():  # another host may break a tie the other way
         if _is_worth_storing(scores := comparison.check(trial)) and not comparison.tied_rows(trial).any():
             checks.append(Check(trial.rows, scores, 2 * tolerance))  # a route may add its own rounding
-    return Verified(loaded.signature, checks, limits, notes)
+    return Verified(loaded.signature, checks, trials.magnitudes(), limits, notes)
 
 
 def _limit_for(guard: SizeGuard, trials: Trials) -> RequestLimit:

@@ -13,6 +13,7 @@ from serrate.core.config_files.model import NO_ITEMS, ModelConfig, parse_model_c
 from serrate.core.config_files.source import MEMBERS, SMALL_MEMBERS, ConfigSource, stored_source
 from serrate.core.digests import code_digest, digest, file_digest
 from serrate.core.host import usable_cpus
+from serrate.core.profile import parse_profile
 from serrate.core.settings import Settings
 from serrate.core.signature import Signature
 from serrate.engine.job import PrepareJob, explaining
@@ -83,7 +84,7 @@ class Builder:
         """What preparing its archive takes, for a caller that wants only that."""
         archive, _, chosen = self._read_archive()
         config = parse_model_config(chosen.source, {}) if chosen.source else map_config(None)
-        return prepare_job(archive, config, self._settings, self._code)
+        return self._job(archive, config)
 
     def build(self, name: str, version: str, before: Predecessors) -> Revision:
         archive, stored, chosen = self._read_archive()
@@ -95,7 +96,7 @@ class Builder:
 
         rules = self._rules(archive, stored, chosen)
         config = map_config(rules)
-        job = prepare_job(archive, config, self._settings, self._code)
+        job = self._job(archive, config)
         prepared = self._prepare(job)
         summary = summary_of(prepared)
         signature, fitted = config.apply(summary.signature, job.settings.out_of_range)
@@ -115,6 +116,13 @@ class Builder:
             changes=tuple(changes(before.main.interface, interface)) if before.main else (),
             profile=self._profile(),
         )
+
+    def _job(self, archive: ArchiveFacts, config: ModelConfig) -> PrepareJob:
+        job = prepare_job(archive, config, self._settings, self._code)
+        with suppress(ConfigError):  # the warm-up says what is wrong with it
+            if shipped := self._profile():
+                return replace(job, magnitudes=parse_profile(*shipped).magnitudes or None)
+        return job
 
     def _fetch(self, file: File) -> LocalFile:
         return self._source.fetch(file, self._preparer.cancelled)
@@ -209,7 +217,7 @@ class Builder:
             losses.require_no_loss(parts, has, features, chosen.file.drops, since, path)
 
     def _profile(self) -> tuple[str, bytes] | None:
-        """It only helps the warm-up, so nothing that is wrong with it holds the version up."""
+        """It only helps the checks and the warm-up, so nothing that is wrong with it holds the version up."""
         if (file := self._files.profile) and file.size <= MOST_PROFILE_BYTES:
             with suppress(ConfigError, LoadError):
                 return self._source.place(file.key), self._fetch(file).read()

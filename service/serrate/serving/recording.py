@@ -11,13 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 from time import perf_counter, thread_time
 
+from serrate.core.profile import Profile, add_to_file, merge
 from serrate.core.settings import Settings
 from serrate.errors import ConfigError
 from serrate.repository.layout import PROFILE_SUFFIX
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
 from serrate.serving.telemetry.metrics import Snapshot
-from serrate.serving.traffic.profile import Profile, add_to_file, merge
 from serrate.serving.traffic.recorder import Recorder
 from serrate.serving.traffic.sampling import Pace
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from serrate.core.chunks import Budget
 from serrate.core.collate import collate
+from serrate.core.profile import Profile, misfits, parse_profile, read_profile
 from serrate.core.rows import FlaggedRows, Rows, join
 from serrate.core.samples import sample
 from serrate.core.settings import Settings
@@ -20,7 +21,6 @@ from serrate.repository.layout import PROFILE_SUFFIX
 from serrate.serving.batching.cost import Costs
 from serrate.serving.batching.runner import overlapped_cost
 from serrate.serving.model import ModelInfo
-from serrate.serving.traffic.profile import Profile, misfits, parse_profile, read_profile
 from serrate.serving.traffic.synthesis import Synthesizer
 from serrate.wire.request import Limits
 

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
+from serrate.core.profile import add_to_file, merge, misfits, read_profile
 from serrate.core.signature import DenseFeature, Signature, SparseFeature
 from serrate.errors import ConfigError
-from serrate.serving.traffic.profile import add_to_file, merge, misfits, read_profile
 from tests.cli.replay.toy import recorded, row
 
 ONE = {"instances": [row([5, 70_000], [3], [-1, 2]), row([], [4])]}

@@ -4,9 +4,9 @@ import msgspec
 import numpy as np
 import pytest
 
+from serrate.core.profile import Dense, RequestKind
 from serrate.core.signature import Signature, SparseFeature
 from serrate.serving.telemetry.metrics import add_up
-from serrate.serving.traffic.profile import Dense, RequestKind
 from serrate.serving.traffic.recorder import Recorder
 from serrate.serving.traffic.sampling import Pace
 from tests.cli.replay.toy import SIGNATURE, Always, recorded, row, rows_of

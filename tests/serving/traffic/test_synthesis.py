@@ -11,6 +11,7 @@ from serrate.cli.replay.bodies import write_bodies
 from serrate.cli.replay.target import described
 from serrate.core.chunks import Budget
 from serrate.core.collate import collate
+from serrate.core.profile import Dense, Profile, RequestKind, Sparse
 from serrate.core.report import Report
 from serrate.core.rules import FeatureRules
 from serrate.core.settings import Settings
@@ -18,7 +19,6 @@ from serrate.core.signature import DenseFeature, IdCount, Shapes, Signature, Spa
 from serrate.core.vocabulary import Vocabulary
 from serrate.serving.description import describe
 from serrate.serving.model import ModelInfo
-from serrate.serving.traffic.profile import Dense, Profile, RequestKind, Sparse
 from serrate.serving.traffic.synthesis import Synthesizer
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits

@@ -55,7 +55,7 @@ def replay(
     from serrate.cli.replay.plot import Plot
     from serrate.cli.replay.target import Target
     from serrate.core.host import raise_open_file_limit
-    from serrate.serving.traffic.profile import misfits, read_profile
+    from serrate.core.profile import misfits, read_profile
     from serrate.serving.traffic.synthesis import Synthesizer
 
     picture, recorded = Plot(plot) if plot else None, read_profile(profile) if profile else None

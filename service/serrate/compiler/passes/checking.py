@@ -1,6 +1,6 @@
 """Made-up rows, with the scores that the unchanged graph gives them. They confirm a rewrite, and decide nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,7 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from serrate.core.rows import Array, Ints, Rows, Scores
-from serrate.core.samples import fitted, other_widths, sample_lengths, sample_rows, sharing, with_wild_numbers
+from serrate.core.samples import (
+    Magnitudes,
+    fitted,
+    other_widths,
+    sample_lengths,
+    sample_rows,
+    sharing,
+    with_wild_numbers,
+)
 from serrate.core.signature import Signature
 from serrate.engine.tuner import Check
 from serrate.errors import LoadError
@@ -32,15 +40,15 @@ class Sample(NamedTuple):
 class Reference:
     """The graph as it was exported. A sample that it fails on is left out, since nobody sent those rows."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, magnitudes: Sequence[Magnitudes] = ()) -> None:
+        self._program, self._magnitudes = program, magnitudes
         self._samples: dict[tuple[Signature, frozenset[str]], list[Sample]] = {}
         self._wild: dict[tuple[Signature, frozenset[str]], tuple[Rows, Rounded] | None] = {}
         self._examples: dict[Signature, Rows] = {}
 
     def following(self, program: Program) -> "Reference":
         """One that takes `program` for right, on the same rows."""
-        return Reference(replace(program, signature=self._program.signature))
+        return Reference(replace(program, signature=self._program.signature), self._magnitudes)
 
     def example(self, signature: Signature) -> Rows:
         """For the analysis: rows that it scores, with some ids in every list. Raises `LoadError` if there are none."""
@@ -82,7 +90,8 @@ class Reference:
         if (signature, shared) not in self._wild:
             self._wild[signature, shared], rng = None, np.random.default_rng(2)
             rows = sample_rows(signature, rng, sample_lengths(signature, rng, _WILD_ROWS))
-            rows = with_wild_numbers(rows, signature, rng) if _takes_any_numbers(self._program) else rows
+            if _takes_any_numbers(self._program):
+                rows = with_wild_numbers(rows, signature, rng, self._magnitudes)
             rows = sharing(rows, signature, shared, _WILD_ROWS // 3) if shared else rows
             with suppress(Exception):
                 self._wild[signature, shared] = rows, results_with_slack(self._program, rows)

@@ -1,12 +1,13 @@
 """Which values are small whatever a request holds, so that a rewrite may let them cancel."""
 
+import operator
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, fx
 
 from serrate.graph.lookup import Lookup, lookup, lookups_in
-from serrate.graph.nodes import WEIGHT, aten, packet, upstream, value
+from serrate.graph.nodes import WEIGHT, aten, operator_of, packet, upstream, value
 from serrate.graph.program import Program
 from serrate.graph.sensitivity import rounds
 from serrate.graph.tables.formats import FORMATS
@@ -46,7 +47,8 @@ def _keeps_small(node: fx.Node, small: set[fx.Node]) -> bool:
         return small.issuperset(sources[1:])
     if packet(node) is aten.embedding or kind_of(node) in (Kind.GATHER, Kind.RESHAPE, Kind.EXPAND, Kind.SLICE):
         return sources[0] in small
-    is_gentle = not rounds(node) or packet(node) in _GENTLE or kind_of(node) is Kind.PRODUCT
+    only_picks = not rounds(node) and (operator_of(node).startswith("aten.") or node.target is operator.getitem)
+    is_gentle = only_picks or packet(node) in _GENTLE or kind_of(node) is Kind.PRODUCT
     constants = [each for each in node.args if isinstance(each, int | float)]
     return is_gentle and small.issuperset(sources) and all(abs(each) <= _SMALL for each in constants)
 

@@ -1,6 +1,6 @@
 """The passes, in order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from serrate.compiler.passes.checking import Reference
@@ -26,6 +26,7 @@ from serrate.compiler.passes.uniform import fold_uniform
 from serrate.compiler.passes.widths import at_fixed_widths, with_common_ranges
 from serrate.compiler.passes.writes import remove_writes
 from serrate.core.report import Mixing
+from serrate.core.samples import Magnitudes
 from serrate.core.settings import Batching
 from serrate.core.signature import Signature
 from serrate.graph.program import Program
@@ -47,11 +48,16 @@ class Optimised:
 
 
 def optimise(
-    program: Program, batching: Batching, format: Format, observe: Observer | None = None, items: bool = False
+    program: Program,
+    batching: Batching,
+    format: Format,
+    observe: Observer | None = None,
+    items: bool = False,
+    magnitudes: Sequence[Magnitudes] = (),
 ) -> Optimised:
     program = guard_indices(freeze_state(program))  # these two can't be undone
     fixed = at_fixed_widths(program) if program.signature.free_widths else []
-    driver = Driver(Reference(program), observe)
+    driver = Driver(Reference(program, magnitudes), observe)
     program = exported = driver.start(program)
     program = functional = driver.apply(remove_writes, program)
     mixing = next((each.mixing for each in fixed if each.mixing), None) if fixed else mixing_in(program)

@@ -5,10 +5,10 @@ from time import perf_counter, thread_time, time
 
 import numpy as np
 
+from serrate.core.profile import FORMAT, Profile, RequestKind, commonest
 from serrate.core.rows import Rows
 from serrate.core.signature import Signature
 from serrate.serving.telemetry.metrics import Snapshot
-from serrate.serving.traffic.profile import FORMAT, Profile, RequestKind, commonest
 from serrate.serving.traffic.sampling import Pace
 from serrate.serving.traffic.tally import Tally, TrafficCounter
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from serrate.core.bounds import ANY_ID, Feature, exact_range, from_zero, max_length, overlap, ranges_of
 from serrate.core.dense import DenseBlocks
+from serrate.core.profile import Dense, Profile, RequestKind, Sizes, Sparse
 from serrate.core.rows import Array, Ints, Rows, offsets_of
 from serrate.core.samples import fitted
 from serrate.core.signature import DenseFeature, IdCount, IdRange, Shapes, Signature
-from serrate.serving.traffic.profile import Dense, Profile, RequestKind, Sizes, Sparse
 from serrate.serving.traffic.skew import SkewedIds, solve
 from serrate.wire.assemble import HARMLESS_CELLS
 from serrate.wire.request import Limits

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from serrate.core.profile import EDGES, Dense, Sparse, binned
 from serrate.core.rows import Array, Ints, Rows, offsets_of
 from serrate.core.signature import Signature
-from serrate.serving.traffic.profile import EDGES, Dense, Sparse, binned
 
 MOST_LISTS = 8192  # looked at in one request
 REMEMBERED = 256  # ids of each feature

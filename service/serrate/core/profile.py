@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Annotated, TypeAlias, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
 
 from serrate.core.bounds import Feature, ranges_of
+from serrate.core.samples import Magnitudes, magnitudes_of
 from serrate.core.signature import Signature
 from serrate.core.writing import replacing
 from serrate.errors import ConfigError
@@ -83,6 +85,11 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True):
     def rate(self) -> float | None:
         """Requests a second, where there were enough to tell."""
         return (self.requests - 1) / self.seconds if self.requests > 1 and self.seconds else None
+
+    @property
+    def magnitudes(self) -> Magnitudes:
+        ranges = sorted(self.dense.items())
+        return {name: magnitudes_of(np.array([[seen.smallest], [seen.largest]], float)) for name, seen in ranges}
 
 
 def binned(sizes: Iterable[tuple[float, float]]) -> Sizes:
