@@ -52,6 +52,7 @@ def test_every_back_end_is_as_close_to_the_eager_model_as_rounding_explains(tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch.*")
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + SEEDS, 16))  # each takes a C++ compiler's time
 def test_compiled_code_is_as_close_too(tmp_path, seed):
     compare(tmp_path, seed, ("inductor",))
