@@ -52,7 +52,7 @@ def test_every_back_end_is_as_close_to_the_eager_model_as_rounding_explains(tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch.*")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + SEEDS, 16))  # each takes a C++ compiler's time
 def test_compiled_code_is_as_close_too(tmp_path, seed):
     compare(tmp_path, seed, ("inductor",))
@@ -63,6 +63,14 @@ def compare(tmp_path, seed, backends):
     path = exports.save(tmp_path / "model.pt2", model, inputs(0, 5))
     with torch.no_grad():
         expected = {name: scores.numpy() for name, scores in model(**given).items()}
+        tame = model(
+            **{
+                name: torch.rand(each.shape) if each.is_floating_point() else each % 2 + 1
+                for name, each in given.items()
+            }
+        )
+    if not all(scores.isfinite().all() for scores in tame.values()):
+        pytest.skip("it has no finite scores even for small numbers, and is refused as a model that has diverged")
     slack = dict(zip(expected, slack_for(path, given), strict=True))
     for backend in backends:
         if not (loaded := forced(path, backend)):

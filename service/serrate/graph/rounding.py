@@ -96,6 +96,10 @@ def _rounded(node: fx.Node, result: Any, own: dict[fx.Node, Any], seed: int) -> 
     if packet(node) in _CANCELLING:
         size = own[node.all_input_nodes[0]].abs().clamp(max=8)
         return result + _noise(own[node.all_input_nodes[0]].float(), seed) * size
+    if packet(node) is aten.scaled_dot_product_attention:  # torch's own kernels differ where the logits are not finite
+        query, key = (own[each].abs() for each in node.args[:2] if isinstance(each, fx.Node))
+        largest = query.amax(-1, keepdim=True) * key.amax(tuple(range(min(1, key.dim() - 2), key.dim())), keepdim=True)
+        result = result.where(largest < _OVERFLOWING**2, torch.nan)
     if packet(node) in _LOGARITHMS_OF_SUMS:
         return result + _noise(result, seed) * (1 + result.abs())
     if node.target is lookup or kind_of(node) is Kind.BAG:  # the terms of its sums are out of reach
