@@ -105,3 +105,18 @@ def test_only_a_flood_of_refusals_pauses_their_connections():
     shortest, *_, longest = last = sorted(pause / MEAN_PAUSE_SECONDS for pause in pauses[-1000:])
     assert (shortest, sum(last) / 1000, longest) == pytest.approx((0, 1, 2), abs=0.05)
     assert backoff.pause_after(100, 103.0) == 0
+
+
+def test_bodies_with_no_model_yet_share_the_first_half_and_leave_each_model_its_part():
+    gate, model = admission(), Model()
+    gate.models = 2
+    claims = [gate.reserve(MB, 0, 0.0) for _ in range(10)]
+    with pytest.raises(Overloaded):
+        gate.reserve(MB, 0, 0.0)
+    with pytest.raises(TooLarge):
+        gate.reserve(3 * MB, 0, 0.0)
+    own = fill(gate, model)
+    assert len(own) == 5
+    for claim in [*own, claims[0]]:
+        gate.release(claim)
+    assert gate.reserve(MB, 0, 0.0).size == MB

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from serrate.core.settings import Settings
@@ -41,6 +41,16 @@ class Admitting(Protocol):
     def wait(self) -> float: ...
 
 
+@dataclass
+class _Unnamed:
+    """Stands for the model of each body that names its own only inside, as a gRPC message does."""
+
+    name: str = ""
+    users: int = 0
+    load: Load = field(default_factory=Load)
+    wait: float = 0.0
+
+
 @dataclass(slots=True, eq=False)
 class Claim:
     """The room that one large body has."""
@@ -66,7 +76,7 @@ class Admission:
         self._target, self._max_users = settings.target_ms / 1000, 2 * settings.max_queue
         self._held: Counter[str] = Counter()  # bytes, by model
         self._reserved: set[Claim] = set()
-        self._swept = 0.0
+        self._swept, self._unnamed = 0.0, _Unnamed()
         self.models = 1
 
     def admit(self, model: Admitting, size: int, timeout: float, now: float) -> Claim | None:
@@ -89,6 +99,17 @@ class Admission:
             return None
         self._resize(claim := Claim(model, now), size)
         self._reserved.add(claim)
+        return claim
+
+    def reserve(self, size: int, received: int, now: float) -> Claim:
+        """Room for a body whose model is not known yet. Together, those have the share of one more model."""
+        if self._reserved and now - self._swept > SWEEP_EVERY_SECONDS:
+            self._sweep(now)
+        if size > self.max_body_bytes:
+            raise self._too_large()
+        self._resize(claim := Claim(self._unnamed, now, received=received, pending=False), size)
+        if received < size:
+            self._reserved.add(claim)
         return claim
 
     def grow(self, model: Admitting, claim: Claim | None, received: int, now: float) -> Claim | None:

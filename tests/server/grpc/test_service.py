@@ -96,7 +96,7 @@ REFUSALS = [
     (rows(np.nan), *INVALID, "not a finite"),
     (rows(*[0] * 50_001), "RESOURCE_EXHAUSTED", "too_large", "50001"),
     (request(*[{}] * 40_000), "RESOURCE_EXHAUSTED", "too_large", "or more tensors"),
-    (rows(*[0] * 2**18), "RESOURCE_EXHAUSTED", None, "larger than max"),
+    (rows(*[0] * 2**18), "RESOURCE_EXHAUSTED", "too_large", "--max-body-bytes"),
     (rows(FAIL), "INTERNAL", "model_error", "told to fail"),
 ]
 

@@ -2,14 +2,18 @@
 
 import asyncio
 import math
+import zlib
+from time import perf_counter
 from typing import Any, TypeAlias
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
 from serrate.core.rows import Scores
-from serrate.errors import CallerLeft, DeadlineExceeded, MalformedBody, RequestError, UploadTimeout
+from serrate.errors import CallerLeft, DeadlineExceeded, MalformedBody, RequestError, TooLarge, UploadTimeout
 from serrate.server.grpc.codec import decode_message, encode_message, target_of
+from serrate.serving.admission import UNCOUNTED_BYTES, Admission
 from serrate.serving.call import Call, Gateway
 from serrate.serving.model import Model
 from serrate.serving.telemetry.metrics import Stages
@@ -34,6 +38,13 @@ STATUS_CODES = {
 }
 """By `RequestError.status`."""
 DETAILS_BYTES = 2000  # each may be escaped as three, and clients take 8 kB of metadata
+COMPRESSED = (b"\x1f\x8b", b"\x78")
+"""How gzip and deflate start. No request does: the first is not protobuf, and the second would be a field 15."""
+STEP_BYTES = 128 * 1024  # to inflate in one turn of the event loop
+
+
+class NoMessage(MalformedBody):
+    """The caller left or sent none, or the relay refused it and has counted that. grpcio does not say which."""
 
 
 class GrpcCall(Call[InferRequest, bytes]):
@@ -44,17 +55,21 @@ class GrpcCall(Call[InferRequest, bytes]):
 
     async def run(self) -> bytes:
         """The model's name is in the message, so only the key can be checked before all of that has come."""
+        body = None
         try:
             self._gateway.keys.require(self.headers)
-            body = await read(self._context, self._gateway.settings.stall_seconds)
+            body = await read(self._context, self._gateway)
             self.begin(*target_of(body), len(body))
             self.submit(body)
             await self._outcome
         except asyncio.CancelledError:
             # A client cancels at its deadline, which it rounded up to tell the server.
             late = self._seconds < math.inf and _time_left(self._context) < 0.01 + 0.02 * self._seconds
-            self.fail(DeadlineExceeded("the deadline has passed") if late else CallerLeft("the caller cancelled"))
+            if late or body is not None:  # as for NoMessage
+                self.fail(DeadlineExceeded("the deadline has passed") if late else CallerLeft("the caller cancelled"))
             raise
+        except NoMessage as error:
+            self.refuse(error)
         except Exception as error:
             self.fail(error)
         outcome = self._outcome.result()
@@ -90,16 +105,56 @@ def headers_of(context: Context) -> dict[bytes, bytes]:
     return {name.encode(): value.encode(errors="replace") for name, value in metadata if isinstance(value, str)}
 
 
-async def read(context: Context, seconds: float) -> bytes:
-    """The call's one message."""
+async def read(context: Context, gateway: Gateway) -> bytes:
+    """The call's first message."""
+    seconds = gateway.settings.stall_seconds
     try:
         async with asyncio.timeout(seconds):
             body = await context.read()
     except TimeoutError:
         raise UploadTimeout(f"the message did not arrive within {seconds:g} seconds; see --stall-seconds") from None
     if not isinstance(body, bytes):
-        raise MalformedBody("the call has no message, or one that is too large or can't be decompressed")
-    return body
+        raise NoMessage("the call has no message, or one that is too large")
+    return await inflated(body, gateway.admission)
+
+
+async def inflated(body: bytes, admission: Admission) -> bytes:
+    """Counts it as it grows. grpcio would inflate any number of messages at once, before Python heard of them."""
+    if not body.startswith(COMPRESSED):
+        return body
+    inflater, parts, size, at, claim = zlib.decompressobj(32 + zlib.MAX_WBITS), [], 0, 0, None
+    try:
+        while True:
+            if not (data := inflater.unconsumed_tail):
+                data, at = body[at : at + STEP_BYTES], at + STEP_BYTES
+            parts.append(inflater.decompress(data, STEP_BYTES if claim else UNCOUNTED_BYTES + 1))
+            size += len(parts[-1])
+            held = max(size, len(body))
+            if claim:
+                admission.grow(claim.model, claim, held, claim.since)
+            elif held > min(UNCOUNTED_BYTES, admission.max_body_bytes):
+                claim = admission.reserve(held, held, perf_counter())
+            if inflater.eof and not inflater.unused_data and at >= len(body):
+                return b"".join(parts)
+            if inflater.eof or not (data or parts[-1]):
+                raise zlib.error("it is cut short, or more follows it")
+            await asyncio.sleep(0)
+    except zlib.error:
+        raise MalformedBody("the message can't be decompressed") from None
+    finally:
+        parts.clear()  # or an error's traceback would keep them
+        if claim:
+            admission.release(claim)
+
+
+def parsed(message_type: Any, body: bytes) -> Any:
+    """The request of a method that may keep it or send it back, and so takes only small ones."""
+    if len(body) > UNCOUNTED_BYTES:
+        raise TooLarge(f"this method takes messages of up to {UNCOUNTED_BYTES} bytes")
+    try:
+        return message_type.FromString(body)
+    except DecodeError:
+        raise MalformedBody(f"the message is not a {message_type.__name__}") from None
 
 
 def refusal(context: Context, error: RequestError, *metadata: tuple[str, str]) -> bytes:

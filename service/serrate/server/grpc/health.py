@@ -1,14 +1,15 @@
 """gRPC's standard health service, which gives the server's readiness."""
 
 import asyncio
-from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 
-from serrate.server.grpc.call import Context
+from serrate.errors import RequestError
+from serrate.server.grpc.call import Context, parsed, read, refusal
 from serrate.server.grpc.messages import INFERENCE
 from serrate.server.grpc.protos import declare
+from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
 
 HEALTH = "grpc.health.v1.Health"
@@ -29,7 +30,8 @@ def is_ready(catalogue: Catalogue) -> bool:
     return not (catalogue.leaving or catalogue.not_ready)
 
 
-def health_service(catalogue: Catalogue) -> grpc.GenericRpcHandler:
+def health_service(gateway: Gateway) -> grpc.GenericRpcHandler:
+    catalogue = gateway.catalogue
     request_type, response_type = _MESSAGES["HealthCheckRequest"], _MESSAGES["HealthCheckResponse"]
 
     def status_of(service: str) -> str:
@@ -37,22 +39,29 @@ def health_service(catalogue: Catalogue) -> grpc.GenericRpcHandler:
             return "SERVICE_UNKNOWN"
         return "SERVING" if is_ready(catalogue) else "NOT_SERVING"
 
-    async def check(request: Any, context: Context) -> Any:
-        if (status := status_of(request.service)) == "SERVICE_UNKNOWN":
+    async def check(_: object, context: Context) -> bytes:
+        try:
+            status = status_of(parsed(request_type, await read(context, gateway)).service)
+        except RequestError as error:
+            return refusal(context, error)
+        if status == "SERVICE_UNKNOWN":
             await context.abort(grpc.StatusCode.NOT_FOUND, f"ask about {INFERENCE}, or leave the service empty")
-        return response_type(status=status)
+        return bytes(response_type(status=status).SerializeToString())
 
-    async def watch(request: Any, _: Context) -> AsyncIterator[Any]:
+    async def watch(_: object, context: Context) -> None:
         """Ends with the drain, which it would otherwise hold up."""
-        told = None
-        while (status := status_of(request.service)) != told or not catalogue.draining:
+        try:
+            service, told = parsed(request_type, await read(context, gateway)).service, None
+        except RequestError as error:
+            refusal(context, error)
+            return
+        while (status := status_of(service)) != told or not catalogue.draining:
             if status != told:
-                yield response_type(status=(told := status))
+                await context.write(response_type(status=(told := status)).SerializeToString())
             await asyncio.sleep(WATCH_SECONDS)
 
-    codec = request_type.FromString, response_type.SerializeToString
-    methods = {
-        "Check": grpc.unary_unary_rpc_method_handler(check, *codec),
-        "Watch": grpc.unary_stream_rpc_method_handler(watch, *codec),
+    methods: Any = {
+        "Check": grpc.stream_unary_rpc_method_handler(check),
+        "Watch": grpc.stream_stream_rpc_method_handler(watch),
     }
     return grpc.method_handlers_generic_handler(HEALTH, methods)

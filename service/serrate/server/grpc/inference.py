@@ -34,7 +34,7 @@ def inference_service(gateway: Gateway, gate: DrainGate) -> grpc.GenericRpcHandl
         try:
             if method not in OPEN_METHODS:
                 gateway.keys.require(headers_of(context))
-            fields = answer(await read(context, gateway.settings.stall_seconds))
+            fields = answer(await read(context, gateway))
         except RequestError as error:
             return refusal(context, error)
         return bytes(MESSAGES[f"{method}Response"](**fields).SerializeToString())

@@ -1,6 +1,6 @@
 """The supervisor's hold on the gRPC port.
 
-grpcio can't be handed a connection. So every worker listens on the port itself, and the kernel deals the callers.
+Every worker listens on the port itself, and the kernel deals the callers.
 """
 
 import socket
@@ -10,6 +10,8 @@ from importlib.util import find_spec
 
 from serrate.core.settings import Settings
 from serrate.errors import ConfigError
+
+BACKLOG = 4096
 
 
 @contextmanager
@@ -32,6 +34,14 @@ def reserved_port(settings: Settings) -> Iterator[int | None]:
             cause = str(error.strerror).partition(" (while")[0]
             raise ConfigError(f"can't listen on {host!r}, port {port}: {cause}; choose another --grpc-port") from None
         yield port
+
+
+def shared_listener(host: str, port: int) -> socket.socket:
+    """One worker's."""
+    family, both = socket.AF_INET6 if ":" in host else socket.AF_INET, host == "::" and socket.has_dualstack_ipv6()
+    listener = socket.create_server((host, port), family=family, backlog=BACKLOG, reuse_port=True, dualstack_ipv6=both)
+    listener.setblocking(False)
+    return listener
 
 
 def address_of(host: str, port: int | None) -> str:

@@ -3,13 +3,15 @@
 grpcio-reflection lacks version 1, and each release of it needs one major version of protobuf.
 """
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import grpc
 
-from serrate.server.grpc.call import Context
+from serrate.errors import RequestError
+from serrate.server.grpc.call import Context, NoMessage, inflated, parsed, read, refusal
 from serrate.server.grpc.protos import POOL, declare
+from serrate.serving.call import Gateway
 
 NOT_FOUND = 5  # the status code
 
@@ -35,18 +37,29 @@ _VERSIONS = {
 }
 
 
-def reflection_services(others: Sequence[str]) -> list[grpc.GenericRpcHandler]:
-    return [_service(name, [*others, *_VERSIONS]) for name in _VERSIONS]
+def reflection_services(gateway: Gateway, others: Sequence[str]) -> list[grpc.GenericRpcHandler]:
+    return [_service(gateway, name, [*others, *_VERSIONS]) for name in _VERSIONS]
 
 
-def _service(name: str, listed: list[str]) -> grpc.GenericRpcHandler:
+def _service(gateway: Gateway, name: str, listed: list[str]) -> grpc.GenericRpcHandler:
     request_type, response_type = (_VERSIONS[name][f"ServerReflection{kind}"] for kind in ("Request", "Response"))
 
-    async def info(requests: AsyncIterator[Any], _: Context) -> AsyncIterator[Any]:
-        async for request in requests:
-            yield response_type(valid_host=request.host, original_request=request, **_answer(request, listed))
+    async def info(_: object, context: Context) -> None:
+        """Only the first message has a time limit. The relay keeps the others small."""
+        try:
+            request = parsed(request_type, await read(context, gateway))
+            while True:
+                response = response_type(valid_host=request.host, original_request=request, **_answer(request, listed))
+                await context.write(response.SerializeToString())
+                if not isinstance(body := await context.read(), bytes):
+                    return
+                request = parsed(request_type, await inflated(body, gateway.admission))
+        except NoMessage:
+            return
+        except RequestError as error:
+            refusal(context, error)
 
-    handler = grpc.stream_stream_rpc_method_handler(info, request_type.FromString, response_type.SerializeToString)
+    handler: Any = grpc.stream_stream_rpc_method_handler(info)
     return grpc.method_handlers_generic_handler(name, dict.fromkeys(_METHODS, handler))
 
 
