@@ -10,6 +10,5 @@ namespace py = pybind11;
 namespace serrate {
 
 void bind_reader(py::module_& module);
-py::object pack(py::handle document);
 
 }  // namespace serrate

@@ -12,21 +12,55 @@ namespace serrate {
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "words and packed arrays are copied as they are");
 
-// The body is wrong, or spelled in a way that is left to the general reader.
+// The request is wrong, and Python will say why.
 struct Unusual {};
 
 inline void expect(bool holds) {
     if (__builtin_expect(!holds, 0)) throw Unusual{};
 }
 
-enum class Next { list, map, null, other };
+enum class Next { list, map, array, null, other };  // only Python's objects have arrays
 
-struct Integer {
+// One value as it was sent. A large request has many millions, so it is not padded.
+struct [[gnu::packed]] Scalar {
+    // An `unsigned_integer` is from 2^63 up. `text` is an offset and a size, in a string that holds all of them.
+    enum class Kind : uint8_t { integer, unsigned_integer, floating, boolean, text, null, other };
+
     uint64_t bits;
-    bool negative;
+    Kind kind;
 
-    double as_double() const { return negative ? double(int64_t(bits)) : double(bits); }
+    Scalar() {}  // so that room for many is not cleared first
+    constexpr Scalar(uint64_t bits, Kind kind) : bits(bits), kind(kind) {}
+
+    static Scalar of(int64_t value) { return {uint64_t(value), Kind::integer}; }
+
+    static Scalar of(uint64_t value) { return {value, int64_t(value) < 0 ? Kind::unsigned_integer : Kind::integer}; }
+
+    static Scalar of(bool value) { return {value, Kind::boolean}; }
+
+    static Scalar of(double value) {
+        uint64_t bits;
+        std::memcpy(&bits, &value, sizeof bits);
+        return {bits, Kind::floating};
+    }
+
+    static Scalar of(std::string_view text, std::string& texts);
+
+    std::string_view text(const std::string& texts) const { return {texts.data() + (bits >> 32), uint32_t(bits)}; }
+
+    bool is_integer() const { return kind <= Kind::unsigned_integer; }
+
+    double number() const {
+        if (is_integer()) return kind == Kind::integer ? double(int64_t(bits)) : double(bits);
+        expect(kind == Kind::floating);
+        double value;
+        const uint64_t aligned = bits;
+        std::memcpy(&value, &aligned, sizeof value);
+        return value;
+    }
 };
+
+constexpr Scalar NULL_SCALAR{0, Scalar::Kind::null}, OTHER_SCALAR{0, Scalar::Kind::other};
 
 inline bool is_ascii(std::string_view text) {
     uint8_t seen = 0;
@@ -52,9 +86,24 @@ inline bool is_utf8(std::string_view text) {
     return true;
 }
 
+inline Scalar Scalar::of(std::string_view text, std::string& texts) {
+    const uint64_t start = texts.size();
+    expect(is_utf8(text) && start + text.size() <= UINT32_MAX);
+    texts += text;
+    return {start << 32 | text.size(), Kind::text};
+}
+
 class Bytes {
 public:
     explicit Bytes(std::string_view body) : at_(body.data()), end_(at_ + body.size()) {}
+
+    // The bytes that `read` takes.
+    template <class Read>
+    std::string_view span(Read read) {
+        const char* first = at_;
+        read();
+        return {first, size_t(at_ - first)};
+    }
 
 protected:
     uint8_t peek() const { return at_ < end_ ? *at_ : 0xc1; }  // which is neither JSON nor msgpack
@@ -68,7 +117,7 @@ protected:
     const char *at_, *end_;
 };
 
-class Json : Bytes {
+class Json : public Bytes {
 public:
     explicit Json(std::string_view body) : Bytes(body.substr(body.substr(0, 3) == "\xef\xbb\xbf" ? 3 : 0)) {}
 
@@ -78,7 +127,9 @@ public:
     }
 
     template <class Item>
-    void list(Item item) { items('[', ']', item); }
+    void list(Item item) {
+        items('[', ']', item);
+    }
 
     // `entry` gets each key, and takes its value. The key lasts only until it does.
     template <class Entry>
@@ -92,48 +143,13 @@ public:
 
     void null() { token(), expect(take(4) == "null"); }
 
-    bool at_boolean() { return token() == 't' || token() == 'f'; }
-
-    bool boolean() {
-        const bool truth = token() == 't';
-        expect(truth ? take(4) == "true" : take(5) == "false");
-        return truth;
-    }
-
-    // Whoever takes the next token refuses a fraction or an exponent that follows.
-    [[gnu::always_inline]] Integer integer() {
-        const bool minus = skip('-');
-        const char* first = at_;
-        const uint64_t size = digits();
-        expect((*first != '0' || at_ == first + 1) && (!minus || size <= uint64_t{1} << 63));
-        return {minus ? 0 - size : size, minus && size};
-    }
-
-    double number() {
-        static constexpr double SCALES[] = {1, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7};
-        const bool minus = token() == '-';
-        const char* first = at_;
-        const Integer whole = integer();
-        if (peek() != '.' && !at_exponent()) return whole.as_double();
-        if (peek() == '.') {
-            const char* point = at_++;
-            const Short fraction = short_digits();
-            if (fraction.count && point - first < 8 && !at_exponent()) {  // all is exact but the one division
-                const double scale = SCALES[fraction.count];
-                const double size = std::abs(whole.as_double()) * scale + fraction.value;
-                return (minus ? -size : size) / scale;
-            }
-            at_ = point + 1;
-            skip_digits();
-        }
-        if (at_exponent()) {
-            at_++;
-            at_ += peek() == '+' || peek() == '-';
-            skip_digits();
-        }
-        double value = 0;
-        expect(std::from_chars(first, at_, value).ec == std::errc());
-        return value;
+    // Whatever is no list, map or null.
+    [[gnu::always_inline]] Scalar scalar(std::string& texts) {
+        const uint8_t byte = token();
+        if (byte == '"') return Scalar::of(text(), texts);
+        if (byte != 't' && byte != 'f') return number();
+        expect(byte == 't' ? take(4) == "true" : take(5) == "false");
+        return Scalar::of(byte == 't');
     }
 
     // It lasts until the next call. Its bytes are not checked, since most count only if they equal a name.
@@ -146,11 +162,6 @@ public:
     }
 
     std::string_view binary() { throw Unusual{}; }
-
-    void skip_scalar() {
-        if (token() == '"') expect(is_utf8(text()));
-        else at_boolean() ? boolean() : number();
-    }
 
     void end() { token(), expect(at_ == end_); }
 
@@ -230,14 +241,41 @@ private:
         return {(word * 10000 + (word >> 32)) & 0xffffffff, count};
     }
 
-    [[gnu::always_inline]] uint64_t digits() {
-        const Short found = short_digits();
-        if (found.count) return found.value;
-        uint64_t value = 0;
-        const auto [after, error] = std::from_chars(at_, end_, value);
-        expect(error == std::errc());
-        at_ = after;
-        return value;
+    [[gnu::always_inline]] Scalar number() {
+        static constexpr double SCALES[] = {1, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7};
+        const char* first = at_;
+        const bool minus = peek() == '-';
+        at_ += minus;
+        const Short whole = short_digits();
+        if (whole.count == 1 || (whole.count && first[minus] != '0')) {
+            if (peek() != '.' && !at_exponent()) return Scalar::of(int64_t(minus ? 0 - whole.value : whole.value));
+            const Short fraction = *at_++ == '.' ? short_digits() : Short{0, 0};
+            if (fraction.count && !at_exponent()) {  // all is exact but the one division
+                const double scale = SCALES[fraction.count], size = whole.value * scale + fraction.value;
+                return Scalar::of((minus ? -size : size) / scale);
+            }
+        }
+        at_ = first;
+        return any_number();
+    }
+
+    [[gnu::noinline]] Scalar any_number() {
+        const char *first = at_, *digits = at_ += peek() == '-';
+        skip_digits();
+        expect(*digits != '0' || at_ == digits + 1);
+        if (uint64_t size; peek() != '.' && !at_exponent() && std::from_chars(digits, at_, size).ec == std::errc()) {
+            if (digits == first) return Scalar::of(size);
+            if (size <= uint64_t{1} << 63) return Scalar::of(int64_t(0 - size));
+        }
+        if (peek() == '.') at_++, skip_digits();
+        if (at_exponent()) {
+            at_++;
+            at_ += peek() == '+' || peek() == '-';
+            skip_digits();
+        }
+        double value = 0;
+        expect(std::from_chars(first, at_, value).ec == std::errc());
+        return Scalar::of(value);
     }
 
     void skip_digits() {
@@ -257,7 +295,7 @@ private:
     std::string unescaped_;
 };
 
-class Msgpack : Bytes {
+class Msgpack : public Bytes {
 public:
     using Bytes::Bytes;
 
@@ -280,36 +318,19 @@ public:
 
     void null() { expect(big_endian(1) == 0xc0); }
 
-    bool at_boolean() const { return peek() == 0xc2 || peek() == 0xc3; }
-
-    bool boolean() { return expect(at_boolean()), big_endian(1) == 0xc3; }
-
-    Integer integer() {
-        const uint8_t tag = big_endian(1);
-        if (tag < 0x80 || tag >= 0xe0) return {uint64_t(int8_t(tag)), tag >= 0xe0};
-        expect(tag >= 0xcc && tag <= 0xd3);
-        const size_t bytes = 1 << tag % 4, unused = 64 - 8 * bytes;
-        const uint64_t bits = big_endian(bytes);
-        if (tag < 0xd0) return {bits, false};
-        const int64_t value = int64_t(bits << unused) >> unused;
-        return {uint64_t(value), value < 0};
-    }
-
-    double number() {
-        if (peek() == 0xca) return floating<float, uint32_t>();
-        return peek() == 0xcb ? floating<double, uint64_t>() : integer().as_double();
+    [[gnu::always_inline]] Scalar scalar(std::string& texts) {
+        const uint8_t tag = peek();
+        if (tag < 0x80 || tag >= 0xe0) return Scalar::of(int64_t(int8_t(big_endian(1))));
+        if (tag >= 0xcc && tag <= 0xd3) return integer();
+        if (tag == 0xca || tag == 0xcb) return tag == 0xca ? floating<float, uint32_t>() : floating<double, uint64_t>();
+        if (tag == 0xc2 || tag == 0xc3) return Scalar::of(big_endian(1) == 0xc3);
+        if (tag >= 0xc4 && tag <= 0xc6) return binary(), OTHER_SCALAR;
+        return Scalar::of(text(), texts);
     }
 
     std::string_view text() { return peek() >> 5 == 0x5 ? take(big_endian(1) % 32) : sized(0xd9); }
 
     std::string_view binary() { return sized(0xc4); }
-
-    void skip_scalar() {
-        const uint8_t tag = peek();
-        if (tag >> 5 == 0x5 || (tag >= 0xd9 && tag <= 0xdb)) expect(is_utf8(text()));
-        else if (tag >= 0xc4 && tag <= 0xc6) binary();
-        else at_boolean() ? boolean() : number();
-    }
 
     void end() const { expect(at_ == end_); }
 
@@ -318,6 +339,13 @@ private:
         uint64_t value = 0;
         for (const uint8_t byte : take(bytes)) value = value << 8 | byte;
         return value;
+    }
+
+    Scalar integer() {
+        const uint8_t tag = big_endian(1);
+        const size_t bytes = 1 << tag % 4, unused = 64 - 8 * bytes;
+        const uint64_t bits = big_endian(bytes);
+        return tag < 0xd0 ? Scalar::of(bits) : Scalar::of(int64_t(bits << unused) >> unused);
     }
 
     size_t count(Next kind) {
@@ -334,12 +362,12 @@ private:
     }
 
     template <class Float, class Bits>
-    double floating() {
+    Scalar floating() {
         take(1);
         const Bits bits = big_endian(sizeof(Bits));
         Float value;
         std::memcpy(&value, &bits, sizeof value);
-        return value;
+        return Scalar::of(double(value));
     }
 };
 

@@ -5,55 +5,21 @@ from typing import Any, TypeAlias
 
 from serrate.core.rows import Array, Ints, Rows
 
-Range: TypeAlias = tuple[int, int]
-"""Both ends are included."""
+Decoded: TypeAlias = tuple[Any, ...] | None
+"""None where the request is wrong. A pair, such as ("rows", 100001), where a count has passed its limit. Otherwise the
+first five fields of `Rows`, its dense blocks, its `shared`, the other fields of `Bound`, and the bytes of each field
+that is left to Python.
+"""
 
 class Reader:
-    def __init__(
-        self,
-        sparse: Sequence[tuple[str, bool]],  # name, weighted
-        dense: Sequence[tuple[str, Sequence[int], str]],  # name, shape, dtype
-        outputs: Sequence[str],
-        max_rows: int,
-        max_ids: int,
-        /,
-    ) -> None: ...
-    def settle_within(
-        self,
-        ids: Sequence[Range],  # by sparse feature
-        lengths: Sequence[Range],
-        columns: Sequence[Sequence[Range]],  # by dense feature; for floats, one from -2^63 is any number
-        blocks: Sequence[tuple[Sequence[int], bool]],  # its dense features, and whether each is one column
-        max_cells: int,
-        /,
-    ) -> None:
-        """From now on, a request that keeps to these is settled: it needs no check or repair."""
+    def __init__(self, model: dict[str, Any], /) -> None:
+        """`serrate.wire.native` describes the model."""
 
-    def take_words(
-        self,
-        feature: int,  # sparse ones first
-        spelling: int,  # these two as `words.h` numbers them
-        policy: int,
-        vocabulary: memoryview | None,
-        columns: Sequence[tuple[int, int, int, int, int, bool]],  # each a `Words::Column`
-        /,
-    ) -> None: ...
-    def fill_gaps(self, feature: int, default: Sequence[float], /) -> None: ...
-    def count_as(self, keys: Sequence[Sequence[tuple[str, str]]], /) -> None:
-        """By feature, the keys in `RuleUses` of its words, of its repairs and of its defaults."""
-
-    def ignore_all_but(self, names: set[str], /) -> None:
-        """From now on it skips unknown features, but leaves a request with one of these names to Python."""
-
-    def read(self, body: bytes, json: bool, /) -> tuple[Any, ...] | None:
-        """The first six fields of `Rows`; the shared features and the outputs, by position; `packed`; a mask of the
-        ids that were sent from 2^63 up, if any; whether it is settled; `RuleUses`; whether a feature was ignored;
-        `top_k` or 0; and `rank_by`, by position. If it is settled, the dense values are in their blocks. If not,
-        each feature's are flat: float32 that is finite or a default, float64, int64 or uint64.
-        """
-
-def pack(document: object, /) -> bytes | None:
-    """As msgpack, with NumPy columns as packed arrays. None where it is large, or holds anything unusual."""
+    def read(self, body: bytes, json: bool, /) -> Decoded: ...
+    def read_objects(self, document: object, /) -> Decoded: ...
+    def read_tensors(self, body: bytes, json_size: int, /) -> Decoded: ...
+    def read_message(self, body: bytes, /) -> Decoded: ...
+    def suspects(self, document: object, /) -> Ints | None: ...
 
 HAS_KERNELS: bool
 """Whether this processor runs the classes below. If not, the module lacks them."""

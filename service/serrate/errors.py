@@ -42,6 +42,10 @@ class MalformedBody(RequestError):
     code, status = "malformed_body", 400
 
 
+class CutShort(MalformedBody):
+    """The body ends within its value."""
+
+
 class ModelNotFound(RequestError):
     code, status = "model_not_found", 404
 

@@ -1,13 +1,14 @@
-"""Fuzzes the C++ reader, built with AddressSanitizer and UBSan, against the general one.
+"""Fuzzes the C++ reader, built with AddressSanitizer and UBSan, against the Python one.
 
     python -m tests.wire.fuzz [FIRST_SEED [SEEDS]]
 
-Each seed makes a model, limits, rules and a valid request, and damages that request in many ways. Whatever the C++
-reader takes, the general one must take with the same result. A failure is in the seed after the last that passed.
+Each seed makes a model, limits, rules and a valid request, and damages that request in many ways. Both readers must
+give the same rows or the same error, in every protocol. A failure is in the seed after the last that passed.
 """
 
 import ctypes
 import importlib.util
+import json
 import os
 import random
 import subprocess
@@ -16,6 +17,7 @@ import sysconfig
 import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +54,11 @@ def build(sources, folder):
         return target
 
     with ThreadPoolExecutor(2) as pool:
-        objects = list(pool.map(compiled, sorted(sources.glob("*.cpp"), key=lambda path: path.stem != "requests")))
+        objects = list(
+            pool.map(
+                compiled, sorted(sources.glob("*.cpp"), key=lambda path: path.stem not in ("requests", "describing"))
+            )
+        )
     subprocess.run(["g++", "-shared", *SANITIZERS, *objects, "-o", library := folder / "_native.so"], check=True)
     return library
 
@@ -86,21 +92,58 @@ def bodies(rng, signature, rows, shared, encoding):
         document = Speller(rng, signature, encoding, rare=attempt == 2).request(rows, shared)
         body = escaped(rng, document) if encoding.name == "JSON" and attempt else encoded(document, encoding)
         yield body
-        for _ in range(15):
+        for _ in range(6):
             yield encoded(mutated(rng, document, ODDITIES + ODD_IN[encoding], list(rows[0])), encoding)
             yield damaged(rng, body)
             yield damaged(rng, body)
 
 
-def fenced(read, body, encoding):
-    """Python ends bytes with a zero, which would hide a read of one byte too many."""
-    runtime, end = ctypes.CDLL(None), ctypes.c_void_p(np.frombuffer(body, np.uint8).ctypes.data + len(body))
-    if len(body) > 1:  # shorter ones are shared
-        runtime.__asan_poison_memory_region(end, ctypes.c_size_t(1))
-    try:
-        return read(body, encoding)
-    finally:
-        runtime.__asan_unpoison_memory_region(end, ctypes.c_size_t(1))
+def damaged_forms(rng, feed, count):
+    """Each of a feed's forms, whole and then damaged, with the function that decodes it."""
+    from tests.wire import feeds
+    from tests.wire.spellings import encoded
+    from tests.wire.test_properties import ODD_IN, ODDITIES, mutated
+
+    names = list(feed.signature.features)
+    for name, decode, sent in feed.forms():
+        yield decode, sent
+        for _ in range(count):
+            if name == "objects":
+                yield decode, mutated(rng, sent, ODDITIES + ODD_IN[feeds.Encoding.MSGPACK], names)
+                continue
+            yield decode, damaged(rng, sent)
+            if name == "Open Inference":
+                head = json.loads(sent[: decode.args[0]])
+                text = json.dumps(
+                    mutated(rng, head, [*ODDITIES, "BYTES", "INT8", "BF16", *names], ["id", "parameters"])
+                )
+                yield partial(decode.func, len(text)), text.encode() + sent[decode.args[0] :]
+            elif name != "gRPC":
+                encoding, document = decode.args[0], feed.document()
+                if rng.random() < 0.2:
+                    document = {"shared": document["shared"], "items": "all", "top_k": 2, "exclude": []}
+                yield decode, encoded(mutated(rng, document, ODDITIES + ODD_IN[encoding], names), encoding)
+
+
+class Fenced:
+    """The extension's reader. Python ends bytes with a zero, which would hide a read of one byte too many."""
+
+    def __init__(self, reader, counts):
+        self._reader, self._counts, self._runtime = reader, counts, ctypes.CDLL(None)
+
+    def __getattr__(self, name):
+        def read(sent, *arguments):
+            fence = None
+            if isinstance(sent, bytes) and len(sent) > 1:  # shorter ones are shared
+                fence = ctypes.c_void_p(np.frombuffer(sent, np.uint8).ctypes.data + len(sent)), ctypes.c_size_t(1)
+                getattr(self._runtime, "__asan_poison_memory_region")(*fence)
+            found = getattr(self._reader, name)(sent, *arguments)
+            if fence:
+                getattr(self._runtime, "__asan_unpoison_memory_region")(*fence)
+            self._counts["left" if found is None or len(found) == 2 else "taken"] += 1
+            return found
+
+        return read
 
 
 def fuzz(library, seeds):
@@ -109,37 +152,32 @@ def fuzz(library, seeds):
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
 
-    from serrate.core.rules import FeatureRules, OutOfRange
-    from serrate.errors import RequestError, TooLarge
     from serrate.wire.decode import Decoder
     from serrate.wire.request import Encoding, Limits
-    from tests.wire.spellings import meaning, random_case
-
-    def result(signature, read, *arguments):
-        try:
-            request = read(*arguments)
-        except RequestError as error:
-            return TooLarge if isinstance(error, TooLarge) else error
-        return request and (
-            *(meaning(request.rows, signature), request.rows.shared),
-            *(request.outputs, request.packed, request.rule_uses),
-        )
+    from tests.wire.feeds import Feed, by_route, outcome
+    from tests.wire.spellings import random_case
 
     counts = Counter()
+
+    def compare(native, python, forms):
+        native.native._reader = Fenced(native.native._reader, counts)
+        for decode, sent in forms:
+            found, expected = outcome(decode, native, sent), outcome(decode, python, sent)
+            assert found == expected, f"the readers differ on {sent!r}: {found} against {expected}"
+            if isinstance(sent, dict):
+                native.native.suspects(sent)
+
     for seed in seeds:
         rng = random.Random(seed)
-        signature, rows, shared = random_case(rng)
-        limits = Limits(rng.choice([2, 5, 1000]), rng.choice([6, 1000, 1000]))
-        with_ids = [feature.name for feature in (*signature.sparse, *signature.dense) if feature.ids]
-        rules = {name: FeatureRules(OutOfRange.MODULO) for name in with_ids if seed % 2}
-        native, general = (Decoder(signature, limits, rules, native) for native in (True, False))
-        for encoding in Encoding:
-            for body in bodies(rng, signature, rows, shared, encoding):
-                found = result(signature, fenced, native.decode_quickly, body, encoding)
-                counts["left" if found is None else "taken"] += 1
-                if found is not None:
-                    expected = result(signature, general.decode, body, encoding)
-                    assert found == expected, f"the readers differ on {body!r}: {found} against {expected}"
+        limits = Limits(rng.choice([2, 5, 1000, 1000]), rng.choice([6, 30, 1000, 1000]), rng.choice([5, 32, 32]))
+        if seed % 4:
+            feed = Feed(rng)
+            compare(feed.decoder(True, limits), feed.decoder(False, limits), damaged_forms(rng, feed, 10))
+        else:
+            signature, rows, shared = random_case(rng)
+            for encoding in Encoding:
+                forms = [(partial(by_route, encoding), body) for body in bodies(rng, signature, rows, shared, encoding)]
+                compare(*(Decoder(signature, limits, native=native) for native in (True, False)), forms)
         print(f"seed {seed} passed: {counts['taken']} bodies taken so far, and {counts['left']} left", flush=True)
 
 

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from serrate.core.signature import DenseFeature, Output, Signature, SparseFeature
-from serrate.wire.general import FIELDS
+from serrate.wire.document import FIELDS
 from serrate.wire.request import Encoding
 
 DTYPES = ["float32", "float32", "float16", "float64", "bfloat16", "int64", "int32", "uint8", "bool"]
@@ -101,14 +101,15 @@ def meaning(rows, signature):
             span = slice(offsets[bag], offsets[bag + 1])
             row[feature.name] = (values[span], weights[span])
     for feature, array in zip(signature.dense, rows.dense, strict=True):
-        assert (array.dtype, array.shape) == (feature.array_dtype, (len(rows), *feature.shape))
+        shape = (array.shape[1], *feature.shape[1:]) if feature.width else feature.shape
+        assert (array.dtype, array.shape) == (feature.array_dtype, (len(rows), *shape))
         for row, value in zip(found, array.tolist(), strict=True):
             row[feature.name] = value
     return found
 
 
 class Speller:
-    """Chooses among spellings at random. Without `rare`, it keeps to those that the native reader must take."""
+    """Chooses among spellings at random. Without `rare`, it keeps to the common ones."""
 
     def __init__(self, rng, signature, encoding, rare):
         self.rng, self.signature, self.rare, self.binary = rng, signature, rare, encoding is Encoding.MSGPACK

@@ -4,7 +4,8 @@ from contextlib import suppress
 import pytest
 
 from serrate.errors import MalformedBody
-from serrate.wire.decode import SMALL_BODY, Decoder
+from serrate.wire.decode import Decoder
+from serrate.wire.parse import SMALL_BODY
 from serrate.wire.request import Encoding, Limits
 from tests.serving.batching.toy import toy_signature
 

@@ -4,6 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from serrate.core.rules import UnknownFeatures
 from serrate.core.signature import DenseFeature, Output, Signature, SparseFeature
 from serrate.errors import IdOutOfRange, InvalidRequest, MalformedBody, MissingFeature, TooLarge, UnknownFeature
 from serrate.wire.decode import Decoder
@@ -242,10 +243,30 @@ def test_a_feature_can_have_any_name(name):
     assert rows.values.tolist() == [4]
 
 
-@pytest.mark.parametrize("second", [b"2", b'"2"'])
-def test_the_last_of_two_equal_keys_wins_in_both_readers(second):
-    body = b'{"instances": [{"dense": [0, 0], "movie": 1, "movie": %b}]}' % second
-    assert decode(body, encoding=Encoding.JSON).rows.values.tolist() == [2]
+@pytest.mark.parametrize("encoding", Encoding)
+@pytest.mark.parametrize(
+    ("document", "path"),
+    [
+        (row(movie=1, MOVIE=2), "instances[1].movie"),
+        (columns(movie=[1], MOVIE=[2]), "inputs.movie"),
+        (columns(movie=None, MOVIE=[2]), "inputs.movie"),
+        (history(values=[1], lengths=[1], LENGTHS=[1]), "inputs.history.lengths"),
+        (
+            columns(kjt=VARIABLE | {"keys": ["movie", "history"]}, KJT={"keys": [], "values": [], "lengths": []}),
+            "inputs.kjt",
+        ),
+        (row() | {"INSTANCES": [DENSE]}, "instances"),
+        (row() | {"top_k": 1, "TOP_K": None}, "top_k"),
+        (row(ignored=1, IGNORED=1), "instances[1].ignored"),
+        (row(ignored=[{"a1": 1, "A1": 2}]), "instances[1].ignored[0].a1"),
+    ],
+)
+def test_a_repeated_key_is_refused_by_name(document, path, encoding):
+    key = path.rpartition(".")[2]
+    body = encoded(document, encoding).replace(key.upper().encode(), key.encode())
+    with pytest.raises(InvalidRequest, match=f"the key '{key}' is repeated") as caught:
+        Decoder(MODEL, Limits(), unknown_features=UnknownFeatures.IGNORE).decode(body, encoding)
+    assert caught.value.path == path
 
 
 def test_a_document_may_hold_numpy_arrays_which_are_copied():

@@ -16,7 +16,7 @@ def library(tmp_path_factory):
     return fuzz.build(fuzz.NATIVE, tmp_path_factory.mktemp("sanitized"))
 
 
-def test_the_reader_is_sound_and_agrees_with_the_general_one(library):
+def test_the_reader_is_sound_and_agrees_with_the_python_one(library):
     done = fuzz.run(library, 0, SEEDS)
     assert done.returncode == 0, done.stdout[-200:] + done.stderr
     taken, left = map(int, re.findall(r"(\d+) bodies taken so far, and (\d+) left", done.stdout)[-1])

@@ -1,4 +1,4 @@
-"""The C++ reader against the general one. `test_properties.py` and `test_fuzz.py` have more, on damaged requests."""
+"""The C++ reader against the Python one. `test_properties.py` and `test_fuzz.py` have more, on damaged requests."""
 
 import json
 import random
@@ -10,9 +10,7 @@ import pytest
 from serrate.core import extension
 from serrate.core.signature import DenseFeature, Output, Signature, SparseFeature
 from serrate.errors import MalformedBody
-from serrate.wire.assemble import Assembler
 from serrate.wire.decode import Decoder
-from serrate.wire.native import NativeReader
 from serrate.wire.request import Encoding, Limits
 from tests.wire.spellings import Speller, encoded, escaped, meaning, packed, random_case
 from tests.wire.test_properties import outcome
@@ -21,7 +19,7 @@ NUMBERS = Signature((SparseFeature("id"),), (DenseFeature("x", (), "float64"),),
 
 
 def reader_for(signature):
-    return NativeReader(signature, Assembler(signature, Limits()))
+    return Decoder(signature, Limits())
 
 
 def row_of(id_text="1", x_text="1", tail=""):
@@ -34,13 +32,13 @@ def test_this_install_has_the_extension():
 
 
 @pytest.mark.parametrize("encoding", Encoding)
-def test_it_takes_the_common_spellings(encoding):
+def test_it_takes_every_spelling(encoding):
     for seed in range(300):
         rng = random.Random(seed)
         signature, rows, shared = random_case(rng)
-        document = Speller(rng, signature, encoding, rare=False).request(rows, shared)
+        document = Speller(rng, signature, encoding, rare=seed % 3).request(rows, shared)
         body = escaped(rng, document) if encoding is Encoding.JSON and seed % 2 else encoded(document, encoding)
-        request = reader_for(signature).read(body, encoding)
+        request = reader_for(signature).decode_quickly(body, encoding)
         assert request is not None, seed
         assert (meaning(request.rows, signature), request.rows.shared) == (rows, shared), seed
 
@@ -51,7 +49,7 @@ def test_it_reads_every_escape_in_names_and_outputs_after_a_byte_order_mark():
     document = {"instances": [{name: 4}], "outputs": [name]}
     bodies = [escaped(random.Random(seed), document) for seed in range(30)]
     for body in [*bodies, json.dumps(document).replace("/", "\\/").encode("utf-8-sig")]:
-        request = reader.read(body, Encoding.JSON)
+        request = reader.decode_quickly(body, Encoding.JSON)
         assert (request.rows.values.tolist(), request.outputs) == ([4], (name,))
 
 
@@ -59,7 +57,10 @@ def test_it_reads_every_finite_float16():
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     halves = halves[np.isfinite(halves)]
     body = encoded({"inputs": {"id": None, "x": packed(halves, "float16")}}, Encoding.MSGPACK)
-    assert reader_for(NUMBERS).read(body, Encoding.MSGPACK).rows.dense[0].tobytes() == halves.astype(float).tobytes()
+    assert (
+        reader_for(NUMBERS).decode_quickly(body, Encoding.MSGPACK).rows.dense[0].tobytes()
+        == halves.astype(float).tobytes()
+    )
 
 
 @pytest.mark.parametrize("encoding", Encoding)
@@ -92,7 +93,7 @@ def test_every_json_number_keeps_all_its_bits(tail):
         whole = rng.choice([int(digits(19)), 2**64 - 1, -(2**63), -int(digits(18))])
         text = rng.choice(["", "-"]) + str(int(digits(rng.choice([1, 9, 18]))))
         text += rng.choice(["", f".{digits(9)}", f".{digits(25)}"]) + rng.choice(["", "", "e-7", "E+21", "e0"])
-        rows = reader.read(row_of(whole, text, tail), Encoding.JSON).rows
+        rows = reader.decode_quickly(row_of(whole, text, tail), Encoding.JSON).rows
         assert int(rows.values.view(np.uint64)[0]) == whole % 2**64
         assert rows.dense[0].tobytes() == struct.pack("d", json.loads(text)), text
 
@@ -105,14 +106,14 @@ def test_what_is_no_json_number_is_malformed(text, tail):
             Decoder(NUMBERS, Limits()).decode(body, Encoding.JSON)
 
 
-@pytest.mark.parametrize("text", [str(2**64), str(-(2**63) - 1), "1" * 40, "1.0", "1e2", '"1"', "true"])
-def test_an_id_that_is_too_large_or_spelled_another_way_is_left_to_python(text):
-    assert reader_for(NUMBERS).read(row_of(id_text=text), Encoding.JSON) is None
+@pytest.mark.parametrize("text", [str(2**64), str(-(2**63) - 1), "1" * 40, "1.5", "1e16", '"1.0"', '"+1"', "true"])
+def test_what_is_no_id_is_left_to_python(text):
+    assert reader_for(NUMBERS).decode_quickly(row_of(id_text=text), Encoding.JSON) is None
 
 
 def test_a_large_body_is_read_whole():
     ids = np.arange(100_000) * 7919
     body = encoded({"inputs": {"id": ids.tolist(), "x": (ids / 8).tolist()}}, Encoding.JSON)
-    rows = reader_for(NUMBERS).read(body, Encoding.JSON).rows
+    rows = reader_for(NUMBERS).decode_quickly(body, Encoding.JSON).rows
     np.testing.assert_array_equal(rows.values[rows.index[:, 0]], ids)
     np.testing.assert_array_equal(rows.dense[0], ids / 8)

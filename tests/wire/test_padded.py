@@ -219,3 +219,19 @@ def test_the_examples_and_the_metadata_follow_the_rules(feature):
     assert not any(schema.is_valid({"instances": [row]}) for row in ({"h": [3] * 7}, {"h": [2]}, {"x": 0}))
     assert {each["name"]: each["shape"] for each in tensors.listed_inputs()} == {"h": [-1, -1], "x": [-1]}
     assert infer(signature, rules, *example_infer_request(tensors, signature, rules)["inputs"]).dense[1] == [4]
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_unknown_items_leave_a_list_and_those_aligned_with_it_before_the_cut(native):
+    words, times = Vocabulary.of("-abcde"), DenseFeature("t", (4,))
+    rules = {"h": FeatureRules(OutOfRange.DROP, vocabulary=words, pad="left", keep="last"), "n": COUNT}
+    rules["t"] = FeatureRules(pad="left", keep="last", aligned_with="h")
+    decoder = Decoder(model(HISTORY, times, LENGTH), Limits(), rules, native)
+    inputs = {"h": [list("ab?cd?e"), ["?"], list("a?b")], "t": [list(range(1, 8)), [1], [1, 2, 3]]}
+    found = decoder.decode_objects({"inputs": inputs})
+    ids, seconds, lengths = (array.tolist() for array in found.rows.dense)
+    assert (ids, lengths) == ([[2, 3, 4, 5], [0] * 4, [0, 0, 1, 2]], [4, 0, 2])
+    assert (seconds, found.rule_uses["h", "drop"]) == ([[2, 4, 5, 7], [0] * 4, [0, 0, 1, 3]], 4)
+    with pytest.raises(InvalidRequest, match="aligned with 'h', which has 2 items") as caught:
+        decoder.decode_objects({"instances": [{"h": ["a", "?"], "t": [1]}]})
+    assert caught.value.path == "instances[0].t"

@@ -6,7 +6,6 @@ import msgspec
 import numpy as np
 import pytest
 
-from serrate.core.extension import native
 from serrate.errors import RequestError
 from serrate.wire.decode import Decoder
 from serrate.wire.encode import encode_error
@@ -119,7 +118,7 @@ def test_python_objects_and_arrays_mean_the_same_to_both_readers():
             document = with_arrays(rng, document)
             found = outcome(signature, decoder.decode_objects, document)
             assert found == outcome(signature, decoder.decode_document, document), (seed, document)
-            taken.append(bool((body := native.pack(document)) and decoder.decode_quickly(body, Encoding.MSGPACK)))
+            taken.append(bool(decoder.native.read_objects(document)))
     assert sum(taken) > len(taken) / 5
 
 

@@ -53,7 +53,7 @@ class SignedSpeller(Speller):
 
 
 @pytest.mark.parametrize("encoding", Encoding)
-def test_policies_and_caps_hold_in_every_spelling_and_common_ones_stay_fast(encoding):
+def test_policies_and_caps_hold_in_every_spelling(encoding):
     used = Counter()
     for seed in range(150):
         rng = random.Random(seed)
@@ -69,7 +69,7 @@ def test_policies_and_caps_hold_in_every_spelling_and_common_ones_stay_fast(enco
         decoder = Decoder(signature, Limits(), rules)
         for rare in (False, True, True):
             document = SignedSpeller(rng, signature, encoding, rare).request(rows, shared)
-            request = (decoder.decode if rare else decoder.decode_quickly)(encoded(document, encoding), encoding)
+            request = decoder.decode_quickly(encoded(document, encoding), encoding)
             general = decoder.decode_document(document)
             assert meaning(request.rows, signature) == meaning(general.rows, signature) == expected, seed
             assert request.rule_uses == general.rule_uses
@@ -78,23 +78,25 @@ def test_policies_and_caps_hold_in_every_spelling_and_common_ones_stay_fast(enco
 
 
 @pytest.mark.parametrize(
-    ("inputs", "expected", "fast"),
+    ("inputs", "expected"),
     [
-        ({"f": [TOP, 5]}, [[615], [5]], True),
-        ({"f": [[-1, 1005]]}, [[999, 5]], True),
-        ({"f": [[TOP, -1, 5]]}, [[615, 999, 5]], True),
-        ({"f": packed([TOP], "uint64")}, [[615]], True),
-        ({"f": packed([-1], "int64"), "g": packed([TOP], "uint64")}, [[999]], True),
-        ({"f": {"values": packed([TOP, 2**63], "uint64"), "lengths": [2]}}, [[615, 808]], True),
-        ({"f": [[TOP, -1, str(TOP), "-1", -1.0]]}, [[615, 999, 615, 999, 999]], False),
-        ({"f": {"values": [TOP, None, -1], "offsets": [0, 2], "lengths": [1, 1]}}, [[615], [999]], False),
-        ({"kjt": {"keys": ["g", "f"], "values": [TOP, TOP, -1], "lengths": [1, 2]}}, [[615, 999]], False),
+        ({"f": [TOP, 5]}, [[615], [5]]),
+        ({"f": [[-1, 1005]]}, [[999, 5]]),
+        ({"f": [[TOP, -1, 5]]}, [[615, 999, 5]]),
+        ({"f": packed([TOP], "uint64")}, [[615]]),
+        ({"f": packed([-1], "int64"), "g": packed([TOP], "uint64")}, [[999]]),
+        ({"f": {"values": packed([TOP, 2**63], "uint64"), "lengths": [2]}}, [[615, 808]]),
+        ({"f": [[TOP, -1, str(TOP), "-1", -1.0]]}, [[615, 999, 615, 999, 999]]),
+        ({"f": {"values": [TOP, None, -1], "offsets": [0, 2], "lengths": [1, 1]}}, [[615], [999]]),
+        ({"kjt": {"keys": ["g", "f"], "values": [TOP, TOP, -1], "lengths": [1, 2]}}, [[615, 999]]),
     ],
 )
-def test_modulo_is_of_the_number_as_sent(inputs, expected, fast):
+def test_modulo_is_of_the_number_as_sent(inputs, expected):
     assert ids_of(decode({"inputs": inputs}, SPARSE, f=MODULO, g=MODULO)[0]) == expected
     decoder = Decoder(SPARSE, Limits(), {"f": MODULO, "g": MODULO})
-    assert (decoder.decode_quickly(encoded({"inputs": inputs}, Encoding.MSGPACK), Encoding.MSGPACK) is not None) == fast
+    native = decoder.decode_quickly(encoded({"inputs": inputs}, Encoding.MSGPACK), Encoding.MSGPACK)
+    for request in (native, decoder.decode_document({"inputs": inputs})):
+        assert ids_of(meaning(request.rows, SPARSE)) == expected
 
 
 @pytest.mark.parametrize(

@@ -79,8 +79,8 @@ def test_unknown_features_are_ignored_only_if_asked():
     with pytest.raises(UnknownFeature):
         by_both(document, {})
     kjt = {"inputs": {"kjt": {"keys": ["new", "f"], "values": [9, 3], "lengths": [1, 1]}}, "rows": 1}
-    fast, general = by_both(kjt, {}, unknown_features=UnknownFeatures.IGNORE)
-    assert (fast, general.rows.values.tolist()) == (None, [3])
+    for request in by_both(kjt, {}, unknown_features=UnknownFeatures.IGNORE):
+        assert (request.rows.values.tolist(), request.had_unknown) == ([3], True)
 
 
 def random_rules(rng):
@@ -141,4 +141,4 @@ def test_both_readers_agree_on_every_rule():
         if found:
             np.testing.assert_equal(meaning(found.rows, signature), meaning(expected.rows, signature), str(seed))
             assert (found.rule_uses, found.had_unknown) == (expected.rule_uses, expected.had_unknown), seed
-    assert fast[True] > max(500, 2 * fast[False])
+    assert (fast[True] > 500, fast[False]) == (True, 0)

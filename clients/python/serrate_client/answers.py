@@ -35,6 +35,8 @@ def read_answer(status: int, headers: Mapping[str, str], body: bytes, request_id
             outputs = {name: _output(form) for name, form in document["outputs"].items()}
             for field in document.keys() & {"indices", "items"}:
                 outputs[field + "_" * (field in outputs)] = _picked(document[field])
+            if "model_inputs" in document:
+                outputs["model_inputs" + "_" * ("model_inputs" in outputs)] = document["model_inputs"]
             return Prediction(outputs, model=document["model"], version=document["version"], request_id=request_id)
     message, code, path = (document.get(field) for field in ("error", "code", "path"))
     wait = _retry_after(headers)

@@ -47,6 +47,7 @@ class Client:
         rank_by: str | None = None,
         items: Literal["all"] | None = None,
         exclude: Any = None,
+        explain: bool = False,
         model: str | None = None,
         version: str | int | None = None,
         timeout: float | None = None,
@@ -56,9 +57,11 @@ class Client:
 
         `shared` holds one value per feature, for all rows. `rows` is needed only if `inputs` has no column.
         With `top_k`, "indices" says which rows came back. With `items` in place of `inputs`, "items" has their keys.
+        With `explain`, "model_inputs" has each feature as the model got it.
         """
         budget = Budget(self._timeout if timeout is None else timeout, self._retries)
-        body = encode_body(inputs, shared, rows, outputs, top_k=top_k, rank_by=rank_by, items=items, exclude=exclude)
+        ranking = {"top_k": top_k, "rank_by": rank_by, "items": items, "exclude": exclude}
+        body = encode_body(inputs, shared, rows, outputs, **ranking, explain=explain or None)
         call = Call(budget, body, model, version, request_id)
         while True:
             try:
@@ -113,6 +116,7 @@ class AsyncClient:
         rank_by: str | None = None,
         items: Literal["all"] | None = None,
         exclude: Any = None,
+        explain: bool = False,
         model: str | None = None,
         version: str | int | None = None,
         timeout: float | None = None,
@@ -120,7 +124,8 @@ class AsyncClient:
     ) -> Prediction:
         """As `Client.predict`."""
         budget = Budget(self._timeout if timeout is None else timeout, self._retries)
-        body = encode_body(inputs, shared, rows, outputs, top_k=top_k, rank_by=rank_by, items=items, exclude=exclude)
+        ranking = {"top_k": top_k, "rank_by": rank_by, "items": items, "exclude": exclude}
+        body = encode_body(inputs, shared, rows, outputs, **ranking, explain=explain or None)
         call = Call(budget, body, model, version, request_id)
         while True:
             try:

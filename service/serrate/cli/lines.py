@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from serrate.errors import ConfigError, InvalidRequest, MalformedBody, TooLarge
-from serrate.wire.general import FIELDS
-from serrate.wire.parse import not_finite
+from serrate.wire.document import FIELDS
+from serrate.wire.parse import parse
+from serrate.wire.request import Encoding
 
 READ_BYTES = 2**20
 NOT_UTF8 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\x1f\x8b")
@@ -59,7 +60,12 @@ def is_row(text: bytes, features: Collection[str]) -> bool:
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"a line is a JSON object, either a row or a request: {error}") from None
     except (msgspec.DecodeError, ValueError) as error:
-        raise not_finite(text, error) or MalformedBody(f"the line is not valid JSON: {error}") from None
+        try:
+            parse(text, Encoding.JSON, 200)
+        except MalformedBody as named:
+            if named.path:
+                raise
+        raise MalformedBody(f"the line is not valid JSON: {error}") from None
     except RecursionError:
         raise TooLarge("the line is nested too deeply") from None
     return not (_holds_rows(instances) or _holds_columns(inputs))

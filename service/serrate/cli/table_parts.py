@@ -20,7 +20,7 @@ from serrate.wire.arrow import format_of
 from serrate.wire.arrow.csv_text import from_text, read_csv
 from serrate.wire.arrow.log_files import FEATURES, ROW
 from serrate.wire.arrow.reading import column_names, open_parquet, parquet_files, read_parquet
-from serrate.wire.arrow.requests import decode_columns, decode_table
+from serrate.wire.arrow.requests import decode_table
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Request
 from serrate.wire.wording import nearest
@@ -42,7 +42,7 @@ class Parts:
     def __init__(self, source: Path, keep: list[str], decoder: Decoder, settings: Settings) -> None:
         self._source, self._keep, self._decoder, self._settings = source, keep, decoder, settings
         self._features, self._format = decoder.signature.features, format_of(source)
-        self._rows = min(PART_BATCHES * settings.batch_rows, decoder.assembler.most_rows)
+        self._rows = min(PART_BATCHES * settings.batch_rows, decoder.spec.most_rows)
 
     def total(self) -> int | None:
         """The rows in all, where that is known beforehand."""
@@ -102,7 +102,7 @@ class Parts:
         for name in names:
             if names.count(name) > 1:
                 raise ConfigError(f"{self._source} has two columns named {name!r}")
-            if name not in self._features and name not in self._keep and not self._decoder.ignores_unknown:
+            if name not in self._features and name not in self._keep and not self._decoder.spec.ignores_unknown:
                 raise ConfigError(
                     f"{self._source} has a column {name!r:.80}, and the model has no such feature"
                     f"{nearest(name, self._features)} (to pass it through, --keep it; "
@@ -119,12 +119,12 @@ class Parts:
         return decode_table(self._decoder, table[start:end])
 
     def _decode_text(self, table: pa.Table, start: int, end: int) -> Request:
-        features, rules = self._features, self._decoder.assembler.rules
+        features, rules = self._features, self._decoder.spec.rules
         columns = {
             name: from_text(table[name][start:end], features[name], rules.get(name, NO_RULES))
             for name in table.column_names
         }
-        return decode_columns(self._decoder, {"inputs": columns})
+        return self._decoder.decode_objects({"inputs": columns})
 
     def _decode_rows(self, rows: list[Any], start: int, end: int) -> Request:
         others = set(self._keep) - self._features.keys()

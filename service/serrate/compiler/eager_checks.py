@@ -18,9 +18,9 @@ from serrate.engine.tuner import Check
 from serrate.errors import LoadError, RequestError
 from serrate.graph.pt2.archive import Archive
 from serrate.graph.pt2.members import add_members, read_members
+from serrate.wire.arrays import unpack
 from serrate.wire.decode import Decoder
 from serrate.wire.encode import packed_array, packed_column
-from serrate.wire.numbers import unpack
 from serrate.wire.request import Limits
 
 FORMAT = 1

@@ -53,14 +53,21 @@ class ItemTable(FlatTable):
         self.positions_by_id = self._arrays.get("by id")
         """The same as an array with -1 in its holes, where the keys are small integers."""
         self._record = _record_of(header)
+        self.row_values = sum(math.prod(shape) for _, shape in header.columns)
+        """How many dense values an item has."""
+        self.as_in_the_file = self._arrays["file"].data
+        """Its rows before any rule, as an Arrow stream."""
         self._spelled = Vocabulary(self._arrays["spelled"].data) if "spelled" in self._arrays else self.positions
 
     @staticmethod
-    def laid_out(header: Header, parts: Sequence[Rows], keys: Sequence[Word], spelled: Sequence[Word]) -> bytes:
+    def laid_out(
+        header: Header, parts: Sequence[Rows], keys: Sequence[Word], spelled: Sequence[Word], file: Any
+    ) -> bytes:
         """`keys` are distinct. Answers have them as they are `spelled`."""
         bags = [(part, part.index.ravel()) for part in parts]
         arrays: dict[str, Array] = {
             "keys": np.frombuffer(Vocabulary.of(keys).table, np.uint8),
+            "file": np.frombuffer(file, np.uint8),
             "offsets": offsets_of(np.concatenate([part.lengths[own] for part, own in bags])),
             "values": np.concatenate([part.values[part.positions(own)] for part, own in bags]),
         }
@@ -87,6 +94,18 @@ class ItemTable(FlatTable):
 
     def __len__(self) -> int:
         return self.header.count
+
+    def described(self, places: Mapping[str, int]) -> dict[str, Any]:
+        """For the extension, which knows a feature by its place."""
+        header = self.header
+        fields: Any = self._record.fields
+        return {
+            "key": places[header.key],
+            "stand_in": header.stand_in,
+            "sparse": [places[name] for name in header.sparse],
+            "dense": [(places[name], fields[str(at)][1]) for at, name in enumerate(header.dense)],
+            **{name: self._arrays.get(name) for name in ("by id", "offsets", "values", "weights", "records")},
+        }
 
     def keys_at(self, positions: Ints) -> list[Word]:
         keys = list(map(self._spelled.word, positions.tolist()))
@@ -151,13 +170,16 @@ class Join:
         if not table.header.sparse:
             return rows.values, rows.weights, rows.lengths, rows.features, rows.index
         starts, lengths = table.spans(positions)
+        if gaps is not None:
+            taken = np.stack([gaps[name] for name in table.header.sparse], 1)
+            lengths = lengths * taken.ravel()
         self._admit_ids(int(lengths.sum()))
         values, weights = table.ids(starts, lengths)
         index = np.empty((count, len(self._whole.sparse)), np.int64)
         index[:, self._given] = rows.index
         bags = np.arange(len(rows.lengths), len(rows.lengths) + len(lengths)).reshape(count, len(self._stored))
         if gaps is not None:
-            bags = np.where(np.stack([gaps[name] for name in table.header.sparse], 1), bags, index[:, self._stored])
+            bags = np.where(taken, bags, index[:, self._stored])
         index[:, self._stored] = bags
         if self._whole.weighted:
             pairs = (rows.weights, rows.values), (weights, values)

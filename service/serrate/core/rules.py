@@ -47,6 +47,8 @@ class FeatureRules:
     """The padded feature whose lists this one counts."""
     base: Literal[10, 16] | None = None
     """Values are integers, even with a vocabulary. In base 16 they come as strings."""
+    aligned_with: str | None = None
+    """The padded feature whose dropped items leave this one's lists too."""
 
     @property
     def takes_words(self) -> bool:

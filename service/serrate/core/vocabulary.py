@@ -26,13 +26,18 @@ _HEADER_BYTES = 32
 
 def bits_of(value: object) -> int | None:
     """An id's 64 bits as an unsigned number, or None where it is no id."""
+    return None if (number := integer_of(value)) is None else number % 2**64
+
+
+def integer_of(value: object) -> int | None:
+    """An id in any spelling, with the sign that it was sent with, or None where it is no id."""
     if isinstance(value, str):
         value = int(value) if DECIMAL.fullmatch(value) else None
     elif isinstance(value, float | np.floating):
         value = int(value) if abs(float(value)) < 2**53 and value == int(value) else None
     elif isinstance(value, np.integer):
         value = int(value)
-    return value % 2**64 if type(value) is int and -(2**63) <= value < 2**64 else None
+    return value if type(value) is int and -(2**63) <= value < 2**64 else None
 
 
 def hex_bits_of(word: str) -> int | None:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from serrate.core.bounds import Bounds
+from serrate.core.bounds import id_columns
 from serrate.core.cache.entries import EntryRef, write_entry
 from serrate.core.items import Header, ItemTable, only
 from serrate.core.processes.job_main import Progress
@@ -24,13 +24,10 @@ from serrate.repository.revision import RulesFacts
 from serrate.repository.sources import LocalFile
 from serrate.wire.arrow.reading import column_names
 from serrate.wire.arrow.requests import decode_table
-from serrate.wire.convert import words_of
 from serrate.wire.decode import Decoder
-from serrate.wire.items import key_base
-from serrate.wire.numbers import nowhere
-from serrate.wire.repair import fallbacks
 from serrate.wire.request import Limits
 from serrate.wire.wording import nearest
+from serrate.wire.words import word_of
 
 PART_ROWS = 16_384
 NO_LIMITS = Limits(2**40, 2**40)
@@ -63,26 +60,34 @@ def read_items(file: BinaryIO, path: str, key: str, signature: Signature, rules:
         stored = _stored(columns, path, signature, rules)
         decoder = Decoder(stored, NO_LIMITS, {name: own for name, own in rules.items() if name in stored.features})
         parts, keys, column = list[Rows](), list[Word](), next(name for name in columns if columns[name] == key)
+        tables = list[pa.Table]()
         for table in map(pa.table, parquet.iter_batches(PART_ROWS, columns=list(columns), use_threads=False)):
             own = _keys(table[column], path, key, len(keys))
-            parts.append(
-                _decoded(decoder, table.rename_columns([columns[name] for name in table.column_names]), path, len(keys))
-            )
+            tables.append(table.rename_columns([columns[name] for name in table.column_names]))
+            parts.append(_decoded(decoder, tables[-1], path, len(keys)))
             keys += own.to_pylist()
     except (OSError, pa.ArrowException) as error:
         raise ConfigError(f"can't read {path} as Parquet: {error!s:.300}") from None
     if not keys:
         raise ConfigError(f"{path} has no rows")
-    base = key_base(key_rules := rules.get(key, NO_RULES))
-    words = words_of(keys, signature.features[key], base, nowhere)
+    key_rules = rules.get(key, NO_RULES)
+    words = [word_of(each, key, key_rules) for each in keys]
     positions: dict[bytes, int] = {}
     for row, word in enumerate(map(key_of, words)):
         if (first := positions.setdefault(word, row)) != row:
             raise ConfigError(f"{path}, row {row + 1}: {key} {keys[row]!r:.80} is also in row {first + 1}")
     header = Header(key, [f.name for f in stored.sparse], [f.name for f in stored.dense], len(keys))
-    header.unsigned = base == 10 and pa.types.is_unsigned_integer(own.type)
+    header.unsigned = not key_rules.takes_words and pa.types.is_unsigned_integer(own.type)
     _add_stand_in(header, parts, positions, decoder, key_rules)
-    return ItemTable.laid_out(header, parts, words, keys if base == 16 else words)
+    return ItemTable.laid_out(header, parts, words, keys if key_rules.base == 16 else words, _as_stream(tables))
+
+
+def _as_stream(tables: list[pa.Table]) -> pa.Buffer:
+    """In one batch, from which a few rows are quick to take."""
+    table, sink = pa.concat_tables(tables).combine_chunks(), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
 
 
 def _columns(names: list[str], path: str, key: str, signature: Signature, lenient: bool) -> dict[str, str]:
@@ -107,6 +112,9 @@ def _stored(columns: dict[str, str], path: str, signature: Signature, rules: Rul
             raise ConfigError(f"{path}: {name!r} takes lists of any width, so only a request can give it")
         if (source := rules.get(name, NO_RULES).length_of) and source not in names:
             raise ConfigError(f"{path}: {name!r} counts the lists of {source!r}, so store both or neither")
+    for name, own in rules.items():
+        if own.aligned_with and (name in names) != (own.aligned_with in names):
+            raise ConfigError(f"{path}: {name!r} is aligned with {own.aligned_with!r}, so store both or neither")
     return only(signature, names | {name for name, own in rules.items() if own.length_of in names})
 
 
@@ -141,10 +149,7 @@ def _add_stand_in(
         return
     cell: object = []
     if rules.out_of_range is OutOfRange.FALLBACK:
-        fallback, words = (
-            int(fallbacks(Bounds(decoder.signature.features[header.key]), rules).flat[0]),
-            rules.vocabulary,
-        )
+        fallback, words = id_columns(decoder.signature.features[header.key], rules)[0].fallback, rules.vocabulary
         word: Word = fallback
         if words is not None:
             unknown = next(each for each in range(len(words) + 1) if each not in words) if words.integers else "\n"

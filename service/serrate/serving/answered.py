@@ -1,13 +1,14 @@
 """What is known of a request once its scores have been sent, for work that must not hold them up."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from msgspec import Struct
 
 from serrate.core.rows import Scores
 from serrate.serving.model import Model
 from serrate.serving.telemetry.metrics import Stages
+from serrate.wire.columns import Columns
 from serrate.wire.request import Request
 
 
@@ -23,8 +24,8 @@ class Answered(Struct, gc=False):
     stages: Stages
     decode: Callable[[Model, bytes], Request]
     """Reads the body for any model, on any thread. Raises a `RequestError`."""
-    document: Callable[[bytes, Any], dict[str, Any]]
-    """From the body and the request to what was sent, as serrate's own route spells it. On any thread."""
+    columns: Callable[[Model, bytes], Columns]
+    """Reads the body as it was sent, with no rule applied. On any thread."""
 
 
 class Listener(Protocol):

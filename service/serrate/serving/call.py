@@ -29,6 +29,7 @@ from serrate.serving.model import Model
 from serrate.serving.shadow import Shadowing
 from serrate.serving.telemetry.metrics import Stages
 from serrate.serving.telemetry.tracing import trace_id_in
+from serrate.wire.columns import Columns
 from serrate.wire.media import decompress
 from serrate.wire.request import Request
 
@@ -103,8 +104,8 @@ class Call(ABC, Generic[R, A]):
         """On any thread. Raises a `RequestError`."""
 
     @abstractmethod
-    def document(self, body: bytes, request: R) -> dict[str, Any]:
-        """What was sent, as serrate's own route spells it. On any thread."""
+    def columns(self, model: Model, body: bytes) -> Columns:
+        """What was sent, with no rule applied. On any thread."""
 
     @abstractmethod
     def encode(self, model: Model, scores: Scores, request: R) -> A:
@@ -207,7 +208,7 @@ class Call(ABC, Generic[R, A]):
         for column in scores.values():
             size += column.values.size
         try:
-            if size <= INLINE_SCORES:
+            if size <= INLINE_SCORES and not self._request.explain:
                 return self._finish(model, self.encode(model, scores, self._request), outcome, start)
             encode = partial(self.encode, model, scores, self._request)
             return self._off_loop(None, lambda: (model, encode(), outcome, start), self._finish)
@@ -233,7 +234,7 @@ class Call(ABC, Generic[R, A]):
     def _tell(self, listener: Listener, model: Model, scores: Scores, stages: Stages) -> None:
         sent = self.revision, self.request_id, self._body, self._request
         try:
-            listener.on_answer(Answered(model, *sent, scores, stages, self.decode, self.document))
+            listener.on_answer(Answered(model, *sent, scores, stages, self.decode, self.columns))
         except Exception as error:
             _internal(error)
 

@@ -6,13 +6,12 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from serrate.core.bounds import Bounds, Feature
+from serrate.core.bounds import Feature, id_columns
 from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange
 from serrate.core.signature import SparseFeature
 from serrate.serving import pages
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
-from serrate.wire.repair import fallbacks
 from serrate.wire.schema import example_request
 
 P = TypeVar("P", bound=msgspec.Struct)
@@ -92,11 +91,12 @@ def _rules(feature: Feature, rules: FeatureRules) -> dict[str, Any]:
         "pad": rules.pad,
         "pad_id": rules.pad_id if rules.pad else None,
         "length_of": rules.length_of,
+        "aligned_with": rules.aligned_with,
     }
     return {key: value for key, value in shown.items() if value is not None}
 
 
 def _fallback(feature: Feature, rules: FeatureRules) -> int | list[int]:
     """One id, or one for each column where they differ."""
-    ids: list[int] = fallbacks(Bounds(feature), rules).ravel().tolist()
+    ids = [column.fallback for column in id_columns(feature, rules)]
     return ids[0] if len(set(ids)) == 1 else ids

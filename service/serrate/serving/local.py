@@ -93,17 +93,19 @@ class Predictor:
         rank_by: str | None = None,
         items: Literal["all"] | None = None,
         exclude: Any = None,
+        explain: bool = False,
     ) -> dict[str, Any]:
         """Score a request, whose fields are those of the HTTP API. A NumPy array may stand for a list of numbers.
 
         `inputs` may also be a DataFrame or an Arrow table, with a column for each feature.
         Each output is an array with an entry per row or, where it is jagged, a list with an array per row.
-        With `top_k`, "indices" or "items" is beside them, and says which rows they are. Raises a `RequestError`.
+        With `top_k`, "indices" or "items" is beside them, and says which rows they are. With `explain`,
+        "model_inputs" has each feature as the model got it. Raises a `RequestError`.
         """
         if instances is not None and isinstance(instances, Sequence) and not isinstance(instances, str):
             instances = [_plain(instance) for instance in instances]
         fields = {"instances": instances, "shared": _plain(shared), "rows": rows, "outputs": outputs}
-        ranking = {"top_k": top_k, "rank_by": rank_by, "items": items, "exclude": exclude}
+        ranking = {"top_k": top_k, "rank_by": rank_by, "items": items, "exclude": exclude, "explain": explain or None}
         fields |= {name: value for name, value in ranking.items() if value is not None}
         if hasattr(inputs, "__arrow_c_stream__"):
             require_arrow("a DataFrame")
@@ -113,7 +115,9 @@ class Predictor:
         else:
             request = self._model.decoder.decode_objects(fields | {"inputs": _plain(inputs)})
         scores, which = self._model.answer(request)
-        picked = {free_name(name, scores): _picked(own) for name, own in which.items()}
+        picked = {
+            free_name(name, scores): own if name == "model_inputs" else _picked(own) for name, own in which.items()
+        }
         return {name: _owned(column) for name, column in scores.items()} | picked
 
     def close(self) -> None:

@@ -28,7 +28,6 @@ from serrate.serving.batching.scheduler import Scheduler
 from serrate.serving.telemetry.metrics import ModelMetrics
 from serrate.serving.traffic.recorder import Recorder
 from serrate.wire.decode import Decoder
-from serrate.wire.items import ItemDecoder
 from serrate.wire.oip.tensors import Tensors
 from serrate.wire.request import Limits, Request
 
@@ -71,8 +70,9 @@ class ModelInfo:
 
     def decoder(self, settings: Settings) -> Decoder:
         limits = Limits(max_rows=settings.max_rows, max_ids=settings.max_ids, max_depth=settings.max_depth)
-        options = self.signature, limits, self.rules, settings.native, self.unknown_features
-        return ItemDecoder(*options, self.items, self.searches) if self.items else Decoder(*options)
+        return Decoder(
+            self.signature, limits, self.rules, settings.native, self.unknown_features, self.items, self.searches
+        )
 
     def for_another_host(self) -> Self:
         """Its vocabularies are pickled whole, and not as places in this host's cache. Its items stay here."""
@@ -150,16 +150,17 @@ class Model:
     def wait(self) -> float:
         return self.scheduler.wait
 
-    def submit(self, request: Request, deadline: float, done: Done) -> Ticket:
+    def submit(self, request: Request, deadline: float, done: Done, is_copy: bool = False) -> Ticket:
         """The one way to a score, for every protocol and layout. Raises a `RequestError` if the rows can't queue.
 
         `deadline` is by `perf_counter`. All that is submitted in one turn of the event loop is batched together.
+        A shadow's copy of a request is no traffic, and is left out of the profile.
         """
         rows, ranking = request.rows, request.ranking
         if ranking and ranking.search and self.searcher:
             return self.searcher.submit(rows, ranking.search, deadline, partial(_found, ranking, done))
         ticket = self.scheduler.submit(rows, deadline, done)
-        if self.recorder:
+        if self.recorder and not is_copy:
             self.recorder.offer(rows)
         return ticket
 

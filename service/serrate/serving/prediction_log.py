@@ -13,12 +13,11 @@ import pyarrow as pa
 from serrate.serving.answered import Answered
 from serrate.serving.model import Model
 from serrate.serving.telemetry.metrics import Snapshot
-from serrate.wire.arrow.log_files import Record, log_table, write_log
-from serrate.wire.cells import rows_as_sent
+from serrate.wire.arrow.log_files import Record, log_table, logged_features, write_log
 
 log = logging.getLogger(__name__)
 
-TICK_SECONDS, FILE_SECONDS, CLOSE_SECONDS = 1.0, 60.0, 10.0
+TICK_SECONDS, FILE_SECONDS, CLOSE_SECONDS = 1.0, 2.0, 10.0
 MAX_WAITING_BYTES, FILE_BYTES = 64 << 20, 32 << 20
 RECORD_BYTES = 4096  # what a request holds beside its body
 
@@ -71,13 +70,22 @@ class PredictionLog:
         for _ in range(len(self._waiting)):
             by_model[self._waiting[0][1].model].append(self._waiting.popleft())
         for model, taken in by_model.items():
-            try:
-                records = [_record(*each) for each in taken]
-                table = log_table(model.name, model.version, model.signature, model.rules, records)
-                self._unwritten[model.name, table.schema].append(table)
-            except Exception as error:  # its message may quote a feature's value
-                self._drop(model.name, sum(_rows_in(answered) for _, answered in taken), type(error).__name__)
+            self._add(model, taken)
             self._done_bytes += sum(_size(answered) for _, answered in taken)
+
+    def _add(self, model: Model, taken: list[tuple[float, Answered]]) -> None:
+        """Where they make no one table, each makes its own, so that an odd request costs no other its place."""
+        try:
+            records = [_record(*each) for each in taken]
+            table = log_table(model.name, model.version, model.signature, model.rules, records)
+        except Exception as error:  # its message may quote a feature's value
+            if len(taken) == 1:
+                return self._drop(model.name, _rows_in(taken[0][1]), type(error).__name__)
+            for each in taken:
+                self._add(model, [each])
+        else:
+            self._unwritten[model.name, table.schema].append(table)
+        return None
 
     def _write(self) -> None:
         while self._unwritten:
@@ -99,10 +107,9 @@ class PredictionLog:
 
 
 def _record(when: float, answered: Answered) -> Record:
-    document, reader = answered.document(answered.body, answered.request), answered.model.decoder.general
     request_id = answered.request_id.decode() if answered.request_id else secrets.token_hex(8)
-    rows = rows_as_sent(document, _rows_in(answered), reader)
-    return Record(when, request_id, answered.revision, rows, answered.scores)
+    features = logged_features(answered.columns(answered.model, answered.body), answered.request.stored)
+    return Record(when, request_id, answered.revision, features, answered.scores)
 
 
 def _rows_in(answered: Answered) -> int:
@@ -111,8 +118,8 @@ def _rows_in(answered: Answered) -> int:
 
 
 def _size(answered: Answered) -> int:
-    """A shared value is written for every row."""
+    """A shared or stored value is written for every row."""
     rows, size = answered.request.rows, RECORD_BYTES + len(answered.body)
-    if rows.shared:
+    if rows.shared or answered.request.stored:
         size += 8 * (int(rows.lengths[rows.index].sum()) + sum(block.size for block in rows.dense.blocks))
     return size

@@ -151,7 +151,7 @@ class Shadowing:
         if isinstance(request, Exception):
             return self._end(shadow, answered, request)
         try:
-            shadow.submit(request, perf_counter() + self._target, partial(self._end, shadow, answered))
+            shadow.submit(request, perf_counter() + self._target, partial(self._end, shadow, answered), is_copy=True)
         except Exception as error:
             self._end(shadow, answered, error)
         return None

@@ -1,7 +1,7 @@
 """Bytes to checked `Rows`, and scores to bytes. It works from the `Signature` alone, without torch.
 
-`decode` tries `native`, which is fast, then `general`, which takes every spelling and explains every mistake. A large
-body reaches that one only once `survey` has counted it.
-Both end in `assemble`, which holds every id to its `bounds`. Before that, a model's feature rules act in `convert`,
-on values as sent, and in `repair`, on the flat arrays. `padded` makes tensors of a dense feature's lists.
+    JSON, msgpack, tensors, Arrow, NumPy -> Columns -> bind -> Rows
+
+`Columns` is what was sent, and `bind` is the only step that knows the model's rules. The extension takes the same two
+steps for every valid request (`native`). The Python here is its specification, and explains every mistake.
 """

@@ -1,20 +1,23 @@
-"""A request body into checked `Rows`."""
+"""A request into checked `Rows`: by the extension where it is valid, and otherwise by the Python that explains it."""
 
-import codecs
-import gc
-from collections.abc import Collection
-from itertools import chain
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
-from serrate.core import extension
+import numpy as np
+
+from serrate.core.items import ItemTable
 from serrate.core.rules import Rules, UnknownFeatures
 from serrate.core.signature import Signature
-from serrate.wire.assemble import Assembler
-from serrate.wire.general import GeneralReader
+from serrate.wire.bind import Binder, Bound
+from serrate.wire.columns import Columns, Fault
+from serrate.wire.document import read_document
 from serrate.wire.native import NativeReader
-from serrate.wire.parse import parse, too_deep
+from serrate.wire.options import Options
+from serrate.wire.parse import parse_request
 from serrate.wire.request import Encoding, Limits, Request
-from serrate.wire.survey import SMALL_BODY, Surveyor
+from serrate.wire.spec import InputSpec
+
+R = TypeVar("R", bound=Request)
 
 
 class Decoder:
@@ -27,61 +30,52 @@ class Decoder:
         rules: Rules | None = None,
         native: bool = True,
         unknown_features: UnknownFeatures = UnknownFeatures.REJECT,
-        reserved: Collection[str] = (),
+        items: ItemTable | None = None,
+        searches: bool = False,
     ) -> None:
-        """`reserved` names are none of its features, and yet the native reader never ignores them."""
-        self.signature = signature
-        self.limits, self.ignores_unknown = limits, unknown_features is UnknownFeatures.IGNORE
-        self.assembler = assembler = Assembler(signature, limits, rules)
-        self.general = GeneralReader(signature, assembler, self.ignores_unknown)
-        self.surveyor = Surveyor(self.general)
-        suits = native and NativeReader.suits(assembler)
-        known = {*self.general.names, *reserved} if self.ignores_unknown else None
-        self._native = NativeReader(signature, assembler, known) if suits else None
-
-    @property
-    def is_native(self) -> bool:
-        return self._native is not None
-
-    def decode_quickly(self, body: bytes, encoding: Encoding) -> Request | None:
-        """None where `decode` would need Python for the body, or would explain what is wrong with it."""
-        return self._native.read(body, encoding) if self._native else None
+        self.signature, self.limits = signature, limits
+        self.spec = InputSpec(signature, limits, rules or {}, unknown_features is UnknownFeatures.IGNORE, items)
+        self.binder = Binder(self.spec)
+        self.native = NativeReader(self.binder) if native and NativeReader.suits(self.spec) else None
+        self._options = Options(self.spec, self.binder.join, searches)
 
     def decode(self, body: bytes, encoding: Encoding) -> Request:
-        if request := self.decode_quickly(body, encoding):
-            return request
-        if len(body) <= SMALL_BODY or not gc.isenabled():
-            return self._decode(body, encoding)
-        gc.disable()  # a large body is a great many lists and no cycle: collecting them would triple the time
-        try:
-            return self._decode(body, encoding)
-        finally:
-            gc.enable()
+        return self.decode_quickly(body, encoding) or self.decode_document(parse_request(body, encoding, self.spec))
 
-    def _decode(self, body: bytes, encoding: Encoding) -> Request:
-        if encoding is Encoding.JSON:
-            body = body.removeprefix(codecs.BOM_UTF8)
-        self.surveyor.admit_request(body, encoding)
-        document = parse(body, encoding, Any, self.limits.max_depth)
-        if deeper_than(document, self.limits.max_depth):
-            raise too_deep(self.limits.max_depth)
-        return self.decode_document(document)
+    def decode_quickly(self, body: bytes, encoding: Encoding) -> Request | None:
+        """None where only Python can say what is wrong with the body."""
+        found = self.native and self.native.read(body, encoding)
+        return self.finish(Request, *found) if found else None
 
-    def decode_objects(self, document: object) -> Request:
-        """As `decode_document`, but by the native reader where that takes it."""
-        body = extension.native.pack(document) if self.is_native else None
-        return (body and self.decode_quickly(body, Encoding.MSGPACK)) or self.decode_document(document)
-
-    def decode_document(self, document: object) -> Request:
+    def decode_objects(self, document: Any) -> Request:
         """A request that is already parsed. NumPy arrays may stand wherever a packed array may."""
-        return self.general.read(document)
+        bound = self.native and self.native.read_objects(document)
+        return self.finish(Request, bound, document) if bound else self.decode_document(document)
 
+    def decode_document(self, document: Any) -> Request:
+        """`decode_objects`, by Python alone."""
+        return self.finish(Request, self.binder.bind(read_document(document, self.spec)), document)
 
-def deeper_than(document: Any, depth: int) -> bool:
-    level = [document] if isinstance(document, dict | list) else []
-    for _ in range(depth):
-        if not level:
-            break
-        items = chain.from_iterable(node.values() if type(node) is dict else node for node in level)
-        level = [item for item in items if type(item) is list or type(item) is dict]
-    return bool(level)
+    def columns(self, body: bytes, encoding: Encoding) -> Columns:
+        return read_document(parse_request(body, encoding, self.spec), self.spec)
+
+    def faults_in(self, document: Any) -> dict[int, Fault]:
+        """All the bad rows of a table that is spelled as `inputs` or as `instances`, in order."""
+        columns = read_document(document, self.spec, collects_faults=True)
+        suspects = self.native.suspects(document) if self.native else None
+        rows = np.arange(columns.rows) if suspects is None else suspects
+        self.binder.bind(part := columns.take(rows))
+        found = {int(rows[at]): fault._replace(row=int(rows[at])) for at, fault in part.faults().items()}
+        return dict(sorted((found | columns.faults()).items()))
+
+    def finish(self, kind: type[R], bound: Bound, options: Mapping[str, Any] | None) -> R:
+        rows, uses, had_unknown, retrieves, positions = bound
+        request = kind(rows, rule_uses=uses, had_unknown=had_unknown)
+        if positions is not None and self.spec.items is not None:
+            request.stored = self.spec.items, positions
+        if options or retrieves:
+            self._options.apply(request, options or {}, retrieves)
+        rows = request.rows
+        if len(rows.values) * len(rows.index) > self.limits.max_ids or self.signature.free_widths:
+            self.spec.admit_ids(rows.lookups(self.signature))
+        return request

@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from serrate.core.rows import Array, Column, Scores
+from serrate.core.rows import Array, Column, Rows, Scores
+from serrate.core.signature import Signature
 from serrate.errors import RequestError
 from serrate.wire.request import Encoding, Request
 
@@ -20,10 +21,24 @@ def encode_scores(model: str, version: str, scores: Scores, request: Request, en
     return encode({"model": model, "version": version, "outputs": outputs, **which}, encoding)
 
 
-def as_asked(scores: Scores, request: Request) -> tuple[Scores, dict[str, list[Any]]]:
-    """The rows and the outputs that it asked for and, with `top_k`, the field that says which rows those are."""
+def as_asked(scores: Scores, request: Request) -> tuple[Scores, dict[str, Any]]:
+    """The rows and the outputs that it asked for, and the answer's other fields: which rows, and their inputs."""
     scores, which = request.ranking.apply(scores) if request.ranking else (scores, {})
+    if request.explain:
+        which = dict[str, Any](which, model_inputs=request.explain(which))
     return scores if request.outputs is None else {name: scores[name] for name in request.outputs}, which
+
+
+def model_inputs(rows: Rows, signature: Signature) -> dict[str, list[Any]]:
+    """Each feature as the model gets it, with an entry for each row."""
+    inputs = {}
+    for feature, bags in zip(signature.sparse, rows.index.T, strict=True):
+        at, lengths = rows.positions(bags), rows.lengths[bags]
+        inputs[feature.name] = lists = _entries(Column(rows.values[at], lengths))
+        if feature.weighted and rows.weights is not None:
+            pairs = zip(lists, _entries(Column(rows.weights[at], lengths)), strict=True)
+            inputs[feature.name] = [{"values": values, "weights": weights} for values, weights in pairs]
+    return inputs | {feature.name: array.tolist() for feature, array in zip(signature.dense, rows.dense, strict=True)}
 
 
 def encode_error(error: RequestError, encoding: Encoding) -> bytes:
@@ -35,13 +50,14 @@ def encode_error(error: RequestError, encoding: Encoding) -> bytes:
 
 def plain_outputs(scores: Scores) -> dict[str, list[Any]]:
     """Each output as a list with an entry per row."""
-    outputs = {}
-    for name, (values, lengths) in scores.items():
-        entries = values.tolist()
-        if lengths is not None:
-            entries = [entries[start:end] for start, end in pairwise(accumulate(lengths.tolist(), initial=0))]
-        outputs[name] = entries
-    return outputs
+    return {name: _entries(column) for name, column in scores.items()}
+
+
+def _entries(column: Column) -> list[Any]:
+    entries: list[Any] = column.values.tolist()
+    if column.lengths is None:
+        return entries
+    return [entries[start:end] for start, end in pairwise(accumulate(column.lengths.tolist(), initial=0))]
 
 
 def packed_column(column: Column) -> dict[str, Any]:

@@ -1,6 +1,8 @@
-"""A whole KeyedJaggedTensor, for the general reader."""
+"""A whole KeyedJaggedTensor."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -8,71 +10,63 @@ import numpy as np
 from serrate.core.rows import offsets_of
 from serrate.core.signature import SparseFeature
 from serrate.errors import InvalidRequest, TooLarge, UnknownFeature
-from serrate.wire.convert import Converter
-from serrate.wire.jagged import FLAT_FIELDS, KJT_PADDING, Bags, read_flat
-from serrate.wire.numbers import Admit, Locate, flat_run, is_array, size_of, to_counts, to_ids, unpack
+from serrate.wire.arrays import is_array, size_of, to_counts, unpack
+from serrate.wire.columns import Columns
+from serrate.wire.forms import FLAT_FIELDS, KJT_PADDING, read_flat
 from serrate.wire.wording import nearest, require_known_fields, shown
 
 KJT_FIELDS = ("keys", *FLAT_FIELDS, "stride_per_key_per_rank", "inverse_indices")
 MAX_RANKS = 2**16
 
-Skips = Callable[[str], bool]
-"""Whether to ignore a key that the KJT does not have."""
-
 
 def read_kjt(
-    form: object, by_key: Mapping[str, SparseFeature], path: str, admit_ids: Admit, convert: Converter, skips: Skips
-) -> Iterator[tuple[SparseFeature, Bags]]:
-    """A whole KeyedJaggedTensor, key by key. A variable batch stays as it came: distinct lists and an index."""
+    columns: Columns, by_key: Mapping[str, SparseFeature], form: object, path: str, claim: Callable[[str], object]
+) -> None:
+    """A variable batch stays as it came: distinct lists and an index. `claim` hears each feature's name first."""
     if not isinstance(form, dict):
         raise InvalidRequest(f"expected a KeyedJaggedTensor with 'keys' and 'values', found {shown(form)}", path)
     require_known_fields(form, KJT_FIELDS, path)
-    features = read_keys(form.get("keys"), by_key, f"{path}.keys", skips)
+    columns.spec.admit_rows(rows_in(form, len(by_key)))
+    features = read_keys(columns, form.get("keys"), by_key, f"{path}.keys")
     known = [feature for feature in features if feature]
-    complete = len(known) == len(features)  # if not, weights and strings may belong to a key that is ignored
-    whole = read_flat(form, known if complete else [], path, admit_ids)
+    # Weights may belong to a key that is ignored.
+    whole = read_flat(columns, form, known if len(known) == len(features) else [], path, lambda part: f"{path}.{part}")
     offsets = offsets_of(whole.lengths)
     if form.get("lengths") is not None and form.get("offsets") is not None:
         sent = to_counts(form["offsets"], 2**62, f"{path}.offsets")
-        if not np.array_equal(sent, offsets) or len(flat_run(form["values"], path)) > (offsets[-1] or KJT_PADDING):
+        if not np.array_equal(sent, offsets) or size_of(form["values"]) > (offsets[-1] or KJT_PADDING):
             raise InvalidRequest("a KJT has no holes: its values, lengths and offsets must agree", f"{path}.offsets")
-    strides = read_strides(form, len(features), len(whole.lengths), path)
-    indices = form.get("inverse_indices")
+    strides, indices = read_strides(form, len(features), len(whole.lengths), path), form.get("inverse_indices")
     if indices is not None:
         indices = per_key(indices, len(features), f"{path}.inverse_indices")
     elif len(set(strides)) > 1:
         raise InvalidRequest("keys with different strides need 'inverse_indices'", path)
-
-    def paths_from(first: int) -> Callable[[int, int | None], str]:
-        return lambda bag, item: whole.path(first + bag, item)
-
-    def values_from(start: int) -> Locate:
-        return lambda position: f"{path}.values[{start + position}]"
-
-    # With no rules, all keys take one step.
-    alike = to_ids(whole.sent, values_from(0)) if complete and convert.is_plain else None
-    first = 0
-    for k, (feature, stride) in enumerate(zip(features, strides, strict=True)):
+    for k, (feature, stride, end) in enumerate(zip(features, strides, accumulate(strides), strict=True)):
         if feature is None:
-            first += stride
             continue
-        ids = slice(offsets[first], offsets[first + stride])
-        weights = whole.weights[ids] if feature.weighted and whole.weights is not None else None
-        index = None if indices is None else to_counts(indices[k], stride - 1, f"{path}.inverse_indices[{k}]")
-        values = convert.ids(whole.sent[ids], feature, values_from(ids.start)) if alike is None else alike[ids]
-        yield feature, Bags(values, weights, whole.lengths[first : first + stride], paths_from(first), index)
-        first += stride
+        claim(feature.name)
+        column = columns.add(feature.name, partial(lambda skip, at, item: whole.spell(skip + at, item), end - stride))
+        ids = slice(offsets[end - stride], offsets[end])
+        column.values, column.lengths = whole.values[ids], whole.lengths[end - stride : end]
+        column.weights = whole.weights[ids] if feature.weighted and whole.weights is not None else None
+        if indices is None:
+            columns.count_rows(stride, path)
+        else:
+            column.index = to_counts(indices[k], stride - 1, f"{path}.inverse_indices[{k}]")
+            columns.count_rows(len(column.index), f"{path}.inverse_indices")
 
 
 def rows_in(form: Mapping[Any, Any], keys: int) -> int:
-    """At least how many rows a flat form or a KJT speaks of, by the sizes of its fields alone."""
+    """At least how many rows it speaks of, by the sizes of its fields alone."""
     indices = form.get("inverse_indices")
     sizes = [size_of(form.get("lengths")) // keys, (size_of(form.get("offsets")) - 1) // keys]
     sizes += map(size_of, indices[:keys]) if isinstance(indices, list | tuple) else [size_of(indices) // keys]
     return max(sizes)
 
 
-def read_keys(keys: object, by_key: Mapping[str, SparseFeature], path: str, skips: Skips) -> list[SparseFeature | None]:
+def read_keys(
+    columns: Columns, keys: object, by_key: Mapping[str, SparseFeature], path: str
+) -> list[SparseFeature | None]:
     """None stands for a key that is ignored."""
     if not isinstance(keys, list | tuple):
         raise InvalidRequest(f"expected a list of feature names, found {shown(keys)}", path)
@@ -80,11 +74,12 @@ def read_keys(keys: object, by_key: Mapping[str, SparseFeature], path: str, skip
     for position, key in enumerate(keys):
         if not isinstance(key, str):
             raise InvalidRequest(f"expected a feature's name, found {shown(key)}", f"{path}[{position}]")
-        if key not in by_key and not skips(key):
+        if key not in by_key and not columns.spec.ignores(key):
             raise UnknownFeature(f"this KJT has no key {shown(key)}{nearest(key, by_key)}", f"{path}[{position}]")
         if key in found:
             raise InvalidRequest(f"key {key!r} is given twice", f"{path}[{position}]")
         found[key] = by_key.get(key)
+        columns.had_unknown |= key not in by_key
     return list(found.values())
 
 

@@ -1,140 +1,143 @@
-"""The fast reader, in C++. It takes the common spellings and explains nothing: the general reader gets the rest."""
+"""The extension's reader. It takes every valid request, and explains no mistake."""
 
-import re
+import math
+from functools import partial
+from typing import Any
+
+import msgspec
 
 from serrate.core import extension
-from serrate.core.bounds import ANY_ID, Bounds, Feature, dtype_range, id_range, max_length, overlap, ranges_of
-from serrate.core.dense import NO_DENSE, DenseBlocks, layout_of
-from serrate.core.rows import Array, Rows
-from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange
-from serrate.core.signature import DenseFeature, IdRange, Signature, SparseFeature
-from serrate.errors import RequestError, TooLarge
-from serrate.wire.assemble import NO_PATHS, Assembler
-from serrate.wire.convert import plain_ids, within_limits
-from serrate.wire.numbers import nowhere, to_dense
-from serrate.wire.padded import takes_lists
-from serrate.wire.repair import fallbacks
-from serrate.wire.request import Encoding, Request
-from serrate.wire.words import UNKNOWN_WORD, hash_ranges
+from serrate.core.bounds import ANY_ID, longest, max_length
+from serrate.core.dense import DenseBlocks, layout_of
+from serrate.core.rows import Ints, Rows
+from serrate.core.signature import DenseFeature, SparseFeature
+from serrate.core.vocabulary import Vocabulary
+from serrate.wire.bind import Binder, Bound
+from serrate.wire.document import OPTIONS
+from serrate.wire.oip.tensors import Tensors
+from serrate.wire.parse import SMALL_BODY
+from serrate.wire.request import Encoding
+from serrate.wire.spec import InputSpec
+from serrate.wire.values import ValueRules
+from serrate.wire.words import SURROGATE, look_up
 
-SURROGATE = re.compile("[\ud800-\udfff]")  # a name that holds one has no UTF-8
-# In the order of `words.h`.
-SPELLINGS = (None, 16, 10, "sha256", "murmur3", "murmur3_unsigned", "xxh64")
-POLICIES = (OutOfRange.REJECT, OutOfRange.MODULO, OutOfRange.DROP, OutOfRange.FALLBACK)
+_MOST = 2**31  # the extension counts in 32 bits
+_PARSERS = {Encoding.JSON: msgspec.json.decode, Encoding.MSGPACK: msgspec.msgpack.decode}
 
 
 class NativeReader:
-    def __init__(self, signature: Signature, assembler: Assembler, known: set[str] | None = None) -> None:
-        """With `known`, features that have none of those names are ignored."""
-        self._assembler, self._dense = assembler, signature.dense
-        features: list[Feature] = [*signature.sparse, *signature.dense]
-        self._names = [feature.name for feature in features]
-        self._outputs = [output.name for output in signature.outputs]
-        reader = extension.native.Reader(
-            [(feature.name, feature.weighted) for feature in signature.sparse],
-            [(feature.name, feature.shape, feature.dtype) for feature in signature.dense],
-            self._outputs,
-            assembler.most_rows,
-            min(assembler.limits.max_ids, 2**62),
-        )
-        self._parse = reader.read
+    """A method gives None where Python must read the request. It raises only `TooLarge`."""
+
+    def __init__(self, binder: Binder) -> None:
+        self._spec = spec = binder.spec
+        signature, table, places = spec.signature, spec.items, {name: at for at, name in enumerate(spec.features)}
         self._layout = layout = layout_of([(feature.shape, feature.array_dtype) for feature in signature.dense])
-        rules = [assembler.rules.get(name, NO_RULES) for name in self._names]
-        for at, (feature, own) in enumerate(zip(features, rules, strict=True)):
-            if own.takes_words or own.base:
-                table = None if own.vocabulary is None else own.vocabulary.table
-                reader.take_words(at, _spelling(own), POLICIES.index(own.out_of_range), table, _words(feature, own))
-            if own.default and isinstance(feature, DenseFeature) and not takes_lists(feature, own):
-                reader.fill_gaps(at, own.default)
-        reader.count_as([_use_keys(name, own) for name, own in zip(self._names, rules, strict=True)])
-        if known is not None:
-            reader.ignore_all_but(known)
-        rounds = any(feature.dtype == "bfloat16" for feature in signature.dense)
-        if not (signature.free_widths or rounds) and all(own.min is own.max is None for own in rules):
-            reader.settle_within(
-                [(max(least, UNKNOWN_WORD + 1), most) for least, most in map(id_range, signature.sparse)],
-                list(map(_lengths, signature.sparse, rules)),
-                list(map(_columns, signature.dense)),
-                [(own, layout.places[own[0]][1] is not None) for own in layout.members],
-                min(assembler.most_cells, 2**62),
-            )
+        blocks = [(members, layout.places[members[0]][1] is not None) for members in layout.members]
+        self._has_free_widths = bool(signature.free_widths)
+        self._reader = extension.native.Reader(
+            {
+                "features": [_described(binder.values[name], places) for name in places],
+                "blocks": [([at], False) for at in range(len(signature.dense))] if signature.free_widths else blocks,
+                "kjts": {name: {key: places[f.name] for key, f in kjt.items()} for name, kjt in spec.kjts.items()},
+                "tensors": {
+                    name: (places[slot.feature.name], slot.part or "")
+                    for name, slot in Tensors(signature, spec.rules).inputs.items()
+                },
+                "options": OPTIONS,
+                "items": table and table.described(places) | _words(table.positions),
+                "ignores_unknown": spec.ignores_unknown,
+                "max_depth": min(spec.limits.max_depth, 100),
+                "max_ids": min(spec.limits.max_ids, _MOST),
+                **{name: min(getattr(spec, name), _MOST) for name in ("most_rows", "most_cells", "most_values")},
+            }
+        )
 
     @staticmethod
-    def suits(assembler: Assembler) -> bool:
-        signature, rules = assembler.signature, assembler.rules
-        names = [*signature.features, *(o.name for o in signature.outputs), *(f.kjt or "" for f in signature.sparse)]
-        return not (
-            extension.MISSING
-            or SURROGATE.search("".join(names))
-            or any(own.length_of for own in rules.values())
-            or any(signature.features[name].dtype == "uint64" for name in rules)
-            # A dense list of the feature's own shape needs no padding, but it may have to be cut.
-            or any(rules.get(feature.name, NO_RULES).max_length for feature in signature.dense)
-            # It measures no depth, so all that it takes must be within the limit.
-            or assembler.limits.max_depth < max([6, *(3 + len(feature.shape) for feature in signature.dense)])
-        )
+    def suits(spec: InputSpec) -> bool:
+        keys = [key for by_key in spec.kjts.values() for key in by_key]
+        return not extension.MISSING and not SURROGATE.search("".join([*spec.features, *spec.kjts, *keys]))
 
-    def read(self, body: bytes, encoding: Encoding) -> Request | None:
-        """None where the body needs the general reader, if only for its error. Raises only `TooLarge`."""
-        parsed = self._parse(body, encoding is Encoding.JSON)
-        if parsed is None:
+    def read(self, body: bytes, encoding: Encoding) -> tuple[Bound, dict[str, Any]] | None:
+        """With the request's `OPTIONS`."""
+        found = self._reader.read(body, encoding is Encoding.JSON)
+        return self._bound(found, len(body), _PARSERS[encoding])
+
+    def read_objects(self, document: object) -> Bound | None:
+        return (found := self._bound(self._reader.read_objects(document), 0, None)) and found[0]
+
+    def read_tensors(self, body: bytes, json_size: int) -> tuple[Bound, dict[str, Any]] | None:
+        """An Open Inference request, with its fields other than `inputs`."""
+        return self._bound(self._reader.read_tensors(body, json_size), len(body), msgspec.json.decode)
+
+    def read_message(self, body: bytes) -> tuple[Bound, dict[str, Any]] | None:
+        """A ModelInferRequest. Under "" is the same message without its tensors."""
+        return self._bound(self._reader.read_message(body), len(body), bytes)
+
+    def suspects(self, document: object) -> Ints | None:
+        """The rows that hold every fault, if it can tell."""
+        return self._reader.suspects(document)
+
+    def _bound(self, found: tuple[Any, ...] | None, size: int, parse: Any) -> tuple[Bound, dict[str, Any]] | None:
+        if found is None:
             return None
-        values, weights, lengths, features, index, dense, shared, outputs, packed, unsigned, settled = parsed[:11]
-        uses, had_unknown, top_k, rank_by = parsed[11:]
-        rows = Rows(
-            values, weights, lengths, features, index, DenseBlocks(dense, self._layout) if settled else NO_DENSE
-        )
-        if shared:
-            rows.shared = frozenset([self._names[at] for at in shared])
-        try:
-            if not settled:
-                flat = list(map(self._converted, self._dense, dense))
-                self._assembler.assemble(rows, flat, NO_PATHS, uses, unsigned)
-            elif len(values) * len(index) > self._assembler.limits.max_ids:
-                self._assembler.admit_ids(rows.lookups(self._assembler.signature))
-            names = self._assembler.pick_outputs([self._outputs[at] for at in outputs]) if outputs else None
-            request = Request(rows, names, packed, uses, had_unknown=had_unknown)
-            if top_k or rank_by is not None:
-                by = None if rank_by is None else self._outputs[rank_by]
-                request.ranking = self._assembler.pick_ranking(top_k or None, by, names)
-        except TooLarge:
-            raise
-        except RequestError:
+        if len(found) == 2:  # a count has passed its limit; in a small body, Python may find an earlier mistake
+            if size > SMALL_BODY:
+                getattr(self._spec, f"admit_{found[0]}")(found[1])
             return None
-        return request
-
-    def _converted(self, feature: DenseFeature, values: Array) -> Array:
-        """Words are ids by now, and gaps are filled."""
-        rules = self._assembler.rules.get(feature.name, NO_RULES)
-        if rules.vocabulary is not None:
-            return values  # they stay int64 until their range is checked
-        if "int" in feature.dtype and not (rules.takes_words or rules.base):
-            values = plain_ids(values, feature, rules, nowhere)
-        values = values if feature.dtype == "float32" else to_dense(values, feature, nowhere)
-        return within_limits(values, feature, rules, nowhere)
+        values, weights, lengths, features, index, blocks, shared, uses, had_unknown, retrieves, positions, rest = found
+        dense = DenseBlocks.of(blocks) if self._has_free_widths else DenseBlocks(blocks, self._layout)
+        rows = Rows(values, weights, lengths, features, index, dense, shared)
+        return Bound(rows, uses, had_unknown, retrieves, positions), rest and {name: parse(rest[name]) for name in rest}
 
 
-def _spelling(rules: FeatureRules) -> int:
-    return SPELLINGS.index(rules.hash or rules.base)
+def _described(values: ValueRules, places: dict[str, int]) -> dict[str, Any]:
+    """As `service/native/model.h` has a feature."""
+    feature, rules = values.feature, values.rules
+    kind = "hash" if rules.hash else "vocabulary"
+    described: dict[str, Any] = {
+        "name": feature.name,
+        "dtype": feature.dtype,
+        "columns": [
+            (bool(ids), *valid, cycle.min, _size(*cycle), hashes.min, _size(*hashes), fallback)
+            for ids, valid, cycle, hashes, fallback in values.columns
+        ],
+        "spelling": rules.hash or ("hexadecimal" if rules.base == 16 else "text" if rules.takes_words else "integer"),
+        "policy": rules.out_of_range.value,
+        "uses": [(feature.name, rule) for rule in (kind, rules.out_of_range.value, "default", "pad", "max_length")],
+        "keep": rules.keep or "",
+        "has_limits": rules.min is not None or rules.max is not None,
+        **({} if rules.vocabulary is None else _words(rules.vocabulary)),
+    }
+    if isinstance(feature, SparseFeature):
+        most = max_length(feature)
+        lengths = feature.min_length, _MOST if most is None else most, rules.max_length or _MOST
+        return described | {"weighted": feature.weighted, "lengths": lengths}
+    most = longest(feature, rules) if feature.shape else 1
+    return described | {
+        "shape": feature.shape,
+        "lengths": (0, _MOST if most is None else most, _MOST if most is None or not rules.keep else most),
+        "width": feature.width and (feature.width.symbol, feature.width.min, feature.width.step),
+        "pad": rules.pad or "",
+        "pad_id": _number(values, feature, rules.pad_id),
+        "default": [_number(values, feature, number) for number in rules.default or ()],
+        "limits": [_number(values, feature, limit) for limit in values.limits],
+        "length_of": None if rules.length_of is None else places[rules.length_of],
+        "aligned_with": places[rules.aligned_with] if rules.aligned_with else None,
+    }
 
 
-def _use_keys(name: str, rules: FeatureRules) -> list[tuple[str, str]]:
-    return [(name, rule) for rule in ("hash" if rules.hash else "vocabulary", rules.out_of_range.value, "default")]
+def _words(vocabulary: Vocabulary) -> dict[str, Any]:
+    return {"vocabulary": vocabulary.table, "look_up": partial(look_up, vocabulary=vocabulary)}
 
 
-def _words(feature: Feature, rules: FeatureRules) -> list[tuple[int, int, int, int, int, bool]]:
-    if rules.hash:
-        return [(0, 0, ids.min, (ids.max - ids.min + 1) % 2**64, 0, True) for ids in hash_ranges(feature)]
-    own = Bounds(feature)
-    columns = own.mins, own.maxs, own.floors, own.sizes, fallbacks(own, rules), own.is_id
-    return list(zip(*(column.ravel().tolist() for column in columns), strict=True))
+def _size(least: int, most: int) -> int:
+    """0 stands for 2^64."""
+    return max(1, most - least + 1) % 2**64
 
 
-def _lengths(feature: SparseFeature, rules: FeatureRules) -> tuple[int, int]:
-    return feature.min_length, min(most for most in (max_length(feature), rules.max_length, 2**62) if most is not None)
-
-
-def _columns(feature: DenseFeature) -> list[IdRange]:
-    held = dtype_range(feature.dtype)
-    plain = ANY_ID if feature.array_dtype.kind == "f" else overlap(held, ANY_ID)
-    return [overlap(overlap(ids, held), ANY_ID) if ids else plain for ids in ranges_of(feature)]
+def _number(values: ValueRules, feature: DenseFeature, number: float) -> float:
+    """A float, or the 64 bits of an integer. An infinite limit becomes the end of those."""
+    if values.is_float:
+        return values.held(number) if math.isfinite(number) else number
+    least, most = (0, 2**64 - 1) if feature.dtype == "uint64" else ANY_ID
+    return int(min(max(number, least), most)) % 2**64

@@ -24,8 +24,9 @@ from serrate.core.ranking import rankable_outputs
 from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange, Rules
 from serrate.core.signature import DenseFeature, IdRange, Output, Signature, SparseFeature
 from serrate.core.vocabulary import HEXADECIMAL
-from serrate.wire.padded import SPAN_FIELDS, takes_lists
+from serrate.wire.forms import SPAN_FIELDS
 from serrate.wire.request import Limits
+from serrate.wire.spec import takes_lists
 
 Schema: TypeAlias = dict[str, Any]
 
@@ -69,6 +70,7 @@ def request_schema(
         "rows": {"type": "integer", "minimum": 0, "maximum": limits.max_rows},
         "outputs": array({"enum": [output.name for output in signature.outputs]}, minItems=1),
         "packed": {"type": "boolean", "description": "Asks for packed outputs, in msgpack only."},
+        "explain": {"type": "boolean", "description": "Adds `model_inputs`: each feature as the model got it."},
     }
     options |= dict.fromkeys(("top_k", "rank_by", "items", "exclude"), NULL)
     if ranked := rankable_outputs(signature):
@@ -90,7 +92,10 @@ def request_schema(
 def response_schema(signature: Signature) -> Schema:
     outputs = closed({output.name: array(output_entry(output)) for output in signature.outputs})
     fields = {"model": {"type": "string"}, "version": {"type": "string"}, "outputs": outputs}
-    return closed(fields | {"indices": array({"type": "integer"}), "items": array(KEY)}, *fields)
+    inputs = closed({name: {"type": "array"} for name in signature.features})
+    return closed(
+        fields | {"indices": array({"type": "integer"}), "items": array(KEY), "model_inputs": inputs}, *fields
+    )
 
 
 def example_request(signature: Signature, rules: Rules | None = None) -> dict[str, Any]:
@@ -218,7 +223,8 @@ def list_cell(feature: DenseFeature, rules: FeatureRules, values: list[Schema]) 
     choices = [list({repr(value): value for value in values[column::size]}.values()) for column in range(size)]
     item = nested([own[0] if len(own) == 1 else any_of(*own) for own in choices], feature.shape[1:])
     least = feature.width.min if feature.width and not rules.pad else 0
-    cell = array(item, minItems=least) | ({} if rules.keep or most is None else {"maxItems": most})
+    any_length = rules.keep or most is None or rules.out_of_range is OutOfRange.DROP or rules.aligned_with
+    cell = array(item, minItems=least) | ({} if any_length else {"maxItems": most or 0})
     notes = [f"A short list is padded on the {rules.pad} with {rules.pad_id}."] if rules.pad else []
     notes += [f"Of a long one, the {rules.keep} {most} items stay."] if rules.keep else []
     cell |= {"description": " ".join(notes) or "All the rows of a request have the same length."}

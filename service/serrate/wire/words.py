@@ -1,18 +1,20 @@
-"""From a word to a number: hashes and vocabularies. `service/native/words.h` must give the same."""
+"""From a word to a number: hashes and vocabularies. `service/native/values.h` must give the same."""
 
 import hashlib
+import re
 import unicodedata
 from collections.abc import Callable
 
 import mmh3
 from xxhash import xxh64_intdigest
 
-from serrate.core.bounds import Feature, bounds_of, dtype_range, from_zero
-from serrate.core.rules import Hash
-from serrate.core.signature import IdRange
-from serrate.core.vocabulary import Vocabulary, Word
+from serrate.core.rules import FeatureRules, Hash
+from serrate.core.vocabulary import Vocabulary, Word, hex_bits_of
+from serrate.errors import InvalidRequest
+from serrate.wire.arrays import as_integer
+from serrate.wire.wording import shown
 
-UNKNOWN_WORD = -(2**63)  # a policy takes it for out of range, whatever the range
+SURROGATE = re.compile("[\ud800-\udfff]")  # a string that holds one has no UTF-8
 
 HASHES: dict[Hash, Callable[[bytes], int]] = {
     "sha256": lambda data: int.from_bytes(hashlib.sha256(data).digest()[:8], "big"),
@@ -23,17 +25,27 @@ HASHES: dict[Hash, Callable[[bytes], int]] = {
 """Trained tables depend on them, so they must never change."""
 
 
-def hash_ranges(feature: Feature) -> list[IdRange]:
-    """Where a hash lands, for each column until they repeat."""
-    unbounded = IdRange(0, 2**64 - 1) if feature.dtype == "int64" else dtype_range(feature.dtype)
-    return [from_zero(ids or unbounded) for ids in bounds_of(feature).ranges]
+def word_of(value: object, name: str, rules: FeatureRules, path: str | None = None) -> Word:
+    """A value of that feature as a vocabulary or a table of items holds it: a string, or else an integer."""
+    if not rules.takes_words:
+        return as_integer(value, path)
+    if not isinstance(value, str):  # a number could mean an id or its digits as a word, and those are different rows
+        raise InvalidRequest(f"feature {name!r} takes strings; found {shown(value)}", path)
+    if not value.isascii() and SURROGATE.search(value):
+        raise InvalidRequest(f"{shown(value)} has half of a surrogate pair, so it is no Unicode text", path)
+    if rules.base != 16:
+        return value
+    if (number := hex_bits_of(value)) is None:
+        hint = "" if value else "; send null for a missing value"
+        raise InvalidRequest(f"feature {name!r} takes 1 to 16 hexadecimal digits; found {shown(value)}{hint}", path)
+    return number
 
 
-def look_up(word: Word, vocabulary: Vocabulary) -> int:
+def look_up(word: Word, vocabulary: Vocabulary) -> int | None:
     """An exact match comes first. But systems differ in how they encode an accent, and a reader can't see it."""
     found = vocabulary.find(word)
     if found is None and isinstance(word, str) and not word.isascii():
         found = vocabulary.find(unicodedata.normalize("NFC", word))
         if found is None:
             found = vocabulary.find(unicodedata.normalize("NFD", word))
-    return UNKNOWN_WORD if found is None else found
+    return found

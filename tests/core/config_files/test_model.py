@@ -273,6 +273,12 @@ def test_limits_padding_lengths_and_merlins_longer_name_become_rules(tmp_path):
         ('n.length_of = "item"', "is sparse"),
         ('h.length_of = "free"', "one number in each row"),
         ('n = {length_of = "h", default = 1}', "n.default: has no effect"),
+        ('h.out_of_range = "drop"', "give it `pad`"),
+        ('h.aligned_with = "free"', "on a feature with `pad`"),
+        ('h = {pad = "left", aligned_with = "x"}', "must be another feature with `pad`"),
+        ('h = {pad = "left", out_of_range = "drop", ids = [5, 6, 7, 8]}', "differs from place to place"),
+        ('free = {pad = "left", out_of_range = "drop"}\ntied.pad = "left"', "'tied' may run parallel"),
+        ('free = {pad = "left", out_of_range = "drop", aligned_with = "h"}\nh.pad = "left"', "drops none itself"),
         ("item.ids = 3\nitem_.ids = 4", "the same feature"),
     ],
 )
@@ -280,6 +286,20 @@ def test_a_list_rule_that_makes_no_sense_says_why(tmp_path, text, says):
     with pytest.raises(ConfigError) as caught:
         applied(tmp_path, f"[features]\n{text}", SEQUENCE)
     assert says in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("beside", "policy"),
+    [
+        ("", "drop"),
+        ('{pad = "left"}', "reject"),
+        ('{pad = "left", aligned_with = "free"}', "drop"),
+        ('{pad = "left", aligned_with = false}', "drop"),
+    ],
+)
+def test_the_setting_drops_from_a_padded_list_unless_another_may_run_parallel(tmp_path, beside, policy):
+    text = f'[features]\nfree.pad = "left"\ntied = {beside or "{}"}'
+    assert applied(tmp_path, text, SEQUENCE, policy=OutOfRange.DROP)[1]["free"].out_of_range == policy
 
 
 @pytest.mark.parametrize(("rule", "free"), [("ids = 5", True), ("ids = [5, 6]", False), ("default = [1, 2]", False)])

@@ -172,3 +172,13 @@ def test_a_wrong_ranking_names_its_field(predictor, sent, path):
     with pytest.raises(InvalidRequest) as caught:
         predictor.predict(**{"shared": USER} | sent)
     assert caught.value.path == path
+
+
+@pytest.mark.parametrize(
+    "sent", [{"inputs": {"item": KEYS}}, {"inputs": {"item": KEYS}, "top_k": 3}, {"items": "all", "top_k": 3}]
+)
+def test_explain_shows_what_the_model_got_for_each_row_of_the_answer(predictor, sent):
+    found = predictor.predict(shared=USER, outputs=["dot"], explain=True, **sent)
+    order = eager()["dot"].topk(3).indices.tolist() if "top_k" in sent else range(len(ITEMS))
+    rows = [USER | ITEMS[at] for at in order]
+    assert found["model_inputs"] == {name: [row[name] for row in rows] for name in rows[0]}

@@ -9,12 +9,16 @@ import pyarrow.parquet as pq
 import pytest
 
 from serrate.core.rows import Column
-from serrate.wire.arrow.log_files import Record, log_table
+from serrate.core.rules import FeatureRules
+from serrate.core.signature import DenseFeature, Signature
+from serrate.wire.arrow.log_files import Record, log_table, logged_features
 from serrate.wire.arrow.requests import decode_table
-from serrate.wire.cells import rows_as_sent
 from serrate.wire.decode import Decoder
+from serrate.wire.document import read_document
 from serrate.wire.request import Encoding, Limits
+from tests import exports
 from tests.exports import assert_close
+from tests.repository.items import shop
 from tests.servers import serving
 from tests.wire.arrow.ranker import ROWS, eager
 from tests.wire.spellings import Speller, meaning, packed, random_case
@@ -30,7 +34,7 @@ def test_every_spelling_is_logged_as_rows_that_decode_to_the_same(encoding):
         decoder = Decoder(signature, Limits())
         document = Speller(rng, signature, encoding, rare=seed % 2).request(rows, shared)
         record = Record(
-            0, "", "", rows_as_sent(document, len(rows), decoder.general), {"y": Column(np.ones(len(rows)))}
+            0, "", "", logged_features(read_document(document, decoder.spec), None), {"y": Column(np.ones(len(rows)))}
         )
         features = log_table("m", "1", signature, {}, [record]).select(["features"]).flatten()
         features = features.rename_columns([name.removeprefix("features.") for name in features.column_names])
@@ -81,3 +85,35 @@ def test_a_disk_that_takes_nothing_drops_records_and_counts_them(ranker, tmp_pat
         (tmp_path / "log").unlink()
         server.predict({"instances": ROWS[:1]})
         server.wait_for(lambda: server.metric("serrate_prediction_log_rows_total", outcome="written") == 1)
+
+
+def test_junk_in_the_part_of_a_list_that_is_cut_off_is_logged_as_null():
+    signature = Signature((), (DenseFeature("ids", (2,), "int64", 9), DenseFeature("words", (2,), "int64", 9)))
+    rules = {"ids": FeatureRules(pad="left", keep="last"), "words": FeatureRules(pad="left", keep="last", hash="xxh64")}
+    junk = ["deleted", {}, [1], 1.5, 2**70]
+    row = {"ids": [*junk, 1, "2"], "words": [7, "\ud800", "a", "b"]}
+    decoder = Decoder(signature, Limits(), rules)
+    decoder.decode_objects(document := {"instances": [row]})
+    record = Record(0, "", "", logged_features(read_document(document, decoder.spec), None), {"y": Column(np.ones(1))})
+    (logged,) = log_table("m", "1", signature, rules, [record])["features"].to_pylist()
+    assert logged == {"ids": [*[None] * len(junk), 1, 2], "words": [None, None, "a", "b"]}
+
+
+@pytest.mark.slow
+def test_a_killed_server_leaves_a_log_that_gives_its_scores_after_the_items_have_changed(tmp_path):
+    archive = exports.save(tmp_path / "shop.pt2", shop.model(), shop.tensors([shop.USER | item for item in shop.ITEMS]))
+    model, items = shop.write_shop(archive, tmp_path / "shop"), shop.ITEMS[:5]
+    with serving(
+        model, "--prediction-log", tmp_path / "log", "--prediction-log-share", 1, "--workers", 1, command=SERRATE
+    ) as server:
+        body = {"shared": shop.USER, "inputs": {"item": [item["item"] for item in items]}, "explain": True}
+        answer = server.client.post("/predict", json=body).json()
+        server.wait_for(lambda: list((tmp_path / "log").rglob("[!.]*.parquet")))
+        server.process.kill()
+    logged = pq.read_table(tmp_path / "log")["features"].to_pylist()
+    assert logged == [shop.USER | item for item in items]
+    assert answer["model_inputs"] == {name: [row[name] for row in logged] for name in logged[0]}
+
+    shop.write_items(model.parent, [item | {"size": [9.0, 9.0], "tags": [1]} for item in shop.ITEMS])
+    subprocess.run([*SERRATE, "predict", model, tmp_path / "log", "-o", tmp_path / "again.parquet"], check=True)
+    assert_close(pq.read_table(tmp_path / "again.parquet")["dot"].to_pylist(), shop.eager(items)["dot"])

@@ -32,6 +32,7 @@ class FeatureEntry(msgspec.Struct):
     pad: Literal["left", "right"] | None = None
     pad_id: bool | int | float | None = None
     length_of: str | None = None
+    aligned_with: str | bool | None = None
 
 
 class Misfit(Exception):
@@ -53,6 +54,8 @@ def check_together(entry: FeatureEntry) -> None:
         raise Misfit("keep", "has no effect without max_length or pad")
     if entry.pad_id is not None and not entry.pad:
         raise Misfit("pad_id", 'has no effect without pad = "left" or pad = "right"')
+    if entry.aligned_with is True or (entry.aligned_with is not None and not entry.pad):
+        raise Misfit("aligned_with", "expected another padded feature's name, or false, on a feature with `pad`")
     if entry.min is not None and entry.max is not None and entry.min > entry.max:
         raise Misfit("min", f"{entry.min} is above max, {entry.max}")
     if (entry.hash or entry.base or entry.vocabulary is not None) and (entry.min, entry.max) != (None, None):

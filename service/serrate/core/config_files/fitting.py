@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from serrate.core.bounds import Bounds, Feature, dtype_range, longest, overlap, ranges_of
+from serrate.core.bounds import Feature, dtype_range, longest, overlap, ranges_of, rounded
 from serrate.core.config_files.entries import FeatureEntry, Misfit
 from serrate.core.config_files.toml import did_you_mean
-from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange
+from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange, Rules
 from serrate.core.signature import DenseFeature, IdRange, Signature, SparseFeature
 from serrate.core.vocabulary import Vocabulary
 
@@ -87,7 +87,9 @@ def fit(entry: FeatureEntry, vocabulary: Vocabulary | None, feature: Feature, fo
     check_limits(entry, feature, default or ())
     rules = FeatureRules(policy, entry.fallback_id, vocabulary, entry.hash, entry.max_length, entry.keep, default)
     rules = replace(rules, min=entry.min, max=entry.max, pad=entry.pad, pad_id=entry.pad_id or 0)
-    return replace(rules, length_of=entry.length_of, base=entry.base)
+    return replace(
+        rules, length_of=entry.length_of, base=entry.base, aligned_with=str(entry.aligned_with or "") or None
+    )
 
 
 def id_count(feature: Feature) -> int:
@@ -109,7 +111,13 @@ def objection(policy: OutOfRange, entry: FeatureEntry, feature: Feature) -> str 
     if entry.vocabulary is not None and policy is OutOfRange.MODULO:
         return "an unknown word has no number to take the modulo of; use reject, drop or fallback"
     if isinstance(feature, DenseFeature) and policy is OutOfRange.DROP:
-        return "a dense feature has a fixed shape, so nothing can be dropped; use reject, modulo or fallback"
+        if not entry.pad:
+            return "a dense feature has a fixed shape, so nothing can be dropped; give it `pad`, or use another policy"
+        if entry.aligned_with:
+            return f"its items leave with those of {entry.aligned_with!r}, so it drops none itself; use fallback"
+        default = () if entry.default is None else default_row(entry, feature)
+        if differs_by_place(feature, FeatureRules(default=default), math.prod(feature.shape[1:])):
+            return "its range or its default differs from place to place in the list, so no item can move up"
     return None
 
 
@@ -169,9 +177,35 @@ def check_limits(entry: FeatureEntry, feature: Feature, default: tuple[float, ..
                 raise Misfit("default", f"{value} is outside {key} = {limit}")
 
 
-def differs_by_place(feature: DenseFeature, rules: FeatureRules) -> bool:
+def in_step(
+    feature: DenseFeature, rules: Rules, signature: Signature, entries: dict[str, FeatureEntry]
+) -> FeatureRules:
+    """Its rules, once it is sure that no item which it drops puts a parallel list, such as timestamps, out of step."""
+    own, padded = rules[feature.name], {name: entry for name, entry in entries.items() if entry.pad}
+    if (name := own.aligned_with) and (name == feature.name or name not in padded or padded[name].aligned_with):
+        raise Misfit("aligned_with", f"{name!r:.80} must be another feature with `pad`, and aligned with none itself")
+    doubts = (
+        [
+            other.name
+            for other in signature.dense
+            if other.name in padded.keys() - {feature.name} and padded[other.name].aligned_with is None
+            if other.shape[0] == feature.shape[0] or (other.width and feature.width)
+        ]
+        if own.out_of_range is OutOfRange.DROP and padded[feature.name].aligned_with is not False
+        else []
+    )
+    if doubts and padded[feature.name].out_of_range:
+        raise Misfit(
+            "out_of_range",
+            f'{doubts[0]!r} may run parallel to this list. Give it aligned_with = "{feature.name}" if its items '
+            "must leave with the dropped ones, and aligned_with = false if not",
+        )
+    return replace(own, out_of_range=OutOfRange.REJECT) if doubts else own
+
+
+def differs_by_place(feature: DenseFeature, rules: FeatureRules, period: int) -> bool:
     default = tuple(None if math.isnan(value) else value for value in rules.default or ())
-    return any(row[feature.period :] != row[: -feature.period] for row in (feature.ranges, default))
+    return any(row[period:] != row[:-period] for row in (feature.ranges, default))
 
 
 def check_cap(cap: int, entry: FeatureEntry, feature: Feature) -> None:
@@ -219,9 +253,10 @@ def check_value(key: str, value: Any, feature: DenseFeature) -> None:
 
 
 def check_default(row: tuple[float, ...], entry: FeatureEntry, feature: DenseFeature) -> None:
-    bounds = Bounds(feature)
-    values = np.array(row, feature.array_dtype)
-    misses = bounds.outside(bounds.ids_in(values if bounds.is_float else values.astype(np.int64))).ravel()
+    held = [rounded(value, feature.dtype) if "float" in feature.dtype else value for value in row]
+    misses = np.array(
+        [bool(ids and not ids.min <= int(n) <= ids.max) for n, ids in zip(held, feature.ranges, strict=True)]
+    )
     # Where columns differ or ids are shifted, a default may be meant for the columns that it fits. A gap in
     # another is an id out of range, in the request that has it.
     partial = entry.ids is None and (feature.columns or feature.min_id) and not misses.all()

@@ -2,6 +2,8 @@
 
 import glob
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
@@ -9,7 +11,7 @@ from typing import TypeAlias
 import msgspec
 
 from serrate.core.config_files.entries import PLACEHOLDER, FeatureEntry, Misfit, check_together, keys_by_feature
-from serrate.core.config_files.fitting import F, check_length, differs_by_place, fit, id_counts, narrowed
+from serrate.core.config_files.fitting import F, check_length, differs_by_place, fit, id_counts, in_step, narrowed
 from serrate.core.config_files.source import ConfigSource
 from serrate.core.config_files.toml import did_you_mean, mistake, parse_toml
 from serrate.core.config_files.vocabularies import read_vocabulary
@@ -97,24 +99,32 @@ class ModelConfig:
                 raise Misfit("vocabulary", str(found))
             return found
 
+        @contextmanager
+        def blaming(name: str) -> Iterator[None]:
+            try:
+                yield
+            except Misfit as error:
+                key = keys.get(name, name)
+                which = "" if signature.stored_as(key) else f"for {name!r}: "
+                raise mistake(self.path, ("features", key, error.args[0]), which + error.args[1]) from None
+
         def fitted(feature: F) -> F:
             name, entry = feature.name, entries.get(feature.name, FeatureEntry())
-            try:
+            with blaming(name):
                 counts = None if entry.ids is None else id_counts(entry.ids, feature)
                 feature = feature if counts is None else narrowed(feature, counts)
                 words = vocabulary(entry.vocabulary, entry.base)
                 rules[name] = replace(fit(entry, words, feature, out_of_range), ids=counts)
                 if entry.length_of is not None:
                     check_length(entry.length_of, feature, signature, entries)
-            except Misfit as error:
-                key = keys.get(name, name)
-                which = "" if signature.stored_as(key) else f"for {name!r}: "
-                raise mistake(self.path, ("features", key, error.args[0]), which + error.args[1]) from None
             return feature
 
         sparse, dense = tuple(fitted(f) for f in signature.sparse), tuple(fitted(f) for f in signature.dense)
+        for feature in dense:
+            with blaming(feature.name):
+                rules[feature.name] = in_step(feature, rules, signature, entries)
         # A rule for each place in the example's list holds the feature to that width, and those that are tied to it.
-        held = {f.width.symbol for f in dense if f.width and differs_by_place(f, rules[f.name])}
+        held = {f.width.symbol for f in dense if f.width and differs_by_place(f, rules[f.name], f.period)}
         dense = tuple(replace(f, width=None) if f.width and f.width.symbol in held else f for f in dense)
         return replace(signature, sparse=sparse, dense=dense), {n: own for n, own in rules.items() if own != NO_RULES}
 

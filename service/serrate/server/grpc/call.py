@@ -12,11 +12,12 @@ from grpc import StatusCode
 
 from serrate.core.rows import Scores
 from serrate.errors import CallerLeft, DeadlineExceeded, MalformedBody, RequestError, TooLarge, UploadTimeout
-from serrate.server.grpc.codec import decode_message, encode_message, target_of
+from serrate.server.grpc.codec import decode_message, encode_message, read_message, target_of
 from serrate.serving.admission import UNCOUNTED_BYTES, Admission
 from serrate.serving.call import Call, Gateway
 from serrate.serving.model import Model
 from serrate.serving.telemetry.metrics import Stages
+from serrate.wire.columns import Columns
 from serrate.wire.oip.request import InferRequest
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -85,8 +86,8 @@ class GrpcCall(Call[InferRequest, bytes]):
     def decode(self, model: Model, body: bytes) -> InferRequest:
         return decode_message(model, body)
 
-    def document(self, body: bytes, request: InferRequest) -> dict[str, Any]:
-        return request.document
+    def columns(self, model: Model, body: bytes) -> Columns:
+        return read_message(model, body)[1]
 
     def encode(self, model: Model, scores: Scores, request: InferRequest) -> bytes:
         return encode_message(model, scores, request)

@@ -8,6 +8,7 @@ from serrate.core.rows import Array, Scores
 from serrate.errors import InvalidRequest, MalformedBody, TooLarge
 from serrate.server.grpc.messages import MESSAGES
 from serrate.serving.model import Model
+from serrate.wire.columns import Columns
 from serrate.wire.oip.data import from_binary, from_contents
 from serrate.wire.oip.request import (
     MOST_DIMENSIONS,
@@ -17,7 +18,9 @@ from serrate.wire.oip.request import (
     Input,
     Parameters,
     RequestedOutput,
-    decode_tensors,
+    bind_tensors,
+    finish,
+    read_tensors,
 )
 from serrate.wire.oip.response import output_tensors
 
@@ -39,12 +42,19 @@ def target_of(body: bytes) -> tuple[str | None, str | None]:
 
 
 def decode_message(model: Model, body: bytes) -> InferRequest:
+    decoder = model.decoder
+    if found := decoder.native and decoder.native.read_message(body):
+        bound, rest = found
+        return finish(model.tensors, decoder, _head(_parse(rest[""])), bound)
+    return bind_tensors(model.tensors, decoder, *read_message(model, body))
+
+
+def read_message(model: Model, body: bytes) -> tuple[Head, Columns]:
     message = _parse(body)
     sent, raw = message.inputs, message.raw_input_contents
     if raw and len(raw) != len(sent):
         raise InvalidRequest(f"raw_input_contents has {len(raw)} entries for {len(sent)} inputs; give one for each")
     inputs = [Input(each.name, each.datatype, _shape(each), None, _parameters(each)) for each in sent]
-    outputs = [RequestedOutput(each.name, _parameters(each)) for each in message.outputs]
 
     def elements(position: int, shape: list[int], path: str) -> Array:
         tensor, datatype = sent[position], inputs[position].datatype
@@ -59,9 +69,7 @@ def decode_message(model: Model, body: bytes) -> InferRequest:
             raise InvalidRequest(f"{datatype} goes in {field} alone; found {' and '.join(given)}", path)
         return from_contents(getattr(tensor.contents, field), datatype, shape, path)
 
-    ranking = {name: _value(message.parameters[name]) for name in ("top_k", "rank_by") if name in message.parameters}
-    head = Head(inputs, outputs, message.id, Parameters(**ranking))
-    return decode_tensors(model.tensors, model.decoder, head, elements)
+    return _head(message), read_tensors(model.tensors, model.decoder.spec, inputs, elements)
 
 
 def encode_message(model: Model, scores: Scores, request: InferRequest) -> bytes:
@@ -70,6 +78,13 @@ def encode_message(model: Model, scores: Scores, request: InferRequest) -> bytes
         response.outputs.add(**output)
         response.raw_output_contents.append(array.tobytes())
     return bytes(response.SerializeToString())
+
+
+def _head(message: Any) -> Head:
+    """Without its inputs."""
+    outputs, given = [RequestedOutput(each.name, _parameters(each)) for each in message.outputs], message.parameters
+    ranking = {name: _value(given[name]) for name in ("top_k", "rank_by") if name in given} if given else {}
+    return Head([], outputs, message.id, Parameters(**ranking))
 
 
 def _parse(body: bytes) -> Any:

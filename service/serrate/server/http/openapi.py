@@ -93,7 +93,7 @@ def _model_paths(model: Model, catalogue: Catalogue, schemas: Json, suffix: str)
         "predict",
         content(
             "Request",
-            request_schema(signature, model.limits, rules, model.decoder.ignores_unknown, bool(model.info.items)),
+            request_schema(signature, model.limits, rules, model.decoder.spec.ignores_unknown, bool(model.info.items)),
             *Encoding,
         ),
         example_request(signature, rules),

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from serrate.core.rows import Scores
-from serrate.errors import InvalidRequest, MalformedBody, MethodNotAllowed, RequestError
+from serrate.errors import CutShort, InvalidRequest, MalformedBody, MethodNotAllowed, RequestError
 from serrate.server.http.open_inference import BINARY, PREFIX
 from serrate.server.http.openapi import MILLISECONDS
 from serrate.server.http.replies import CONTENT_TYPE, Headers, error_reply, server_timing
 from serrate.serving.call import Call, Gateway, R
 from serrate.serving.model import Model
 from serrate.serving.telemetry.metrics import Stages
-from serrate.wire.cells import parse_document
+from serrate.wire.columns import Columns
 from serrate.wire.encode import encode_scores
 from serrate.wire.media import request_encoding, response_encoding
-from serrate.wire.oip.request import InferRequest, decode_request
+from serrate.wire.oip.request import InferRequest, decode_request, read_request
 from serrate.wire.oip.response import encode_response
 from serrate.wire.request import Encoding, Request
 
@@ -68,7 +68,7 @@ class HttpCall(Call[R, Encoded]):
             return error
         if b"content-length" not in self.headers:
             return MalformedBody("the request has no Content-Length, so it has no body; send the body's size in bytes")
-        if self.overrun or "truncated" in str(error) or not declared_size(self.headers):
+        if self.overrun or isinstance(error, CutShort) or not declared_size(self.headers):
             cause = "more bytes follow it" if self.overrun else "if it is longer"
             return MalformedBody(
                 f"{error}; Content-Length ends it at {declared_size(self.headers)} bytes, and {cause}: "
@@ -82,8 +82,8 @@ class PredictCall(HttpCall[Request]):
         self._encoding = encoding = request_encoding(self.headers.get(b"content-type"), body)
         return model.decoder.decode(body, encoding)
 
-    def document(self, body: bytes, request: Request) -> dict[str, Any]:
-        return parse_document(body, self._encoding)
+    def columns(self, model: Model, body: bytes) -> Columns:
+        return model.decoder.columns(body, self._encoding)
 
     def encode(self, model: Model, scores: Scores, request: Request) -> Encoded:
         encoding = response_encoding(self.headers.get(b"accept"), self._encoding)
@@ -95,8 +95,8 @@ class InferCall(HttpCall[InferRequest]):
         """Content-Type is not read: clients send binary tensors under any, or under none."""
         return decode_request(model.tensors, model.decoder, self.headers.get(JSON_SIZE), body)
 
-    def document(self, body: bytes, request: InferRequest) -> dict[str, Any]:
-        return request.document
+    def columns(self, model: Model, body: bytes) -> Columns:
+        return read_request(model.tensors, model.decoder.spec, self.headers.get(JSON_SIZE), body)[1]
 
     def encode(self, model: Model, scores: Scores, request: InferRequest) -> Encoded:
         body, json_size = encode_response(model.tensors, model.name, model.version, scores, request)

@@ -12,8 +12,8 @@ from serrate.core.rows import Array, Ints, Rows, offsets_of
 from serrate.core.samples import fitted
 from serrate.core.signature import DenseFeature, IdCount, IdRange, Shapes, Signature
 from serrate.serving.traffic.skew import SkewedIds, solve
-from serrate.wire.assemble import HARMLESS_CELLS
 from serrate.wire.request import Limits
+from serrate.wire.spec import HARMLESS_CELLS
 
 PLAIN = Sparse(empty=1.0, lengths=dict.fromkeys(range(1, 10), 1.0))
 PLAIN_IDS = 1000  # where no table bounds a feature

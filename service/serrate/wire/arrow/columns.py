@@ -10,7 +10,7 @@ from serrate.core.bounds import Feature
 from serrate.core.rows import Column, offsets_of
 from serrate.core.rules import FeatureRules
 from serrate.core.signature import SparseFeature
-from serrate.wire.numbers import is_array, unpack
+from serrate.core.vocabulary import integer_of
 
 ID_TYPES = (pa.int64(), pa.uint64(), pa.string())
 """A column of integers has the first that holds them all."""
@@ -25,21 +25,23 @@ def score_column(column: Column) -> pa.Array:
 
 
 def feature_column(cells: list[Any], feature: Feature, rules: FeatureRules, id_type: pa.DataType) -> pa.Array:
-    """A cell that was left out is null. Raises `OverflowError` where `id_type` does not hold the integers."""
-    leaf, read = _leaf(feature, rules, id_type)
-    shape: tuple[int, ...] = (-1,) if isinstance(feature, SparseFeature) else feature.shape
-    kind = leaf
-    for _ in shape:
+    """A cell that was left out is null, as is a value that nothing read and that does not fit the feature.
+
+    Raises `OverflowError` where `id_type` does not hold the integers.
+    """
+    kind, read = _leaf(feature, rules, id_type)
+    depth = 1 if isinstance(feature, SparseFeature) else len(feature.shape)
+    for _ in range(depth):
         kind = pa.list_(kind)
     if isinstance(feature, SparseFeature) and feature.weighted:
         kind = pa.struct({"values": kind, "weights": pa.list_(pa.float32())})
         return pa.array([_weighted(cell, read) for cell in cells], kind)
-    if shape:
-        cells = [[cell] if isinstance(cell, int | float | str) else cell for cell in cells]
-    if len(shape) < 2 and not any(isinstance(cell, dict) for cell in cells):
-        with suppress(pa.ArrowException, OverflowError):  # most are spelled as Arrow takes them
+    if not depth:
+        cells = [cell[0] if isinstance(cell, list) else cell for cell in cells]
+    if depth < 2 and not (depth and any(isinstance(cell, str) for cell in cells)):
+        with suppress(pa.ArrowException, OverflowError, UnicodeError):  # most are spelled as Arrow takes them
             return pa.array(cells, kind)
-    return pa.array([_nested(cell, shape, read) for cell in cells], kind)
+    return pa.array([_nested(cell, depth, read) for cell in cells], kind)
 
 
 def _lists(lengths: np.ndarray, items: pa.Array) -> pa.Array:
@@ -48,22 +50,23 @@ def _lists(lengths: np.ndarray, items: pa.Array) -> pa.Array:
 
 def _leaf(feature: Feature, rules: FeatureRules, id_type: pa.DataType) -> tuple[pa.DataType, Any]:
     if rules.takes_words:
-        return pa.string(), str
-    if "int" in feature.dtype:
-        return id_type, (lambda number: str(int(number))) if id_type == pa.string() else int
-    return (pa.bool_(), lambda number: bool(int(number))) if feature.dtype == "bool" else (pa.float64(), float)
+        return pa.string(), lambda word: word.encode().decode()
+    if feature.dtype == "bool":
+        return pa.bool_(), lambda number: bool(int(number))
+    if "int" not in feature.dtype:
+        return pa.float64(), float
+    return id_type, lambda sent: str(id) if (id := integer_of(sent)) is not None and id_type == pa.string() else id
 
 
 def _weighted(cell: Any, read: Any) -> dict[str, Any] | None:
     weights = cell.get("weights") if isinstance(cell, dict) else None
-    return None if cell is None else {"values": _nested(cell, (-1,), read), "weights": _nested(weights, (-1,), float)}
+    return None if cell is None else {"values": _nested(cell, 1, read), "weights": weights}
 
 
-def _nested(cell: Any, shape: tuple[int, ...], read: Any) -> Any:
-    if is_array(cell):
-        cell = unpack(cell, "").reshape((-1, *shape[1:]) if shape else ()).tolist()
-    elif isinstance(cell, dict):
-        return _nested(cell["values"], shape, read)
-    if cell is None or not shape:
-        return None if cell is None else read(cell)
-    return [_nested(item, shape[1:], read) for item in (cell if isinstance(cell, list | tuple) else [cell])]
+def _nested(cell: Any, depth: int, read: Any) -> Any:
+    if depth and cell is not None:
+        items = cell.get("values") if isinstance(cell, dict) else cell
+        return [_nested(item, depth - 1, read) for item in (items if isinstance(items, list | tuple) else [items])]
+    with suppress(AttributeError, TypeError, ValueError, OverflowError):
+        return read(cell)
+    return None

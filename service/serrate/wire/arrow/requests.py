@@ -1,19 +1,27 @@
-"""An Arrow table as a request. Columns go as arrays where they can, and as lists where they hold gaps or strings."""
+"""An Arrow table as a request. Columns go as arrays where they can, and as lists where they hold gaps."""
 
 import math
 from typing import Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from serrate.core.bounds import Feature
-from serrate.core.signature import DenseFeature, SparseFeature
+from serrate.core.signature import DenseFeature
 from serrate.errors import InvalidRequest
 from serrate.wire.decode import Decoder
-from serrate.wire.encode import packed_array
-from serrate.wire.request import Encoding, Request
+from serrate.wire.forms import takes_flat_form
+from serrate.wire.request import Request
+from serrate.wire.spec import InputSpec
+
+_PLAIN_TYPES = (
+    pa.types.is_integer,
+    pa.types.is_floating,
+    pa.types.is_boolean,
+    pa.types.is_string,
+    pa.types.is_large_string,
+)
 
 
 def as_table(frame: Any) -> pa.Table:
@@ -26,36 +34,20 @@ def as_table(frame: Any) -> pa.Table:
 
 def decode_table(decoder: Decoder, table: pa.Table, fields: dict[str, Any] | None = None) -> Request:
     """`fields` are the request's others. Raises a `RequestError`."""
-    names, features, fields = table.column_names, decoder.signature.features, fields or {}
+    given = {name: value for name, value in (fields or {}).items() if value is not None}
+    return decoder.decode_objects(document_of(table, decoder.spec) | given)
+
+
+def document_of(table: pa.Table, spec: InputSpec) -> dict[str, Any]:
+    names = table.column_names
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise InvalidRequest(f"the table has two columns named {twice!r}", "inputs")
-    columns = {name: _column(table[name], features.get(name)) for name in names}
-    rows = table.num_rows if fields.get("rows") is None else fields["rows"]
-    return decode_columns(decoder, fields | {"inputs": columns, "rows": rows})
+    # The decoder refuses or ignores a column that is no feature by its name.
+    columns = {name: spec.features.get(name) and _column(table[name], spec.features[name], spec) for name in names}
+    return {"inputs": columns, "rows": table.num_rows}
 
 
-def decode_columns(decoder: Decoder, document: dict[str, Any]) -> Request:
-    """Lists are quicker to pack for the native reader than to read in Python, however long they are."""
-    lists = [column for column in document["inputs"].values() if isinstance(column, list)]
-    if lists and document.keys() <= {"inputs", "rows"} and all(map(_is_plain, lists)):
-        try:
-            body = msgspec.msgpack.encode(document, enc_hook=packed_array)
-        except (AttributeError, OverflowError, UnicodeError):
-            body = b""
-        if request := decoder.decode_quickly(body, Encoding.MSGPACK):
-            return request
-    return decoder.decode_objects(document)
-
-
-def _is_plain(cells: list[Any]) -> bool:
-    """msgspec would make a string of a date or a decimal, which a feature of words would then take."""
-    cell = next((each for each in cells if each is not None and each != []), None)
-    return _is_plain(cell) if isinstance(cell, list) else cell is None or isinstance(cell, str | int | float)
-
-
-def _column(chunks: pa.ChunkedArray, feature: Feature | None) -> Any:
-    if feature is None:
-        return None  # the decoder refuses or ignores it by its name
+def _column(chunks: pa.ChunkedArray, feature: Feature, spec: InputSpec) -> Any:
     column = chunks.combine_chunks()
     column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
     column = column.cast(pa.float64()) if pa.types.is_decimal(column.type) and "float" in feature.dtype else column
@@ -63,12 +55,17 @@ def _column(chunks: pa.ChunkedArray, feature: Feature | None) -> Any:
     while _is_list(values.type) and not values.null_count:
         lengths.append(pc.list_value_length(values).to_numpy())
         values = values.flatten()
-    kind = values.type
-    if values.null_count or not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
+    if not any(is_plain(values.type) for is_plain in _PLAIN_TYPES) or (lengths and values.null_count):
         return column.to_pylist()
+    if values.null_count:  # many times quicker than `to_pylist`
+        cells = np.full(len(values), None, object)
+        cells[values.is_valid().to_numpy(zero_copy_only=False)] = values.drop_null().to_numpy(zero_copy_only=False)
+        return cells.tolist()
     array = values.to_numpy(zero_copy_only=False)
-    if isinstance(feature, SparseFeature) and len(lengths) < 2:
-        return {"values": array, "lengths": lengths[0]} if lengths else array
+    if len(lengths) == 1 and takes_flat_form(feature, feature.name in spec.listed):
+        return {"values": array, "lengths": lengths[0]}
+    if not lengths and not isinstance(feature, DenseFeature):
+        return array
     if isinstance(feature, DenseFeature) and _has_shape(lengths, feature.shape):
         return array.reshape(len(column), *feature.shape)
     return column.to_pylist()

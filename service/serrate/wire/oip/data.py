@@ -9,7 +9,7 @@ import numpy as np
 
 from serrate.core.rows import Array
 from serrate.errors import InvalidRequest
-from serrate.wire.numbers import PACKED_DTYPES, items_of, to_doubles
+from serrate.wire.arrays import PACKED_DTYPES, items_of, to_doubles
 from serrate.wire.oip.tensors import DATATYPE_OF
 from serrate.wire.wording import shown
 

@@ -1,24 +1,28 @@
-"""An inference request into checked `Rows`: its tensors become columns, which go through the usual decoder."""
+"""An inference request into `Columns`, and so into checked `Rows`."""
 
-import codecs
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Annotated, Any, TypeVar
+from functools import partial
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
 from serrate.core.rows import Array
 from serrate.core.signature import DenseFeature
-from serrate.errors import InvalidRequest, MalformedBody, RequestError, TooLarge, UnknownFeature
+from serrate.errors import InvalidRequest, MalformedBody, RequestError, UnknownFeature
+from serrate.wire.bind import Bound
+from serrate.wire.columns import Columns
 from serrate.wire.decode import Decoder
+from serrate.wire.forms import read_array, read_flat_column
 from serrate.wire.oip.data import DATATYPES, from_binary, from_json
 from serrate.wire.oip.tensors import InputSlot, Tensors
-from serrate.wire.parse import not_finite
-from serrate.wire.request import Request
-from serrate.wire.survey import SMALL_BODY
+from serrate.wire.parse import parse_request
+from serrate.wire.request import Encoding, Request
+from serrate.wire.spec import InputSpec
 from serrate.wire.wording import below, nearest, shown
 
 MOST_SIZE, MOST_DIMENSIONS = 2**40, 32
@@ -41,13 +45,10 @@ class Parameters(Struct):
     rank_by: Any = None
 
 
-class Shaped(Struct):
+class Input(Struct):
     name: str
     datatype: str
     shape: Annotated[list[Size], Meta(max_length=MOST_DIMENSIONS)]
-
-
-class Input(Shaped):
     data: list[Any] | None = None
     parameters: Parameters | None = None
 
@@ -64,13 +65,6 @@ class Head(Struct):
     parameters: Parameters | None = None
 
 
-class Outline(Struct):
-    """A `Head` whose data is skipped."""
-
-    inputs: list[Shaped]
-
-
-Parsed = TypeVar("Parsed", Head, Outline)
 NO_PARAMETERS = Parameters()
 
 Elements = Callable[[int, list[int], str], Array]
@@ -81,17 +75,19 @@ Elements = Callable[[int, list[int], str], Array]
 class InferRequest(Request):
     id: str | None = None
     wanted: dict[str, bool] = field(default_factory=dict)  # each output tensor, and whether it goes as binary
-    document: dict[str, Any] = field(default_factory=dict)  # the same request, as serrate's own route spells it
 
 
 def decode_request(tensors: Tensors, decoder: Decoder, header_length: bytes | None, body: bytes) -> InferRequest:
     """`header_length` is Inference-Header-Content-Length. Raises only `RequestError`."""
+    if found := decoder.native and decoder.native.read_tensors(body, _json_size(header_length, body)):
+        with suppress(msgspec.ValidationError):
+            return finish(tensors, decoder, msgspec.convert(found[1] | {"inputs": []}, Head), found[0])
+    return bind_tensors(tensors, decoder, *read_request(tensors, decoder.spec, header_length, body))
+
+
+def read_request(tensors: Tensors, spec: InputSpec, header_length: bytes | None, body: bytes) -> tuple[Head, Columns]:
     size = _json_size(header_length, body)
-    text = body[:size].removeprefix(codecs.BOM_UTF8)
-    if len(text) > SMALL_BODY:
-        decoder.surveyor.admit_json(text)
-        _admit(_parse(text, Outline).inputs, tensors, decoder)
-    head, binary = _parse(text, Head), memoryview(body)[size:]
+    head, binary = _parse(body[:size], spec), memoryview(body)[size:]
 
     def elements(position: int, shape: list[int], path: str) -> Array:
         nonlocal binary
@@ -109,33 +105,67 @@ def decode_request(tensors: Tensors, decoder: Decoder, header_length: bytes | No
             raise MalformedBody(f"the last {len(binary)} bytes of the body belong to no tensor's binary_data_size")
         return array
 
-    return decode_tensors(tensors, decoder, head, elements)
+    return head, read_tensors(tensors, spec, head.inputs, elements)
 
 
-def decode_tensors(tensors: Tensors, decoder: Decoder, head: Head, elements: Elements) -> InferRequest:
-    """What HTTP and gRPC share. Raises only `RequestError`."""
-    _admit(head.inputs, tensors, decoder)
+def read_tensors(tensors: Tensors, spec: InputSpec, inputs: list[Input], elements: Elements) -> Columns:
+    """What HTTP and gRPC share, as do the next two."""
+    _admit(inputs, tensors, spec)
+    columns = Columns(spec)
+    with _paths_in_messages():
+        arrays = _arrays(inputs, tensors, elements, spec.ignores_unknown)
+        columns.container, columns.had_unknown = "", len(arrays) < len(inputs)
+        for name, array in arrays.items():
+            feature, part = tensors.inputs[name]
+            if part is None:
+                read_array(columns, feature, array, below("", name))
+                continue
+            parts = tensors.parts[feature.name]
+            form = {field: arrays[tensor] for field, tensor in parts.items() if tensor in arrays}
+            if feature.name in arrays or "values" not in form or not form.keys() & {"lengths", "offsets"}:
+                raise InvalidRequest(f"send this feature as {tensors.spelling(feature.name)}", below("", name))
+            if part == "values":
+                read_flat_column(columns, feature, form, below("", name), partial(_part_path, parts))
+        if not columns.counted_in:
+            raise InvalidRequest("send at least one of the model's tensors, to give the number of rows", "inputs")
+    return columns
+
+
+def bind_tensors(tensors: Tensors, decoder: Decoder, head: Head, columns: Columns) -> InferRequest:
+    with _paths_in_messages():
+        bound = decoder.binder.bind(columns)
+    return finish(tensors, decoder, head, bound)
+
+
+def finish(tensors: Tensors, decoder: Decoder, head: Head, bound: Bound) -> InferRequest:
+    asked = head.parameters or NO_PARAMETERS
+    ranks = asked.top_k is not None or asked.rank_by is not None
     try:
         wanted = _wanted(head, tensors)
-        arrays = _arrays(head.inputs, tensors, elements, decoder.ignores_unknown)
-        asked = head.parameters or NO_PARAMETERS
-        document = {"inputs": _columns(arrays, tensors), "top_k": asked.top_k, "rank_by": asked.rank_by}
-        request = _decode(document, arrays, tensors, decoder)
+        request = decoder.finish(
+            InferRequest, bound, {"top_k": asked.top_k, "rank_by": asked.rank_by} if ranks else None
+        )
     except RequestError as error:
-        if error.path is None:
-            raise
-        # The protocol's clients show only the message.
-        raise type(error)(f"{error.path}: {error}", error.path) from None
-    had_unknown = len(arrays) < len(head.inputs)
-    return InferRequest(
-        request.rows,
-        rule_uses=request.rule_uses,
-        had_unknown=had_unknown,
-        ranking=request.ranking,
-        id=head.id,
-        wanted=wanted,
-        document=document,
-    )
+        raise _with_its_path(error) from None
+    request.id, request.wanted = head.id, wanted
+    return request
+
+
+@contextmanager
+def _paths_in_messages() -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise _with_its_path(error) from None
+
+
+def _with_its_path(error: RequestError) -> RequestError:
+    """The protocol's clients show only the message."""
+    return type(error)(str(error) if error.path is None else f"{error.path}: {error}", error.path)
+
+
+def _part_path(parts: dict[str, str], part: str) -> str:
+    return below("", parts.get(part, part))
 
 
 def _json_size(header: bytes | None, body: bytes) -> int:
@@ -149,7 +179,7 @@ def _json_size(header: bytes | None, body: bytes) -> int:
     return int(header)
 
 
-def _admit(inputs: Sequence[Shaped], tensors: Tensors, decoder: Decoder) -> None:
+def _admit(inputs: Sequence[Input], tensors: Tensors, spec: InputSpec) -> None:
     """Holds the tensors to the limits by their shapes, before their elements are read."""
     rows, ids = 0, 0
     for tensor in inputs:
@@ -160,24 +190,20 @@ def _admit(inputs: Sequence[Shaped], tensors: Tensors, decoder: Decoder) -> None
             if slot.part is None and isinstance(slot.feature, DenseFeature):
                 size = max(0, size - int(tensor.shape[0]) * math.prod(slot.feature.shape))  # of a wider list
             ids += size if slot.part in (None, "values") else 0
-    decoder.assembler.admit_rows(rows)
-    decoder.assembler.admit_ids(ids)
+    spec.admit_rows(rows)
+    spec.admit_ids(ids)
 
 
-def _parse(text: bytes, kind: type[Parsed]) -> Parsed:
+def _parse(text: bytes, spec: InputSpec) -> Head:
     try:
-        return msgspec.json.decode(text, type=kind)
-    except RecursionError:
-        raise TooLarge("the body is nested too deeply") from None
+        return msgspec.convert(parse_request(text, Encoding.JSON, spec), Head)
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"the body is not an inference request: {error}") from None
-    except (msgspec.DecodeError, ValueError) as error:
-        if named := not_finite(text, error):
-            raise named from None
-        hint = ""
-        if b'"binary_data_size"' in text:
-            hint = "; with binary tensors, Inference-Header-Content-Length must give the size of the JSON"
-        raise MalformedBody(f"the body is not valid JSON: {error}{hint}" if text else "the body is empty") from None
+    except MalformedBody as error:
+        if b'"binary_data_size"' not in text or error.path:
+            raise
+        hint = "with binary tensors, Inference-Header-Content-Length must give the size of the JSON"
+        raise type(error)(f"{error}; {hint}") from None
 
 
 def _wanted(head: Head, tensors: Tensors) -> dict[str, bool]:
@@ -205,8 +231,6 @@ def _supported(parameters: Parameters | None, path: str) -> Parameters:
 
 
 def _arrays(inputs: list[Input], tensors: Tensors, elements: Elements, ignores_unknown: bool) -> dict[str, Array]:
-    if not inputs:
-        raise InvalidRequest("send at least one tensor, to give the number of rows", "inputs")
     arrays: dict[str, Array] = {}
     for position, tensor in enumerate(inputs):
         name, datatype, path = tensor.name, tensor.datatype, below("", tensor.name)
@@ -241,54 +265,3 @@ def _column_shape(shape: list[int], slot: InputSlot, any_width: bool, path: str)
 
 def _trimmed(shape: list[int]) -> list[int]:
     return _trimmed(shape[:-1]) if shape[-1:] == [1] else shape
-
-
-def _columns(arrays: dict[str, Array], tensors: Tensors) -> dict[str, Any]:
-    columns: dict[str, Any] = {}
-    heights: dict[str, int] = {}  # the rows that each tensor speaks of
-    for name, array in arrays.items():
-        feature, part = tensors.inputs[name].feature.name, tensors.inputs[name].part
-        column = _spelled_out(array) if array.dtype == object else array
-        if part is None:
-            columns[feature], heights[name] = column, len(array)
-            continue
-        parts = tensors.parts[feature]
-        has_lengths = parts["lengths"] in arrays
-        if feature in arrays or parts["values"] not in arrays or not (has_lengths or parts["offsets"] in arrays):
-            raise InvalidRequest(f"send this feature as {tensors.spelling(feature)}", below("", name))
-        columns.setdefault(feature, {})[part] = column
-        if part == "lengths":
-            heights[name] = len(array)
-        elif part == "offsets" and not has_lengths and len(array):
-            heights[name] = len(array) - 1
-    _require_one_height(heights)
-    return columns
-
-
-def _decode(document: dict[str, Any], arrays: dict[str, Array], tensors: Tensors, decoder: Decoder) -> Request:
-    try:
-        return decoder.decode_objects(document)
-    except RequestError as error:
-        raise type(error)(str(error), error.path and _tensor_path(error.path, arrays, tensors)) from None
-
-
-def _spelled_out(strings: Array) -> Any:
-    """The decoder takes strings in lists. With no strings, a shape could still call for any number of those."""
-    return strings.tolist() if strings.size else strings.astype(int)
-
-
-def _require_one_height(heights: dict[str, int]) -> None:
-    first = next(iter(heights), "")
-    for name, rows in heights.items():
-        if rows != heights[first]:
-            raise InvalidRequest(f"this gives {rows} rows, but {first!r} gives {heights[first]}", below("", name))
-
-
-def _tensor_path(path: str, sent: dict[str, Array], tensors: Tensors) -> str:
-    """The decoder's `inputs.f.values[3]` as `f_values[3]`."""
-    starts = {}
-    for name, (feature, part) in tensors.inputs.items():
-        if part is None or name in sent:
-            starts[below("inputs", feature.name) + (f".{part}" if part else "")] = name
-    start = max(filter(path.startswith, starts), key=len, default=None)
-    return path if start is None else below("", starts[start]) + path.removeprefix(start)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from serrate.core.ranking import rankable_outputs
 from serrate.core.rules import NO_RULES, Rules
 from serrate.core.signature import DenseFeature, Signature, SparseFeature
-from serrate.wire.jagged import FLAT_FIELDS
-from serrate.wire.numbers import PACKED_DTYPES
-from serrate.wire.padded import SPAN_FIELDS, takes_lists
+from serrate.wire.arrays import PACKED_DTYPES
+from serrate.wire.forms import FLAT_FIELDS, SPAN_FIELDS, takes_flat_form
+from serrate.wire.spec import takes_lists
 
 DATATYPE_OF = {name: name.upper().replace("FLOAT", "FP") for name in PACKED_DTYPES}
 """The protocol's name for each of NumPy's."""
@@ -35,7 +35,7 @@ class Tensors:
         self.parts: dict[str, dict[str, str]] = {}
         """For each name of a list feature, the name of the tensor that holds each field of its flat form."""
         for name, feature in signature.features.items():
-            if isinstance(feature, SparseFeature) or (name in self.listed and len(feature.shape) == 1):
+            if takes_flat_form(feature, name in self.listed):
                 fields = FLAT_FIELDS if isinstance(feature, SparseFeature) else SPAN_FIELDS
                 parts = self.parts[name] = {part: free_name(f"{name}_{part}", self.inputs) for part in fields}
                 self.inputs |= {tensor: InputSlot(feature, part) for part, tensor in parts.items()}
