@@ -9,7 +9,8 @@ from typing import NamedTuple, TypeAlias
 
 import msgspec
 
-from serrate.core.config_files.toml import as_text, parse_toml
+from serrate.core.config_files.toml import parse_toml
+from serrate.core.text import as_text
 from serrate.errors import ConfigError
 
 Shares: TypeAlias = dict[str, float]

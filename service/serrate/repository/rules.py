@@ -14,8 +14,8 @@ from serrate.core.cache.entries import write_entry
 from serrate.core.config_files.model import File as RulesFile
 from serrate.core.config_files.model import parse_rules, read_vocabularies
 from serrate.core.config_files.source import MEMBERS, ConfigSource, stored_source
-from serrate.core.config_files.toml import as_text
 from serrate.core.processes.job_main import Progress
+from serrate.core.text import as_text
 from serrate.errors import ConfigError
 from serrate.graph.pt2.container import identify, open_zip
 from serrate.graph.pt2.members import members_of

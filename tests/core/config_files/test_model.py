@@ -33,6 +33,8 @@ RANGED = Signature(
     ),
 )
 VOCABULARIES = {"good": "\ufeffa\r\né\r\n \r\n", "twice": "a\nb\na", "gap": "a\n\nb", "big": "a\nb\nc\nd", "empty": ""}
+VOCABULARIES |= {"joined": "\ufeffa\n\ufeffb", "zeros": "a\nb\n\0\0\0", "quoted": '"a"\n"b"', "spaced": "a \nb"}
+VOCABULARIES |= {"all spaced": "a \nb \n"}
 
 
 def applied(folder, text, model=RANGED, encoding="utf-8", policy=OutOfRange.REJECT):
@@ -46,13 +48,17 @@ def rules(folder, text, encoding="utf-8", policy=OutOfRange.REJECT):
     return applied(folder, text, MODEL, encoding, policy)[1]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_saved_on_windows_becomes_rules_that_can_be_pickled(tmp_path, encoding):
-    text = 'format = 1\r\n[features]\r\nitem = {vocabulary = "good", fallback_id = 2}\r\nprice.default = 1\r\n'
+    text = 'format = 1 # é\r\n[features]\r\nitem = {vocabulary = "good", fallback_id = 2}\r\nprice.default = 1\r\n'
     assert pickle.loads(pickle.dumps(rules(tmp_path, text, encoding))) == {
         "item": FeatureRules(OutOfRange.FALLBACK, 2, {"a": 0, "é": 1}),
         "price": FeatureRules(default=(1, 1)),
     }
+
+
+def test_a_space_after_every_word_of_a_vocabulary_is_part_of_none(tmp_path):
+    assert rules(tmp_path, 'features.item.vocabulary = "all spaced"')["item"].vocabulary == {"a": 0, "b": 1}
 
 
 def test_the_setting_reaches_features_that_can_follow_it_and_the_file_overrides_it(tmp_path):
@@ -93,6 +99,11 @@ def test_the_file_is_optional(tmp_path):
         ('features.item.vocabulary = "none"', "vocabulary: can't read"),
         ('features.item.vocabulary = "twice"', "line 3: 'a' is also on line 1"),
         ('features.item.vocabulary = "gap"', "gap, line 2"),
+        ('features.item.vocabulary = "joined"', "joined, line 2: it has a byte-order mark"),
+        ('features.item.vocabulary = "zeros"', "zeros, line 3: it has a NUL"),
+        ('features.item.vocabulary = "quoted"', "every line is in quotes"),
+        ('features.item.vocabulary = "spaced"', "spaced, line 1: expected one word"),
+        ("features.item.ids\xa0= 3", "the line is 'features.item.ids\\xa0= 3'"),
         ('features.item.vocabulary = "empty"', "empty, line 1"),
         ('features.item.vocabulary = "big"', "4 words, for 3 ids"),
         ('features.item = {vocabulary = "good", out_of_range = "modulo"}', "unknown word"),

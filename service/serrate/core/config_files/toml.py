@@ -1,6 +1,5 @@
 """Reads a config file into a msgspec Struct. Each mistake is a one-line `ConfigError` with its line or key."""
 
-import codecs
 import difflib
 import enum
 import json
@@ -12,6 +11,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
+from serrate.core.text import as_text, unicode_form
 from serrate.errors import ConfigError
 
 T = TypeVar("T", bound=msgspec.Struct)
@@ -24,10 +24,11 @@ def read_toml(path: Path, kind: type[T], newest_format: int = 1) -> T:
 
 def parse_toml(data: bytes, path: Path, kind: type[T], newest_format: int = 1) -> T:
     """Any file may give its `format`, which is 1 if left out. It is checked first, and is no field of `kind`."""
+    text = as_text(data, path)
     try:
-        document = tomllib.loads(as_text(data, path))
+        document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+        raise ConfigError(f"{path} is not valid TOML: {error}{_line_named_in(error, text)}") from None
     version = document.pop("format", 1)
     if type(version) is not int or version < 1:
         raise mistake(path, ("format",), f"expected a whole number from 1 up, found {version!r:.80}")
@@ -38,7 +39,11 @@ def parse_toml(data: bytes, path: Path, kind: type[T], newest_format: int = 1) -
 
 
 def read_text(path: Path) -> str:
-    return as_text(read_bytes(path), path)
+    """Unicode only, for a file such as that of the API keys, where nothing may rest on a guess."""
+    try:
+        return (data := read_bytes(path)).decode(unicode_form(data))
+    except UnicodeError:
+        raise ConfigError(f"{path} is not UTF-8; save it as UTF-8") from None
 
 
 def read_bytes(path: Path) -> bytes:
@@ -48,14 +53,11 @@ def read_bytes(path: Path) -> bytes:
         raise ConfigError(f"can't read {path}: {getattr(error, 'strerror', error)}") from None
 
 
-def as_text(data: bytes, path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark, as Windows writes it. Every line comes back ending in LF."""
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def _line_named_in(error: Exception, text: str) -> str:
+    """Escaped, since the cause is often invisible: a no-break space, say, in text from a web page."""
+    found = re.search(r"at line (\d+),", str(error))
+    line = text.split("\n")[int(found[1]) - 1] if found else ""
+    return f"; the line is {line!a:.120}" if not line.isascii() or line.startswith("```") else ""
 
 
 def mistake(path: Path, key: Key, message: str) -> ConfigError:

@@ -1,11 +1,15 @@
 """A vocabulary's file: a word on each line, and the first has id 0."""
 
+import re
 from pathlib import Path
 
 from serrate.core.config_files.source import ConfigSource
-from serrate.core.config_files.toml import as_text
+from serrate.core.text import as_text
 from serrate.core.vocabulary import Vocabulary, bits_of, hex_bits_of, key_of, table_of
 from serrate.errors import ConfigError
+
+_NO_TEXT = re.compile(r"[\0\ufeff\ufffe]")
+"""Left by a failed write, by UTF-16 with no byte-order mark, or by joining files that each began with one."""
 
 
 def read_vocabulary(source: ConfigSource, name: str, base: int | None) -> Vocabulary:
@@ -15,9 +19,16 @@ def read_vocabulary(source: ConfigSource, name: str, base: int | None) -> Vocabu
 
 def _keys(data: bytes, path: Path, base: int | None) -> list[bytes]:
     """Whatever might shift an id or hide a word is refused."""
-    text = as_text(data, path)
+    text = as_text(data, path, has_words=True)
+    if found := _NO_TEXT.search(text):
+        number, what = text.count("\n", 0, found.start()) + 1, "a NUL" if found[0] == "\0" else "a byte-order mark"
+        raise ConfigError(f"{path}, line {number}: it has {what}, which no word does; save the file as UTF-8")
     end = text.find("\n", len(text.rstrip()))  # blank lines at the end shift nothing
     lines = (text if end < 0 else text[:end]).split("\n")
+    if len(lines) > 1 and all(line.endswith(" ") for line in lines):  # what wrote them put it there
+        lines = [line[:-1] for line in lines]
+    if all(len(line) > 1 and line[0] == line[-1] == '"' for line in lines):
+        raise ConfigError(f"{path}: every line is in quotes, as in a CSV; write the words without them")
     keys = []
     for number, line in enumerate(lines, 1):
         if not line or line != line.strip() or "\t" in line:
