@@ -4,18 +4,18 @@ import gc
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import numpy as np
 
 from serrate.core.chunks import Budget, Chunk
-from serrate.core.collate import collate, concatenate
-from serrate.core.rows import Array, Column, Rows, Scores, no_scores, offsets_of
+from serrate.core.collate import Flag, collate, concatenate
+from serrate.core.rows import Array, Column, FlaggedRows, Rows, Scores, no_scores, offsets_of
 from serrate.core.rules import OutOfRange, UnknownFeatures
 from serrate.core.settings import Precision, Settings, TableDtype
-from serrate.errors import DeviceLost, ModelError, NotReady, RequestError
+from serrate.errors import DeviceLost, IdOutOfRange, ModelError, NotReady, RequestError
 from serrate.serving.model import ModelInfo
 from serrate.serving.opening import open_here
 from serrate.serving.updates import Updates
@@ -41,9 +41,17 @@ class LocalModel:
 
     def score(self, rows: Rows) -> Scores:
         """Raises a `RequestError`."""
+        scores, flags = self.score_and_flag(rows)
+        if flags:
+            raise flags[0].error()
+        return scores
+
+    def score_and_flag(self, rows: Rows) -> tuple[Scores, list[Flag]]:
+        """The flags are in order, and their rows' scores mean nothing. Raises a `RequestError` that is no one row's."""
         if not len(rows):
-            return no_scores(self.info.signature)
-        return concatenate([self._run(chunk) for chunk in self.budget.cut(rows)])
+            return no_scores(self.info.signature), []
+        scores, flags = zip(*map(self._run, self.budget.cut(rows)), strict=True)
+        return concatenate(scores), list(chain.from_iterable(flags))
 
     def answer(self, request: Request) -> tuple[Scores, dict[str, list[Any]]]:
         """As `as_asked`. Raises a `RequestError`."""
@@ -60,14 +68,23 @@ class LocalModel:
             self._engine = self._updates = None
         gc.collect()  # a graph is full of cycles
 
-    def _run(self, chunk: Chunk) -> Scores:
+    def _run(self, chunk: Chunk) -> tuple[Scores, list[Flag]]:
         batch = collate([chunk.take()], self.info.signature)
+        try:
+            return batch.split(self._run_engine(batch.rows))[0], []
+        except FlaggedRows as flagged:
+            if None in (causes := flagged.causes):
+                raise IdOutOfRange(causes[None]) from None
+            flags = [Flag(chunk.first + row, causes[row]) for row in range(chunk.rows) if row in causes]
+            return batch.split(flagged.scores)[0], flags
+
+    def _run_engine(self, rows: Rows) -> Scores:
         with self._lock:
             if self._engine is None:
                 raise NotReady(_CLOSED)
             try:
-                return batch.score_one(self._engine, chunk.first)
-            except RequestError:
+                return self._engine.run(self._engine.prepare(rows))
+            except (RequestError, FlaggedRows):
                 raise
             except DeviceLost as error:
                 raise NotReady(f"the device is lost, and only a new process helps: {error}") from error
