@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from benchmarks.report import Failures, say, spread, table
 from benchmarks.store import Store
 from benchmarks.workloads import DENSE, DENSE_WIDTH
-from serrate.cli.predict_table import score_file
+from serrate.cli.predict.command import score_file
 from serrate.core.settings import Settings
 from serrate.serving.local import LocalModel, open_local
 from serrate.wire.arrow.requests import decode_table

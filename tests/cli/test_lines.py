@@ -14,9 +14,21 @@ def test_lines_are_the_same_however_the_bytes_arrive(step):
     assert lines == [(1, b"{}"), (2, b""), (3, None), (4, b""), (5, b"[1]")]
 
 
-def test_utf_16_is_refused_by_name():
-    with pytest.raises(ConfigError, match="UTF-16"):
-        next(read_lines(io.BytesIO("{}".encode("utf-16")).read, 10))
+@pytest.mark.parametrize("step", [1, 100])
+def test_utf_16_as_powershell_writes_it_gives_the_same_lines(step):
+    stream = io.BytesIO('"é"\r\n{}'.encode("utf-16"))
+    lines = [line for lines in read_lines(lambda _: stream.read(step), 10) for line in lines]
+    assert lines == [(1, '"é"'.encode()), (2, b"{}")]
+
+
+def test_a_byte_that_is_not_utf_8_stays_in_its_line():
+    assert list(read_lines(io.BytesIO(b'"\xe9"\n{}\n').read, 10)) == [[(1, b'"\xe9"'), (2, b"{}")]]
+
+
+@pytest.mark.parametrize(("start", "kind"), [(b"\x1f\x8b\x08\0", "gzip"), (b"PAR1", "Parquet")])
+def test_another_format_is_refused_by_name(start, kind):
+    with pytest.raises(ConfigError, match=kind):
+        next(read_lines(io.BytesIO(start).read, 10))
 
 
 @pytest.mark.parametrize(

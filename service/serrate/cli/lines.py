@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from serrate.core.text import unicode_form
 from serrate.errors import ConfigError, InvalidRequest, MalformedBody, TooLarge
 from serrate.wire.document import FIELDS
 from serrate.wire.parse import parse
 from serrate.wire.request import Encoding
 
 READ_BYTES = 2**20
-NOT_UTF8 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\x1f\x8b")
+_NO_LINES = {b"PAR1": ("Parquet", ".parquet"), b"\x1f\x8b": ("gzip", ".gz")}
 
 _parse_keys = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -25,11 +26,7 @@ class Line(NamedTuple):
 def read_lines(read: Callable[[int], bytes], max_bytes: int) -> Iterator[list[Line]]:
     """The whole lines that each `read` brings, so that a slow writer gets its answers as it goes."""
     number, start = 1, bytearray()  # of the line that is not whole yet
-    while chunk := read(READ_BYTES):
-        if number == 1 and not start and chunk.startswith(NOT_UTF8):
-            raise ConfigError("the input is UTF-16 or gzip; pipe it through iconv or zcat, and give - as its name")
-        if number == 1 and not start and chunk.startswith(b"PAR1"):
-            raise ConfigError("the input is Parquet; give it as a file whose name ends in .parquet")
+    for chunk in _as_utf8(read):
         *texts, rest = chunk.split(b"\n")
         if texts:
             texts[0], start = bytes(start) + texts[0], bytearray()
@@ -41,8 +38,26 @@ def read_lines(read: Callable[[int], bytes], max_bytes: int) -> Iterator[list[Li
         yield [_line(number, bytes(start), max_bytes)]
 
 
+def _as_utf8(read: Callable[[int], bytes]) -> Iterator[bytes]:
+    """A byte that is not UTF-8 stays as it is, and fails only its own line."""
+    chunk = b""
+    while len(chunk) < 4 and b"\n" not in chunk and (more := read(READ_BYTES)):
+        chunk += more
+    for start, (kind, suffix) in _NO_LINES.items():
+        if chunk.startswith(start):
+            raise ConfigError(f"the input is {kind}; give it as a file whose name ends in {suffix}")
+    decoder = codecs.getincrementaldecoder(encoding := unicode_form(chunk))("surrogateescape")
+    try:
+        while chunk:
+            yield decoder.decode(chunk).encode(errors="surrogateescape")
+            chunk = read(READ_BYTES)
+        yield decoder.decode(b"", final=True).encode(errors="surrogateescape")
+    except UnicodeError:
+        raise ConfigError(f"the input starts as {encoding.upper()}, and is damaged or cut short") from None
+
+
 def _line(number: int, text: bytes, max_bytes: int) -> Line:
-    return Line(number, None if len(text) > max_bytes else text.removeprefix(codecs.BOM_UTF8).strip())
+    return Line(number, None if len(text) > max_bytes else text.strip())
 
 
 def is_row(text: bytes, features: Collection[str]) -> bool:

@@ -108,17 +108,17 @@ def predict(
     settings: Settings,
     model: Archive,
     rows: Annotated[
-        Path, typer.Argument(help="A .parquet file or a folder of them, a .csv file, or JSON Lines. - is stdin.")
+        Path, typer.Argument(help="A .parquet file or a folder of them, a .csv or .tsv, or JSON Lines. - is stdin.")
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="A .parquet or .csv file, or JSON Lines. - is stdout.")
+        Path, typer.Option("--output", "-o", help="A .parquet, .csv or .tsv file, or JSON Lines. - is stdout.")
     ] = Path("-"),
     keep: Annotated[list[str] | None, typer.Option(help="A column to copy to the output. Repeatable.")] = None,
 ) -> None:
     """Score a file, and write an answer for each of its rows."""
     require_file(model)
 
-    from serrate.cli.predict import predict_file
+    from serrate.cli.predict.command import predict_file
 
     predict_file(model, rows, output, keep or [], settings)
 

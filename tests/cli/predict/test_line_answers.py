@@ -1,31 +1,25 @@
-import asyncio
 import json
 import random
-from contextlib import closing
 
 import pytest
 
-from serrate.cli.answers import Answerer
-from serrate.cli.lines import Line
-from serrate.core.settings import Settings
-from serrate.serving.model import Model, ModelInfo
-from tests.serving.batching.toy import REPORT, ToyEngine, toy_signature
+from tests.cli.predict.toy import toy_model, try_to_score
 
 
-def fail_on_13(rows):
-    if 13 in rows.dense[0]:
-        raise ValueError("unlucky")
+@pytest.fixture
+def answered(tmp_path):
+    def answered(texts, **shapes):
+        """The answers, what the command says at the end, and the size of each batch that ran."""
+        model, engine = toy_model(**shapes)
+        (tmp_path / "in").write_bytes(b"".join(b"%s\n" % (b"x" * 999 if text is None else text) for text in texts))
+        said = try_to_score(model, tmp_path / "in", tmp_path / "out")
+        return (
+            [json.loads(text or "null") for text in (tmp_path / "out").read_bytes().splitlines()],
+            said,
+            engine.batches,
+        )
 
-
-def answered(texts, **shapes):
-    """The answers, the number of failures, and the size of each batch that ran."""
-    signature, settings = toy_signature(**shapes), Settings(batch_rows=16)
-    engine = ToyEngine(signature, fail_on_13)
-    model = Model.around(ModelInfo("toy", "1", signature, REPORT), engine, settings)
-    answerer, lines = Answerer(model, settings), [Line(at, text) for at, text in enumerate(texts, 1)]
-    with closing(model.scheduler), asyncio.Runner() as runner:
-        written = b"".join(runner.run(answerer.answer(jobs)) for jobs in answerer.rounds(lines))
-    return [json.loads(text or "null") for text in written.splitlines()], answerer.failures, engine.batches
+    return answered
 
 
 BAD = {
@@ -35,26 +29,30 @@ BAD = {
     b"{}": ("missing_feature", "x"),
     b'{"x":1},{"x":2}': ("malformed_body", None),
     b'{"x":13}': ("model_error", None),
+    b'{"x":1,"x":2}': ("invalid_request", "x"),
+    b'{"x":14}': ("id_out_of_range", None),
+    b'{"inputs":{"x":[1,14]}}': ("id_out_of_range", None),
+    b'{"inputs":{"x":[1,13]}}': ("model_error", None),
     None: ("too_large", None),
 }
 
 
 @pytest.mark.parametrize("shapes", [{}, {"min_rows": 4, "max_rows": 4}, {"rows_independent": False}])
-def test_each_line_gets_its_own_answer_whatever_its_neighbours_are(shapes):
+def test_each_line_gets_its_own_answer_whatever_its_neighbours_are(answered, shapes):
     known = {b'{"x":%d,"items":[2]}' % x: {"outputs": {"score": 3000 + x, "doubled": [4]}} for x in range(20, 80)}
     known |= {b"": None, b'{"inputs":{"x":[1,2]},"outputs":["score"]}': {"outputs": {"score": [1, 2]}}}
     known |= {b'{"instances":[]}': {"outputs": {"score": [], "doubled": []}}}
     texts = random.Random(0).choices([*known, *BAD], k=600)
-    answers, failures, _ = answered(texts, **shapes)
+    answers, said, _ = answered(texts, **shapes)
     for number, (text, answer) in enumerate(zip(texts, answers, strict=True), 1):
         if text in BAD:
             assert (answer["line"], answer["code"], answer.get("path")) == (number, *BAD[text])
         else:
             assert answer == known[text]
-    assert failures == sum(text in BAD for text in texts)
+    assert said.startswith(f"{sum(text in BAD for text in texts)} of 600 lines failed")
 
 
 @pytest.mark.parametrize("text", [b'{"x":1}', b'{"instances":[{"x":1}]}'])
-def test_lines_share_batches_unless_the_models_rows_see_each_other(text):
+def test_lines_share_batches_unless_the_models_rows_see_each_other(answered, text):
     assert answered([text] * 40)[2] == [16, 16, 8]
     assert answered([text] * 40, rows_independent=False)[2] == [1] * 40
