@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self
 
+import numpy as np
+
 from serrate.core.rows import Ints, Rows
 from serrate.errors import RequestError
+from serrate.wire.columns import Fault
 from serrate.wire.decode import Decoder
 from serrate.wire.encode import encodable
 
@@ -45,4 +48,17 @@ def find_failures(decoder: Decoder, chosen: Ints, document_of: Callable[[Ints], 
         document = document_of(chosen := chosen[suspects])
     faults = decoder.faults_in(document)
     positions = chosen[list(faults)].tolist()
-    return {at: Failure.of(fault.cause, fault.place) for at, fault in zip(positions, faults.values(), strict=True)}
+    return {at: _failure(fault, document) for at, fault in zip(positions, faults.values(), strict=True)}
+
+
+def _failure(fault: Fault, document: dict[str, Any]) -> Failure:
+    """To the decoder a bare value is a list of one, but the file has no `[0]` to point to."""
+    if fault.item == 0:
+        if "instances" in document:
+            cell = document["instances"][fault.row].get(fault.feature)
+        else:
+            column = document["inputs"].get(fault.feature)
+            cell = column[fault.row] if isinstance(column, list | np.ndarray) else None
+        if np.isscalar(cell):
+            fault = fault._replace(item=None)
+    return Failure.of(fault.cause, fault.place)

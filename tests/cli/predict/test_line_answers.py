@@ -25,6 +25,8 @@ def answered(tmp_path):
 BAD = {
     b'{"x":1,"items":[1,100]}': ("id_out_of_range", "items[1]"),
     b'{"inputs":{"x":[1],"items":[100]}}': ("id_out_of_range", "inputs.items[0]"),
+    b'{"x":1,"items":100}': ("id_out_of_range", "items"),
+    b'{"x":1,"items":[100]}': ("id_out_of_range", "items[0]"),
     b'{"x":1,"itemz":1}': ("unknown_feature", "itemz"),
     b"{}": ("missing_feature", "x"),
     b'{"x":1},{"x":2}': ("malformed_body", None),
