@@ -1,10 +1,13 @@
 """Versions that arrive under load: one that has diverged, a canary with a new feature, and a shadow."""
 
 import math
+import sys
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 
+from serrate.core.profile import read_profile
 from tests import exports
 from tests.callers import traffic, wait_for_more
 from tests.servers import serving
@@ -56,3 +59,17 @@ def test_a_version_must_earn_its_traffic(tmp_path, layout):
         assert server.metric("serrate_unknown_features_total", version="1") >= 100
         assert server.metric("serrate_score_bucket", version="1", le="1.0") == 0
         assert server.metric("serrate_score_bucket", version="1", le="2.0") >= 100
+
+
+def test_a_shadows_copies_reach_neither_the_profile_nor_the_log(tmp_path):
+    ship(ads := tmp_path / "models/ads", 1, 2.0)
+    ship(ads, 2, 3.0)
+    tell(ads, 'pin = 1\nshadow = "2"\nshadow_share = 1')
+    flags = "--profile-dir", tmp_path / "profiles", "--prediction-log", tmp_path / "log", "--prediction-log-share", 1
+    with serving(ads.parent, *flags, "--workers", 1, command=(sys.executable, "-m", "serrate")) as server:
+        sent = 0
+        while server.metric("serrate_shadow_requests_total", outcome="compared") < 5:
+            sent += len(server.predict({"inputs": {"x": [1]}})["output"])
+            assert sent < 10_000, server.output
+    assert read_profile(tmp_path / "profiles/ads.profile.json").requests == sent
+    assert pq.read_table(tmp_path / "log")["version"].to_pylist() == ["1"] * sent

@@ -121,6 +121,12 @@ def history(**fields):
         (encoded(row(), Encoding.MSGPACK)[:-1], MalformedBody, None, "msgpack"),
         (b"\x91" * 40 + b"\0", TooLarge, None, "32 levels"),
         pytest.param(b"\x91" * 100_000, TooLarge, None, "32 levels", id="endless nesting"),
+        (
+            {"shared": DENSE | {"history": [1] * 99}, "inputs": {}, "rows": 10**5, "explain": True},
+            TooLarge,
+            "explain",
+            "fewer rows",
+        ),
         (columns() | {"rows": 10**10}, TooLarge, None, "limit is 100000"),
     ],
 )

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from serrate.core.rows import Array, Ints, offsets_of, ranges
 from serrate.core.signature import SparseFeature
 from serrate.errors import InvalidRequest, RequestError
-from serrate.wire.arrays import Values, taken
+from serrate.wire.arrays import Values, listed, taken
 from serrate.wire.spec import InputSpec
 
 Spelling: TypeAlias = Callable[[int, int | None], str]
@@ -72,15 +72,14 @@ class RawColumn:
 
     def as_lists(self, rows: int) -> list[Any]:
         """Each row's items, as `instances` would spell them, or None."""
-        values = self.values.tolist() if isinstance(self.values, np.ndarray) else list(self.values)
-        spans = list(pairwise(offsets_of(self.lengths).tolist()))
+        values, spans = list(listed(self.values)), list(pairwise(accumulate(self.lengths.tolist(), initial=0)))
         cells: list[Any] = [values[start:end] for start, end in spans]
         if self.weights is not None:
             weights = self.weights.tolist()
             cells = [{"values": values[start:end], "weights": weights[start:end]} for start, end in spans]
         for cell in self.nulls.tolist():
             cells[cell] = None
-        return [cells[cell] for cell in self.cells_of(rows).tolist()]
+        return cells if self.index is None and not self.shared else [cells[at] for at in self.cells_of(rows).tolist()]
 
 
 class Columns:

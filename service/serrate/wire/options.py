@@ -18,6 +18,8 @@ from serrate.wire.spec import InputSpec
 from serrate.wire.wording import nearest, shown
 from serrate.wire.words import word_of
 
+MOST_EXPLAINED = 2**21
+
 
 class Options:
     """With `searches`, the engine can rank all the stored items by itself. Without, they become the request's rows."""
@@ -42,14 +44,16 @@ class Options:
         elif sent.get("exclude") is not None:
             raise InvalidRequest("'exclude' is only for a request with 'items'", "exclude")
         if sent.get("explain"):
-            rows = request.rows
-            count = min(request.ranking.top_k, len(self._spec.items or rows)) if user and request.ranking else len(rows)
-            size = int(rows.lengths[rows.index].sum()) + sum(block.size for block in rows.dense.blocks)
-            if size * count > self._spec.most_cells * len(rows):
-                raise TooLarge(
-                    f"the answer would show over {self._spec.most_cells} inputs; explain fewer rows", "explain"
-                )
-            request.explain = partial(self._explained, user or rows)
+            self._admit_explaining(request)
+            request.explain = partial(self._explained, user or request.rows)
+
+    def _admit_explaining(self, request: Request) -> None:
+        """A shared value is shown once for each row, so a small request could ask for a huge answer."""
+        rows, ranking = request.rows, request.ranking
+        count = len(self._spec.items or ()) if ranking and ranking.search else len(rows)
+        in_a_row = rows.lengths[rows.index].sum(1).max(initial=0) + sum(block[:1].size for block in rows.dense.blocks)
+        if int(in_a_row) * min(count, ranking.top_k if ranking else count) > MOST_EXPLAINED:
+            raise TooLarge(f"the answer could show over {MOST_EXPLAINED} values; explain fewer rows", "explain")
 
     def _picked(self, names: object) -> tuple[str, ...]:
         if not isinstance(names, list | tuple):
