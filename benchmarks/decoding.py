@@ -17,8 +17,8 @@ from serrate.core.vocabulary import Vocabulary
 from serrate.server.grpc.codec import decode_message
 from serrate.server.grpc.messages import MESSAGES
 from serrate.wire.decode import Decoder
-from serrate.wire.oip.tensors import DATATYPE_OF, Tensors
 from serrate.wire.request import Encoding, Limits
+from serrate.wire.tensors import DATATYPE_OF, Tensors
 
 NAMES = [f"f{at}" for at in range(26)]
 CRITEO = Signature(tuple(SparseFeature(name, 100_000, kjt="kjt") for name in NAMES), (DenseFeature("dense", (13,)),))

@@ -1,5 +1,7 @@
 #include "bind.h"
 
+#include <utility>
+
 namespace serrate {
 namespace {
 
@@ -274,20 +276,23 @@ private:
         const RawColumn& column = in_.by_feature[f];
         lists_.resize(model_.features.size());
         Lists& lists = lists_[f];
-        const Lists* leader = feature.aligned_with && lists_[*feature.aligned_with].has_dropped
-                                  ? &lists_[*feature.aligned_with]
-                                  : nullptr;
-        expect(!leader || in_.by_feature[*feature.aligned_with].is_shared() == column.is_shared());
         lists.kept.resize(column.count(rows_));
+        const RawColumn* leader = feature.aligned_with ? &in_.by_feature[*feature.aligned_with] : nullptr;
+        if (leader && leader->is_shared() != column.is_shared()) {
+            return expect(!has_lists(column) && !(feature.stored_at && has_lists(*leader)));
+        }
         size_t led = 0;
         each(f, lists.kept.size(), [&](size_t at) {
             Cell cell = column[at];
             if (leader) {
-                const Cell theirs = in_.by_feature[*feature.aligned_with][at];
-                const size_t count = theirs.is_absent() ? 0 : theirs.items;
-                const uint8_t* stays = leader->undropped.data() + (led += count) - count;
-                if (std::count(stays, stays + count, false) && (is_skipped(f, cell) || !cell.is_absent()))
-                    cell = following(feature, cell, stays, count);
+                const Cell theirs = (*leader)[at];
+                const size_t count = theirs.is_absent() ? 0 : theirs.items, first = std::exchange(led, led + count);
+                expect(cell.is_absent() ? !feature.stored_at || theirs.is_absent()
+                                        : cell.items == count && !(feature.stored_at && theirs.is_absent()));
+                const Lists& shortened = lists_[*feature.aligned_with];
+                if (shortened.has_dropped && !cell.is_absent()) {
+                    cell = following(feature, cell, shortened.undropped.data() + first);
+                }
             }
             if (cell.is_absent()) return;
             if (feature.policy == Feature::Policy::drop) cell = without_drops(f, cell);
@@ -299,6 +304,10 @@ private:
             expect(cell.items <= feature.max_length);
             lists.kept[at] = cell;
         });
+    }
+
+    static bool has_lists(const RawColumn& column) {
+        return std::any_of(column.cells.begin(), column.cells.end(), [](const Cell cell) { return !cell.is_absent(); });
     }
 
     Cell without_drops(size_t f, const Cell sent) {
@@ -316,9 +325,8 @@ private:
         return kept;
     }
 
-    Cell following(const Feature& feature, const Cell sent, const uint8_t* stays, size_t count) {
-        expect(sent.items == count);
-        const size_t size = feature.item_size;
+    Cell following(const Feature& feature, const Cell sent, const uint8_t* stays) {
+        const size_t size = feature.item_size, count = sent.items;
         Cell kept = room_for(count * size);
         for (size_t item = 0; item < count; item++) {
             if (stays[item])
@@ -462,8 +470,9 @@ private:
         if (is_skipped(source, cell)) return;
         const int64_t width = lists_[source].width, sent = cell.is_absent() ? 0 : cell.items;
         int64_t length = lists_[source].kept[at].items;
+        const bool has_lost_items = length < std::min<int64_t>(sent, model_.features[source].max_length);
         if (claimed && sent == width && length == width && 0 <= *claimed && *claimed <= width) length = *claimed;
-        expect(!claimed || claimed == sent || claimed == length);
+        expect(!claimed || claimed == sent || (claimed == length && !has_lost_items));
         const Scalar value = rules_of(f).convert(Scalar::of(length), 0);
         expect(value.kind != Scalar::Kind::null), write(value);
     }

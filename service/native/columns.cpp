@@ -146,6 +146,20 @@ void Collector::add_array(size_t f, Array array) {
     }
 }
 
+// Cells may overlap, and a word costs its length each time that it is read.
+void Collector::count_repeats(Span values, const std::vector<Cell>& cells) {
+    if (out_.texts.empty()) return;
+    std::vector<size_t> before(values.size + 1);
+    for (size_t at = 0; at < values.size; at++) {
+        const Scalar value = out_.values[values.start + at];
+        before[at + 1] = before[at] + (value.kind == Scalar::Kind::text ? 1 + value.text(out_.texts).size() : 0);
+    }
+    size_t read = 0;
+    for (const Cell cell : cells)
+        read += before[cell.start - values.start + cell.items] - before[cell.start - values.start];
+    expect((repeated_ += read - std::min(read, before.back())) <= HARMLESS_COUNT);
+}
+
 // Returns whether the cells have weights.
 bool Collector::read_spans(const Flat& flat, size_t own_size, std::vector<Cell>& cells) {
     expect(flat.values && (flat.lengths || flat.offsets));
@@ -155,9 +169,8 @@ bool Collector::read_spans(const Flat& flat, size_t own_size, std::vector<Cell>&
     };
     if (!flat.lengths) expect(flat.offsets->size && !count(flat.offsets, 0));
     cells.resize(flat.lengths ? flat.lengths->size : flat.offsets->size - 1);
-    if (flat.offsets)
-        expect(flat.offsets->size - cells.size() <= 1),
-            flat.offsets->size&& count(flat.offsets, flat.offsets->size - 1);
+    if (flat.offsets) expect(flat.offsets->size - cells.size() <= 1);
+    if (flat.offsets && flat.offsets->size) count(flat.offsets, flat.offsets->size - 1);
     size_t total = 0;
     for (size_t at = 0; at < cells.size(); at++) {
         const size_t start = flat.lengths && flat.offsets ? count(flat.offsets, at) : total;
@@ -169,6 +182,7 @@ bool Collector::read_spans(const Flat& flat, size_t own_size, std::vector<Cell>&
     if (!total && size && size <= KJT_PADDING) return false;
     count_ids(std::max(total, size), cells.size() * own_size);
     expect(total == size || (flat.lengths && flat.offsets));
+    if (flat.lengths && flat.offsets) count_repeats(*flat.values, cells);
     if (!flat.weights) return false;
     expect(flat.weights->size == size);
     for (Cell& cell : cells) {

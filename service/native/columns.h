@@ -4,12 +4,13 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "model.h"
 
 namespace serrate {
 
-// A count has passed its limit: that of "rows", of "ids" or of "values".
+// A count has passed its limit: `InputSpec` has a method that admits each kind.
 struct TooMany {
     const char* what;
     size_t count;
@@ -106,7 +107,7 @@ public:
     Span append(Dtype dtype, std::string_view data);
 
 protected:
-    static constexpr size_t KJT_PADDING = 2;
+    static constexpr size_t KJT_PADDING = 2, HARMLESS_COUNT = 1 << 20;
 
     // What `read` pushes. If those are ids, it is stopped at their limit.
     template <class Read>
@@ -159,7 +160,7 @@ protected:
     template <class Cursor>
     void skip(Cursor& in) {
         const size_t texts = out_.texts.size();
-        skipped_++;
+        if (++skipped_ > most_skipped_) throw TooMany{"misplaced", HARMLESS_COUNT + 1};
         switch (in.next()) {
             case Next::list: list(in, [&] { skip(in); }); break;
             case Next::map: map(in, [&](std::string_view key) { note_key(key), skip(in); }); break;
@@ -173,7 +174,10 @@ protected:
     [[gnu::always_inline]] Scalar scalar(Cursor& in) {
         const Next next = in.next();
         if (next == Next::other) return in.scalar(out_.texts);
-        return skip(in), next == Next::null ? NULL_SCALAR : OTHER_SCALAR;
+        if (next == Next::null) return in.null(), NULL_SCALAR;
+        const size_t before = std::exchange(most_skipped_, skipped_ + HARMLESS_COUNT - misplaced_), first = skipped_;
+        skip(in), misplaced_ += skipped_ - first, most_skipped_ = before;
+        return OTHER_SCALAR;
     }
 
     // Hands the next value to Python, unless it is so large that it needs counting first.
@@ -191,9 +195,11 @@ protected:
 
 private:
     [[noreturn]] void overflow() const;
+    void count_repeats(Span values, const std::vector<Cell>& cells);
     bool read_spans(const Flat& flat, size_t own_size, std::vector<Cell>& cells);
 
-    size_t stop_ = model_.most_values, ids_ = 0, depth_ = 0, skipped_ = 0;
+    size_t stop_ = model_.most_values, ids_ = 0, depth_ = 0, repeated_ = 0;
+    size_t skipped_ = 0, most_skipped_ = SIZE_MAX, misplaced_ = 0;  // values; the last in lists where a value belongs
 };
 
 // The formats.

@@ -123,6 +123,7 @@ private:
 
     bool input(std::string_view name) {
         const int64_t f = feature_named(name);
+        if constexpr (!IS_BYTES) in_.at_column();
         const Next next = in_.next();
         if (f != NOT_FOUND && (next == Next::null || next == Next::list)) {
             RawColumn& column = claim(f, RawColumn::Place::column);

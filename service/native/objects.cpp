@@ -39,6 +39,13 @@ public:
         }
     }
 
+    // Before a column. One of objects, as a DataFrame has them, is a list of cells.
+    void at_column() {
+        if (next() != Next::array) return;
+        const auto array = py::reinterpret_borrow<py::array>(at_);
+        if (array.ndim() == 1 && holds_objects(array.dtype())) at_ = (held_list_ = array.attr("tolist")()).ptr();
+    }
+
     void null() const {}
 
     void end() const {}
@@ -75,7 +82,7 @@ public:
         auto array = py::reinterpret_borrow<py::array>(at_);
         for (py::ssize_t dim = 0; dim < array.ndim(); dim++) shape.add(array.shape(dim));
         const py::dtype dtype = array.dtype();
-        if (dtype.kind() == 'O' || dtype.kind() == 'U') {
+        if (holds_objects(dtype)) {
             Objects items(held_list_ = array.attr("ravel")().attr("tolist")());
             return items.list([&] { into.push(items.next() == Next::null ? NULL_SCALAR : items.scalar(texts)); });
         }
@@ -94,6 +101,8 @@ private:
         static PyTypeObject* type = nullptr;  // not by an initialiser, whose lock and the GIL could wait for each other
         return type ? type : type = Py_TYPE(py::array_t<float>(0).ptr());
     }
+
+    static bool holds_objects(const py::dtype& dtype) { return std::string_view("OUT").find(dtype.kind()) < 3; }
 
     static Dtype dtype_of(const py::dtype& dtype) {
         static constexpr Dtype DTYPES[3][4] = {{Dtype::int8, Dtype::int16, Dtype::int32, Dtype::int64},

@@ -19,8 +19,8 @@ from serrate.server.grpc.codec import CONTENTS_OF, decode_message
 from serrate.server.grpc.messages import MESSAGES
 from serrate.wire.decode import Decoder
 from serrate.wire.oip.request import decode_request
-from serrate.wire.oip.tensors import DATATYPE_OF, Tensors
 from serrate.wire.request import Encoding, Limits
+from serrate.wire.tensors import DATATYPE_OF, Tensors
 from serrate.wire.words import word_of
 from tests.wire.spellings import encoded, meaning, packed
 

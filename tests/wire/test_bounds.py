@@ -18,9 +18,9 @@ from serrate.serving.traffic.synthesis import Synthesizer
 from serrate.wire.decode import Decoder
 from serrate.wire.oip.request import decode_request
 from serrate.wire.oip.schema import example_infer_request
-from serrate.wire.oip.tensors import Tensors
 from serrate.wire.request import Encoding, Limits
 from serrate.wire.schema import example_request, request_schema
+from serrate.wire.tensors import Tensors
 from serrate.wire.words import HASHES
 from tests.wire.spellings import Speller, encoded, meaning
 

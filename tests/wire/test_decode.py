@@ -117,6 +117,7 @@ def history(**fields):
             "0 to 1",
         ),
         (columns(kjt=VARIABLE, movie=[1, 2, 3]), InvalidRequest, "inputs.movie", "inputs.kjt"),
+        (b"\x81\x82\xa1a\x01\xa1a\x02\x01", MalformedBody, None, "as a key"),
         (b"", MalformedBody, None, "empty"),
         (encoded(row(), Encoding.MSGPACK)[:-1], MalformedBody, None, "msgpack"),
         (b"\x91" * 40 + b"\0", TooLarge, None, "32 levels"),

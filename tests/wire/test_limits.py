@@ -12,8 +12,8 @@ from serrate.errors import CutShort, InvalidRequest, MalformedBody, TooLarge, Un
 from serrate.wire import parse, spec
 from serrate.wire.decode import Decoder
 from serrate.wire.oip.request import decode_request
-from serrate.wire.oip.tensors import Tensors
 from serrate.wire.request import Encoding, Limits
+from serrate.wire.tensors import Tensors
 from tests.wire.spellings import Speller, encoded, meaning, random_case
 
 JSON, MSGPACK = Encoding
@@ -139,3 +139,9 @@ def test_every_spelling_passes_at_the_limit_on_rows(encoding):
         body = encoded(Speller(rng, signature, encoding, rare=True).request(rows, shared), encoding)
         decoder = Decoder(signature, Limits(max_rows=len(rows)), native=False)
         assert meaning(decoder.decode(body, encoding).rows, signature) == rows, seed
+
+
+def test_the_extension_counts_lists_where_single_values_belong():
+    body = b'{"inputs": {"f": [[[%b[]]]]}}' % (b"[]," * 2**20)
+    with pytest.raises(TooLarge, match="where single values belong"):
+        Decoder(MODEL, Limits(), RULES).decode(body, JSON)

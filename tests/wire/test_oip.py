@@ -18,8 +18,8 @@ from serrate.wire.decode import Decoder
 from serrate.wire.oip.request import decode_request
 from serrate.wire.oip.response import encode_response
 from serrate.wire.oip.schema import example_infer_request, infer_request_schema, infer_response_schema
-from serrate.wire.oip.tensors import Tensors
 from serrate.wire.request import Limits
+from serrate.wire.tensors import Tensors
 from tests.wire.spellings import meaning, random_case
 
 MODEL = Signature(

@@ -8,6 +8,7 @@ import jsonschema
 import numpy as np
 import pytest
 
+from serrate.core.items import Header, ItemTable
 from serrate.core.rules import FeatureRules, OutOfRange
 from serrate.core.signature import DenseFeature, Output, Signature, Width
 from serrate.core.vocabulary import Vocabulary
@@ -15,9 +16,9 @@ from serrate.errors import IdOutOfRange, InvalidRequest, MissingFeature, TooLarg
 from serrate.wire.decode import Decoder
 from serrate.wire.oip.request import decode_request
 from serrate.wire.oip.schema import example_infer_request
-from serrate.wire.oip.tensors import Tensors
 from serrate.wire.request import Encoding, Limits
 from serrate.wire.schema import example_request, request_schema
+from serrate.wire.tensors import Tensors
 from serrate.wire.words import HASHES
 from tests.wire.spellings import encoded
 
@@ -235,3 +236,34 @@ def test_unknown_items_leave_a_list_and_those_aligned_with_it_before_the_cut(nat
     with pytest.raises(InvalidRequest, match="aligned with 'h', which has 2 items") as caught:
         decoder.decode_objects({"instances": [{"h": ["a", "?"], "t": [1]}]})
     assert caught.value.path == "instances[0].t"
+
+
+@pytest.mark.parametrize(
+    ("document", "path", "says"),
+    [
+        ({"instances": [{"h": [1, 2, 3], "t": [1, 2]}]}, "instances[0].t", "has 3 items here, not 2"),
+        ({"shared": {"h": [1]}, "inputs": {"t": [[1]]}}, "inputs.t[0]", "both in 'shared'"),
+        ({"instances": [{"h": [0, 1, 99, 2], "t": [0, 1, 2, 3], "n": 3}]}, "instances[0].n", "without padding"),
+    ],
+)
+def test_lists_that_may_be_out_of_step_get_no_score(document, path, says):
+    rules = {
+        "h": FeatureRules(OutOfRange.DROP, pad="left"),
+        "t": FeatureRules(pad="left", aligned_with="h"),
+        "n": COUNT,
+    }
+    message, place = refusal(InvalidRequest, document, HISTORY, DenseFeature("t", (4,)), LENGTH, **rules)
+    assert (says in message, place) == (True, path)
+
+
+@pytest.mark.parametrize("name", ["h", "t"])
+def test_a_row_gives_both_of_two_stored_lists_that_are_aligned_or_neither(name):
+    signature = model(DenseFeature("key", (), "int64"), HISTORY, DenseFeature("t", (4,)))
+    rules, item = {"h": RIGHT, "t": FeatureRules(pad="right", aligned_with="h")}, {"key": 1, "h": [1], "t": [2]}
+    stored = Decoder(signature, Limits(), rules).decode_objects({"instances": [item]}).rows
+    table = ItemTable(ItemTable.laid_out(Header("key", [], list(item), 1), [stored], [1], [1], b""))
+    decoder = Decoder(signature, Limits(), rules, items=table)
+    assert decoder.decode_objects({"instances": [{"key": 1}, item]}).rows.dense[2].tolist() == [[2, 0, 0, 0]] * 2
+    for document in ({"instances": [{"key": 1, name: [3]}]}, {"shared": {name: [3]}, "inputs": {"key": [1]}}):
+        with pytest.raises(InvalidRequest, match="aligned with 'h', so give both"):
+            decoder.decode_objects(document)

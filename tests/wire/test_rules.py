@@ -13,6 +13,7 @@ from serrate.errors import IdOutOfRange, InvalidRequest, MissingFeature, TooLarg
 from serrate.wire.decode import Decoder
 from serrate.wire.request import Encoding, Limits
 from serrate.wire.schema import example_request, request_schema
+from serrate.wire.values import ValueRules
 from tests.wire.spellings import Speller, encoded, meaning, packed, random_case
 
 MODULO, TOP = FeatureRules(OutOfRange.MODULO), 2**64 - 1
@@ -188,3 +189,34 @@ def test_a_default_hides_no_nan_and_a_tiny_request_cannot_ask_for_gigabytes_of_i
     assert caught.value.path == "inputs.x[1][1]"
     with pytest.raises(TooLarge):
         decode({"inputs": {}, "rows": 100_000}, signature, x=rules)
+
+
+@pytest.mark.parametrize("values", [[1005, -1, 5], ["1005", -1.0, 5]])
+def test_python_converts_each_value_once_however_many_rows_overlap_in_it(values, monkeypatch):
+    calls, convert = [], ValueRules.convert
+    monkeypatch.setattr(ValueRules, "convert", lambda *given: calls.append(1) or convert(*given))
+    form = {"values": values, "offsets": [0] * 3000, "lengths": [3] * 3000}
+    request = Decoder(SPARSE, Limits(), {"f": MODULO}).decode_document({"inputs": {"f": form}})
+    assert (request.rows.values.tolist(), request.rule_uses) == ([5, 999, 5] * 3000, {("f", "modulo"): 6000})
+    assert len(calls) <= 3
+    rejected = Decoder(SPARSE, Limits(), native=False).faults_in({"inputs": {"f": form}})
+    assert [(fault.row, fault.item) for fault in rejected.values()] == [(row, 0) for row in range(3000)]
+
+
+def test_rows_may_not_overlap_in_a_long_word_without_end():
+    def form(rows):
+        return {"inputs": {"f": {"values": ["x" * 10_000], "offsets": [0] * rows, "lengths": [1] * rows}}}
+
+    assert len(decode(form(100), SPARSE, f=FeatureRules(hash="sha256"))[0]) == 100
+    with pytest.raises(TooLarge, match="put what they share"):
+        decode(form(110), SPARSE, f=FeatureRules(hash="sha256"))
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_masked_number_is_missing_and_an_array_of_objects_is_a_column_of_cells(native):
+    signature = Signature(SPARSE.sparse, (DenseFeature("x"),))
+    decoder = Decoder(signature, Limits(), {"x": FeatureRules(default=(7.0,))}, native)
+    lists, words = np.array([[1, 2], None], object), np.array(["1", "2"], np.dtypes.StringDType())
+    for x in (np.ma.array([1.0, 2.0], mask=[1, 0]), [None, 2]):
+        rows = meaning(decoder.decode_objects({"inputs": {"f": lists, "g": words, "x": x}}).rows, signature)
+        assert (ids_of(rows), ids_of(rows, "g"), [row["x"] for row in rows]) == ([[1, 2], []], [[1], [2]], [7, 2])

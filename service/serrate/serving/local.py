@@ -21,8 +21,8 @@ from serrate.serving.opening import open_here
 from serrate.serving.updates import Updates
 from serrate.wire.arrow import require_arrow
 from serrate.wire.encode import as_asked
-from serrate.wire.oip.tensors import free_name
 from serrate.wire.request import Request
+from serrate.wire.tensors import free_name
 
 if TYPE_CHECKING:
     from serrate.engine.engine import Engine

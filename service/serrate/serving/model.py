@@ -28,8 +28,8 @@ from serrate.serving.batching.scheduler import Scheduler
 from serrate.serving.telemetry.metrics import ModelMetrics
 from serrate.serving.traffic.recorder import Recorder
 from serrate.wire.decode import Decoder
-from serrate.wire.oip.tensors import Tensors
 from serrate.wire.request import Limits, Request
+from serrate.wire.tensors import Tensors
 
 if TYPE_CHECKING:
     from serrate.engine.engine import Engine

@@ -13,12 +13,12 @@ import pyarrow as pa
 from serrate.serving.answered import Answered
 from serrate.serving.model import Model
 from serrate.serving.telemetry.metrics import Snapshot
-from serrate.wire.arrow.log_files import Record, log_table, logged_features, write_log
+from serrate.wire.arrow.log_files import STORED_KEY, Record, log_table, repeated_bytes, write_log
 
 log = logging.getLogger(__name__)
 
 TICK_SECONDS, FILE_SECONDS, CLOSE_SECONDS = 1.0, 2.0, 10.0
-MAX_WAITING_BYTES, FILE_BYTES = 64 << 20, 32 << 20
+MAX_WAITING_BYTES, TICK_BYTES, FILE_BYTES = 64 << 20, 64 << 20, 32 << 20
 RECORD_BYTES = 4096  # what a request holds beside its body
 
 
@@ -30,7 +30,7 @@ class PredictionLog:
         self._waiting: deque[tuple[float, Answered]] = deque()
         self._taken_bytes = self._done_bytes = 0  # each has one writer, so neither needs a lock
         self._shed, self._counts = Counter[str](), Counter[tuple[str, str]]()  # likewise
-        self._unwritten: dict[tuple[str, pa.Schema], list[pa.Table]] = defaultdict(list)
+        self._unwritten: dict[tuple[str, pa.Schema, bytes], list[pa.Table]] = defaultdict(list)
         self._complaint = ""
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._keep_writing, name="serrate-prediction-log", daemon=True)
@@ -66,30 +66,39 @@ class PredictionLog:
                 self._write()
 
     def _convert(self) -> None:
-        by_model: dict[Model, list[tuple[float, Answered]]] = defaultdict(list)
-        for _ in range(len(self._waiting)):
-            by_model[self._waiting[0][1].model].append(self._waiting.popleft())
-        for model, taken in by_model.items():
-            self._add(model, taken)
-            self._done_bytes += sum(_size(answered) for _, answered in taken)
+        """The smallest go first, so that a request which would fill the memory costs no other its place."""
+        taken, records = [self._waiting.popleft() for _ in range(len(self._waiting))], []
+        for when, answered in taken:
+            try:
+                records.append((answered.model, _record(when, answered)))
+            except Exception as error:
+                self._drop(answered.model.name, _rows_in(answered), type(error).__name__)
+        by_model, room = defaultdict[Model, list[Record]](list), TICK_BYTES
+        for model, record in sorted(records, key=lambda pair: pair[1].size):
+            if (room := room - record.size) < 0:
+                self._drop(model.name, record.columns.rows, f"a second's features take over {TICK_BYTES} bytes")
+            else:
+                by_model[model].append(record)
+        for model, own in by_model.items():
+            self._add(model, own)
+        self._done_bytes += sum(_size(answered) for _, answered in taken)
 
-    def _add(self, model: Model, taken: list[tuple[float, Answered]]) -> None:
-        """Where they make no one table, each makes its own, so that an odd request costs no other its place."""
+    def _add(self, model: Model, records: list[Record]) -> None:
+        """Where they make no one table, each makes its own."""
         try:
-            records = [_record(*each) for each in taken]
             table = log_table(model.name, model.version, model.signature, model.rules, records)
         except Exception as error:  # its message may quote a feature's value
-            if len(taken) == 1:
-                return self._drop(model.name, _rows_in(taken[0][1]), type(error).__name__)
-            for each in taken:
-                self._add(model, [each])
+            if len(records) == 1:
+                return self._drop(model.name, records[0].columns.rows, type(error).__name__)
+            for record in records:
+                self._add(model, [record])
         else:
-            self._unwritten[model.name, table.schema].append(table)
+            self._unwritten[model.name, table.schema, table.schema.metadata[STORED_KEY]].append(table)
         return None
 
     def _write(self) -> None:
         while self._unwritten:
-            (name, _), tables = self._unwritten.popitem()
+            (name, *_), tables = self._unwritten.popitem()
             rows = sum(map(len, tables))
             try:
                 write_log(self._folder / name, tables)
@@ -108,8 +117,9 @@ class PredictionLog:
 
 def _record(when: float, answered: Answered) -> Record:
     request_id = answered.request_id.decode() if answered.request_id else secrets.token_hex(8)
-    features = logged_features(answered.columns(answered.model, answered.body), answered.request.stored)
-    return Record(when, request_id, answered.revision, features, answered.scores)
+    columns = answered.columns(answered.model, answered.body)
+    size = len(answered.body) + repeated_bytes(columns)
+    return Record(when, request_id, answered.revision, columns, answered.request.stored, answered.scores, size)
 
 
 def _rows_in(answered: Answered) -> int:

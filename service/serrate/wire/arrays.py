@@ -44,8 +44,8 @@ def size_of(value: object) -> int:
 def unpack(value: Any, path: str) -> Array:
     """A packed array, or a copy of a NumPy one: its owner could change it after it is checked."""
     if isinstance(value, np.ndarray):
-        if value.dtype.kind in "OU":
-            return np.array(value, object)
+        if value.dtype.kind in "OUT" or np.ma.is_masked(value):  # a masked number becomes None
+            return np.array(value.tolist() if np.ma.is_masked(value) else value, object)
         if value.dtype.name not in PACKED_DTYPES:
             raise InvalidRequest(f"an array must hold numbers or strings, not {value.dtype.name}", path)
         return np.array(value, value.dtype.name)
@@ -84,7 +84,7 @@ def taken(values: Values, positions: Ints) -> Values:
 
 def as_array(values: Values, kinds: str) -> Array | None:
     """None unless all are plainly numbers of those NumPy kinds, so that none needs a closer look."""
-    if isinstance(values, np.ndarray):
+    if isinstance(values, np.ndarray) and values.dtype != object:
         return values if values.dtype.kind in kinds else None
     with suppress(OverflowError):
         if set(map(type, values)) <= ({int, float} if "f" in kinds else {int}):

@@ -190,13 +190,13 @@ class _Binding:
         row, dropped = lists.values.convert_all(
             [None] * size, np.arange(size), uses, lambda _, cause: lists.refuse(absent, lambda _: cause)
         )
-        if dropped:
+        if len(dropped):
             lists.refuse(absent, lambda _: IdOutOfRange(f"the default of {lists.feature.name!r} is out of its range"))
         self._uses.update({use: count * int(absent.sum()) for use, count in uses.items()})
         return row
 
     def _counted(self, feature: DenseFeature, lists: Lists, width: int) -> Array:
-        """The length after the cut. But a caller that fills the whole width may have padded, so its own stands."""
+        """(cells, 1, 1) the lengths of `lists`, once they are padded to `width`."""
         name, source, column = feature.name, lists.column, self._columns[feature.name]
         alike = source.shared and (column.shared or name not in self._sent)
         self._shared = self._shared | {name} if alike else self._shared - {name}
@@ -206,27 +206,35 @@ class _Binding:
         claimed = np.zeros(len(column.lengths), np.int64)
         claimed[claims.lengths == 1] = claims.convert().ravel()
         tensor = np.zeros((count, 1, 1), self._binder.values[name].dtype)
-        owners = column.cells_of(count) if name in self._sent else [None] * count
-        for at, (cell, own) in enumerate(zip(source.cells_of(count).tolist(), owners, strict=True)):
-            if lists.skipped[cell]:
-                continue
-            length, sent, is_claimed = (
-                int(lists.lengths[cell]),
-                source.lengths[cell],
-                own is not None and claims.given[own],
-            )
+        claim_cells = column.cells_of(count).tolist() if name in self._sent else [None] * count
+        for row, (cell, at) in enumerate(zip(source.cells_of(count).tolist(), claim_cells, strict=True)):
+            claim = None if at is None or not claims.given[at] else int(claimed[at])
             try:
-                if is_claimed and sent == length == width and 0 <= claimed[own] <= width:
-                    length = int(claimed[own])
-                elif is_claimed and claimed[own] not in (sent, length):
-                    raise InvalidRequest(
-                        f"feature {name!r} is the length of {source.name!r}, which has {sent} items here, "
-                        f"not {claimed[own]}; leave it out, and it is filled in"
-                    )
-                tensor[at] = self._binder.values[name].convert(length, 0, self._uses) or 0
+                if not lists.skipped[cell]:
+                    length = _length(name, lists, cell, width, claim)
+                    tensor[row] = self._binder.values[name].convert(length, 0, self._uses) or 0
             except RequestError as error:
-                column.refuse(int(own or 0), error) if is_claimed else source.refuse(cell, error)
+                source.refuse(cell, error) if at is None or claim is None else column.refuse(at, error)
         return tensor
+
+
+def _length(name: str, lists: Lists, cell: int, width: int, claim: int | None) -> int:
+    """The length after the cut. But a caller that fills the whole width may have padded, so its own claim stands."""
+    assert isinstance(lists.feature, DenseFeature)
+    length, sent = int(lists.lengths[cell]), int(lists.column.lengths[cell])
+    if claim is None or claim == sent:
+        return length
+    lost_items = length < min(sent, longest(lists.feature, lists.rules) or sent)
+    if not lost_items and (claim == length or (sent == length == width and 0 <= claim <= width)):
+        return claim
+    advice = (
+        "some of them were dropped, so send the list without padding"
+        if lost_items
+        else "leave it out, and it is filled in"
+    )
+    raise InvalidRequest(
+        f"feature {name!r} is the length of {lists.feature.name!r}, which has {sent} items here, not {claim}; {advice}"
+    )
 
 
 _ANY_INTEGER = ValueRules(DenseFeature("length", dtype="int64"), FeatureRules())

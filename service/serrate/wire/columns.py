@@ -10,9 +10,9 @@ import numpy as np
 
 from serrate.core.rows import Array, Ints, offsets_of, ranges
 from serrate.core.signature import SparseFeature
-from serrate.errors import InvalidRequest, RequestError
+from serrate.errors import InvalidRequest, RequestError, TooLarge
 from serrate.wire.arrays import Values, listed, taken
-from serrate.wire.spec import InputSpec
+from serrate.wire.spec import HARMLESS_CELLS, InputSpec
 
 Spelling: TypeAlias = Callable[[int, int | None], str]
 """A protocol's path for a cell, or for an item in it."""
@@ -89,7 +89,7 @@ class Columns:
         self.spec = spec
         self._faults: list[tuple[RawColumn, Fault]] | None = [] if collects_faults else None
         self.by_name: dict[str, RawColumn] = {}
-        self.rows, self.counted_in, self._ids = 0, "", 0
+        self.rows, self.counted_in, self._ids, self._repeats = 0, "", 0, 0
         self.had_unknown = self.retrieves = False
         self.container = "inputs."
         """Starts the path of a feature that was left out."""
@@ -120,6 +120,14 @@ class Columns:
     def count_ids(self, ids: int) -> None:
         self._ids += max(0, ids)
         self.spec.admit_ids(self._ids)
+
+    def count_repeats(self, size: int, path: str) -> None:
+        """Of the bytes of strings that overlapping rows read again, since a word costs its length each time."""
+        self._repeats += max(0, size)
+        if self._repeats > HARMLESS_CELLS:
+            raise TooLarge(
+                f"rows overlap in over {HARMLESS_CELLS} bytes of strings; put what they share in 'shared'", path
+            )
 
     def take(self, rows: Ints) -> "Columns":
         """Only those rows, with no faults yet."""

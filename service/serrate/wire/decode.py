@@ -39,6 +39,11 @@ class Decoder:
         self.native = NativeReader(self.binder) if native and NativeReader.suits(self.spec) else None
         self._options = Options(self.spec, self.binder.join, searches)
 
+    def without_items(self) -> "Decoder":
+        """For rows that are whole as they are."""
+        unknown = UnknownFeatures.IGNORE if self.spec.ignores_unknown else UnknownFeatures.REJECT
+        return Decoder(self.signature, self.limits, self.spec.rules, bool(self.native), unknown)
+
     def decode(self, body: bytes, encoding: Encoding) -> Request:
         return self.decode_quickly(body, encoding) or self.decode_document(parse_request(body, encoding, self.spec))
 

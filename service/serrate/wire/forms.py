@@ -10,7 +10,18 @@ from serrate.core.bounds import Feature
 from serrate.core.rows import Array, Ints, offsets_of, ranges
 from serrate.core.signature import DenseFeature, SparseFeature
 from serrate.errors import InvalidRequest, RequestError, TooLarge
-from serrate.wire.arrays import Values, flat_run, is_array, items_of, size_of, taken, to_counts, to_weights, unpack
+from serrate.wire.arrays import (
+    Values,
+    as_array,
+    flat_run,
+    is_array,
+    items_of,
+    size_of,
+    taken,
+    to_counts,
+    to_weights,
+    unpack,
+)
 from serrate.wire.columns import HERE, Columns, Spelling
 from serrate.wire.wording import require_known_fields, shown
 
@@ -33,6 +44,8 @@ class Flat(NamedTuple):
 
 
 def read_column(columns: Columns, feature: Feature, sent: Any, path: str) -> None:
+    if isinstance(sent, np.ndarray) and sent.ndim == 1 and (sent.dtype.kind in "OUT" or np.ma.is_masked(sent)):
+        sent = sent.tolist()  # as a column of a DataFrame is, whose cells may be lists or missing
     if isinstance(sent, list | tuple):
         columns.count_rows(len(sent), path)
         return read_cells(columns, feature, sent, items_of(path))
@@ -135,6 +148,8 @@ def read_flat(
     sent = _weights_beside(form, len(values), features, part("weights"))
     if total != len(values) and (form.get("lengths") is None or form.get("offsets") is None):
         raise InvalidRequest(f"the {counted} cover {total} values, but there are {len(values)}", part(counted))
+    if form.get("lengths") is not None and form.get("offsets") is not None:
+        values = _for_gathering(columns, values, starts, lengths, part("offsets"))
     used = ranges(starts, lengths)
     weights = None if sent is None else to_weights(taken(sent, used), lambda at: f"{part('weights')}[{used[at]}]")
     return Flat(taken(values, used), weights, lengths, spell)
@@ -184,6 +199,18 @@ def _weights_beside(form: Mapping[Any, Any], ids: int, features: Sequence[Featur
     if len(weights := flat_run(form["weights"], path)) != ids:
         raise InvalidRequest(f"there are {len(weights)} weights for {ids} values", path)
     return weights
+
+
+def _for_gathering(columns: Columns, values: Values, starts: Ints, lengths: Ints, path: str) -> Array:
+    """As an array, since rows that overlap may read a few values a great many times."""
+    if (numbers := as_array(values, "iu")) is not None:
+        return numbers
+    array = values if isinstance(values, np.ndarray) else np.fromiter(values, object, len(values))
+    if array.dtype == object:
+        sizes = [1 + len(each.encode(errors="replace")) if isinstance(each, str) else 0 for each in values]
+        before = offsets_of(np.array(sizes, np.int64))
+        columns.count_repeats(int((before[starts + lengths] - before[starts]).sum() - before[-1]), path)
+    return array
 
 
 def _read_spans(form: Mapping[Any, Any], values: int, path: str, part: PartPath) -> tuple[Ints, Ints]:

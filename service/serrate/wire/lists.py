@@ -75,8 +75,8 @@ class Lists:
             values = _flattened(values, self.feature, refuse_item)
         numbers, dropped = self.values.convert_all(values, places, self._uses, refuse_value)
         self.numbers = numbers.reshape(len(self.items), self.size)
-        if dropped:
-            kept = np.bincount(np.array(dropped) // self.size, minlength=len(self.items)) == 0
+        if len(dropped):
+            kept = np.bincount(dropped // self.size, minlength=len(self.items)) == 0
             self.undropped = np.ones(len(self.column.values), np.bool_)
             self.undropped[self.items[~kept]] = False
             self.keep(kept)
@@ -84,25 +84,22 @@ class Lists:
         return self.numbers
 
     def follow(self, leader: "Lists") -> None:
-        """Loses the items whose counterparts in `leader` were dropped."""
-        if leader.undropped is None:
-            return None
-        name, sent = leader.feature.name, leader.column.lengths
-        shortened = np.diff(offsets_of(~leader.undropped)[offsets_of(sent)]) > 0
+        """Its lists must be as long as those of `leader`, and lose the items whose counterparts were dropped."""
+        aligned, sent = f"{self.feature.name!r} is aligned with {leader.feature.name!r}", leader.column.lengths
         if leader.column.shared != self.column.shared:
-            message = f"{self.feature.name!r} is aligned with {name!r}, so give both in 'shared' or neither"
-            return self.refuse(self.given | self.skipped, lambda _: InvalidRequest(message))
+            wrong = self.given | (self.skipped & leader.given.any())
+            return self.refuse(wrong, lambda _: InvalidRequest(f"{aligned}, so give both in 'shared' or neither"))
         self.refuse(
-            shortened & (self.skipped | self.given & (self.lengths != sent)),
-            lambda cell: InvalidRequest(
-                f"{self.feature.name!r} is aligned with {name!r}, which has {sent[cell]} items here, "
-                f"and this one has {self.column.lengths[cell]}"
-            ),
+            self.skipped != leader.skipped,
+            lambda _: InvalidRequest(f"{aligned}, so give both, or leave both to the stored item"),
         )
-        kept, cells = np.ones(len(self.items), np.bool_), np.flatnonzero(shortened & (self.lengths == sent))
-        own, theirs = (ranges(offsets_of(lengths)[cells], sent[cells]) for lengths in (self.lengths, sent))
-        kept[own] = leader.undropped[theirs]
-        return self.keep(kept)
+        self.refuse(
+            self.given & (self.lengths != sent),
+            lambda at: InvalidRequest(f"{aligned}, which has {sent[at]} items here, not {self.column.lengths[at]}"),
+        )
+        if leader.undropped is not None:
+            self.keep(leader.undropped[(self.lengths == sent).repeat(sent)])
+        return None
 
     def cut(self, most: int) -> None:
         """To that many items, from the end that `keep` names."""

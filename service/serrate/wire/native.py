@@ -14,10 +14,10 @@ from serrate.core.signature import DenseFeature, SparseFeature
 from serrate.core.vocabulary import Vocabulary
 from serrate.wire.bind import Binder, Bound
 from serrate.wire.document import OPTIONS
-from serrate.wire.oip.tensors import Tensors
 from serrate.wire.parse import SMALL_BODY
 from serrate.wire.request import Encoding
 from serrate.wire.spec import InputSpec
+from serrate.wire.tensors import Tensors
 from serrate.wire.values import ValueRules
 from serrate.wire.words import SURROGATE, look_up
 

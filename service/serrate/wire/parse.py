@@ -17,7 +17,7 @@ from serrate.wire.spec import HARMLESS_CELLS, InputSpec
 from serrate.wire.wording import below, shown
 
 SMALL_BODY = 2**16  # too few bytes to do harm
-LISTS_IN_A_CELL = 3  # {"values": [], "weights": []}
+LISTS_IN_A_CELL = 2  # {"values": []}, and one more with weights
 
 
 class _Flaw(NamedTuple):
@@ -30,7 +30,9 @@ def parse_request(body: bytes, encoding: Encoding, spec: InputSpec) -> Any:
     """A byte of a body can become a hundred in memory, so it may hold no more than a request within the limits can."""
     shapes = [feature.shape for feature in spec.signature.dense]
     nested = sum(math.prod(shape[:depth]) for shape in shapes for depth in range(len(shape)))
-    most_lists = HARMLESS_CELLS + (spec.most_rows + 1) * (1 + LISTS_IN_A_CELL * len(spec.features) + nested)
+    most_lists = HARMLESS_CELLS + (spec.most_rows + 1) * (
+        1 + (LISTS_IN_A_CELL + spec.signature.weighted) * len(spec.features) + nested
+    )
     most_lists += spec.most_cells * any(len(f.shape) > 1 and f.name in spec.listed for f in spec.signature.dense)
 
     def admit(lists: int, values: int) -> None:
@@ -56,7 +58,7 @@ def parse(body: bytes, encoding: Encoding, max_depth: int, admit: Callable[[int,
     if _deeper_than(document, max_depth):
         raise _too_deep(max_depth)
     if parser.is_flawed:
-        raise next(_flaws(document, ""))
+        raise next(_flaws(document, ""), MalformedBody("the body has an object with a repeated key as a key"))
     return document
 
 

@@ -4,6 +4,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from serrate.wire.wording import shown
 from serrate.wire.words import HASHES, look_up, word_of
 
 FEW = 4  # values, which are quicker one by one than as an array
+MANY = 4096  # values, among which it pays to look for repeats
 
 Uses = Counter[tuple[str, str]]
 """How often each rule of each feature has acted."""
@@ -43,19 +45,46 @@ class ValueRules:
 
     def convert_all(
         self, values: Values, places: Ints, uses: Uses, refuse: Callable[[int, RequestError], None]
-    ) -> tuple[Array, list[int]]:
+    ) -> tuple[Array, Ints]:
         """`convert` for each value, and the positions of those that are dropped. `refuse` gets such a position too."""
         numbers, others = self._screened(values, places)
-        dropped = []
-        for at, value in zip(others.tolist(), listed(taken(values, others)), strict=True):
+        if not len(others):
+            return numbers, others
+        sent, dropped = taken(values, others), np.zeros(len(others), np.bool_)
+        firsts, kinds = self._distinct(sent, places[others])
+        counts, failed = np.bincount(kinds).tolist(), {}
+        converted, own = np.zeros(len(firsts), self.dtype), Uses()
+        for kind, (value, place) in enumerate(
+            zip(listed(taken(sent, firsts)), places[others[firsts]].tolist(), strict=True)
+        ):
             try:
-                if (number := self.convert(value, int(places[at]), uses)) is None:
-                    dropped.append(at)
-                else:
-                    numbers[at] = number
+                number = self.convert(value, place, uses if counts[kind] == 1 else own)
+                converted[kind], dropped[kind] = 0 if number is None else number, number is None
             except RequestError as error:
-                refuse(at, error)
-        return numbers, dropped
+                refuse(int(others[firsts[kind]]), error)
+                failed[kind] = error
+            if own:
+                uses.update({use: count * counts[kind] for use, count in own.items()})
+                own.clear()
+        for at in np.flatnonzero(np.isin(kinds, list(failed))).tolist() if failed else ():
+            if at != firsts[kind := int(kinds[at])]:
+                refuse(int(others[at]), copy(failed[kind]))
+        numbers[others] = converted[kinds]
+        return numbers, others[dropped[kinds]]
+
+    def _distinct(self, values: Values, places: Ints) -> tuple[Ints, Ints]:
+        """Where each distinct value first stands, in order, and which of those each value is.
+
+        Rows that overlap, or a compressed array, can hold a few values a great many times, and each is converted once.
+        """
+        if len(values) < MANY:
+            return np.arange(len(values)), np.arange(len(values))
+        is_numbers = isinstance(values, np.ndarray) and values.dtype != object
+        keys = np.asarray(values) if is_numbers else np.fromiter(map(id, values), np.int64, len(values))
+        period = math.lcm(len(self.columns), len(self.rules.default or [0]))
+        keys = np.unique(keys, return_inverse=True)[1] * period + places % period
+        _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
+        return np.sort(firsts), firsts.argsort().argsort()[kinds]
 
     def convert(self, value: Any, place: int, uses: Uses) -> float | None:
         """What the model gets for the value at that place in a flattened row. None where it is dropped."""

@@ -302,7 +302,8 @@ def test_a_list_rule_that_makes_no_sense_says_why(tmp_path, text, says):
 @pytest.mark.parametrize(
     ("beside", "policy"),
     [
-        ("", "drop"),
+        ("", "reject"),
+        ("{aligned_with = false}", "drop"),
         ('{pad = "left"}', "reject"),
         ('{pad = "left", aligned_with = "free"}', "drop"),
         ('{pad = "left", aligned_with = false}', "drop"),

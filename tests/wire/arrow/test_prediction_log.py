@@ -11,7 +11,7 @@ import pytest
 from serrate.core.rows import Column
 from serrate.core.rules import FeatureRules
 from serrate.core.signature import DenseFeature, Signature
-from serrate.wire.arrow.log_files import Record, log_table, logged_features
+from serrate.wire.arrow.log_files import Record, log_table
 from serrate.wire.arrow.requests import decode_table
 from serrate.wire.decode import Decoder
 from serrate.wire.document import read_document
@@ -33,9 +33,7 @@ def test_every_spelling_is_logged_as_rows_that_decode_to_the_same(encoding):
         signature, rows, shared = random_case(rng)
         decoder = Decoder(signature, Limits())
         document = Speller(rng, signature, encoding, rare=seed % 2).request(rows, shared)
-        record = Record(
-            0, "", "", logged_features(read_document(document, decoder.spec), None), {"y": Column(np.ones(len(rows)))}
-        )
+        record = Record(0, "", "", read_document(document, decoder.spec), None, {"y": Column(np.ones(len(rows)))})
         features = log_table("m", "1", signature, {}, [record]).select(["features"]).flatten()
         features = features.rename_columns([name.removeprefix("features.") for name in features.column_names])
         assert meaning(decode_table(decoder, features).rows, signature) == rows, seed
@@ -94,7 +92,7 @@ def test_junk_in_the_part_of_a_list_that_is_cut_off_is_logged_as_null():
     row = {"ids": [*junk, 1, "2"], "words": [7, "\ud800", "a", "b"]}
     decoder = Decoder(signature, Limits(), rules)
     decoder.decode_objects(document := {"instances": [row]})
-    record = Record(0, "", "", logged_features(read_document(document, decoder.spec), None), {"y": Column(np.ones(1))})
+    record = Record(0, "", "", read_document(document, decoder.spec), None, {"y": Column(np.ones(1))})
     (logged,) = log_table("m", "1", signature, rules, [record])["features"].to_pylist()
     assert logged == {"ids": [*[None] * len(junk), 1, 2], "words": [None, None, "a", "b"]}
 
@@ -102,7 +100,9 @@ def test_junk_in_the_part_of_a_list_that_is_cut_off_is_logged_as_null():
 @pytest.mark.slow
 def test_a_killed_server_leaves_a_log_that_gives_its_scores_after_the_items_have_changed(tmp_path):
     archive = exports.save(tmp_path / "shop.pt2", shop.model(), shop.tensors([shop.USER | item for item in shop.ITEMS]))
-    model, items = shop.write_shop(archive, tmp_path / "shop"), shop.ITEMS[:5]
+    stored = [shop.ITEMS[0] | {"size": None}, *shop.ITEMS[1:5]]
+    items = [item | {"size": item["size"] or [2.0, 2.0]} for item in stored]
+    model = shop.write_shop(archive, tmp_path / "shop", "features.size.default = 2", stored)
     with serving(
         model, "--prediction-log", tmp_path / "log", "--prediction-log-share", 1, "--workers", 1, command=SERRATE
     ) as server:
@@ -111,9 +111,20 @@ def test_a_killed_server_leaves_a_log_that_gives_its_scores_after_the_items_have
         server.wait_for(lambda: list((tmp_path / "log").rglob("[!.]*.parquet")))
         server.process.kill()
     logged = pq.read_table(tmp_path / "log")["features"].to_pylist()
-    assert logged == [shop.USER | item for item in items]
-    assert answer["model_inputs"] == {name: [row[name] for row in logged] for name in logged[0]}
+    assert logged == [shop.USER | item for item in stored]
+    assert answer["model_inputs"] == {name: [(shop.USER | item)[name] for item in items] for name in logged[0]}
 
     shop.write_items(model.parent, [item | {"size": [9.0, 9.0], "tags": [1]} for item in shop.ITEMS])
     subprocess.run([*SERRATE, "predict", model, tmp_path / "log", "-o", tmp_path / "again.parquet"], check=True)
     assert_close(pq.read_table(tmp_path / "again.parquet")["dot"].to_pylist(), shop.eager(items)["dot"])
+
+
+@pytest.mark.slow
+def test_a_request_whose_shared_values_would_fill_the_memory_is_dropped_alone(ranker, tmp_path):
+    with serving(
+        ranker, "--prediction-log", tmp_path, "--prediction-log-share", 1, "--workers", 1, command=SERRATE
+    ) as server:
+        server.predict({"shared": ROWS[0] | {"country": "x" * 50_000}, "inputs": {}, "rows": 10_000})
+        server.predict({"instances": ROWS})
+        server.wait_for(lambda: server.metric("serrate_prediction_log_rows_total", outcome="written") == len(ROWS))
+        assert server.metric("serrate_prediction_log_rows_total", outcome="dropped") == 10_000

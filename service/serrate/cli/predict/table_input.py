@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from serrate.datafiles.formats import format_of
 from serrate.datafiles.parquet import column_names, open_parquet, parquet_files, partition_of, read_parquet
 from serrate.datafiles.tables import TableRows
 from serrate.errors import ConfigError
-from serrate.wire.arrow.log_files import FEATURES, ROW
+from serrate.wire.arrow.log_files import FEATURES, ROW, has_stored_values
 from serrate.wire.decode import Decoder
 from serrate.wire.wording import nearest
 
@@ -53,8 +54,10 @@ class _TableInput:
             raise ConfigError(f"no column of {place} is a feature of the model; serrate inspect lists them")
         return found
 
-    def _part(self, features: pa.Table, kept: pa.Table, texts: CellReader | None = None) -> Part:
-        rows = TableRows(self._decoder, features, texts)
+    def _part(
+        self, features: pa.Table, kept: pa.Table, texts: CellReader | None = None, decoder: Decoder | None = None
+    ) -> Part:
+        rows = TableRows(decoder or self._decoder, features, texts)
         return Part(len(rows), rows, len(rows), {name: kept[name] for name in self._keep}, dict(rows.unreadable))
 
 
@@ -117,6 +120,8 @@ class ParquetInput(_TableInput):
         """A file of the log is small, and is read whole so that no request is cut."""
         schema = file.schema_arrow
         names = self._features_among(path, [field.name for field in schema.field(FEATURES).type])
+        items = self._decoder.spec.items
+        decoder = self._without_items if items and has_stored_values(schema, items.features) else self._decoder
         for table in read_parquet(file, path, 2**62 if ROW in schema.names else self._most_rows, None):
             features, kept = (
                 pa.Table.from_struct_array(table[FEATURES]).select(names),
@@ -126,9 +131,13 @@ class ParquetInput(_TableInput):
             starts = np.flatnonzero(np.diff(rows, prepend=np.inf) != 1)
             edges = starts[np.unique(starts // self._most_rows, return_index=True)[1]].tolist()
             for start, end in pairwise([*edges, len(table)]):
-                part = self._part(features[start:end], kept[start:end])
+                part = self._part(features[start:end], kept[start:end], decoder=decoder)
                 part.starts = (starts[(start <= starts) & (starts < end)] - start).tolist()
                 yield part
+
+    @cached_property
+    def _without_items(self) -> Decoder:
+        return self._decoder.without_items()
 
     def _with_kept(self, table: pa.Table, partition: dict[str, str | None]) -> pa.Table:
         for name in partition.keys() & self._keep:

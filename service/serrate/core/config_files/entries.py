@@ -54,8 +54,8 @@ def check_together(entry: FeatureEntry) -> None:
         raise Misfit("keep", "has no effect without max_length or pad")
     if entry.pad_id is not None and not entry.pad:
         raise Misfit("pad_id", 'has no effect without pad = "left" or pad = "right"')
-    if entry.aligned_with is True or (entry.aligned_with is not None and not entry.pad):
-        raise Misfit("aligned_with", "expected another padded feature's name, or false, on a feature with `pad`")
+    if entry.aligned_with is True or (entry.aligned_with not in (None, False) and not entry.pad):
+        raise Misfit("aligned_with", "expected false or, on a feature with `pad`, another padded feature's name")
     if entry.min is not None and entry.max is not None and entry.min > entry.max:
         raise Misfit("min", f"{entry.min} is above max, {entry.max}")
     if (entry.hash or entry.base or entry.vocabulary is not None) and (entry.min, entry.max) != (None, None):

@@ -184,21 +184,19 @@ def in_step(
     own, padded = rules[feature.name], {name: entry for name, entry in entries.items() if entry.pad}
     if (name := own.aligned_with) and (name == feature.name or name not in padded or padded[name].aligned_with):
         raise Misfit("aligned_with", f"{name!r:.80} must be another feature with `pad`, and aligned with none itself")
-    doubts = (
-        [
-            other.name
-            for other in signature.dense
-            if other.name in padded.keys() - {feature.name} and padded[other.name].aligned_with is None
-            if other.shape[0] == feature.shape[0] or (other.width and feature.width)
-        ]
-        if own.out_of_range is OutOfRange.DROP and padded[feature.name].aligned_with is not False
-        else []
-    )
+    if own.out_of_range is not OutOfRange.DROP or padded[feature.name].aligned_with is False:
+        return own
+    doubts = [
+        other.name
+        for other in signature.dense
+        if other.name != feature.name and entries.get(other.name, FeatureEntry()).aligned_with is None
+        if other.shape[:1] == feature.shape[:1] or (other.width and feature.width)
+    ]
     if doubts and padded[feature.name].out_of_range:
         raise Misfit(
             "out_of_range",
-            f'{doubts[0]!r} may run parallel to this list. Give it aligned_with = "{feature.name}" if its items '
-            "must leave with the dropped ones, and aligned_with = false if not",
+            f'{doubts[0]!r} may run parallel to this list. Give it `pad` and aligned_with = "{feature.name}" if its '
+            "items must leave with the dropped ones, and aligned_with = false if not",
         )
     return replace(own, out_of_range=OutOfRange.REJECT) if doubts else own
 

@@ -1,8 +1,9 @@
 """The prediction log's files: a Parquet row for each row that was scored."""
 
+import json
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +14,9 @@ import pyarrow.parquet as pq
 
 from serrate.core.collate import concatenate
 from serrate.core.items import ItemTable
-from serrate.core.rows import Ints, Scores, ranges
+from serrate.core.rows import Ints, Scores, offsets_of, ranges
 from serrate.core.rules import NO_RULES, Rules
-from serrate.core.signature import DenseFeature, Signature, SparseFeature
+from serrate.core.signature import Signature
 from serrate.core.writing import replacing
 from serrate.wire.arrow.columns import ID_TYPES, feature_column, score_column
 from serrate.wire.columns import Columns
@@ -23,6 +24,8 @@ from serrate.wire.columns import Columns
 FORMAT = 2
 """Format 1 has no `revision`."""
 FORMAT_KEY = b"serrate.prediction_log.format"
+STORED_KEY = b"serrate.prediction_log.stored"
+"""The features that stored items have filled. A null in one of those was a null in the items file too."""
 FEATURES, ROW = "features", "row"
 
 
@@ -30,9 +33,31 @@ class Record(NamedTuple):
     time: float
     request_id: str
     revision: str
-    features: dict[str, list[Any]]
-    """A cell for each row."""
+    columns: Columns
+    stored: tuple[ItemTable, Ints] | None
     scores: Scores
+    size: int = 0
+    """About how many bytes its features take, once each row has its own."""
+
+
+def repeated_bytes(columns: Columns) -> int:
+    """About what the rows take of the values that may have been sent once for several of them."""
+    total = 0
+    for column in columns.by_name.values():
+        values = column.values
+        if isinstance(values, np.ndarray) and values.dtype != object:
+            sizes = np.full(len(values), 8 * values[:1].size)
+        elif column.shared or column.index is not None or isinstance(values, np.ndarray):
+            sizes = np.array([8 + len(str(item)) for item in values], np.int64)
+        else:
+            continue
+        total += int(np.diff(offsets_of(sizes)[offsets_of(column.lengths)])[column.cells_of(columns.rows)].sum())
+    return total
+
+
+def has_stored_values(schema: pa.Schema, features: Collection[str]) -> bool:
+    """Whether a log has what the items file held of all those features, so that today's file must fill no gap."""
+    return set(features) <= set(json.loads((schema.metadata or {}).get(STORED_KEY, b"[]")))
 
 
 def logged_features(columns: Columns, stored: tuple[ItemTable, Ints] | None) -> dict[str, list[Any]]:
@@ -46,21 +71,18 @@ def logged_features(columns: Columns, stored: tuple[ItemTable, Ints] | None) -> 
     items = pa.ipc.open_stream(pa.py_buffer(table.as_in_the_file)).read_all().take(positions[rows])
     sent = {name: list(own) for name, own in cells.items()}
     for name in set(items.column_names) - {table.header.key}:
-        feature, rules = spec.features[name], spec.rules[name]
-        left_out: Any = [] if isinstance(feature, SparseFeature) else None
-        if isinstance(feature, DenseFeature) and rules.default and not (rules.takes_words or rules.base or rules.pad):
-            left_out = np.array(rules.default, object).reshape(feature.shape).tolist()
         for row, cell in zip(rows, items[name].to_pylist(), strict=True):
-            if sent[rules.length_of or name][row] is None:
-                cells[name][row] = left_out if cell is None else cell
+            if sent[spec.rules[name].length_of or name][row] is None:
+                cells[name][row] = cell
     return cells
 
 
 def log_table(name: str, version: str, signature: Signature, rules: Rules, records: Sequence[Record]) -> pa.Table:
-    times, ids, revisions, requests, scores = zip(*records, strict=True)
-    counts = np.array([len(next(iter(request.values()))) for request in requests])
+    times, ids, revisions, sent, stored, scores, _ = zip(*records, strict=True)
+    requests, counts = list(map(logged_features, sent, stored)), np.array([columns.rows for columns in sent])
     outputs = {output: score_column(column) for output, column in concatenate(scores).items()}
     features = {feature: _feature(feature, requests, signature, rules) for feature in signature.features}
+    filled = {name for found in stored if found for name in found[0].features}
     owners = np.arange(len(ids)).repeat(counts)
     columns = {
         "time": pa.array((np.repeat(times, counts) * 1e6).astype(np.int64), pa.timestamp("us", "UTC")),
@@ -72,7 +94,7 @@ def log_table(name: str, version: str, signature: Signature, rules: Rules, recor
         FEATURES: pa.StructArray.from_arrays(list(features.values()), list(features)),
         "outputs": pa.StructArray.from_arrays(list(outputs.values()), list(outputs)),
     }
-    return pa.table(columns, metadata={FORMAT_KEY: str(FORMAT)})
+    return pa.table(columns, metadata={FORMAT_KEY: str(FORMAT), STORED_KEY: json.dumps(sorted(filled))})
 
 
 def write_log(folder: Path, tables: Sequence[pa.Table]) -> None:

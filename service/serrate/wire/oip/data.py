@@ -10,7 +10,7 @@ import numpy as np
 from serrate.core.rows import Array
 from serrate.errors import InvalidRequest
 from serrate.wire.arrays import PACKED_DTYPES, items_of, to_doubles
-from serrate.wire.oip.tensors import DATATYPE_OF
+from serrate.wire.tensors import DATATYPE_OF
 from serrate.wire.wording import shown
 
 DTYPES = {datatype: PACKED_DTYPES[name] for name, datatype in DATATYPE_OF.items()} | {"BF16": np.dtype("<f2")}

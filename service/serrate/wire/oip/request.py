@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,10 +19,10 @@ from serrate.wire.columns import Columns
 from serrate.wire.decode import Decoder
 from serrate.wire.forms import read_array, read_flat_column
 from serrate.wire.oip.data import DATATYPES, from_binary, from_json
-from serrate.wire.oip.tensors import InputSlot, Tensors
 from serrate.wire.parse import parse_request
 from serrate.wire.request import Encoding, Request
 from serrate.wire.spec import InputSpec
+from serrate.wire.tensors import InputSlot, Tensors
 from serrate.wire.wording import below, nearest, shown
 
 MOST_SIZE, MOST_DIMENSIONS = 2**40, 32
@@ -110,7 +110,7 @@ def read_request(tensors: Tensors, spec: InputSpec, header_length: bytes | None,
 
 def read_tensors(tensors: Tensors, spec: InputSpec, inputs: list[Input], elements: Elements) -> Columns:
     """What HTTP and gRPC share, as do the next two."""
-    _admit(inputs, tensors, spec)
+    spec.admit_values(sum(math.prod(map(int, tensor.shape)) for tensor in inputs if tensor.name in tensors.inputs))
     columns = Columns(spec)
     with _paths_in_messages():
         arrays = _arrays(inputs, tensors, elements, spec.ignores_unknown)
@@ -177,21 +177,6 @@ def _json_size(header: bytes | None, body: bytes) -> int:
             f"it must be the size of the JSON that starts the body, which has {len(body)} bytes"
         )
     return int(header)
-
-
-def _admit(inputs: Sequence[Input], tensors: Tensors, spec: InputSpec) -> None:
-    """Holds the tensors to the limits by their shapes, before their elements are read."""
-    rows, ids = 0, 0
-    for tensor in inputs:
-        if (slot := tensors.inputs.get(tensor.name)) and tensor.shape:
-            if slot.part not in ("values", "weights"):
-                rows = max(rows, int(tensor.shape[0]) - (slot.part == "offsets"))
-            size = math.prod(map(int, tensor.shape))
-            if slot.part is None and isinstance(slot.feature, DenseFeature):
-                size = max(0, size - int(tensor.shape[0]) * math.prod(slot.feature.shape))  # of a wider list
-            ids += size if slot.part in (None, "values") else 0
-    spec.admit_rows(rows)
-    spec.admit_ids(ids)
 
 
 def _parse(text: bytes, spec: InputSpec) -> Head:

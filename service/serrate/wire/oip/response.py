@@ -11,7 +11,7 @@ import numpy as np
 from serrate.core.rows import Array, Scores
 from serrate.wire.encode import as_asked
 from serrate.wire.oip.request import InferRequest
-from serrate.wire.oip.tensors import DATATYPE_OF, Tensors
+from serrate.wire.tensors import DATATYPE_OF, Tensors
 
 
 class Answer(NamedTuple):

@@ -6,8 +6,8 @@ from serrate.core.rules import Rules
 from serrate.core.signature import Signature
 from serrate.wire.oip.data import DATATYPES
 from serrate.wire.oip.request import MOST_DIMENSIONS, MOST_SIZE
-from serrate.wire.oip.tensors import Tensors
 from serrate.wire.schema import NULL, TOP_K, Schema, array, closed, example_request, or_null
+from serrate.wire.tensors import Tensors
 
 TEXT: Schema = {"type": "string"}
 SIZE: Schema = {"type": "integer", "minimum": 0, "maximum": MOST_SIZE}

@@ -1,4 +1,4 @@
-"""The tensors that stand for a model's features and outputs."""
+"""The Open Inference tensors that stand for a model's features and outputs."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
