@@ -3,9 +3,10 @@
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import serrate
+from serrate.core.rows import FlaggedRows
 from serrate.core.signature import IdRange
 from serrate.exporting import ExportError
 from tests.exports import Model, assert_close, load, score
@@ -149,9 +150,54 @@ def test_padding_to_the_longest_row_serves_unless_the_scores_depend_on_it(tmp_pa
         serrate.export(recurrent(lambda steps: pad_packed_sequence(steps)[0].mean(0)), HISTORY, tmp_path / "mean.pt2")
 
 
-def test_the_parts_of_a_packed_sequence_are_refused(tmp_path):
-    with pytest.raises(ExportError, match=r"test_idioms.py:\d+.*Work on the padded tensor"):
-        serrate.export(recurrent(lambda steps: steps.data[:4]), HISTORY, tmp_path / "model.pt2")
+def looping(read):
+    """Runs a cell over a packed sequence's parts. `read` gets the packed states, and the sum of each row's."""
+
+    def forward(m, history, length):
+        packed = pack_padded_sequence(m.items(history), length, batch_first=True, enforce_sorted=False)
+        assert isinstance(packed, PackedSequence)
+        data, sizes, order, back = packed
+        state, states, done = data.new_zeros(int(sizes[0]), 5), torch.zeros(data.shape[0], 5), 0
+        total = torch.zeros_like(state)
+        for size in sizes:
+            state = m.cell(data[done : done + size], state[:size])
+            states[done : done + size] = state
+            total[:size] += state
+            done = done + size
+        return read(PackedSequence(states, sizes, order, back), total[back])
+
+    return Model(forward, items=nn.Embedding(10, 3), cell=nn.GRUCell(3, 5))
+
+
+def test_a_loop_over_the_parts_of_a_packed_sequence(tmp_path):
+    model = looping(lambda states, _: pad_packed_sequence(states, batch_first=True, total_length=4)[0])
+    served = served_in_batches(tmp_path, model, history=HISTORY, length=LENGTH)
+    assert served.signature.features["length"].ranges == (IdRange(1, 4),)
+
+
+def test_a_loop_whose_result_would_include_the_padding_is_refused(tmp_path):
+    with pytest.raises(ExportError, match="reads a packed sequence's parts"):
+        serrate.export(looping(lambda _, total: total), (HISTORY[:1], LENGTH[:1]), tmp_path / "model.pt2")
+
+
+def test_a_mask_that_picks_one_step_of_each_row(tmp_path):
+    def forward(m, history):
+        steps = m.items(history)
+        last = torch.arange(4) == (history != 0).sum(1, keepdim=True) - 1
+        return torch.cat([steps[last], steps[:, 0]], 1)
+
+    served = served_in_batches(tmp_path, Model(forward, items=nn.Embedding(10, 3)), history=HISTORY)
+    with pytest.raises(FlaggedRows, match="out of range"):
+        score(served, {"inputs": {"history": [[0, 0, 0, 0]]}})
+
+
+def test_a_mask_may_pick_any_number_of_steps_to_write_back(tmp_path):
+    def forward(m, history):
+        steps = m.items(history)
+        steps[history > 2] = steps[history > 2].tanh()
+        return steps
+
+    served_in_batches(tmp_path, Model(forward, items=nn.Embedding(10, 3)), history=HISTORY)
 
 
 def twice(x):

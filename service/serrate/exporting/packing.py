@@ -6,14 +6,16 @@ steps instead. A step never sees a later one, so each row's results up to its ow
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NoReturn, Self
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import rnn
 
+from serrate.exporting.batch_sizes import BatchSizes, MarkedSizes
 from serrate.exporting.redirect import redirected
 from serrate.exporting.torch_private import TRACED_TOLIST, is_free
 
@@ -22,26 +24,47 @@ _OPEN_ENDED = (
     "pad_packed_sequence has no `total_length`, so the model pads to the batch's longest row and the export to the "
     "full width. If the scores depend on that, give it a `total_length`"
 )
+_OWN_LOOP = (
+    "The model reads a packed sequence's parts, in which the export gives every row the full width. Loop over the "
+    "steps forwards, and take the results from pad_packed_sequence; or work on the padded tensor"
+)
+_doubts: ContextVar[set[str]] = ContextVar("doubts")
 
 
 @dataclass(frozen=True)
 class Unpacked:
-    """Stands in for a `PackedSequence`."""
+    """Stands in for a `PackedSequence`. Its parts are those of one whose rows all have the full width."""
 
     steps: Tensor  # (rows, width, ...), with anything at all past a row's length
     lengths: Tensor  # (rows, 1)
 
-    def to(self, *args: Any, **kwargs: Any) -> Self:
-        return replace(self, steps=self.steps.to(*args, **kwargs))
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For a model that checks with `isinstance`."""
+        return rnn.PackedSequence
 
-    def _refuse(self) -> NoReturn:
-        raise TypeError(
-            "a PackedSequence can go only to nn.GRU, nn.LSTM, nn.RNN and pad_packed_sequence. "
-            "Work on the padded tensor, and not on the packed one's parts"
-        )
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.data, self.batch_sizes, self.sorted_indices, self.unsorted_indices))
 
-    __iter__ = _refuse
-    data = batch_sizes = sorted_indices = unsorted_indices = property(_refuse)
+    def to(self, *args: Any, **kwargs: Any) -> "Unpacked":
+        return Unpacked(self.steps.to(*args, **kwargs), self.lengths)
+
+    @cached_property
+    def data(self) -> Tensor:
+        """(width * rows, ...). Filling it bounds the lengths, so the export is tried on rows of every length."""
+        _doubts.get().add(_OWN_LOOP)
+        return _filled(self.steps, self.lengths, 0).transpose(0, 1).flatten(0, 1)
+
+    @property
+    def batch_sizes(self) -> BatchSizes:
+        _doubts.get().add(_OWN_LOOP)
+        return BatchSizes(self.lengths, self.steps.shape[1])
+
+    @property
+    def sorted_indices(self) -> Tensor:
+        return torch.arange(self.lengths.shape[0])
+
+    unsorted_indices = sorted_indices
 
 
 @dataclass(frozen=True)
@@ -61,9 +84,11 @@ def without_packing() -> Iterator[set[str]]:
     """Trace within it. It collects what could make the export's scores differ from the model's."""
     doubts: set[str] = set()
     with ExitStack() as stack:
+        stack.callback(_doubts.reset, _doubts.set(doubts))
+        stack.enter_context(MarkedSizes())
         stack.enter_context(redirected(TRACED_TOLIST, _tolist))
         stack.enter_context(redirected(rnn.pack_padded_sequence, _pack))
-        stack.enter_context(redirected(rnn.pad_packed_sequence, partial(_pad, doubts)))
+        stack.enter_context(redirected(rnn.pad_packed_sequence, _pad))
         for kind in (nn.GRU, nn.LSTM, nn.RNN):
             stack.enter_context(redirected(kind.forward, _recur))
         yield doubts
@@ -90,22 +115,34 @@ def _pack(_: object, input: Tensor, lengths: Any, batch_first: bool = False, enf
     return Unpacked(input if batch_first else input.transpose(0, 1), lengths.long().unsqueeze(1))
 
 
+def _unpacked(sequence: rnn.PackedSequence | Unpacked) -> Unpacked:
+    """A true `PackedSequence` is one that the model has made from the parts of another."""
+    if type(sequence) is Unpacked:
+        return sequence
+    sizes: Any = sequence.batch_sizes
+    return Unpacked(sequence.data.unflatten(0, (sizes.width, sizes.lengths.shape[0])).transpose(0, 1), sizes.lengths)
+
+
+def _filled(steps: Tensor, lengths: Tensor, value: float) -> Tensor:
+    """With `value` past each row's length."""
+    counts = steps.new_ones(steps.shape[:2], dtype=torch.int64).cumsum(1)  # (rows, width) from 1
+    past = counts > counts.gather(1, lengths - 1)  # as an index, a length that torch would refuse is refused
+    return steps.masked_fill(past[(..., *[None] * (steps.dim() - 2))], value)
+
+
 def _pad(
-    doubts: set[str],
     _: object,
-    sequence: Unpacked,
+    sequence: rnn.PackedSequence | Unpacked,
     batch_first: bool = False,
     padding_value: float = 0.0,
     total_length: int | None = None,
 ) -> tuple[Tensor, Tensor]:
+    sequence = _unpacked(sequence)
     steps, lengths = sequence.steps, sequence.lengths
     if total_length is None:
-        doubts.add(_OPEN_ENDED)
+        _doubts.get().add(_OPEN_ENDED)
     width = steps.shape[1] if total_length is None else total_length
-    steps = steps[:, :width]
-    counts = steps.new_ones(steps.shape[:2], dtype=torch.int64).cumsum(1)  # (rows, width) from 1
-    past = counts > counts.gather(1, lengths - 1)  # as an index, a length that torch would refuse is refused
-    steps = steps.masked_fill(past[(..., *[None] * (steps.dim() - 2))], padding_value)
+    steps = _filled(steps[:, :width], lengths, padding_value)
     if width > steps.shape[1]:
         steps = nn.functional.pad(steps, (*[0, 0] * (steps.dim() - 2), 0, width - steps.shape[1]), value=padding_value)
     return steps if batch_first else steps.transpose(0, 1), lengths.squeeze(1)
@@ -113,8 +150,9 @@ def _pad(
 
 def _recur(original: Callable[..., Any], module: Any, input: Any, hx: Any = None) -> Any:
     """One layer and direction at a time, since each has its own last state."""
-    if not isinstance(input, Unpacked):
+    if not isinstance(input, rnn.PackedSequence):
         return original(module, input, hx)
+    input = _unpacked(input)
     steps, lengths, is_lstm = input.steps, input.lengths, module.mode == "LSTM"
     sizes = [module.proj_size or module.hidden_size, module.hidden_size][: 1 + is_lstm]
     given = hx if is_lstm else [hx]

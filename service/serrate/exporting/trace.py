@@ -16,6 +16,7 @@ from serrate.exporting.causes import tracing_error
 from serrate.exporting.constants import KnownConstants
 from serrate.exporting.example import Example, Features, Lists
 from serrate.exporting.packing import without_packing
+from serrate.exporting.picks import MaskedPicks
 from serrate.exporting.quantised import repack_tables
 from serrate.exporting.size_guards import SizeGuard, size_guards
 from serrate.exporting.torch_private import leaves
@@ -47,11 +48,12 @@ def trace(model: nn.Module, example: Example) -> Traced:
         if isinstance(leaf, Tensor):
             shapes[leaf] = {0: Dim.DYNAMIC}
     tables: set[str] = set()
+    single_picks: set[int] = set()
     while True:
-        constants = KnownConstants(model, tables)
+        constants, picks = KnownConstants(model, tables), MaskedPicks(single_picks)
         try:
             dynamic_shapes = shapes.dynamic_shapes(model, call.args, call.kwargs)
-            with _quietly(), without_packing() as doubts, constants:
+            with _quietly(), without_packing() as doubts, constants, picks:
                 program = torch.export.export(
                     model,
                     call.args,
@@ -62,9 +64,11 @@ def trace(model: nn.Module, example: Example) -> Traced:
                 )
         except Exception as error:
             raise tracing_error(error) from error
-        if not (consulted := constants.tables_consulted()):
+        consulted, tied = constants.tables_consulted(), picks.tied_to_rows()
+        if not consulted and tied <= single_picks:
             break
         tables |= consulted
+        single_picks |= tied
     constants.require_unchanged()
     _require_plain_branches(program)
     _forget_origins(program)

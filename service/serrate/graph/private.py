@@ -1,4 +1,4 @@
-"""Every use of torch's private API in serving. `tests/ir/test_private.py` fails when torch changes one."""
+"""Every use of torch's private API in serving. `tests/graph/test_private.py` fails when torch changes one."""
 
 import inspect
 from collections.abc import Callable

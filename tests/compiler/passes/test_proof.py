@@ -80,6 +80,20 @@ def overwritten(g, h):
     return h[:, None].clone().squeeze_(1)
 
 
+def end_to_end(g, h, shift=0):
+    """Writes each step's rows after the last's, as they lie in a packed sequence."""
+    rows, flat = g.rows, torch.zeros(g.rows * (N + 1), N)
+    for step in range(N):
+        flat[step * rows + shift : (step + 1) * rows + shift] = h[:, step]
+    return flat.view(N + 1, rows, N)[1:].transpose(0, 1)
+
+
+def interleaved_under_a_write(g, h):
+    flat = h.flatten(0, 1).clone()
+    flat[: g.rows] = h[:, 0]
+    return flat.view(N, -1, N).transpose(0, 1)
+
+
 def jagged_attention(g, h):
     vectors = g.m.table(g.tags)
     weights = (vectors * h[g.owners, 0]).sum(1, keepdim=True).exp()
@@ -138,6 +152,8 @@ MIXING = {
     "rows as a sequence": lambda g, h: g.m.attention(h, h, h)[0],
     "view for a transpose": lambda g, h: h.reshape(N, -1, N).transpose(0, 1),
     "interleaved copies": lambda g, h: h.repeat(2, 1, 1).view(-1, 2, N, N).sum(1),
+    "end to end, one place off": lambda g, h: end_to_end(g, h, shift=1),
+    "interleaved under a write": interleaved_under_a_write,
     "flat last item": lambda g, h: h + h.flatten(0, 1)[g.numbers * N + g.length - 1][:, None],
     "capped expert": capped_expert,
     "own diagonal": own_diagonal,
@@ -272,6 +288,10 @@ def test_experts_and_jagged_blocks_score_alike_in_company_on_a_real_engine(tmp_p
     assert served.signature.shapes.rows_independent
     for rows, scores in zip(requests, score(served, *[{"instances": rows} for rows in requests]), strict=True):
         assert_close(scores["output"], model(**arguments(rows)), 1e-4)
+
+
+def test_steps_written_end_to_end_are_proved(tmp_path):
+    assert mixing_in(tmp_path, random.Random(0), [end_to_end]) is None
 
 
 def test_weights_taken_along_a_dimension_are_proved(tmp_path):

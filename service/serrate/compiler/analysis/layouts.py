@@ -117,7 +117,7 @@ class Layouts:
     def spans(self, node: fx.Node, whole: Size) -> list[tuple[Size, Size | None]]:
         """Where each part of a slice or a split starts and ends, along a dimension of the size `whole`."""
         target = packet(node)
-        if target is aten.slice and argument(node, "step") == 1:
+        if target in (aten.slice, aten.slice_scatter) and argument(node, "step") == 1:
             start, end = argument(node, "start"), argument(node, "end")
             return [(_known(start or 0), None if end is None or constant_of(end) == END else _known(end))]
         if target is aten.narrow:

@@ -32,6 +32,8 @@ class ListRules:
             whole = self._along(node, args[0])
             parts = [self._between(args[0], *span) for span in self._layouts.spans(node, whole)]
             return parts[0] if target in (aten.slice, aten.narrow) else parts
+        if target is aten.slice_scatter:
+            return self._spliced(node)
         if kind is Kind.JOIN and target is not aten.stack:
             return self._joined(node)
         if kind is Kind.BAG:
@@ -114,6 +116,7 @@ class ListRules:
         if batches.same(start, ZERO) and batches.same(end or whole, whole):
             return Facts(axis, streams=known.streams, cells=known.cells, narrowed=known.narrowed)
         self._require(whole is not None and (axis.kind == "row" or axis.outer == 1))
+        axis = _in_blocks(operand)
         sizes = [ROWS] * axis.outer if axis.kind == "row" else [batches.ids_in([at]) for at in axis.lists]
         edges = batches.edges(tuple(sizes), axis.inner)
         first, last = edges.get(batches.as_position(start)), edges.get(batches.as_position(end)) if end else len(sizes)
@@ -122,6 +125,14 @@ class ListRules:
         if axis.kind == "row":
             return Facts(replace(axis, outer=last - first))
         return self._some_of(known, list(range(first, last)))
+
+    def _spliced(self, node: fx.Node) -> Facts:
+        """`x[a:b] = y` for whole copies of the rows, with which a loop fills the data of a packed sequence."""
+        base, part = argument(node, "self"), argument(node, "src")
+        (span,) = self._layouts.spans(node, self._along(node, base))
+        self._require(facts(base).axis.kind == "row" and self._between(base, *span).axis == facts(part).axis)
+        whole = self._batches.same(self._batches.extent(facts(part).axis), self._along(node, base))
+        return Facts(facts(part).axis if whole else _in_blocks(base))
 
     def _some_of(self, known: Facts, chosen: list[int]) -> Facts:
         lists = tuple(known.axis.lists[at] for at in chosen)
@@ -254,6 +265,13 @@ class ListRules:
             self._require(len(lists) == 1 and facts(starts.args[1][0]).row_numbers == (self._by_id(lists).axis, 1))
         self._require(self._batches.same(total, self._batches.ids_in(lists)))
         return self._positions_in(lists)
+
+
+def _in_blocks(node: fx.Node) -> Axis:
+    """Its axis. A tensor that is filled with one number, as `zeros(n * rows)` is, counts as copies of all the rows."""
+    axis = facts(node).axis
+    filled = kind_of(node) is Kind.FACTORY and axis.kind == "row"
+    return replace(axis, outer=axis.outer * axis.inner, inner=1) if filled else axis
 
 
 def _rows_of(lists: tuple[int, ...]) -> Axis:
