@@ -200,6 +200,11 @@ def test_a_mask_may_pick_any_number_of_steps_to_write_back(tmp_path):
     served_in_batches(tmp_path, Model(forward, items=nn.Embedding(10, 3)), history=HISTORY)
 
 
+def test_a_tensor_may_be_read_through_its_data(tmp_path):
+    model = Model(lambda m, history: m.items(history) * history.data.ne(0)[..., None], items=nn.Embedding(10, 3))
+    served_in_batches(tmp_path, model, history=HISTORY)
+
+
 def twice(x):
     column = x[:, 0]
     column.add_(1)

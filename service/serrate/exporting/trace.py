@@ -5,11 +5,12 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.overrides import TorchFunctionMode
 
 from serrate.exporting import ExportError
 from serrate.exporting.causes import tracing_error
@@ -53,7 +54,7 @@ def trace(model: nn.Module, example: Example) -> Traced:
         constants, picks = KnownConstants(model, tables), MaskedPicks(single_picks)
         try:
             dynamic_shapes = shapes.dynamic_shapes(model, call.args, call.kwargs)
-            with _quietly(), without_packing() as doubts, constants, picks:
+            with _quietly(), without_packing() as doubts, constants, picks, _DataAsDetach():
                 program = torch.export.export(
                     model,
                     call.args,
@@ -73,6 +74,15 @@ def trace(model: nn.Module, example: Example) -> Traced:
     _require_plain_branches(program)
     _forget_origins(program)
     return Traced(program, size_guards(program, example, inputs, TRACED_ROWS), doubts)
+
+
+class _DataAsDetach(TorchFunctionMode):
+    """Tracing loses track of `x.data`, which older models write for `x.detach()`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and getattr(func, "__self__", None) is Tensor.data:
+            func = Tensor.detach if func.__name__ == "__get__" else func
+        return func(*args, **kwargs or {})
 
 
 @contextmanager
