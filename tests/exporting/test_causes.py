@@ -18,6 +18,12 @@ def holding(**members):
     return Model(lambda m, x: x * 2, **members)
 
 
+def scripted():
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch can't make TorchScript")
+    return torch.jit.trace(nn.Linear(2, 1), torch.ones(2, 2))
+
+
 def counting(m, x):
     m.calls += 1
     return x * m.calls
@@ -34,7 +40,7 @@ CAUSES = {
         lambda: holding(scale=torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)),
         "scale is a quantised tensor",
     ),
-    "TorchScript": (lambda: torch.jit.trace(nn.Linear(2, 1), torch.ones(2, 2)), "is TorchScript"),
+    "TorchScript": (scripted, "is TorchScript"),
     "randn": (lambda: Model(lambda m, x: x + torch.randn_like(x)), "randn_like.* draws random numbers"),
     "Python's random": (lambda: Model(lambda m, x: x * random.random()), "differently each time"),
     "a counter": (lambda: Model(counting, calls=0), "differently each time"),

@@ -78,6 +78,13 @@ def nodes(document):
     return document["graph_module"]["graph"]["nodes"]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this torch can't make TorchScript")
+def test_torchscript_is_named_for_what_it_is(tmp_path):
+    with warnings.catch_warnings(action="ignore"):
+        torch.jit.save(torch.jit.script(nn.Linear(2, 2)), str(path := tmp_path / "model.pt2"))
+    assert "TorchScript" in refusal(path)
+
+
 def test_files_that_are_no_export_are_named_for_what_they_are(tmp_path, good, marker):
     path = tmp_path / "model.pt2"
     assert "No such file" in refusal(path)
@@ -91,9 +98,6 @@ def test_files_that_are_no_export_are_named_for_what_they_are(tmp_path, good, ma
         assert words in refusal(path)
     torch.save({"weight": Planted(marker)}, path)
     assert "torch.save checkpoint" in refusal(path)
-    with warnings.catch_warnings(action="ignore"):
-        torch.jit.save(torch.jit.script(nn.Linear(2, 2)), str(path))
-    assert "TorchScript" in refusal(path)
     with zipfile.ZipFile(path, "w") as package:
         package.writestr("model/archive_format", "pt2")
         package.writestr("model/data/aotinductor/model/abc.wrapper.so", b"\x7fELF")
