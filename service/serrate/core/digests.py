@@ -15,6 +15,7 @@ from typing import BinaryIO
 from xxhash import xxh3_128
 
 _IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
+_INSTALL_FOLDERS = ("site-packages", "dist-packages")  # a virtual environment may see those of another
 _READ_BYTES = 4 << 20
 
 
@@ -60,7 +61,7 @@ def _imported_code(packages: Sequence[str]) -> str:
     facts, pending, seen = list[object](), list(packages), {*packages, "serrate", "torch", *sys.stdlib_module_names}
     for name in pending:
         for place in _places_of(name):
-            is_installed = any(map(place.is_relative_to, installed))
+            is_installed = any(map(place.is_relative_to, installed)) or place.parent.name in _INSTALL_FOLDERS
             if is_installed and name not in packages:
                 facts.append((name, place.stat().st_mtime_ns))  # an upgrade writes it anew
                 continue
