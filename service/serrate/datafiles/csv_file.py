@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,7 +26,7 @@ _NUMBER = re.compile(r"\s*-?[0-9.]+\s*")
 class CsvFile:
     """Its header is the line that names most of the `known` columns. What stands above that is a title."""
 
-    def __init__(self, text: IO[str], place: Path | str, known: Collection[str]) -> None:
+    def __init__(self, text: Iterator[str], place: Path | str, known: Collection[str]) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
         self._place, head = place, list(islice(text, TITLE_LINES))
         if any("\0" in line for line in head[:1]):

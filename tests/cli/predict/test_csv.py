@@ -1,6 +1,8 @@
 import csv
 import gzip
+import os
 import re
+import threading
 
 import pyarrow.parquet as pq
 import pytest
@@ -13,7 +15,7 @@ HEADER = "key,user,country,tags,price,size"
 SAVED = {
     "plain": as_csv().encode(),
     "semicolons": as_csv(delimiter=";").encode("utf-8-sig"),
-    "decimal commas": re.sub(r"(;\d)\.(\d)", r"\1,\g<2>00", as_csv(delimiter=";")).encode("cp1252"),
+    "decimal commas": re.sub(r"(;\d)\.(\d)", r"\1,\g<2>00", as_csv(delimiter=";")).encode(),
     "tabs and CR": as_csv(delimiter="\t", lineterminator="\r").encode(),
     "UTF-16": as_csv(delimiter="\t").encode("utf-16"),
     "all quoted": as_csv(quoting=csv.QUOTE_ALL).encode() + b"\r\n\r\n",
@@ -40,8 +42,9 @@ def test_csv_as_spreadsheets_save_it_gives_the_same_scores(score, tmp_path, form
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (as_csv().replace("côte", "Москва").encode("cp1251"), "line 4: .* save it as UTF-8"),
-        (as_csv().encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        (as_csv().replace("côte", "Москва").encode("cp1251"), "line 4: .* save the file as UTF-8"),
+        (as_csv().encode("cp1252"), "line 4: character 9 is not UTF-8"),
+        (as_csv(KEYED[:2]).encode("utf-16-le"), "UTF-16 with no byte-order mark"),
         (
             as_csv(delimiter=";").replace("1.5", "1,500").replace(".0;", ";").encode(),
             "row 1: price: the mark in '1,500'",
@@ -77,3 +80,9 @@ def test_in_one_column_a_blank_line_is_no_row_and_empty_quotes_are_a_missing_val
     (tmp_path / "in.tsv").write_text('x\n1,5\n\n""\n2\n')
     assert try_to_score(toy_model()[0], tmp_path / "in.tsv", tmp_path / "out.parquet").startswith("1 of 3 rows")
     assert pq.read_table(tmp_path / "out.parquet")["score"].to_pylist() == [1.5, None, 2]
+
+
+def test_a_named_pipe_is_read(score, tmp_path):
+    os.mkfifo(source := tmp_path / "in.csv")
+    threading.Thread(target=source.write_bytes, args=[SAVED["UTF-16"]], daemon=True).start()
+    assert_scored(score(source))

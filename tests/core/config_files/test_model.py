@@ -48,7 +48,7 @@ def rules(folder, text, encoding="utf-8", policy=OutOfRange.REJECT):
     return applied(folder, text, MODEL, encoding, policy)[1]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_becomes_rules_that_can_be_pickled(tmp_path, encoding):
     text = 'format = 1 # é\r\n[features]\r\nitem = {vocabulary = "good", fallback_id = 2}\r\nprice.default = 1\r\n'
     assert pickle.loads(pickle.dumps(rules(tmp_path, text, encoding))) == {

@@ -70,9 +70,9 @@ class CsvInput(_TableInput):
         with (
             source.open("rb") as file,
             format_of(source).reading(file, source) as plain,
-            open_text(plain, source, has_words=True) as text,
+            open_text(plain, source) as lines,
         ):
-            csv = CsvFile(text, source, wanted)
+            csv = CsvFile(lines, source, wanted)
             found = columns_called(self._features, csv.names) | columns_called(self._keep, csv.names)
             pairs = [(name, column) for name, columns in found.items() for column in columns]
             names, columns = [name for name, _ in pairs], [column for _, column in pairs]

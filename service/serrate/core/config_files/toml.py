@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
-from serrate.core.text import as_text, unicode_form
+from serrate.core.text import as_text
 from serrate.errors import ConfigError
 
 T = TypeVar("T", bound=msgspec.Struct)
@@ -39,11 +39,7 @@ def parse_toml(data: bytes, path: Path, kind: type[T], newest_format: int = 1) -
 
 
 def read_text(path: Path) -> str:
-    """Unicode only, for a file such as that of the API keys, where nothing may rest on a guess."""
-    try:
-        return (data := read_bytes(path)).decode(unicode_form(data))
-    except UnicodeError:
-        raise ConfigError(f"{path} is not UTF-8; save it as UTF-8") from None
+    return as_text(read_bytes(path), path)
 
 
 def read_bytes(path: Path) -> bytes:

@@ -19,7 +19,7 @@ def read_vocabulary(source: ConfigSource, name: str, base: int | None) -> Vocabu
 
 def _keys(data: bytes, path: Path, base: int | None) -> list[bytes]:
     """Whatever might shift an id or hide a word is refused."""
-    text = as_text(data, path, has_words=True)
+    text = as_text(data, path)
     if found := _NO_TEXT.search(text):
         number, what = text.count("\n", 0, found.start()) + 1, "a NUL" if found[0] == "\0" else "a byte-order mark"
         raise ConfigError(f"{path}, line {number}: it has {what}, which no word does; save the file as UTF-8")
