@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from serrate.core.bounds import Feature, id_columns
 from serrate.core.items import ItemTable
 from serrate.core.rows import Array, Ints, offsets_of
-from serrate.core.rules import OutOfRange
+from serrate.core.rules import FeatureRules, OutOfRange
+from serrate.core.vocabulary import Word
 from serrate.errors import IdOutOfRange, InvalidRequest, RequestError
 from serrate.wire.arrays import listed, taken
 from serrate.wire.columns import Columns
@@ -56,3 +58,12 @@ def _stand_in(value: object, table: ItemTable, key: ValueRules) -> int:
     if position is None:
         raise IdOutOfRange(f"there is no stored item whose {key.feature.name!r} is {shown(value)}")
     return position
+
+
+def fallback_key(feature: Feature, rules: FeatureRules) -> Word:
+    """A key, as a request would spell it, that the rules turn into the `fallback_id`."""
+    word: Word = (fallback := id_columns(feature, rules)[0].fallback)
+    if (words := rules.vocabulary) is not None:
+        unknown = next(each for each in range(len(words) + 1) if each not in words) if words.integers else "\n"
+        word = words.word(fallback) if 0 <= fallback < len(words) else unknown
+    return f"{int(word) % 2**64:x}" if rules.base == 16 else word

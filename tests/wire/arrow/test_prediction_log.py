@@ -8,10 +8,13 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from serrate.cli.predict.command import score_file
 from serrate.core.rows import Column
 from serrate.core.rules import FeatureRules
+from serrate.core.settings import Settings
 from serrate.core.signature import DenseFeature, Signature
-from serrate.wire.arrow.log_files import Record, log_table
+from serrate.serving.local import LocalModel, open_local
+from serrate.wire.arrow.log_files import Record, log_table, write_log
 from serrate.wire.arrow.requests import decode_table
 from serrate.wire.decode import Decoder
 from serrate.wire.document import read_document
@@ -128,3 +131,34 @@ def test_a_request_whose_shared_values_would_fill_the_memory_is_dropped_alone(ra
         server.predict({"instances": ROWS})
         server.wait_for(lambda: server.metric("serrate_prediction_log_rows_total", outcome="written") == len(ROWS))
         assert server.metric("serrate_prediction_log_rows_total", outcome="dropped") == 10_000
+
+
+@pytest.fixture(scope="module")
+def shop_archive(tmp_path_factory):
+    example = shop.tensors([shop.USER | item for item in shop.ITEMS])
+    return exports.save(tmp_path_factory.mktemp("shop") / "shop.pt2", shop.model(), example)
+
+
+@pytest.mark.parametrize(
+    ("rules", "stored", "sent", "logged"),
+    [
+        ("item.fallback_id = 3", [3, 6], [6, 7, 99], [6, 3, 3]),
+        ("item.fallback_id = 4", [3, 6], [6, 7, 99], [6, 4, 4]),
+        ('item = {vocabulary = "words", fallback_id = 0}', ["b", "c"], ["c", "d"], ["c", "a"]),
+        ('item.hash = "xxh64"', ["a", "\xe9"], ["e\u0301"], ["\xe9"]),
+    ],
+)
+def test_a_key_that_stood_for_another_gives_the_logged_score(shop_archive, tmp_path, rules, stored, sent, logged):
+    (tmp_path / "words").write_text("a\nb\nc\nd")
+    items = [item | {"item": key} for item, key in zip(shop.ITEMS[1:], stored, strict=False)]
+    path = shop.write_shop(shop_archive, tmp_path, f"[features]\nsize.default = 2\n{rules}", items)
+    model = LocalModel(*open_local(path, settings := Settings(device="cpu", backend="eager")))
+    request = model.decoder.decode_objects(document := {"shared": shop.USER, "inputs": {"item": sent}})
+    scores, _ = model.score_and_flag(request.rows)
+    record = Record(0, "", "", read_document(document, model.decoder.spec), request.stored, scores)
+    write_log(tmp_path / "log", [log_table("m", "1", model.info.signature, model.decoder.spec.rules, [record])])
+
+    score_file(model, tmp_path / "log", tmp_path / "again.parquet", ["features", "outputs"], settings)
+    again = pq.read_table(tmp_path / "again.parquet").flatten().to_pydict()
+    assert_close(again["head"], again["outputs.head"])
+    assert (again["features.item"], pq.read_table(tmp_path / "log")["sent_key"].to_pylist()) == (logged, sent)

@@ -15,14 +15,17 @@ import pyarrow.parquet as pq
 from serrate.core.collate import concatenate
 from serrate.core.items import ItemTable
 from serrate.core.rows import Ints, Scores, offsets_of, ranges
-from serrate.core.rules import NO_RULES, Rules
+from serrate.core.rules import NO_RULES, OutOfRange, Rules
 from serrate.core.signature import Signature
 from serrate.core.writing import replacing
 from serrate.wire.arrow.columns import ID_TYPES, feature_column, score_column
 from serrate.wire.columns import Columns
+from serrate.wire.items import fallback_key
+from serrate.wire.spec import InputSpec
+from serrate.wire.words import look_up, word_of
 
 FORMAT = 2
-"""Format 1 has no `revision`."""
+"""Format 1 has no `revision` and no `sent_key`."""
 FORMAT_KEY = b"serrate.prediction_log.format"
 STORED_KEY = b"serrate.prediction_log.stored"
 """The features that stored items have filled. A null in one of those was a null in the items file too."""
@@ -74,7 +77,23 @@ def logged_features(columns: Columns, stored: tuple[ItemTable, Ints] | None) -> 
         for row, cell in zip(rows, items[name].to_pylist(), strict=True):
             if sent[spec.rules[name].length_of or name][row] is None:
                 cells[name][row] = cell
+    cells[table.header.key] = _keys_scored(sent[table.header.key], spec, table, positions)
     return cells
+
+
+def _keys_scored(sent: list[Any], spec: InputSpec, table: ItemTable, positions: Ints) -> list[Any]:
+    """The model gets the key of the item that was found, which may have stood in for the one that was sent."""
+    keys, name = list(sent), table.header.key
+    rules, rows = spec.rules[name], np.flatnonzero((positions >= 0) & (positions < len(table)))
+    for row, key in zip(rows.tolist(), table.keys_at(positions[rows]), strict=True):
+        cell = keys[row]  # a weight stays with its own key
+        if not isinstance(cell, dict) or look_up(word_of(cell["values"][0], name, rules), table.positions) is None:
+            keys[row] = [key]
+    if unknown := np.flatnonzero(positions == len(table)).tolist():  # their stand-in is not in the file
+        stand_in = [] if rules.out_of_range is OutOfRange.DROP else [fallback_key(spec.features[name], rules)]
+        for row in unknown:
+            keys[row] = stand_in
+    return keys
 
 
 def log_table(name: str, version: str, signature: Signature, rules: Rules, records: Sequence[Record]) -> pa.Table:
@@ -94,6 +113,9 @@ def log_table(name: str, version: str, signature: Signature, rules: Rules, recor
         FEATURES: pa.StructArray.from_arrays(list(features.values()), list(features)),
         "outputs": pa.StructArray.from_arrays(list(outputs.values()), list(outputs)),
     }
+    if items := sent[0].spec.items:
+        key = items.header.key
+        columns["sent_key"] = _feature(key, [{key: each[key].as_lists(each.rows)} for each in sent], signature, rules)
     return pa.table(columns, metadata={FORMAT_KEY: str(FORMAT), STORED_KEY: json.dumps(sorted(filled))})
 
 
