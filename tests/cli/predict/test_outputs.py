@@ -96,3 +96,24 @@ def test_no_file_of_the_input_or_of_the_model_is_written_over(tmp_path, monkeypa
         with pytest.raises(ConfigError, match=f"the output is .*{cause}"):
             predict_file(archive, Path("day"), Path(target), ["key"], settings)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
+def write_keys(path, keys):
+    path.write_text("".join(json.dumps(KEYED[0] | {"key": key}) + "\n" for key in keys))
+    return path
+
+
+@pytest.mark.parametrize(("first", "last"), [(1, "007"), (1, 1.5), (True, 7), ({"a": 1}, {"a": 1, "b": 2})])
+def test_a_kept_column_that_changes_its_type_loses_nothing(score, tmp_path, first, last):
+    source = write_keys(tmp_path / "in.jsonl", [first] * 4 + [last])
+    with pytest.raises(ConfigError, match="'key' changes its type"):
+        score(source)
+    score(source, "out.csv")
+    with (tmp_path / "out.csv").open(newline="") as file:
+        *_, cell = [row["key"] for row in csv.DictReader(file)]
+    assert (cell if isinstance(last, str) else json.loads(cell)) == last
+
+
+@pytest.mark.parametrize(("first", "last"), [(2**64 - 1, 1), (1.5, 2), ([1], []), (1, None)])
+def test_parquet_keeps_values_that_fit_the_first_ones_type(score, tmp_path, first, last):
+    assert score(write_keys(tmp_path / "in.jsonl", keys := [first] * 4 + [last]))["key"] == keys

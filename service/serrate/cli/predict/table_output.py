@@ -1,5 +1,6 @@
 """Scored parts as Parquet, CSV or TSV: the kept columns, the outputs, and then `error`."""
 
+from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from serrate.wire.arrow.columns import score_column
 
 _FORMULA = r"^([\t\r\n]|[\s\x{a0}]*[-=+@\x{ff0b}\x{ff0d}\x{ff1d}\x{ff20}])"  # the last four are of full width
 _NEGATIVE_NUMBER = r"^-[0-9]*[.,]?[0-9]+([eE][+-]?[0-9]+)?$"
+_ANY_TYPE = "write to .jsonl or .csv, which take any values"
 _CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
 
@@ -28,10 +30,15 @@ class TableOutput:
         if ERROR in self._empty:
             raise ConfigError(f"the model has an output named {ERROR!r}, which only JSON Lines can hold")
         self._names = kept_names(keep, (*self._empty, ERROR))
-        self._writer: Any = None
+        self._parquet: Any = None
+        self._has_begun = False
 
     def write(self, part: Part, scored: Scored) -> None:
-        kept = {self._names[name]: _as_column(name, cells) for name, cells in part.kept.items()}
+        as_column = _as_column if self._kind == "parquet" else _as_texts
+        kept = {
+            self._names[name]: as_column(name, cells) if isinstance(cells, list) else cells
+            for name, cells in part.kept.items()
+        }
         scores = {name: score_column(column) for name, column in scored.scores.items()}
         errors = pa.nulls(part.size, pa.string())
         if part.failures:
@@ -44,36 +51,60 @@ class TableOutput:
         self._write(pa.table(kept | scores | {ERROR: errors}))
 
     def close(self) -> None:
-        if self._writer is None:
+        if not self._has_begun:
             kept = dict.fromkeys(self._names.values(), pa.nulls(0))
             self._write(pa.table(kept | self._empty | {ERROR: pa.nulls(0)}))
-        self._writer.close()
+        if self._parquet:
+            self._parquet.close()
 
     def _write(self, table: pa.Table) -> None:
-        if self._kind != "parquet":
+        if self._kind == "parquet":
+            self._write_parquet(table)
+        else:
             names = _as_text_cells(pa.array(table.column_names)).to_pylist()
-            table = pa.table(list(map(_for_csv, table.columns, table.column_names)), names)
-        if self._writer is None:
+            options = pa.csv.WriteOptions(
+                include_header=not self._has_begun, delimiter="\t" if self._kind == "tsv" else ","
+            )
+            pa.csv.write_csv(
+                pa.table(list(map(_for_csv, table.columns, table.column_names)), names), self._file, options
+            )
+        self._has_begun = True
+
+    def _write_parquet(self, table: pa.Table) -> None:
+        """The first part decides each column's type."""
+        if self._parquet is None:
             kinds = [pa.string() if pa.types.is_null(kind) else kind for kind in table.schema.types]
-            self._schema = pa.schema(list(zip(table.column_names, kinds, strict=True)))
-            if (
-                self._kind == "parquet"
-            ):  # scores hardly repeat, and a dictionary of them would take longer than they did
-                self._writer = pq.ParquetWriter(self._file, self._schema, use_dictionary=[ERROR])
-            else:
-                options = pa.csv.WriteOptions(delimiter="\t" if self._kind == "tsv" else ",")
-                self._writer = pa.csv.CSVWriter(self._file, self._schema, write_options=options)
-        try:
-            self._writer.write_table(table.cast(self._schema))
-        except _CAST_ERRORS as error:
-            raise ConfigError(f"a kept column changes its type along the input: {error!s:.300}") from None
+            schema = pa.schema(list(zip(table.column_names, kinds, strict=True)))
+            # Scores hardly repeat, and a dictionary of them would take longer than they did.
+            self._parquet = pq.ParquetWriter(self._file, schema, use_dictionary=[ERROR])
+        schema = self._parquet.schema
+        self._parquet.write_table(pa.table(list(map(_cast_without_loss, table.columns, schema)), schema=schema))
 
 
-def _as_column(name: str, cells: Any) -> Any:
+def _cast_without_loss(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
+    """Arrow's own "safe" cast makes 7 of "007", and drops a struct's new fields."""
+    if column.type == field.type:
+        return column
+    with suppress(*_CAST_ERRORS):
+        cast = column.cast(field.type)
+        if cast.to_pylist() == column.to_pylist() or cast.cast(column.type).equals(column):
+            return cast
+    change = f"from {field.type!s:.100} to {column.type!s:.100}"
+    raise ConfigError(f"the kept column {field.name!r} changes its type along the input, {change}; {_ANY_TYPE}")
+
+
+def _as_column(name: str, cells: list[Any]) -> pa.Array:
     try:
-        return pa.array(cells) if isinstance(cells, list) else cells
+        with suppress(OverflowError):
+            return pa.array(cells)
+        return pa.array(cells, pa.uint64() if all(type(cell) is int for cell in cells if cell is not None) else None)
     except (pa.ArrowException, OverflowError) as error:
-        raise ConfigError(f"can't keep {name!r}, whose values have no one type: {error!s:.200}") from None
+        raise ConfigError(f"can't keep {name!r}, whose values have no one type: {error!s:.200}; {_ANY_TYPE}") from None
+
+
+def _as_texts(name: str, cells: list[Any]) -> pa.Array:
+    """Whatever is no string goes as JSON."""
+    return pa.array([c if c is None or isinstance(c, str) else JSON.encode(c).decode() for c in cells], pa.string())
 
 
 def _taken(column: pa.Array, rows: np.ndarray) -> pa.Array:
@@ -84,7 +115,7 @@ def _taken(column: pa.Array, rows: np.ndarray) -> pa.Array:
 def _for_csv(column: pa.ChunkedArray, name: str) -> Any:
     """CSV has no lists, so they go as JSON."""
     if pa.types.is_nested(column.type):
-        return pa.array([None if c is None else JSON.encode(c).decode() for c in column.to_pylist()], pa.string())
+        return _as_texts(name, column.to_pylist())
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
         return column
     try:
