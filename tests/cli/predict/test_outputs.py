@@ -117,3 +117,8 @@ def test_a_kept_column_that_changes_its_type_loses_nothing(score, tmp_path, firs
 @pytest.mark.parametrize(("first", "last"), [(2**64 - 1, 1), (1.5, 2), ([1], []), (1, None)])
 def test_parquet_keeps_values_that_fit_the_first_ones_type(score, tmp_path, first, last):
     assert score(write_keys(tmp_path / "in.jsonl", keys := [first] * 4 + [last]))["key"] == keys
+
+
+def test_a_kept_name_that_no_line_has_is_an_error(score, tmp_path):
+    with pytest.raises(ConfigError, match="has 'kee' to keep"):
+        score(write_keys(tmp_path / "in.jsonl", "ab"), keep=["key", "kee"])

@@ -15,7 +15,7 @@ from serrate.core.rows import Ints, Rows
 from serrate.core.settings import Settings
 from serrate.datafiles.formats import format_of
 from serrate.datafiles.rows import Failure, find_failures
-from serrate.errors import InvalidRequest, MalformedBody, RequestError, TooLarge
+from serrate.errors import ConfigError, InvalidRequest, MalformedBody, RequestError, TooLarge
 from serrate.wire.decode import Decoder
 from serrate.wire.parse import parse
 from serrate.wire.request import Encoding
@@ -33,6 +33,8 @@ class LineInput:
         self._source, self._keep, self._decoder, self._line_for_line = source, keep, decoder, line_for_line
         self._format, self._features = format_of(source), set(decoder.signature.features)
         self._most_rows, self._max_bytes = rows_in_a_part(decoder, settings), settings.max_body_bytes
+        self._never_seen: set[str] | None = None
+        """The kept names that no row has had. None before the first row."""
 
     def total(self) -> int | None:
         is_plain_file = self._source != STANDARD_STREAM and self._source.is_file() and not self._format.compression
@@ -48,6 +50,8 @@ class LineInput:
                 coming = (line for line in lines if self._line_for_line or line.text != b"")
                 while (part := self._part(coming)).size:
                     yield part
+        if self._never_seen:
+            raise ConfigError(f"no line of {self._source} has {min(self._never_seen)!r} to keep")
 
     def _part(self, lines: Iterator[Line]) -> Part:
         """It ends by the rows that its lines ask for, since a short line can ask for a great many."""
@@ -77,6 +81,8 @@ class LineInput:
             part.blank.append(at)
         elif self._keep:
             row = _row_of(text, self._decoder)
+            if self._never_seen != set():
+                self._never_seen = set(self._never_seen or self._keep) - row.keys()
             for name, column in part.kept.items():
                 column[at] = row.get(name) if name in self._features else row.pop(name, None)
             return msgspec.json.encode(row)
