@@ -86,3 +86,13 @@ def test_a_named_pipe_is_read(score, tmp_path):
     os.mkfifo(source := tmp_path / "in.csv")
     threading.Thread(target=source.write_bytes, args=[SAVED["UTF-16"]], daemon=True).start()
     assert_scored(score(source))
+
+
+@pytest.mark.parametrize("written", ["x\n", "x\n1\n25\n3\n"])
+def test_an_input_that_is_written_to_meanwhile_gives_no_output(tmp_path, monkeypatch, written):
+    (source := tmp_path / "in.csv").write_text("x\n1\n2")
+    model, engine = toy_model()
+    run = engine.run
+    monkeypatch.setattr(engine, "run", lambda staged: source.write_text(written) and run(staged))
+    assert "changed while it was read" in try_to_score(model, source, tmp_path / "out.parquet")
+    assert list(tmp_path.iterdir()) == [source]

@@ -17,6 +17,7 @@ from serrate.cli.predict.files import (
     open_output,
     output_kind,
     refuse_to_overwrite,
+    unchanged,
 )
 from serrate.cli.predict.line_input import LineInput
 from serrate.cli.predict.line_output import LineOutput
@@ -57,7 +58,11 @@ def score_file(model: LocalModel, source: Path, target: Path, keep: list[str], s
     line_for_line = kinds == ("jsonl", "jsonl") and not keep
     reader, scorer = _input(kinds[0], source, keep, model, settings, line_for_line), PartScorer(model)
     tally = _Tally(line_for_line)
-    with open_output(target) as file, closing(_output(kinds[1], file, keep, model)) as writer:
+    with (
+        open_output(target) as file,
+        closing(_output(kinds[1], file, keep, model)) as writer,
+        unchanged(source, may_grow=kinds[0] == "jsonl"),
+    ):
         hidden = not sys.stderr.isatty() or file.isatty()  # a bar would garble answers on the same screen
         with (
             tqdm(total=reader.total(), unit=reader.unit, unit_scale=True, disable=hidden) as bar,

@@ -82,6 +82,23 @@ def open_output(target: Path) -> Iterator[IO[bytes]]:
         yield stack.enter_context(format_of(target).writing(file))
 
 
+@contextmanager
+def unchanged(source: Path, may_grow: bool) -> Iterator[None]:
+    """Raises `ConfigError` if the file was written to during the block. One that is renamed over it does no harm."""
+    if source == STANDARD_STREAM or not source.is_file():
+        yield
+        return
+    with source.open("rb") as file:
+        before = os.fstat(file.fileno())
+        yield
+        after = os.fstat(file.fileno())
+    has_changed = (after.st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns)
+    if has_changed and not (may_grow and after.st_size > before.st_size):
+        raise ConfigError(
+            f"{source} changed while it was read, so rows may be cut or missing; score it once it is whole"
+        )
+
+
 def _is_standard_output(target: Path) -> bool:
     return target.exists() and os.path.samestat(target.stat(), os.fstat(STDOUT))
 
