@@ -33,7 +33,7 @@ def partition_of(path: Path) -> dict[str, str | None]:
 
 def open_parquet(file: Path | IO[bytes], place: object) -> pq.ParquetFile:
     try:
-        parquet = pq.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        parquet = pq.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True)
     except (OSError, pa.ArrowException) as error:
         raise ConfigError(f"can't read {place} as Parquet: {error!s:.300}") from None
     if (found := int((parquet.schema_arrow.metadata or {}).get(FORMAT_KEY, 0))) > FORMAT:

@@ -1,4 +1,5 @@
 import json
+import struct
 from dataclasses import replace
 
 import pandas as pd
@@ -108,3 +109,12 @@ def test_a_folder_whose_only_feature_is_a_partition_keeps_its_rows(tmp_path):
     model.decoder = replace(model.info, unknown_features=UnknownFeatures.IGNORE).decoder(SETTINGS)
     assert not try_to_score(model, tmp_path / "in", tmp_path / "out.parquet")
     assert pq.read_table(tmp_path / "out.parquet")["score"].to_pylist() == [1, 1, 2]
+
+
+def test_a_page_that_fails_its_checksum_is_not_scored(score, tmp_path):
+    pq.write_table(
+        pa.Table.from_pylist(KEYED), source := tmp_path / "in.parquet", compression="none", write_page_checksum=True
+    )
+    source.write_bytes(source.read_bytes().replace(struct.pack("d", 1.5), struct.pack("d", 1.75)))
+    with pytest.raises(ConfigError, match="is damaged"):
+        score(source)

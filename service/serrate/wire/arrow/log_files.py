@@ -124,7 +124,7 @@ def write_log(folder: Path, tables: Sequence[pa.Table]) -> None:
     name = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{os.getpid()}-{secrets.token_hex(3)}.parquet"
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / name) as draft:
-        pq.write_table(pa.concat_tables(tables), draft, compression="zstd")
+        pq.write_table(pa.concat_tables(tables), draft, compression="zstd", write_page_checksum=True)
 
 
 def _feature(name: str, requests: Sequence[dict[str, list[Any]]], signature: Signature, rules: Rules) -> pa.Array:
