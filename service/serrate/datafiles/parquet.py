@@ -1,6 +1,6 @@
 """Parquet files, and folders of them as Spark, Hive and `pyarrow.dataset` leave them, read a part at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO
 from urllib.parse import unquote
@@ -44,6 +44,13 @@ def open_parquet(file: Path | IO[bytes], place: object) -> pq.ParquetFile:
 def column_names(schema: pa.Schema) -> list[str]:
     """Without the index that pandas writes."""
     return [name for name in schema.names if not name.startswith("__index_level_")]
+
+
+def refuse_range_index(schema: pa.Schema, place: object, features: Collection[str]) -> None:
+    """pandas writes an index of evenly spaced integers as a note, which other tools copy on to other rows."""
+    for index in (schema.pandas_metadata or {}).get("index_columns", []):
+        if isinstance(index, dict) and (name := index.get("name")) in features and name not in schema.names:
+            raise ConfigError(f"{place} has {name!r} only as a pandas index; call reset_index() before to_parquet()")
 
 
 def read_parquet(parquet: pq.ParquetFile, place: object, rows: int, columns: list[str] | None) -> Iterator[pa.Table]:

@@ -118,3 +118,10 @@ def test_a_page_that_fails_its_checksum_is_not_scored(score, tmp_path):
     source.write_bytes(source.read_bytes().replace(struct.pack("d", 1.5), struct.pack("d", 1.75)))
     with pytest.raises(ConfigError, match="is damaged"):
         score(source)
+
+
+def test_a_feature_that_pandas_wrote_as_a_range_is_not_taken_for_missing(score, tmp_path):
+    frame = pd.DataFrame(KEYED, index=pd.RangeIndex(4, name="tags")).drop(columns="tags")
+    frame.to_parquet(tmp_path / "in.parquet")
+    with pytest.raises(ConfigError, match="'tags' only as a pandas index"):
+        score(tmp_path / "in.parquet")

@@ -17,7 +17,14 @@ from serrate.core.text import open_text
 from serrate.datafiles.csv_cells import CellReader
 from serrate.datafiles.csv_file import CsvFile, columns_called
 from serrate.datafiles.formats import format_of
-from serrate.datafiles.parquet import column_names, open_parquet, parquet_files, partition_of, read_parquet
+from serrate.datafiles.parquet import (
+    column_names,
+    open_parquet,
+    parquet_files,
+    partition_of,
+    read_parquet,
+    refuse_range_index,
+)
 from serrate.datafiles.tables import TableRows
 from serrate.errors import ConfigError
 from serrate.wire.arrow.log_files import FEATURES, ROW, has_stored_values
@@ -107,6 +114,7 @@ class ParquetInput(_TableInput):
 
     def _plain(self, path: Path, file: pq.ParquetFile, partition: dict[str, str | None]) -> Iterator[Part]:
         """A partition that is no feature, such as the day, is refused only where it may be a misspelt one."""
+        refuse_range_index(file.schema_arrow, path, self._features.keys() - partition.keys())
         own = column_names(file.schema_arrow)
         suspects = partition_of(path.relative_to(self._source)) if self._features.keys() - {*own, *partition} else {}
         names = self._features_among(path, own + [n for n in partition if n in self._features or n in suspects])
