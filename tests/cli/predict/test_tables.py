@@ -125,3 +125,9 @@ def test_a_feature_that_pandas_wrote_as_a_range_is_not_taken_for_missing(score, 
     frame.to_parquet(tmp_path / "in.parquet")
     with pytest.raises(ConfigError, match="'tags' only as a pandas index"):
         score(tmp_path / "in.parquet")
+
+
+def test_a_kept_partition_may_be_empty(score, tmp_path):
+    table = pa.Table.from_pylist(KEYED).append_column("day", [days := ["", "", "3", "3"]])
+    pq.write_to_dataset(table, tmp_path / "in", partition_cols=["day"])
+    assert score(tmp_path / "in", keep=["key", "day"])["day"] == days

@@ -100,7 +100,10 @@ class ParquetInput(_TableInput):
         files = parquet_files(self._source)
         partitions = [partition_of(Path(os.path.normpath(path))) for path in files]
         self._words = {
-            name for each in partitions for name, text in each.items() if text and not _INTEGER.fullmatch(text)
+            name
+            for each in partitions
+            for name, text in each.items()
+            if text is not None and not _INTEGER.fullmatch(text)
         }
         """The partition columns that are kept as strings. The others are kept as integers."""
         for path, partition in zip(files, partitions, strict=True):
