@@ -11,7 +11,7 @@ from serrate.core.rules import FeatureRules
 from serrate.datafiles.csv_cells import CellReader
 from serrate.datafiles.rows import Failure, find_failures
 from serrate.wire.arrow.columns import ID_TYPES, feature_column
-from serrate.wire.arrow.requests import document_of
+from serrate.wire.arrow.requests import document_of, without_decimals
 from serrate.wire.decode import Decoder
 
 
@@ -36,7 +36,7 @@ class TableRows:
     def typed(self) -> pa.Table:
         """With the values that a request would send in place of text. Only for rows that have all been decoded."""
         spec, table = self._decoder.spec, self._typed
-        columns = {name: table[name] for name in table.column_names}
+        columns = {name: without_decimals(table[name], spec.features[name], spec) for name in table.column_names}
         for name, cells in self._cells.items():
             columns[name] = _typed_column(cells.values.tolist(), spec.features[name], spec.rules[name])
         return pa.table(columns)

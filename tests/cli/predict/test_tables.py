@@ -131,3 +131,11 @@ def test_a_kept_partition_may_be_empty(score, tmp_path):
     table = pa.Table.from_pylist(KEYED).append_column("day", [days := ["", "", "3", "3"]])
     pq.write_to_dataset(table, tmp_path / "in", partition_cols=["day"])
     assert score(tmp_path / "in", keep=["key", "day"])["day"] == days
+
+
+def test_decimals_are_ids_and_numbers_as_warehouses_write_them(score, tmp_path):
+    table, whole, cents = pa.Table.from_pylist(KEYED), pa.decimal128(38, 0), pa.decimal128(9, 2)
+    kinds = {"user": whole, "tags": pa.list_(whole), "price": cents, "size": pa.list_(cents)}
+    columns = {name: table[name].cast(kinds.get(name, table[name].type)) for name in table.column_names}
+    pq.write_table(pa.table(columns), tmp_path / "in.parquet")
+    assert_scored(score(tmp_path / "in.parquet"))

@@ -1,6 +1,7 @@
 """An Arrow table as a request. Columns go as arrays where they can, and as lists where they hold gaps."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ def document_of(table: pa.Table, spec: InputSpec) -> dict[str, Any]:
 def _column(chunks: pa.ChunkedArray, feature: Feature, spec: InputSpec) -> Any:
     column = chunks.combine_chunks()
     column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-    column = column.cast(pa.float64()) if pa.types.is_decimal(column.type) and "float" in feature.dtype else column
+    column = without_decimals(column, feature, spec)
     values, lengths = column, list[np.ndarray]()
     while _is_list(values.type) and not values.null_count:
         lengths.append(pc.list_value_length(values).to_numpy())
@@ -69,6 +70,20 @@ def _column(chunks: pa.ChunkedArray, feature: Feature, spec: InputSpec) -> Any:
     if isinstance(feature, DenseFeature) and _has_shape(lengths, feature.shape):
         return array.reshape(len(column), *feature.shape)
     return column.to_pylist()
+
+
+def without_decimals(column: Any, feature: Feature, spec: InputSpec) -> Any:
+    """Warehouses write ids and prices as decimals. Those that fit no type stay, for the decoder to refuse."""
+    leaf, depth = column.type, 0
+    while _is_list(leaf):
+        leaf, depth = leaf.value_type, depth + 1
+    if pa.types.is_decimal(leaf) and not spec.rules[feature.name].takes_words:
+        for kind in [pa.float64()] if "float" in feature.dtype else [pa.int64(), pa.uint64()]:
+            for _ in range(depth):
+                kind = pa.large_list(kind)
+            with suppress(pa.ArrowInvalid):
+                return column.cast(kind)
+    return column
 
 
 def _is_list(kind: pa.DataType) -> bool:
