@@ -20,6 +20,7 @@ TITLE_LINES = 100
 LONGEST_CELL = 16 << 20
 _QUOTE_ADVICE = 'put a cell that has a quote in quotes, and double its own: "12"" single"'
 _DELIMITER_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_LIST = re.compile(r"\s*\[.*\]\s*", re.DOTALL)
 _NUMBER = re.compile(r"\s*-?[0-9.]+\s*")
 
 
@@ -77,8 +78,8 @@ class CsvFile:
 
     def _swallows_rows(self, record: list[str]) -> bool:
         """Whether a record of several lines may as well be several rows, between two stray quotes."""
-        cells = [cell if re.search(r"[\r\n]", cell) and not cell.lstrip().startswith("[") else "" for cell in record]
-        lines = list(filter(None, re.split(r"[\r\n]", self.delimiter.join(cells))))
+        cells = [cell if re.search(r"[\r\n]", cell) and not _LIST.fullmatch(cell) else "" for cell in record]
+        lines = [line for line in re.split(r"[\r\n]", self.delimiter.join(cells)) if line.strip(" ")]
         return len(lines) > 1 and all(line.count(self.delimiter) == len(record) - 1 for line in lines)
 
     def _error(self, line: int, message: str) -> ConfigError:

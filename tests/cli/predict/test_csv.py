@@ -58,6 +58,8 @@ def test_csv_as_spreadsheets_save_it_gives_the_same_scores(score, tmp_path, form
         (b'user,key\n1,a\n2,"b\n3,c\n', "line 3: a quote opens a cell"),
         (b'user,key\n1,"Weird Al" Yankovic\n', "line 2: a quote opens a cell"),
         (b'Title\nuser\tkey\n1\t"a\n2\tb\n\n3\t12"\n', "line 3: a quote here closes on line 6"),
+        (b'user,key\n1,"[Live] a\n2,b\n3,12"\n', "line 2: a quote here closes on line 4"),
+        (b'user,key\n1,"a\n \n2,b\n3,12"\n', "line 2: a quote here closes on line 5"),
         (b"1,a\nuser,key\n2,b\n", "line 2: the header has rows above it"),
         (b"", "no header"),
     ],
