@@ -68,6 +68,7 @@ def test_a_cell_with_one_reading_gets_it(name, text, value):
         ("brand", "1.23457E+15", "what an export made"),
         ("cities", "[]", "both a list and a word"),
         ("cities", "Rome,Oslo", "one word or a list"),
+        ("tags", "red\nblue", "one word or a list"),
         ("ids", "1,234", "one number or a list"),
         ("ids", "1 234", "one number or a list"),
         ("ids", "[1 2]", "a list in JSON"),

@@ -25,7 +25,7 @@ NO_NUMBER = pa.array(["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "nul
 _ARTEFACT = r'^="|^[0-9][.,][0-9]+E\+[0-9]{2}$|\x00|' + "\ufeff"
 """What a spreadsheet or an export may have made of a word."""
 _LIST_START = r"""^[\[{]|^\(\s*["']"""
-_SEPARATORS = r"[,;|]"
+_SEPARATORS = r"[,;|\t\r\n]"
 _PYTHON_WORD = r"'([^'\\]*)'"
 _PYTHON_WORDS = re.compile(rf"\[\s*{_PYTHON_WORD}(\s*,\s*{_PYTHON_WORD})*\s*\]")  # as pandas writes a list
 
