@@ -34,7 +34,8 @@ RANGED = Signature(
 )
 VOCABULARIES = {"good": "\ufeffa\r\né\r\n \r\n", "twice": "a\nb\na", "gap": "a\n\nb", "big": "a\nb\nc\nd", "empty": ""}
 VOCABULARIES |= {"joined": "\ufeffa\n\ufeffb", "zeros": "a\nb\n\0\0\0", "quoted": '"a"\n"b"', "spaced": "a \nb"}
-VOCABULARIES |= {"all spaced": "a \nb \n"}
+VOCABULARIES |= {"all spaced": "a \nb \n", "a cell": 'a\n"b, c"', "tokens": '"\n","\n1,2'}
+VOCABULARIES |= {"indexed": ",word\n0,a\n1,b", "numbered": "a;1\nb;2\nc;3", "empty column": "a,\nb,"}
 
 
 def applied(folder, text, model=RANGED, encoding="utf-8", policy=OutOfRange.REJECT):
@@ -55,6 +56,10 @@ def test_a_file_saved_on_windows_becomes_rules_that_can_be_pickled(tmp_path, enc
         "item": FeatureRules(OutOfRange.FALLBACK, 2, {"a": 0, "é": 1}),
         "price": FeatureRules(default=(1, 1)),
     }
+
+
+def test_quotes_and_commas_that_no_csv_would_have_are_words(tmp_path):
+    assert rules(tmp_path, 'features.item.vocabulary = "tokens"')["item"].vocabulary == {'"': 0, '","': 1, "1,2": 2}
 
 
 def test_a_space_after_every_word_of_a_vocabulary_is_part_of_none(tmp_path):
@@ -102,6 +107,10 @@ def test_the_file_is_optional(tmp_path):
         ('features.item.vocabulary = "joined"', "joined, line 2: it has a byte-order mark"),
         ('features.item.vocabulary = "zeros"', "zeros, line 3: it has a NUL"),
         ('features.item.vocabulary = "quoted"', "every line is in quotes"),
+        ('features.item.vocabulary = "a cell"', "is in quotes, as in a CSV; write it without"),
+        ('features.item.vocabulary = "indexed"', "has a second column, as in '0,a'"),
+        ('features.item.vocabulary = "numbered"', "has a second column"),
+        ('features.item.vocabulary = "empty column"', "has a second column"),
         ('features.item.vocabulary = "spaced"', "spaced, line 1: expected one word"),
         ("features.item.ids\xa0= 3", "the line is 'features.item.ids\\xa0= 3'"),
         ('features.item.vocabulary = "empty"', "empty, line 1"),

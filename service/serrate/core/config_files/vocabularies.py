@@ -10,6 +10,7 @@ from serrate.errors import ConfigError
 
 _NO_TEXT = re.compile(r"[\0\ufeff\ufffe]")
 """Left by a failed write, by UTF-16 with no byte-order mark, or by joining files that each began with one."""
+_QUOTED_CELL = re.compile(r'"([^"]|"")*"')
 
 
 def read_vocabulary(source: ConfigSource, name: str, base: int | None) -> Vocabulary:
@@ -27,8 +28,7 @@ def _keys(data: bytes, path: Path, base: int | None) -> list[bytes]:
     lines = (text if end < 0 else text[:end]).split("\n")
     if len(lines) > 1 and all(line.endswith(" ") for line in lines):  # what wrote them put it there
         lines = [line[:-1] for line in lines]
-    if all(len(line) > 1 and line[0] == line[-1] == '"' for line in lines):
-        raise ConfigError(f"{path}: every line is in quotes, as in a CSV; write the words without them")
+    _refuse_csv(lines, path)
     keys = []
     for number, line in enumerate(lines, 1):
         if not line or line != line.strip() or "\t" in line:
@@ -44,3 +44,28 @@ def _keys(data: bytes, path: Path, base: int | None) -> list[bytes]:
             if (first := firsts.setdefault(key, number)) != number:
                 raise ConfigError(f"{path}, line {number}: {lines[number - 1]!r:.80} is also on line {first}")
     return keys
+
+
+def _refuse_csv(lines: list[str], path: Path) -> None:
+    """What a spreadsheet or pandas adds around a word would make it another, which no request has."""
+    if all(len(line) > 1 and line[0] == line[-1] == '"' for line in lines):
+        raise ConfigError(f"{path}: every line is in quotes, as in a CSV; write the words without them")
+    quoted = {number: line for number, line in enumerate(lines, 1) if '"' in line}
+    if all(map(_QUOTED_CELL.fullmatch, quoted.values())):  # a CSV has no quote but in such a cell
+        for number, line in quoted.items():
+            if re.search('[,;"]', line[1:-1]):
+                raise ConfigError(
+                    f"{path}, line {number}: {line!r:.80} is in quotes, as in a CSV; write it without them"
+                )
+    for mark in ",;":
+        if len(lines) > 1 and all(mark in line for line in lines):
+            firsts, lasts = [line.partition(mark)[0] for line in lines], [line.rpartition(mark)[2] for line in lines]
+            if _is_empty_or_counts(firsts[1:]) or _is_empty_or_counts(lasts[1:]):  # the first line may be a header
+                raise ConfigError(
+                    f"{path} has a second column, as in {lines[1]!r:.80}; write only the words, with no header"
+                )
+
+
+def _is_empty_or_counts(cells: list[str]) -> bool:
+    counts = ([str(at) for at in range(start, start + len(cells))] for start in (0, 1, 2))
+    return not any(cells) or (len(cells) > 1 and cells in counts)
