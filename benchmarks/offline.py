@@ -14,7 +14,7 @@ from benchmarks.store import Store
 from benchmarks.workloads import DENSE, DENSE_WIDTH
 from serrate.cli.predict.command import score_file
 from serrate.core.settings import Settings
-from serrate.serving.local import LocalModel, open_local
+from serrate.serving.local import open_local
 from serrate.wire.arrow.requests import decode_table
 
 ROWS = 500_000
@@ -23,7 +23,7 @@ ROWS = 500_000
 def run(options: Namespace, store: Store, _: Failures) -> None:
     say("### Offline scoring")
     stored, settings, draw = store.model("dlrm"), Settings(device="cpu"), np.random.default_rng(0)
-    model, count = LocalModel(*open_local(stored.archive, settings)), ROWS // (10 if store.quick else 1)
+    model, count = open_local(stored.archive, settings), ROWS // (10 if store.quick else 1)
     columns = {key: draw.integers(stored.shape.table_rows, size=count) for key in stored.shape.keys}
     columns[DENSE] = pa.FixedSizeListArray.from_arrays(draw.random(count * DENSE_WIDTH, np.float32), DENSE_WIDTH)
     rows, step = pa.table(columns), settings.batch_rows

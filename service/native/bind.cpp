@@ -44,8 +44,8 @@ class Binding {
 public:
     Binding(const Model& model, Columns& columns, Bound& out, std::vector<uint8_t>* suspects)
         : model_(model), in_(columns), out_(out), rows_(columns.rows), suspects_(suspects) {
-        for (auto* array : {&out.values, &out.lengths, &out.features, &out.positions}) array->clear();
-        out.weights.clear(), out.shared.clear();
+        for (auto* array : {&out.values, &out.lengths, &out.features, &out.positions, &out.named}) array->clear();
+        out.unknown.clear(), out.weights.clear(), out.shared.clear();
         out.index.resize(rows_ * model.sparse), out.blocks.resize(model.blocks.size());
         out.uses.assign(model.features.size(), {});
         if (suspects) suspects->assign(rows_, false);
@@ -96,7 +96,7 @@ private:
 
     void find_items(const Items& items) {
         expect(rows_ * (model_.sparse + items.row_values) <= model_.most_cells);
-        out_.positions.assign(rows_, NOT_FOUND), replaced_.assign(rows_, false);
+        out_.positions.assign(rows_, NOT_FOUND), out_.named.assign(rows_, NOT_FOUND), replaced_.assign(rows_, false);
         const RawColumn& key = in_.by_feature[items.key];
         std::vector<uint8_t> wanting(rows_, in_.retrieves);
         for (size_t f = 0; f < model_.features.size(); f++) {
@@ -107,13 +107,15 @@ private:
             for (size_t row = 0; row < rows_; row++) wanting[row] |= column[column.cell_of(row)].is_absent();
         }
         has_keys_ = rows_ && !key.has_weights && std::count(wanting.begin(), wanting.end(), true) == ptrdiff_t(rows_);
-        if (in_.retrieves) return void(out_.positions[0] = 0);  // the first item stands in for all
+        if (in_.retrieves) return expect(rows_ == 1), void(out_.positions[0] = 0);  // the first item stands in for all
         std::vector<uint8_t> counted(key.count(rows_));
         each(items.key, rows_, [&](size_t row) {
-            if (!wanting[row]) return;
             const Cell cell = key[key.cell_of(row)];
-            expect(cell.items == 1);
-            int64_t position = position_of(in_.values[cell.start], items);
+            const bool has_key = !cell.is_absent() && cell.items == 1 && in_.values[cell.start].kind != Scalar::Kind::null;
+            int64_t position = out_.named[row] = has_key ? position_of(in_.values[cell.start], items) : NOT_FOUND;
+            if (position == NOT_FOUND) out_.unknown.emplace_back(row, has_key ? as_word(in_.values[cell.start], items) : NULL_SCALAR);
+            if (!wanting[row]) return;
+            expect(has_key);
             if ((replaced_[row] = position == NOT_FOUND)) {
                 position = stand_in_for(in_.values[cell.start], items);
                 out_.uses[items.key][REPAIRS] += has_keys_ && !counted[key.cell_of(row)];
@@ -124,17 +126,27 @@ private:
     }
 
     int64_t position_of(const Scalar key, const Items& items) const {
-        if (!items.by_id) return rules_of(items.key).find(key, items.positions);
-        const uint64_t id = rules_of(items.key).integer_word(key).bits;
-        return id < items.ids ? items.by_id[id] : NOT_FOUND;
+        return items.position([&](const ItemTable& table) -> int64_t {
+            if (!table.by_id) return rules_of(items.key).find(key, table.rows);
+            const uint64_t id = rules_of(items.key).integer_word(key).bits;
+            return id < table.ids ? table.by_id[id] : NOT_FOUND;
+        });
+    }
+
+    // As an answer spells it.
+    Scalar as_word(const Scalar key, const Items& items) const {
+        const bool is_integer = model_.features[items.key].spelling == Feature::Spelling::integer;
+        return is_integer ? rules_of(items.key).integer_word(key) : key;
     }
 
     int64_t stand_in_for(const Scalar key, const Items& items) const {
         const Feature& feature = model_.features[items.key];
         Uses uncounted{};
         int64_t position = items.stand_in;
-        if (feature.policy == Feature::Policy::modulo)
-            position = items.positions.find(ValueRules(feature, in_, uncounted).convert(key, 0).bits);
+        if (feature.policy == Feature::Policy::modulo) {
+            const uint64_t remainder = ValueRules(feature, in_, uncounted).convert(key, 0).bits;
+            position = items.position([&](const ItemTable& table) { return table.rows.find(remainder); });
+        }
         return expect(position != NOT_FOUND), position;
     }
 
@@ -146,7 +158,7 @@ private:
     // Whether the row takes that stored feature from its item.
     bool is_gap(size_t f, size_t row) const {
         if (out_.positions[row] == NOT_FOUND) return false;
-        if (f == model_.items->key) return has_keys_ || replaced_[row];
+        if (f == model_.items->key) return !in_.by_feature[f].has_weights || replaced_[row];
         const RawColumn& column = in_.by_feature[model_.features[f].length_of.value_or(f)];
         return column[column.cell_of(row)].is_absent();
     }
@@ -257,13 +269,14 @@ private:
     void stored_bags(size_t f, const Items& items) {
         for (size_t row = 0; row < rows_; row++) {
             if (!is_gap(f, row)) continue;
-            const int64_t* span = items.offsets + out_.positions[row] * items.bags + *model_.features[f].stored_at;
+            const ItemTable& table = items.table_at(out_.positions[row]);
+            const int64_t* span = table.offsets + (out_.positions[row] - table.start) * items.bags + *model_.features[f].stored_at;
             expect((stored_ids_ += span[1] - span[0]) <= model_.max_ids);
             out_.index[row * model_.sparse + f] = out_.lengths.size();
             out_.lengths.push_back(span[1] - span[0]);
-            out_.values.insert(out_.values.end(), items.values + span[0], items.values + span[1]);
-            if (items.weights)
-                out_.weights.insert(out_.weights.end(), items.weights + span[0], items.weights + span[1]);
+            out_.values.insert(out_.values.end(), table.values + span[0], table.values + span[1]);
+            if (table.weights)
+                out_.weights.insert(out_.weights.end(), table.weights + span[0], table.weights + span[1]);
             else if (model_.weighted) out_.weights.resize(out_.values.size(), 1);
         }
     }
@@ -407,10 +420,10 @@ private:
         for (size_t row = 1; once && !tensor.repeats && row < rows_; row++)
             std::memcpy(first + row * stride, first, bytes);
         for (size_t row = 0; feature.stored_at && row < rows_; row++) {
-            const Items& items = *model_.items;
-            if (is_gap(f, row))
-                std::memcpy(first + row * stride,
-                            items.records + out_.positions[row] * items.record_bytes + *feature.stored_at, bytes);
+            if (!is_gap(f, row)) continue;
+            const ItemTable& table = model_.items->table_at(out_.positions[row]);
+            const uint8_t* record = table.records + (out_.positions[row] - table.start) * table.record_bytes;
+            std::memcpy(first + row * stride, record + *feature.stored_at, bytes);
         }
     }
 

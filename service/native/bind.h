@@ -13,7 +13,8 @@ struct Bound {
         bool repeats = false;  // it has one row, which stands for all
     };
 
-    std::vector<int64_t> values, lengths, features, index, positions;
+    std::vector<int64_t> values, lengths, features, index, positions, named;
+    std::vector<std::pair<size_t, Scalar>> unknown;  // the rows whose key is no item's, with that key as a word
     std::vector<float> weights;
     std::vector<Tensor> blocks;
     std::vector<size_t> shared;

@@ -72,6 +72,20 @@ Feature feature_of(const py::dict& given) {
     return feature;
 }
 
+ItemTable table_of(const py::dict& given) {
+    const py::object by_id = given["by id"];
+    const py::array records = given["records"];
+    return {given["start"].cast<int64_t>(),
+            vocabulary_of(given),
+            data_of<int32_t>(by_id),
+            by_id.is_none() ? 0 : py::len(by_id),
+            size_t(records.shape(1)),
+            data_of<int64_t>(given["offsets"]),
+            data_of<int64_t>(given["values"]),
+            data_of<float>(given["weights"]),
+            data_of<uint8_t>(records)};
+}
+
 Items items_of(const py::dict& given, std::vector<Feature>& features) {
     const auto sparse = given["sparse"].cast<std::vector<size_t>>();
     for (size_t at = 0; at < sparse.size(); at++) features.at(sparse[at]).stored_at = at;
@@ -79,20 +93,14 @@ Items items_of(const py::dict& given, std::vector<Feature>& features) {
     for (const auto& [f, offset] : given["dense"].cast<std::vector<std::pair<size_t, size_t>>>()) {
         features.at(f).stored_at = offset, row_values += features[f].row_size;
     }
-    const py::object by_id = given["by id"];
-    const py::array records = given["records"];
-    return {given["key"].cast<size_t>(),
-            vocabulary_of(given),
-            given["stand_in"].cast<std::optional<int64_t>>().value_or(NOT_FOUND),
-            data_of<int32_t>(by_id),
-            by_id.is_none() ? 0 : py::len(by_id),
-            sparse.size(),
-            size_t(records.shape(1)),
-            row_values,
-            data_of<int64_t>(given["offsets"]),
-            data_of<int64_t>(given["values"]),
-            data_of<float>(given["weights"]),
-            data_of<uint8_t>(records)};
+    Items items{given["key"].cast<size_t>(),
+                given["stand_in"].cast<std::optional<int64_t>>().value_or(NOT_FOUND),
+                sparse.size(),
+                row_values,
+                data_of<bool>(given["alive"]),
+                {}};
+    for (const py::handle table : given["tables"]) items.tables.push_back(table_of(table.cast<py::dict>()));
+    return items;
 }
 
 }  // namespace
@@ -126,6 +134,7 @@ Model model_of(const py::dict& given) {
     }
     for (const py::handle name : given["options"]) model.options.push_back(text(name));
     if (!given["items"].is_none()) model.items = items_of(given["items"], model.features);
+    model.may_retrieve = given["may_retrieve"].cast<bool>();
     model.ignores_unknown = given["ignores_unknown"].cast<bool>();
     model.max_depth = given["max_depth"].cast<size_t>(), model.max_ids = given["max_ids"].cast<size_t>();
     model.most_rows = given["most_rows"].cast<size_t>(), model.most_cells = given["most_cells"].cast<size_t>();

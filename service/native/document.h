@@ -33,7 +33,7 @@ public:
         });
         in_.end();
         const unsigned form = given & (1 << INSTANCES | 1 << INPUTS | 1 << ITEMS);
-        if ((out_.retrieves = form == 1 << ITEMS)) expect(model_.items && !has_rows_), count_rows(1);
+        if ((out_.retrieves = form == 1 << ITEMS)) expect(model_.may_retrieve && !has_rows_), count_rows(1);
         expect(has_rows_ && __builtin_popcount(form) == 1);
     }
 

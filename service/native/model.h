@@ -151,16 +151,40 @@ struct Feature {
     }
 };
 
-// The arrays of a `serrate.core.items.ItemTable`.
-struct Items {
-    size_t key;
-    Vocabulary positions;
-    int64_t stand_in;
+// The arrays of a `serrate.core.items.table.ItemTable`.
+struct ItemTable {
+    int64_t start;  // its first position
+    Vocabulary rows;
     const int32_t* by_id;  // if the keys are small integers
-    size_t ids, bags, record_bytes, row_values;
+    size_t ids, record_bytes;
     const int64_t *offsets, *values;
     const float* weights;
     const uint8_t* records;
+};
+
+// As `serrate.core.items.stored.Items`.
+struct Items {
+    size_t key;
+    int64_t stand_in;
+    size_t bags, row_values;
+    const bool* alive;
+    std::vector<ItemTable> tables;  // the newest first
+
+    const ItemTable& table_at(int64_t position) const {
+        const ItemTable* table = tables.data();
+        while (position < table->start) table++;
+        return *table;
+    }
+
+    // `row_in` looks for a key in one table.
+    template <class Find>
+    int64_t position(Find row_in) const {
+        for (const ItemTable& table : tables) {
+            const int64_t row = row_in(table);
+            if (row != NOT_FOUND) return tables.size() == 1 || alive[table.start + row] ? table.start + row : NOT_FOUND;
+        }
+        return NOT_FOUND;
+    }
 };
 
 // Those features that are one number share a block for each dtype.
@@ -190,7 +214,8 @@ struct Model {
     ByName<ByName<size_t>> kjts;  // by argument, then by key
     ByName<Slot> tensors;
     std::vector<std::string_view> options;
-    std::optional<Items> items;
+    std::optional<Items> items;  // where they hold features
+    bool may_retrieve;
     size_t max_depth, max_ids, most_rows, most_cells, most_values;
 
     bool ignores(std::string_view name) const { return ignores_unknown && !places.count(name) && !kjts.count(name); }

@@ -59,15 +59,15 @@ public:
         return decode(0, [&](Columns& columns) { read_objects(model_, document, columns); });
     }
 
-    py::object tensors(const py::bytes& sent, size_t json_size) const {
+    py::object tensors(const py::bytes& sent, size_t json_size, bool retrieves) const {
         const std::string_view body = sent, head = body.substr(0, json_size);
         return decode(body.size(),
-                      [&](Columns& columns) { read_tensors(model_, head, body.substr(head.size()), columns); });
+                      [&](Columns& columns) { read_tensors(model_, head, body.substr(head.size()), columns), columns.retrieves = retrieves; });
     }
 
-    py::object message(const py::bytes& sent) const {
+    py::object message(const py::bytes& sent, bool retrieves) const {
         const std::string_view body = sent;
-        return decode(body.size(), [&](Columns& columns) { read_message(model_, body, columns); });
+        return decode(body.size(), [&](Columns& columns) { read_message(model_, body, columns), columns.retrieves = retrieves; });
     }
 
     py::object suspects(py::handle document) const {
@@ -131,7 +131,20 @@ private:
                               ints(bound.lengths), ints(bound.features),
                               array_of(bound.index, int64_, {rows, py::ssize_t(model_.sparse)}), blocks,
                               py::frozenset(shared), uses, columns.had_unknown, columns.retrieves,
-                              model_.items ? ints(bound.positions) : py::object(py::none()), rest);
+                              model_.items ? found_items(columns, bound) : py::object(py::none()), rest);
+    }
+
+    // The fields of a `serrate.wire.items.RowItems`.
+    py::object found_items(const Columns& columns, Bound& bound) const {
+        py::dict unknown;
+        for (const auto& [row, key] : bound.unknown) {
+            py::object word = py::none();
+            if (key.kind == Scalar::Kind::text) word = py::str(key.text(columns.texts));
+            if (key.kind == Scalar::Kind::integer) word = py::int_(int64_t(key.bits));
+            if (key.kind == Scalar::Kind::unsigned_integer) word = py::int_(uint64_t{key.bits});
+            unknown[py::int_(row)] = word;
+        }
+        return py::make_tuple(ints(bound.positions), ints(bound.named), unknown);
     }
 
     py::array ints(std::vector<int64_t>& numbers) const {

@@ -9,16 +9,13 @@ import pytest
 import torch
 
 import serrate
-from serrate.compiler.fetching import Preparer
+from serrate.core.cache.cache import Cache, cache_dir_of
 from serrate.core.cache.cache import Cache, cache_dir_of
 from serrate.core.settings import Settings
-from serrate.repository.applying import Applier
-from serrate.repository.layout import scan
 from serrate.repository.mapping import map_config
-from serrate.repository.sources.disk import DiskSource
 from serrate.repository.steps import build_here
-from serrate.serving.local import Predictor, open_local
 from tests import exports
+from tests.repository.following import Following
 from tests.repository.ramps import EXAMPLE, ITEMS, VOCABULARY, archive, delta, items, put, ramp
 
 STORED = Path(__file__).parents[1] / "public/stored/shop"
@@ -110,10 +107,8 @@ def test_a_delta_that_names_no_weights_never_reaches_a_new_export(tmp_path):
 @pytest.mark.parametrize("backend", ["eager", "native"])
 def test_many_deltas_are_a_few_layers_that_hold_little_more_than_their_rows(tmp_path, backend):
     rows, rng, settings = 60_000, np.random.default_rng(0), Settings(device="cpu", backend=backend)
-    model, cache = ramp(rows=rows), Cache(cache_dir_of(settings))
-    path = exports.save(tmp_path / "model.pt2", model, EXAMPLE)
-    predictor, source = Predictor(*(opened := open_local(path, settings))), DiskSource(path)
-    revision, most_layers, changed = opened[-1].revision, 0, set()
+    model, most_layers, changed = ramp(rows=rows), 0, set()
+    predictor = Following(exports.save(tmp_path / "model.pt2", model, EXAMPLE), settings)
     ids, tags = rng.integers(rows, size=2000), rng.integers(rows, size=(2000, 3))
     for number in range(40):
         name = ["e.weight", "t.weight"][number % 3 == 0]
@@ -121,10 +116,8 @@ def test_many_deltas_are_a_few_layers_that_hold_little_more_than_their_rows(tmp_
         model.get_parameter(name)[own] = new = torch.randn(len(own), 4)
         changed |= {(name, row) for row in own}
         serrate.export_delta(tmp_path / f"deltas/{number}", {name: (own, new)})
-        files = scan(source, {})[tmp_path.name].versions["1"].deltas
-        applier = Applier(source, revision, cache, Preparer(settings, in_process=True))
-        revision = applier.finish(files, revision, only_add=False).revision
-        opened[-1].commit(opened[-1].stage(revision), lambda change: change())
+        assert not predictor.apply_deltas()
+        revision = predictor.revision
         most_layers = max(most_layers, len(revision.deltas.layers))
         expected = model(torch.tensor(ids), torch.tensor(tags).ravel(), torch.arange(0, tags.size, 3))
         np.testing.assert_allclose(
@@ -132,5 +125,5 @@ def test_many_deltas_are_a_few_layers_that_hold_little_more_than_their_rows(tmp_
         )
     assert 1 < most_layers <= 4
     assert sum(layer.size for layer in revision.deltas.layers) < 4 * 16 * len(changed)
-    afresh = build_here(path, settings, cache)
+    afresh = build_here(tmp_path / "model.pt2", settings, Cache(cache_dir_of(settings)))
     assert (afresh.id, len(afresh.deltas.layers)) == (revision.id, 1)

@@ -13,7 +13,7 @@ from serrate.repository.deltas import open_layer
 from serrate.repository.mapping import map_config, map_items
 from serrate.repository.sources import SourceError
 from serrate.repository.versions import Outcome
-from serrate.serving.local import Predictor
+from serrate.serving.local import LocalModel, Predictor
 from serrate.serving.opening import open_revision
 from tests import exports
 from tests.repository import ramps
@@ -384,7 +384,7 @@ def contents_of(revision):
     if revision.rules:
         words = "".join(f"{word}\n" for word in map_config(revision.rules).vocabularies["ids.txt", 10])
         table = map_items(revision.items.entry)
-        (tag,) = table.ids(*table.spans(np.array([0])))[0]
+        (tag,) = table.ids_in(*(each[0] for each in table.spans(np.array([0]))))[0]
     rows = {}
     for changed in (changed for layer in revision.deltas.layers for changed in open_layer(layer).values()):
         rows |= dict(zip(changed.places.tolist(), changed.rows.view(np.float32).sum(1).tolist(), strict=True))
@@ -428,5 +428,5 @@ def test_workers_serve_only_what_was_once_whole_and_converge(start, settings, se
     world.settle(20)
     assert state(world) == ([version], [])
     if seed < 3:
-        info, loaded, updates = open_revision(next(world.plan.serving), settings)
-        assert Predictor(info, loaded.engine, settings, updates).predict(inputs={"item": [5]})["output"] == 2010
+        info, loaded, _ = open_revision(next(world.plan.serving), settings)
+        assert Predictor(LocalModel(info, loaded.engine, settings)).predict(inputs={"item": [5]})["output"] == 2010

@@ -13,6 +13,7 @@ import torch
 import serrate
 from serrate.core.settings import Settings
 from serrate.errors import IdOutOfRange, ModelError, NotReady, TooLarge
+from serrate.serving.local import LocalModel
 from serrate.serving.model import ModelInfo
 from tests import exports
 from tests.servers import PYTHON
@@ -23,7 +24,9 @@ from tests.shared import shared_export
 def toy(before=lambda rows: None):
     signature = toy_signature()
     engine = ToyEngine(signature, before)
-    return serrate.Predictor(ModelInfo("toy", "1", signature, REPORT), engine, Settings()), weakref.ref(engine)
+    return serrate.Predictor(LocalModel(ModelInfo("toy", "1", signature, REPORT), engine, Settings())), weakref.ref(
+        engine
+    )
 
 
 @pytest.mark.parametrize("name", ["ir_static_offsets", "ir_weighted_mean", "jagged_output", "listwise"])

@@ -10,7 +10,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from serrate.core.items import Header, ItemTable, only
+from serrate.core.items.join import only
+from serrate.core.items.stored import Items
+from serrate.core.items.table import Header, ItemTable
 from serrate.core.rules import FeatureRules, OutOfRange, UnknownFeatures
 from serrate.core.signature import DenseFeature, IdRange, Output, Signature, SparseFeature, Width
 from serrate.core.vocabulary import Vocabulary
@@ -147,10 +149,17 @@ class Feed:
             )
         except RequestError:
             return None
-        header = Header("key", [f.name for f in stored.sparse], [f.name for f in stored.dense], len(keys))
-        header.stand_in = 1 if self.rules["key"].out_of_range in (FALLBACK, DROP) else None
         words = [word_of(key, "key", self.rules["key"]) for key in keys]
-        return ItemTable(ItemTable.laid_out(header, [part], words, words, b""))
+
+        def table(rows, stand_in=None, **changes):
+            header = Header("key", [f.name for f in stored.sparse], [f.name for f in stored.dense], len(rows))
+            header.stand_in, own = stand_in, [words[row] for row in rows]
+            return ItemTable(ItemTable.laid_out(header, [part.take(np.array(rows))], own, own, b"", **changes))
+
+        tables = [table([0, 1, 2], 1 if self.rules["key"].out_of_range in (FALLBACK, DROP) else None)]
+        if self.rng.random() < 0.5:  # a delta has changed one, and may have removed another
+            tables.append(table([1], order=np.array([1]), hidden=np.array(self.rng.choice([[1], [1], [1, 2]]))))
+        return Items(tuple(tables))
 
     # The forms.
 

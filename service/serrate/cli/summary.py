@@ -44,7 +44,7 @@ def _facts(info: ModelInfo) -> list[tuple[str, str]]:
         ("dense", _names(signature.dense)),
         ("outputs", _names(signature.outputs)),
         *([("rules", origin)] if origin else []),
-        *([("items", f"{len(info.items):,} by {info.items.header.key}")] if info.items else []),
+        *([("items", f"{items.count:,} by {items.key}")] if (items := info.stored_items) else []),
         *([("deltas", f"{info.delta.number}, up to {info.delta.name}")] if info.delta else []),
         ("weights", f"{size(report.weight_bytes)} on {report.device}"),
         ("path", f"{report.path}: {report.reason}"),

@@ -5,8 +5,9 @@ from torch import fx
 from serrate.compiler.passes.pipeline import Optimised
 from serrate.core.report import Report
 from serrate.engine.exported import is_read_by_ids, readers_of
-from serrate.graph.nodes import aten, calls, value
+from serrate.graph.nodes import WEIGHT, aten, calls, value
 from serrate.graph.private import is_operator
+from serrate.graph.products import tied_product
 
 _WITHOUT_EFFECTS = ("aten", "prims", "quantized", "fbgemm")
 
@@ -25,7 +26,9 @@ def is_auditable(optimised: Optimised, report: Report) -> bool:
     readers = [node for name in shrunk for node in readers_of(optimised.functional.graph, name)]
     if not all(node.target is aten.sym_size.int or value(node).features for node in readers):
         return False
-    return all(is_read_by_ids(exported, name) for name in shrunk | takes_deltas)
+    products = optimised.functional.graph.find_nodes(op="call_function", target=tied_product)
+    tied = {node.all_input_nodes[1].meta[WEIGHT] for node in products}  # audits pause while deltas change one of these
+    return all(is_read_by_ids(exported, name) for name in shrunk | (takes_deltas - tied))
 
 
 def shrunk_tables(optimised: Optimised) -> frozenset[str]:

@@ -17,6 +17,7 @@ from serrate.core.signature import Signature
 from serrate.engine.job import PrepareJob
 from serrate.graph.lookup import Source, lookup
 from serrate.graph.nodes import WEIGHT, aten, calls, value
+from serrate.graph.products import tied_product
 from serrate.graph.program import Program
 
 _FOLDED = "it is read only at fixed positions, so that is done once, at load"
@@ -80,7 +81,7 @@ def _tables(optimised: Optimised) -> tuple[list[TableReport], int]:
 
 
 def _why_frozen(table: TableReport, read: Program, optimised: Optimised, job: PrepareJob) -> str | None:
-    """A delta changes only what fused lookups read, so nothing else may depend on the table's rows."""
+    """A delta changes only what fused lookups and tied products read, so nothing else may depend on its rows."""
     exported = optimised.functional
     nodes = {node: exported.weights[node.meta[WEIGHT]] for node in exported.graph.nodes if WEIGHT in node.meta}
     weight = exported.weights.get(table.name)
@@ -95,7 +96,7 @@ def _why_frozen(table: TableReport, read: Program, optimised: Optimised, job: Pr
             continue
         if node.meta[WEIGHT] != table.name:
             return f"it is tied to the weight {node.meta[WEIGHT]!r}"
-        readers = [user for user in node.users if user.target is not aten.sym_size.int]
+        readers = [user for user in node.users if user.target not in (aten.sym_size.int, tied_product)]
         if any(user.op == "output" or not ids_read_by(user) or not value(user).features for user in readers):
             return "the model also reads it other than by a request's ids"
     return None

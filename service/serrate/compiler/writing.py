@@ -25,6 +25,7 @@ from serrate.engine.opening import Opened
 from serrate.engine.shards.start import locate
 from serrate.engine.tuner import Check
 from serrate.errors import LoadError
+from serrate.graph.nodes import argument, aten, value
 from serrate.graph.program import Program
 from serrate.graph.pt2.archive import Archive, open_archive
 from serrate.graph.saving import save_program
@@ -127,14 +128,39 @@ def _laid_out(job: PrepareJob, work: _Work) -> tuple[bytes, StoreWriter]:
     tolerance = HALF_TOLERANCE if halves else driver.tolerance
     kinds, firsts = list(by_kind), first_rows(tables)
     places = [
-        TablePlace(each.name, each.rows, each.width, each.dtype, each.format, kinds.index(each.kind), firsts[each.name])
+        TablePlace(
+            each.name,
+            each.rows,
+            each.width,
+            each.dtype,
+            each.format,
+            kinds.index(each.kind),
+            firsts[each.name],
+            work.archive.aliases_of(each.name),
+        )
         for each in (() if remote else tables)
     ]
     document = Document(
-        programs[0].signature, work.report, places, saved, checks, tolerance, tables, matrices, remote, for_retrieval
+        programs[0].signature,
+        work.report,
+        places,
+        _padding_ids(unchanged),
+        saved,
+        checks,
+        tolerance,
+        tables,
+        matrices,
+        remote,
+        for_retrieval,
     )
     document.exported = exported
     return msgspec.json.encode(document), store
+
+
+def _padding_ids(program: Program) -> dict[str, int]:
+    reads = program.graph.find_nodes(op="call_function", target=aten.embedding.default)
+    padded = [(value(node).features, row) for node in reads if (row := argument(node, "padding_idx")) >= 0]
+    return {name: row for features, row in padded if len(features) == 1 for name in features}
 
 
 def _checks(job: PrepareJob, optimised: Optimised) -> list[list[Check]]:

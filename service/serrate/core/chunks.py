@@ -46,6 +46,8 @@ class Budget:
         self.alone = runs_alone(signature)
         self.rows = min(settings.batch_rows, capacity or settings.batch_rows)
         self.ids = settings.batch_ids
+        self.searches = 1
+        """The most users in a batch of retrievals."""
         self._most = self.rows, self.ids
         self._in_time = self._in_memory = math.inf, math.inf
         self._short_of_memory_at = math.inf

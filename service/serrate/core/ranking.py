@@ -3,47 +3,50 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from serrate.core.rows import Array, Column, Ints, Scores, offsets_of, ranges
+from serrate.core.search import Blend
 from serrate.core.signature import Signature
-from serrate.core.vocabulary import Word
-
-
-class Search(NamedTuple):
-    """Asks an engine for the best stored items, for the one row that comes with it."""
-
-    top_k: int
-    rank_by: str
-    outputs: tuple[str, ...]
-    exclude: list[Word]
-    stored: frozenset[str]
-    """The features for which that row has only stand-ins."""
 
 
 @dataclass(slots=True)
 class Ranking:
     top_k: int
-    rank_by: str
-    search: Search | None = None
-    keys: Callable[[Ints], list[Word]] | None = None
-    """Where the rows are stored items, gives their keys."""
+    rank_by: Blend
+    keys: Callable[[Ints], list[Any]] | None = None
+    """Where the rows are items, gives their keys."""
+    places: Ints | None = None
+    """Where the rows are not those that were sent, (rows,) the one in the request that each comes from."""
+    retrieves: bool = False
+    """The request had only a user, and the rows are stored items."""
 
-    @property
-    def retrieves(self) -> bool:
-        return bool(self.search or self.keys)
+    def pick(self, scores: Scores) -> tuple[Ints, dict[str, list[Any]]]:
+        """The best rows, and the answer's fields that say which they are."""
+        rows, which = best(blended(scores, self.rank_by), self.top_k), dict[str, list[Any]]()
+        if not self.retrieves:
+            which["indices"] = (rows if self.places is None else self.places[rows]).tolist()
+        if self.keys:
+            which["items"] = self.keys(rows)
+        return rows, which
 
-    def found(self, keys: list[Word]) -> None:
-        """The search has ended, and its scores are those of these items."""
-        self.keys = lambda rows: [keys[row] for row in rows.tolist()]
 
-    def apply(self, scores: Scores) -> tuple[Scores, dict[str, list[Any]]]:
-        """The best rows' scores, and the answer's field that says which they are."""
-        rows = best(scores[self.rank_by].values.ravel(), self.top_k)
-        which = {"items": self.keys(rows)} if self.keys else {"indices": rows.tolist()}
-        return {name: _take(column, rows) for name, column in scores.items()}, which
+def blended(scores: Scores, blend: Blend) -> Array:
+    """(rows,) what they are ranked by."""
+    if is_one_output(blend):
+        return scores[blend[0][0]].values.ravel()
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.asarray(sum(weight * scores[name].values.ravel().astype(np.float64) for name, weight in blend))
+
+
+def is_one_output(blend: Blend) -> bool:
+    return len(blend) == 1 and blend[0][1] == 1
+
+
+def take_scores(scores: Scores, rows: Ints) -> Scores:
+    return {name: _take(column, rows) for name, column in scores.items()}
 
 
 def rankable_outputs(signature: Signature) -> list[str]:
@@ -51,15 +54,24 @@ def rankable_outputs(signature: Signature) -> list[str]:
     return [each.name for each in signature.outputs if not each.jagged and all(size == 1 for size in each.shape)]
 
 
-def best(scores: Array, count: int) -> Ints:
-    """The positions of the highest, best first. Ties go to the earlier, and NaN comes last."""
+def column_counts(signature: Signature) -> dict[str, int]:
+    """The outputs that may have a score for every item, as a next-item model's does, and their numbers of columns."""
+    vectors = (each for each in signature.outputs if not each.jagged and len(each.shape) == 1)
+    return {each.name: each.shape[0] for each in vectors if each.shape[0] > 1}
+
+
+def best(scores: Array, count: int, ties: Ints | None = None) -> Ints:
+    """The positions of the highest, best first, with NaN last. Ties go to the earlier, or to the lowest in `ties`."""
     positions = None
     for stride in (math.isqrt(len(scores) // count), 1):  # a sample's best give a floor, which few scores reach
         sample = _reversed(scores[:: max(stride, 1)])
         if len(sample) > 4 * count and (floor := _reversed(np.partition(sample, count - 1)[count - 1])) == floor:
             kept = np.flatnonzero(scores >= floor)
             scores, positions = scores[kept], kept if positions is None else positions[kept]
-    order: Ints = _reversed(scores).argsort(kind="stable")[:count]
+    if ties is None:
+        order: Ints = _reversed(scores).argsort(kind="stable")[:count]
+    else:
+        order = np.lexsort((ties if positions is None else ties[positions], _reversed(scores)))[:count]
     return order if positions is None else positions[order]
 
 

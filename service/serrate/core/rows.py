@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serrate.core.dense import DenseBlocks
+from serrate.core.search import Search
 from serrate.core.signature import Signature
 
 Array: TypeAlias = NDArray[Any]
@@ -31,6 +32,7 @@ class Rows:
     dense: DenseBlocks
     shared: frozenset[str] = frozenset()  # features that are the same in all the rows of each request
     requests: list[int] | None = field(default=None, kw_only=True)  # how many rows each has; None if there is only one
+    search: Search | None = field(default=None, kw_only=True)  # makes its one row the user of a retrieval
 
     def __len__(self) -> int:
         return len(self.index)

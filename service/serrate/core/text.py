@@ -24,7 +24,7 @@ def as_text(data: bytes, place: Path | str) -> str:
 
 @contextmanager
 def open_text(
-    file: IO[bytes], place: Path | str, newline: str | None = "", has_words: bool = True
+    file: IO[bytes], place: Path | str, newline: str | None = ""
 ) -> Iterator[Iterator[str]]:
     """Its lines, which raise `ConfigError` at the first that is no Unicode. It leaves the file open."""
     buffered = io.BufferedReader(cast(Any, file))

@@ -9,10 +9,12 @@
 """
 
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh64_intdigest
 
 from serrate.core.flat import FlatTable
@@ -88,6 +90,22 @@ class Vocabulary(FlatTable, Mapping[Word, int]):
                 return after - 1
             slot += 1
         return None
+
+    def find_in_any_form(self, word: Word) -> int | None:
+        """An exact match comes first. But systems differ in how they encode an accent, and a reader can't see it."""
+        found = self.find(word)
+        if found is None and isinstance(word, str) and not word.isascii():
+            found = self.find(unicodedata.normalize("NFC", word))
+            if found is None:
+                found = self.find(unicodedata.normalize("NFD", word))
+        return found
+
+    def as_integers(self) -> NDArray[np.int64]:
+        """All its words, where they are integers."""
+        return np.frombuffer(self._text, np.int64, self._count)
+
+    def words(self, ids: NDArray[np.int64]) -> list[Word]:
+        return self.as_integers()[ids].tolist() if self.integers else list(map(self.word, ids.tolist()))
 
     def word(self, at: int) -> Word:
         """The one with this id. An integer comes signed."""

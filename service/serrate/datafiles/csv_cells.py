@@ -19,7 +19,6 @@ from serrate.errors import InvalidRequest, RequestError
 from serrate.wire.decode import Decoder
 from serrate.wire.parse import parse
 from serrate.wire.request import Encoding
-from serrate.wire.words import look_up
 
 NO_NUMBER = pa.array(["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"])
 _ARTEFACT = r'^="|^[0-9][.,][0-9]+E\+[0-9]{2}$|\x00|' + "\ufeff"
@@ -46,7 +45,7 @@ class CellReader:
     def __init__(self, decoder: Decoder, names: Collection[str], delimiter: str = ",", key: str | None = None) -> None:
         """`names` are the features that come as text. The `key` has one value in a row, whatever the model takes."""
         self._spec, self._names, self._delimiter = decoder.spec, names, delimiter
-        self._key = key or (self._spec.items.header.key if self._spec.items else None)
+        self._key = key or (self._spec.items.key if self._spec.items else None)
         self._marks = {name: set[str]() for name in names if not self._spec.rules[name].takes_words}
         """The decimal marks that each column of numbers has shown so far."""
 
@@ -83,7 +82,9 @@ class CellReader:
     def _word(self, name: str, cell: str) -> Any:
         rules, text = self._spec.rules[name], cell.strip()
         words = _words_in(text)
-        is_known = rules.vocabulary is not None and not rules.base and look_up(text, rules.vocabulary) is not None
+        is_known = (
+            rules.vocabulary is not None and not rules.base and rules.vocabulary.find_in_any_form(text) is not None
+        )
         if words is not None and is_known:
             raise InvalidRequest(f"{text!r:.80} is both a list and a word of the vocabulary")
         if words is not None or is_known or not text:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from serrate.core.chunks import Budget
 from serrate.core.collate import Batch, collate, runs_alone, split
-from serrate.core.rows import Rows, Scores
+from serrate.core.rows import Column, Ints, Rows, Scores
 from serrate.core.settings import Settings
 from serrate.engine.document import Prepared
 from serrate.engine.exported import ExportedGraph
@@ -35,11 +35,17 @@ class Auditor:
         assert document.exported
         return ExportedGraph(self._open_exported(), document.places, matrices, document.exported.shrunk)
 
-    def check(self, rows: Rows, answer: Scores, overlays: Sequence[Overlay]) -> Disagreement | None:
-        """Raises whatever the graph does."""
+    def can_follow(self, overlays: Sequence[Overlay]) -> bool:
+        return not overlays or self._graph.can_follow(overlays)
+
+    def check(
+        self, rows: Rows, answer: Scores, overlays: Sequence[Overlay], columns: Ints | None = None
+    ) -> Disagreement | None:
+        """With `columns`, the answer has a row for each of those in its one row. Raises whatever the graph does."""
         program = self._graph.under(overlays)
         batch = self._batch_for(program, rows)
-        return _compare(program, batch, split(answer, batch.counts)[0], self._prepared.document.tolerance)
+        found = split(answer, batch.counts)[0] if columns is None else answer
+        return _compare(program, batch, found, self._prepared.document.tolerance, columns)
 
     def _batch_for(self, program: Program, rows: Rows) -> Batch:
         """As many of the rows as the export takes, padded to its minimum. The passes may have lifted both limits."""
@@ -50,13 +56,20 @@ class Auditor:
         return collate([Budget(signature, self._settings).cut(rows)[0].take()], signature)
 
 
-def _compare(program: Program, batch: Batch, found: Scores, tolerance: float) -> Disagreement | None:
-    """`found` is for the batch's rows without its padding."""
+def _compare(
+    program: Program, batch: Batch, found: Scores, tolerance: float, columns: Ints | None
+) -> Disagreement | None:
+    """`found` is for the batch's rows without its padding, and may lack some outputs."""
+
+    def as_found(scores: Scores) -> Scores:
+        (own,) = batch.split(scores)
+        return {name: own[name] if columns is None else Column(own[name].values[0, columns]) for name in found}
+
     if tolerance > TOLERANCE:  # the slack is that of float32
-        (expected,) = batch.split(interpret(program, batch.rows))
+        expected = as_found(interpret(program, batch.rows))
         outputs = [name for name in expected if not agree({name: expected[name]}, found, tolerance)]
     else:
         both = (scores_in(program, each, len(batch.rows)) for each in results_with_slack(program, batch.rows))
-        (expected,), (slack,) = map(batch.split, both)
+        expected, slack = map(as_found, both)
         outputs = [name for name in expected if not within({name: expected[name]}, found, {name: slack[name].values})]
     return Disagreement(outputs, largest_difference(expected, found)) if outputs else None

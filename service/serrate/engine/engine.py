@@ -1,5 +1,6 @@
 """The engine: runs a batch along the route that its plan gives, and turns the results into scores."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -8,11 +9,13 @@ import torch
 from torch import fx
 
 from serrate.core.rows import Array, Column, FlaggedRows, Rows, Scores
-from serrate.engine.device import CPU, is_lost, is_out_of_memory
+from serrate.core.search import Search
+from serrate.engine.device import CPU, is_lost, is_out_of_memory, make_current
 from serrate.engine.launching import DeviceRoute, PendingBatch
 from serrate.engine.plan import Plan
+from serrate.engine.retrieval.retriever import Retriever
 from serrate.engine.route import Route
-from serrate.errors import DeviceLost
+from serrate.errors import DeviceLost, NotReady, RequestError
 from serrate.graph.nodes import FLAG, value
 
 
@@ -35,6 +38,8 @@ class Engine:
         """Another thread may replace the plan."""
         self.in_flight = 1 if device == CPU else 3
         """How many batches may be between `prepare` and `run`. Above 1, each of the two has a thread of its own."""
+        self.retriever: Callable[[], Retriever | None] = lambda: None
+        """Gives the one for the items that now serve. It is replaced only between batches."""
 
     @property
     def buckets(self) -> tuple[int, ...]:
@@ -82,6 +87,16 @@ class Engine:
 
     def score(self, rows: Rows) -> Scores:
         return self.run(self.prepare(rows))
+
+    def search(self, users: Rows, searches: Sequence[Search]) -> list[Scores | RequestError]:
+        """Runs a batch of retrievals, as `Retriever.search`. It raises as `run` does."""
+        if not (retriever := self.retriever()):
+            raise NotReady("the model has just lost its stored items")
+        try:
+            make_current(self.device)
+            return retriever.search(users, searches)
+        except RuntimeError as error:
+            self._explain(error, users)
 
     def _explain(self, error: RuntimeError, rows: Rows) -> NoReturn:
         if is_out_of_memory(error):

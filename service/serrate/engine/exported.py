@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from serrate.engine.patching import changes_to
+from serrate.engine.patching import changes_to, rows_by_table
 from serrate.graph.nodes import WEIGHT, argument, aten, call_before, packet, value
 from serrate.graph.private import parameters
 from serrate.graph.program import Draft, Program
@@ -43,10 +43,15 @@ class ExportedGraph:
     ) -> None:
         draft, self._matrices, self._shrunk = Draft(program), matrices, shrunk
         self._places = [place for place in places if is_read_by_ids(program, place.name)]
+        self._others = [place for place in places if place not in self._places]
         for place in self._places:
             for node in readers_of(draft.graph, place.name):
                 _read_held_rows(node, place)
         self._program = draft.finish()
+
+    def can_follow(self, overlays: Sequence[Overlay]) -> bool:
+        """Not where they change a table that it also reads whole, as a tied output layer does."""
+        return not any(rows_by_table({at: rows.places for at, rows in own.items()}, self._others) for own in overlays)
 
     def under(self, overlays: Sequence[Overlay]) -> Program:
         """With those changed rows, whichever ones serve by the time that it runs."""

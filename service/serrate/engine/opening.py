@@ -13,8 +13,6 @@ import torch
 from serrate.core import extension
 from serrate.core.cache.entries import Entry
 from serrate.core.host import size, usable_memory
-from serrate.core.items import ItemTable
-from serrate.core.rows import Ints
 from serrate.core.settings import BackendName, Precision
 from serrate.engine.auditing import Auditor
 from serrate.engine.backends import Backend
@@ -23,24 +21,23 @@ from serrate.engine.document import Prepared
 from serrate.engine.engine import Engine
 from serrate.engine.fallbacks import EAGER, GRAPHS, FallbackChain
 from serrate.engine.job import PrepareJob
-from serrate.engine.patching import Patch, changes_to, differing_places, patch_for, rows_by_table
+from serrate.engine.patching import Patch, changes_to, differing_places, patch_for
 from serrate.engine.plan import Plan
 from serrate.engine.precapture import capture_all
 from serrate.engine.precision import TOLERANCES
 from serrate.engine.recipes import Recipes
-from serrate.engine.retrieval import Retriever
+from serrate.engine.retrieval.opening import Retrievers
 from serrate.engine.routing import Recipe, Router, stages_of
 from serrate.engine.shards.start import StartShards, start_shards
 from serrate.engine.stage import Stage
 from serrate.engine.tuner import OTHER_SCORES, Tuner, Tuning
 from serrate.errors import LoadError
+from serrate.graph.tables.matrices import page_in
 from serrate.graph.tables.overlay import Overlay
-from serrate.wire.request import Limits
 
 log = logging.getLogger(__name__)
 
 _NO_FASTER = "it measured no faster"
-_CATALOGUE_SHARE = 0.4  # of the memory; while items are swapped, there are two
 
 
 class Opened:
@@ -50,7 +47,7 @@ class Opened:
         self.job, self.entry, self.device = job, entry, device
         self._prepared = prepared = Prepared.read(entry.document, entry.memory)
         document, settings = prepared.document, job.settings
-        self.signature, self.programs = document.signature, prepared.programs
+        self.signature, self.programs, self.padding = document.signature, prepared.programs, document.padding
         self.checks, self.tolerance = prepared.checks, document.tolerance
         self.report = replace(document.report, device=str(device))
         self.unfused_bytes = self.report.weight_bytes - sum(m.data.nbytes for m in prepared.matrices.values())
@@ -63,6 +60,7 @@ class Opened:
             shards, moved = [backend], size(sum(table.bytes for table in document.tables))
             self.report = replace(self.report, reason=f"{self.report.reason}; {moved} of tables sharded {count} ways")
         self._recipes = Recipes(job, entry, prepared, device, shards)
+        self.retrievers = Retrievers(job, entry.ref.key, prepared, self._recipes.eager, device)
         self._tuning, self._patched = threading.Lock(), False
         self.overlays: Sequence[Overlay] = ()
         """The changed rows that lookups now read."""
@@ -71,7 +69,7 @@ class Opened:
         """Ready to serve."""
         if self._recipes.tables_in_memory and self.report.weight_bytes < usable_memory() / 2:
             for matrix in self._prepared.matrices.values():
-                matrix.page_in()
+                page_in(matrix.data)
         return Engine(self.tuned(), self.device)
 
     def recipes(self, compiled: bool) -> dict[str, Recipe]:
@@ -128,20 +126,6 @@ class Opened:
 
         with self._tuning:
             yield switch
-
-    def rows_changed_since(self, overlays: Sequence[Overlay]) -> dict[str, Ints]:
-        """By table, all the rows that may differ from what they were under those."""
-        return rows_by_table(differing_places(overlays, self.overlays), self._prepared.document.places)
-
-    def retriever(self, table: ItemTable) -> Retriever | None:
-        """None where the model's graph can't be taken apart."""
-        if (program := self._prepared.for_retrieval) is None:
-            return None
-        make_current(self.device)
-        settings = self.job.settings
-        free = usable_memory() / (settings.workers or 1) if self.device == CPU else free_memory(self.device)
-        limits = Limits(settings.max_rows, settings.max_ids)
-        return Retriever(program, table, self._recipes.eager, self.device, limits, free * _CATALOGUE_SHARE)
 
     def auditor(self) -> Auditor | None:
         """None where the answers may rightly differ from the exported graph's, or it was not kept."""

@@ -14,6 +14,8 @@ class Summary(msgspec.Struct):
     signature: Signature
     report: Report
     places: list[TablePlace]
+    padding: dict[str, int]
+    """By feature, the `padding_idx` of the embedding table that its ids index."""
 
 
 def summary_of(prepared: Entry) -> Summary:

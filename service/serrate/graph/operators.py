@@ -12,6 +12,7 @@ from torch import Tensor
 from serrate.errors import IdOutOfRange
 from serrate.graph import jagged
 from serrate.graph.lookup import lookup
+from serrate.graph.products import tied_product
 from serrate.graph.quantised import dequantise, quantised_bag
 
 
@@ -89,6 +90,7 @@ _OWN = (
     dequantise,
     quantised_bag,
     lookup,
+    tied_product,
     operator.getitem,
 )
 FUNCTIONS: dict[str, Callable[..., Any]] = EXPORTED | {function.__name__: function for function in _OWN}

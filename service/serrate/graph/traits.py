@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from serrate.graph import dims, jagged, operators, quantised
+from serrate.graph import dims, jagged, operators, products, quantised
 from serrate.graph.dims import Rule
 from serrate.graph.nodes import argument, aten
 from serrate.graph.private import is_operator
@@ -142,6 +142,7 @@ _TRAITS: dict[Any, Trait] = {
     "quantized.embedding_bag_4bit_rowwise_offsets": Trait(Kind.BAG),
     **dict.fromkeys((*jagged.OPERATORS.values(), *operators.FUNCTIONS.values()), Trait(Kind.COMPUTE)),
     operators.guard: Trait(Kind.COMPUTE, dims.cast),
+    products.tied_product: Trait(Kind.PRODUCT, dims.linear(1)),
     quantised.quantised_bag: Trait(Kind.BAG),
     quantised.dequantise: Trait(Kind.COMPUTE, _last(1)),
     operator.getitem: Trait(Kind.SLICE),

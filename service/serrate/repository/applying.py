@@ -1,9 +1,10 @@
 """Finishes a revision: checks that it is whole in the cache, and brings its deltas up to those of its folder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from serrate.compiler.fetching import Preparer
@@ -24,6 +25,7 @@ FOREIGN_LISTED = 3
 _WAITING = (
     "a delta that was applied has been removed or replaced, which waits until the version's other files are mended"
 )
+_WRITE_CHANGES = "serrate.repository.items.changes:write_changes"
 _INSPECT, _WRITE_LAYER = "serrate.repository.deltas:inspect_deltas", "serrate.repository.deltas:write_layer"
 
 
@@ -33,6 +35,10 @@ class Finished(NamedTuple):
     """Why a delta, and those after it, are not applied."""
     skipped: tuple[str, ...] = ()
     """Why some are left out that hold up no other."""
+
+
+class _Misfit(Exception):
+    """A delta's items don't fit those before it. Its arguments are its file and the cause."""
 
 
 class _Sorted(NamedTuple):
@@ -56,28 +62,48 @@ class Applier:
         """`last` is the revision that it follows. With no `files` its deltas stay, and with `only_add` none may go."""
         base = self._base
         prepared, *_ = map(self._cache.open, base.base_entries)
-        tables = digest(base.archive.weights, summary_of(prepared).places, overlay.FORMAT)
+        if base.stages:
+            return Finished(base)
+        tables, items = (
+            digest(base.archive.weights, summary_of(prepared).places, overlay.FORMAT),
+            base.items and base.items.entry.key,
+        )
         is_same = bool(last and (last.version, last.archive.weights) == (base.version, base.archive.weights))
         log = last.deltas if last and is_same else DeltaLog()
         layers = log.layers if log.tables == tables and self._are_whole(log.layers) else ()
+        item_layers = log.item_layers if log.items == items and self._are_whole(log.item_layers) else ()
+        is_held = (layers, item_layers) == (log.layers, log.item_layers)
         found = self._sort(files or (), log, last)
-        accepted, skipped = found.accepted, self._why_skipped(found.foreign)
+        accepted, skipped, broken = found.accepted, self._why_skipped(found.foreign), found.broken
         if [delta.content for delta, _ in accepted[: len(log.applied)]] != [delta.content for delta in log.applied]:
             if found.is_whole and not only_add and files is not None:
-                layers = ()
-            elif layers:
-                skipped += (_WAITING,) * (only_add and files is not None and not found.broken)
-                return Finished(replace(base, deltas=log), found.broken, skipped)
+                is_held, layers, item_layers = False, (), ()
+            elif is_held:
+                skipped += (_WAITING,) * (only_add and files is not None and not broken)
+                return Finished(replace(base, deltas=log), broken, skipped)
             else:
-                raise LoadError(found.broken or "its deltas are gone from the cache, and can't be read again")
-        if not layers:  # so the rows of one that was overwritten can't be had
-            overwritten = {file for _, file in found.foreign}
-            accepted = [(delta, file) for delta, file in accepted if file not in overwritten]
-        applied = [delta for delta, _ in accepted]
-        if new := accepted[sum(layer.deltas for layer in layers) :]:
-            layers = self._add_layer(layers, tables, applied, new, found.sizes)
-        log = DeltaLog(tuple(applied), layers, tables, tuple(delta for delta, _ in found.foreign))
-        return Finished(replace(base, deltas=log), found.broken, skipped)
+                raise LoadError(broken or "its deltas are gone from the cache, and can't be read again")
+        overwritten = {file for _, file in found.foreign}
+        if not is_held and any(file in overwritten for _, file in accepted):  # so its changes can't be had
+            accepted, layers, item_layers = (
+                [(delta, file) for delta, file in accepted if file not in overwritten],
+                (),
+                (),
+            )
+        while True:
+            try:
+                item_layers = self._with_items(item_layers, [pair for pair in accepted if pair[0].has_items])
+                break
+            except _Misfit as error:
+                file, cause = error.args
+                at, broken = [file for _, file in accepted].index(file), self._why_broken(file, cause)
+                if any(by_number(delta.name) >= by_number(file.name) for delta in log.applied):
+                    raise LoadError(broken) from None  # no revision may lack a delta that has served
+                accepted = accepted[:at]
+        layers = self._with_rows(layers, tables, [pair for pair in accepted if pair[0].has_rows], found.sizes)
+        applied, foreign = (tuple(delta for delta, _ in pairs) for pairs in (accepted, found.foreign))
+        log = DeltaLog(applied, layers, tables, foreign, item_layers, items or "")
+        return Finished(replace(base, deltas=log), broken, skipped)
 
     def _are_whole(self, layers: Sequence[Layer]) -> bool:
         with suppress(EntryMissing):
@@ -97,9 +123,8 @@ class Applier:
         found = _Sorted([], [], None, {})
         for file in files:
             if isinstance(result := known.get((file.name, file.stamp)) or results[file], str):
-                cause = f"can't apply {self._source.place(file.key)}, so later ones wait: {result}"
                 is_new = not file.error and all(by_number(name) < by_number(file.name) for name in applied)
-                return found._replace(broken=cause, is_whole=is_new)
+                return found._replace(broken=self._why_broken(file, result), is_whole=is_new)
             if result.is_foreign or result.delta.content in elsewhere:
                 found.foreign.append((result.delta, file))
                 if file.name in applied:  # it has overwritten one that was applied, and changes nothing
@@ -132,28 +157,63 @@ class Applier:
         with ThreadPoolExecutor(FETCHES_AT_ONCE, "serrate-download") as pool:
             return list(pool.map(fetch, files))
 
-    def _add_layer(
+    def _with_rows(
+        self, layers: tuple[Layer, ...], tables: str, deltas: Sequence[tuple[AppliedDelta, File]], sizes: dict[str, int]
+    ) -> tuple[Layer, ...]:
+        def write(folder: Path, key: str, kept: int, files: list[tuple[AppliedDelta, LocalFile]], size: int) -> None:
+            arguments = folder, key, self._base.prepared, layers[kept:], files
+            self._preparer.run(_WRITE_LAYER, *arguments, size=size, linger=LINGER_SECONDS)
+
+        return self._covering(layers, deltas, lambda delta, _: sizes.get(delta.content, 0), lambda _: tables, write)
+
+    def _with_items(self, layers: tuple[Layer, ...], deltas: Sequence[tuple[AppliedDelta, File]]) -> tuple[Layer, ...]:
+        """Raises `_Misfit`."""
+        base, settings = self._base, replace(self._preparer.settings, api_key=())
+        if deltas and not base.items:
+            raise _Misfit(deltas[0][1], "it changes items, and this version has no items file")
+        tables = [*([base.items.entry] if base.items else []), *(layer.entry for layer in layers)]
+
+        def write(folder: Path, key: str, kept: int, files: list[tuple[AppliedDelta, LocalFile]], size: int) -> None:
+            arguments = (
+                folder,
+                key,
+                (base.prepared, base.rules, settings),
+                tables[: kept + 1],
+                tables[kept + 1 :],
+                files,
+            )
+            if misfit := self._preparer.run(_WRITE_CHANGES, *arguments, size=size, linger=LINGER_SECONDS):
+                raise _Misfit(deltas[misfit[0] - len(files)][1], misfit[1])
+
+        return self._covering(layers, deltas, lambda _, file: file.size, lambda kept: tables[kept].key, write)
+
+    def _covering(
         self,
         layers: tuple[Layer, ...],
-        tables: str,
-        applied: Sequence[AppliedDelta],
-        new: Sequence[tuple[AppliedDelta, File]],
-        sizes: dict[str, int],
+        deltas: Sequence[tuple[AppliedDelta, File]],
+        size_of: Callable[[AppliedDelta, File], int],
+        beneath: Callable[[int], str],
+        write: Callable[[Path, str, int, list[tuple[AppliedDelta, LocalFile]], int], None],
     ) -> tuple[Layer, ...]:
-        kept = len(layers) - layers_to_merge(layers, sum(sizes.get(delta.content, 0) for delta, _ in new))
-        covered = applied[sum(layer.deltas for layer in layers[:kept]) :]
-        key = f"deltas-{digest(tables, [delta.content for delta in covered])}"
+        """Layers for all those deltas. A new one takes in the last few, and depends on what is `beneath` it."""
+        if not (new := deltas[sum(layer.deltas for layer in layers) :]):
+            return layers
+        kept = len(layers) - layers_to_merge(layers, sum(size_of(*pair) for pair in new))
+        covered = [delta.content for delta, _ in deltas[sum(layer.deltas for layer in layers[:kept]) :]]
+        key = f"deltas-{digest(beneath(kept), covered)}"
 
-        def write(folder: object) -> None:
+        def build(folder: Path) -> None:
             fetched = list(zip((delta for delta, _ in new), self._fetch([file for _, file in new]), strict=True))
             if errors := [each for _, each in fetched if isinstance(each, str)]:
                 raise SourceError(errors[0])
             size = sum(file.size for _, file in new) + sum(layer.size for layer in layers[kept:])
-            arguments = folder, key, self._base.prepared, layers[kept:], fetched
-            self._preparer.run(_WRITE_LAYER, *arguments, size=size, linger=LINGER_SECONDS)
+            write(folder, key, kept, [(delta, local) for delta, local in fetched if not isinstance(local, str)], size)
 
-        entry = self._cache.get(key, write)
+        entry = self._cache.get(key, build)
         return (*layers[:kept], Layer(entry.ref, len(covered), len(entry.memory)))
+
+    def _why_broken(self, file: File, cause: str) -> str:
+        return f"can't apply {self._source.place(file.key)}, so later ones wait: {cause}"
 
     def _why_skipped(self, foreign: Sequence[tuple[AppliedDelta, File]]) -> tuple[str, ...]:
         """A folder that was copied from another version may hold thousands."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from serrate.compiler.fetching import Preparer, fetch
 from serrate.core.cache.cache import Cache
-from serrate.core.cache.entries import Entry
+from serrate.core.cache.entries import Entry, write_entry
 from serrate.core.config_files.model import NO_ITEMS, ModelConfig, parse_model_config, parse_rules
 from serrate.core.config_files.source import MEMBERS, SMALL_MEMBERS, ConfigSource, stored_source
 from serrate.core.digests import code_digest, digest, file_digest
@@ -23,8 +23,10 @@ from serrate.graph.pt2.container import content_digest, identify, open_zip, weig
 from serrate.graph.pt2.members import format_of, members_of
 from serrate.repository import losses
 from serrate.repository.changes import Interface, changes
+from serrate.repository.item_sets import items_of, ranking_facts
 from serrate.repository.layout import VersionFiles
 from serrate.repository.mapping import map_config, map_items
+from serrate.repository.pipelines import parse_pipeline
 from serrate.repository.revision import ArchiveFacts, ItemsFacts, Revision, RulesFacts
 from serrate.repository.rules import (
     MOST_STRAY_BYTES,
@@ -39,7 +41,7 @@ from serrate.wire.arrow import require_arrow
 
 MOST_PROFILE_BYTES = 64 << 20
 _WRITE_RULES, _RULES_DIFFER = "serrate.repository.rules:write_rules", "serrate.repository.rules:differ"
-_WRITE_ITEMS = "serrate.repository.items:write_items"
+_WRITE_ITEMS = "serrate.repository.items.files:write_items"
 
 
 class Unwatched(SerrateError):
@@ -66,9 +68,8 @@ def prepare_job(archive: ArchiveFacts, config: ModelConfig, settings: Settings, 
     """`code` is needed only to prepare it."""
     threads = settings.threads or max(1, usable_cpus() - 1)  # the event loop needs a core too
     own = replace(config.over(settings), threads=threads)
-    return PrepareJob(
-        Path(archive.path), own, config.batching, archive.identity, code, bool(config.items), archive.size
-    )
+    stores_features = bool(config.items and config.items.output is None)
+    return PrepareJob(Path(archive.path), own, config.batching, archive.identity, code, stores_features, archive.size)
 
 
 class Builder:
@@ -87,6 +88,8 @@ class Builder:
         return self._job(archive, config)
 
     def build(self, name: str, version: str, before: Predecessors) -> Revision:
+        if self._files.is_pipeline:
+            return self._pipeline(name, version)
         archive, stored, chosen = self._read_archive()
         names = {entry.vocabulary for entry in chosen.file.features.values() if chosen.is_beside}
         names = {*names, None if chosen.file.items is NO_ITEMS else chosen.file.items.file} - {None}
@@ -100,10 +103,12 @@ class Builder:
         prepared = self._prepare(job)
         summary = summary_of(prepared)
         signature, fitted = config.apply(summary.signature, job.settings.out_of_range)
-        items = self._items(config.items.file, prepared, rules, job) if rules and config.items else None
+        file = config.items and config.items.file
+        items = self._items(file, prepared, rules, job) if rules and file else None
+        ranked = items_of(config, signature, fitted, summary.padding, [items.entry] if items else [])
 
         has = losses.declared_in(chosen.file) | losses.mapped_features(config.entries_for(signature))
-        has |= {f"items.{column}" for column in map_items(items.entry).features} if items else set()
+        has |= {f"items.{column}" for column in ranked.features} if ranked else set()
         cut = losses.cut_vocabularies(before.last, config, summary.signature) if before.last else ()
         self._hold_to(before, stored, chosen, has.difference(cut), signature)
 
@@ -115,7 +120,21 @@ class Builder:
             items=items,
             changes=tuple(changes(before.main.interface, interface)) if before.main else (),
             profile=self._profile(),
+            ranks=ranking_facts(ranked, signature, fitted),
         )
+
+    def _pipeline(self, name: str, version: str) -> Revision:
+        file = self._files.archive
+        if error := self._files.error or (file.error and f"can't read {self._source.place(file.key)}: {file.error}"):
+            raise LoadError(error)
+        stages = parse_pipeline(data := self._fetch(file).read(), self._label)
+        key = f"pipeline-{(content := digest(data))}"
+        entry = self._cache.get(key, lambda folder: write_entry(folder, key, b"{}", [data]))
+        facts, interface = (
+            ArchiveFacts("", file.stamp, content, content, content, 1, file.size),
+            Interface.of(version, Signature(), {}),
+        )
+        return Revision(name, version, facts, entry.ref, made_for(self._settings), 0, interface, stages=stages)
 
     def _job(self, archive: ArchiveFacts, config: ModelConfig) -> PrepareJob:
         job = prepare_job(archive, config, self._settings, self._code)
@@ -189,7 +208,7 @@ class Builder:
         key = f"items-{digest(content, features, rules.entry.key, settings.out_of_range, settings.unknown_features)}"
         arguments = key, local, prepared.ref, rules, settings
         entry = self._cache.get(key, lambda to: self._preparer.run(_WRITE_ITEMS, to, *arguments, size=file.size))
-        return ItemsFacts(entry.ref, content, len(map_items(entry.ref)))
+        return ItemsFacts(entry.ref, content, map_items(entry.ref).header.count)
 
     def _hold_to(
         self,

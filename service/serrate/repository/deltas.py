@@ -13,7 +13,7 @@ from serrate.core.processes.job_main import Progress
 from serrate.core.rows import Array, Ints
 from serrate.engine.summary import Summary, summary_of
 from serrate.errors import ConfigError, LoadError
-from serrate.graph.tables.deltas import TableRows, parse_delta
+from serrate.graph.tables.deltas import Delta, TableRows, parse_delta
 from serrate.graph.tables.overlay import Overlay, TablePlace, laid_out, merged, read_overlay
 from serrate.repository.revision import AppliedDelta, ArchiveFacts, Layer
 from serrate.repository.sources import Changed, File, LocalFile
@@ -27,6 +27,7 @@ class Inspected(NamedTuple):
     delta: AppliedDelta
     is_foreign: bool
     size: int
+    """Of its embedding rows."""
 
 
 def inspect_deltas(
@@ -36,14 +37,22 @@ def inspect_deltas(
     summary, found = summary_of(prepared.open()), list[Inspected | str]()
     for file, local in files:
         try:
-            base, tables = parse_delta(data := local.read())
+            base, tables, items, remove = parse_delta(data := local.read())
             is_foreign = base != archive.weights if base else archive.format > 1
             size = 0 if is_foreign else sum(rows.nbytes for _, (_, rows) in _packed(tables, summary))
         except Changed:
             raise
         except (LoadError, ConfigError) as error:
             return [*found, str(error)]
-        delta = AppliedDelta(file.name, file.stamp, xxh3_128_hexdigest(data), file.modified, bool(base))
+        delta = AppliedDelta(
+            file.name,
+            file.stamp,
+            xxh3_128_hexdigest(data),
+            file.modified,
+            bool(base),
+            bool(size),
+            bool(items or remove),
+        )
         found.append(Inspected(delta, is_foreign, size))
     return found
 
@@ -61,9 +70,7 @@ def write_layer(
     parts: list[Mapping[int, Sequence[object]]] = [open_layer(layer) for layer in layers]
     held = pending = 0
     for delta, local in files:
-        if xxh3_128_hexdigest(data := local.read()) != delta.content:
-            raise LoadError(f"{local.place} is no longer the delta that was applied: restore it, or remove it")
-        for matrix, rows in _packed(parse_delta(data).tables, summary):
+        for matrix, rows in _packed(read_applied(delta, local).tables, summary):
             parts.append({matrix: rows})
             pending += rows[1].nbytes
         if pending > max(held, _MERGE_FROM_BYTES):
@@ -71,6 +78,12 @@ def write_layer(
             held, pending = sum(changed.rows.nbytes for changed in overlay.values()), 0
     document, chunks = laid_out(merged(parts))
     write_entry(cache_dir, key, document, chunks, sum(memoryview(chunk).nbytes for chunk in chunks))
+
+
+def read_applied(delta: AppliedDelta, local: LocalFile) -> Delta:
+    if xxh3_128_hexdigest(data := local.read()) != delta.content:
+        raise LoadError(f"{local.place} is no longer the delta that was applied: restore it, or remove it")
+    return parse_delta(data)
 
 
 def open_layer(layer: Layer) -> Overlay:
@@ -91,7 +104,9 @@ def _packed(tables: Mapping[str, TableRows], summary: Summary) -> Iterator[tuple
     """Each table's matrix, with the places there and the rows as it holds them. Raises `LoadError`."""
     reports = {table.name: table for table in summary.report.tables}
     places = {table.name: table for table in summary.places}
-    for name, (ids, rows) in tables.items():
+    names = {alias: table.name for table in summary.places for alias in table.aliases if alias not in reports}
+    for given, (ids, rows) in tables.items():
+        name = names.get(given, given)
         if name not in reports:
             raise LoadError(f"the model has no table {name!r:.200}{did_you_mean(name, reports)}")
         if reason := reports[name].frozen:

@@ -13,6 +13,7 @@ from serrate.core.config_files.entries import PLACEHOLDER
 from serrate.core.config_files.model import as_glob
 from serrate.errors import SerrateError
 from serrate.graph.tables import deltas
+from serrate.repository.pipelines import PIPELINE
 from serrate.repository.policy import Policy, by_number, parse_policy
 from serrate.repository.sources import File, Source, SourceError
 
@@ -43,6 +44,11 @@ class VersionFiles:
     """The rest of its folder, which must lie still too before a new archive is taken up."""
     earlier_rules: File | None = None
     """The rules file of the version before it."""
+
+    @property
+    def is_pipeline(self) -> bool:
+        """Whether a pipeline's file stands in place of its archive."""
+        return self.archive.name == PIPELINE
 
     @property
     def parts(self) -> frozenset[File]:
@@ -96,6 +102,10 @@ def why_empty(listing: Listing, source: Source) -> str | None:
     return [*errors, *(why for model in listing.values() for why in model.ignored), advice][0]
 
 
+def is_version(name: str) -> bool:
+    return bool(_VERSION.fullmatch(name))
+
+
 def _name_of(archive: str, source: Source) -> str:
     """The file's stem or, for `model.pt2`, its folder's name."""
     return (archive == ARCHIVE and source.folder_name) or PurePosixPath(archive).stem
@@ -127,7 +137,7 @@ class _Scanner:
         except SourceError as error:
             return ModelFiles(policy=str(error))
         folders = [entry.name for entry in entries if entry.is_folder or entry.error]
-        numbered = sorted(filter(_VERSION.fullmatch, folders), key=by_number)
+        numbered = sorted(filter(is_version, folders), key=by_number)
         ignored = tuple(
             f"{source.place(join(name, folder))} is ignored: {_VERSION_NAMES}"
             for folder in folders
@@ -136,6 +146,8 @@ class _Scanner:
         strays = [entry for entry in entries if _toml_stem(entry) not in (None, "versions", "version")]
         if not numbered and any(entry.name == ARCHIVE for entry in entries):
             return replace(self.lone(name, join(name, ARCHIVE), strays), ignored=ignored)
+        if not numbered and (pipeline := next((entry for entry in entries if entry.name == PIPELINE), None)):
+            return ModelFiles({"1": VersionFiles(pipeline)}, ignored=ignored)
         policy_file, policy = self._policy(entries)
         expected = {*numbered[-1:], *(policy.named if isinstance(policy, Policy) else ())}
         versions, earlier = {}, None
@@ -164,6 +176,9 @@ class _Scanner:
             entries = self.entries(folder)
         except SourceError as error:
             return VersionFiles(File(archive), error=str(error), deltas=(File(folder, error=str(error)),))
+        if pipeline := next((entry for entry in entries if entry.name == PIPELINE), None):
+            both = f"{self._source.place(folder)} has both {ARCHIVE} and {PIPELINE}: remove one"
+            return VersionFiles(pipeline, error=both if any(entry.name == ARCHIVE for entry in entries) else None)
         deeper = self._stat(folder, [join(entry.name, "model.toml") for entry in entries if entry.is_folder])
         strays = [*strays, *(entry for entry in entries if _toml_stem(entry) is not None), *deeper]
         files = self._files(name, version, archive, [each for each in strays if not each.error], expected)

@@ -12,7 +12,7 @@ from serrate.core.cache.entries import Entry, EntryRef
 from serrate.core.config_files.model import ModelConfig, Vocabularies, parse_model_config
 from serrate.core.config_files.source import ConfigSource
 from serrate.core.flat import FlatTable
-from serrate.core.items import ItemTable
+from serrate.core.items.table import ItemTable
 from serrate.core.vocabulary import Vocabulary
 from serrate.errors import ConfigError
 from serrate.repository.revision import RulesFacts

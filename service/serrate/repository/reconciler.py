@@ -5,15 +5,17 @@ and `plan_for` up to date.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from serrate.compiler.fetching import time_limit
 from serrate.core.cache.entries import EntryRef
+from serrate.core.config_files.toml import did_you_mean
 from serrate.core.host import size
 from serrate.core.settings import Settings
 from serrate.repository.building import Predecessors
 from serrate.repository.layout import POLICY, Listing, ModelFiles, VersionFiles
+from serrate.repository.pipelines import PipelineStage, why_unfit
 from serrate.repository.plan import Plan, Problem, Routing, Shadow, WorkerReport
 from serrate.repository.policy import Policy, Shares, Status, by_number, decide
 from serrate.repository.revision import Revision
@@ -45,6 +47,8 @@ class _Model:
     recorded: Routing | None = None
     """What served before the restart, until anything does."""
     wanted: list[str] = field(default_factory=list)
+    held: list[str] = field(default_factory=list)
+    """The versions that pipelines name. They stay loaded, even with none of the traffic."""
     served: dict[str, Revision] = field(default_factory=dict)
     """The last revision of each version that has served, and is still in the source."""
 
@@ -54,7 +58,8 @@ class _Model:
 
     @property
     def routing(self) -> Routing | None:
-        shares = self.shares | ({self.shadow.version: self.shares.get(self.shadow.version, 0.0)} if self.shadow else {})
+        idle = [*([self.shadow.version] if self.shadow else []), *(self.held if self.shares else [])]
+        shares = self.shares | {version: self.shares.get(version, 0.0) for version in idle}
         pairs = tuple((live, share) for version, share in shares.items() if (live := self.versions[version].live))
         return Routing(pairs, self.shadow) if pairs else None
 
@@ -155,8 +160,11 @@ class Reconciler:
             return
         overdue = now - self._started > PATIENCE_SECONDS
         problems = [Problem("", "", self._source_error)] if self._source_error else []
+        stages = [stage for state in self._states() for revision in state.revisions for stage in revision.stages]
+        for name, model in sorted(self._models.items(), key=lambda pair: _has_pipelines(pair[1])):
+            named = dict.fromkeys(stage.pinned for stage in stages if stage.model == name and stage.pinned)
+            self._reconcile_model(model, list(named), now, overdue)
         for name, model in self._models.items():
-            self._reconcile_model(model, now, overdue)
             problems += (Problem(name, version, error) for version, error in _problems_of(model))
         self._start_builds(now)
         models = {name: routing for name, model in self._models.items() if (routing := model.routing)}
@@ -171,7 +179,7 @@ class Reconciler:
     def _states(self) -> Iterator[VersionState]:
         return (state for model in self._models.values() for state in model.versions.values())
 
-    def _reconcile_model(self, model: _Model, now: float, overdue: bool) -> None:
+    def _reconcile_model(self, model: _Model, named: list[str], now: float, overdue: bool) -> None:
         files, policy, advanced = model.files, model.policy, set[str]()
         present = {*files.versions, *(v for v, state in model.versions.items() if v in files.arriving and state.good)}
 
@@ -196,6 +204,13 @@ class Reconciler:
             shadow = Shadow(policy.shadow_version, policy.shadow_share) if policy.shadow_version else None
         model.shadow = shadow if shadow and model.shares and status(shadow.version) is Status.READY else None
         model.wanted += [shadow.version] if shadow and model.shares and shadow.version not in model.wanted else []
+        known = {
+            *files.versions,
+            *files.arriving,
+            *(version for version, state in model.versions.items() if state.good),
+        }
+        model.held = [version for version in named if version in known]
+        model.wanted += [version for version in model.held if version not in model.wanted]
         for version in model.wanted:
             status(version)
         if routing := model.routing:
@@ -214,7 +229,9 @@ class Reconciler:
 
     def _advance(self, state: VersionState, files: VersionFiles | None, now: float) -> None:
         state.advance(files, now)
-        if not (target := state.target):
+        pipeline = next((each for each in (state.target, state.live) if each and each.stages), None)
+        may_serve, state.obstacle = self._stages_of(pipeline.stages) if pipeline else (True, None)
+        if not (target := state.target) or (target.stages and not may_serve):
             return
         limit = time_limit(self._settings, target.archive.size)
         if self.workers.all_have(target):
@@ -225,6 +242,26 @@ class Reconciler:
         else:
             return
         state.advance(files, now)
+
+    def _stages_of(self, stages: Sequence[PipelineStage]) -> tuple[bool, str | None]:
+        """Whether a pipeline can run now and, unless it only has to wait, why not."""
+        found = list[list[Revision]]()
+        for number, stage in enumerate(stages, 1):
+            if not (model := self._models.get(stage.model)):
+                hint = did_you_mean(stage.model, self._models)
+                return False, f"stage {number} names {stage.model!r}, and there is no such model{hint}"
+            shares = model.routing.shares if model.routing else ()
+            found.append([each for each, share in shares if (each.version == stage.pinned if stage.pinned else share)])
+            if any(each.stages for each in found[-1]) or (not found[-1] and _has_pipelines(model)):
+                return False, f"stage {number} names {stage.model!r}, which is a pipeline itself"
+            if not found[-1] and not _is_busy(model):
+                which = f"version {stage.pinned} of {stage.model!r}" if stage.pinned else repr(stage.model)
+                is_there = not stage.pinned or stage.pinned in model.held
+                return False, f"stage {number} names {which}, which {'does not serve' if is_there else 'is not there'}"
+        if not all(found):
+            return False, None
+        unfit = why_unfit(stages, [[revision.ranks for revision in own] for own in found])
+        return not unfit, unfit
 
     def _start_builds(self, now: float) -> None:
         """Those whose inputs have changed, or that nobody wants any more, are dropped."""
@@ -262,6 +299,10 @@ def _goes_on(running: Step, wanted: Step) -> bool:
     if running.base and wanted.base:
         return running.base.base_key == wanted.base.base_key
     return running.inputs == wanted.inputs
+
+
+def _has_pipelines(model: _Model) -> bool:
+    return any(files.is_pipeline for files in model.files.versions.values())
 
 
 def _has_archive(revision: Revision, files: VersionFiles) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from serrate.core.cache.entries import EntryRef
 from serrate.core.digests import digest
 from serrate.repository.changes import Change, Interface
+from serrate.repository.pipelines import PipelineStage, RankingFacts
 
 
 class ArchiveFacts(NamedTuple):
@@ -46,13 +47,16 @@ class AppliedDelta(NamedTuple):
     written_at: float
     """By the wall clock."""
     names_weights: bool
+    has_rows: bool = True
+    has_items: bool = False
 
 
 class Layer(NamedTuple):
-    """An overlay in the cache, with the rows that some consecutive deltas changed."""
+    """An entry of the cache with what some consecutive deltas changed: an overlay of rows, or a table of items."""
 
     entry: EntryRef
     deltas: int
+    """How many, of those that have its kind of change."""
     size: int
 
 
@@ -64,6 +68,10 @@ class DeltaLog(NamedTuple):
     """A digest of the weights and the formats that the layers are for."""
     foreign: tuple[AppliedDelta, ...] = ()
     """Those in the folder that are known to be for other weights."""
+    item_layers: tuple[Layer, ...] = ()
+    """As `layers` are for rows."""
+    items: str = ""
+    """The key of the file's table that they lie over."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +93,10 @@ class Revision:
     """From the version that had most of the traffic when this one was built."""
     profile: tuple[str, bytes] | None = None
     """The traffic profile beside the archive: its place, and its contents."""
+    ranks: RankingFacts | None = None
+    """Where it may be a pipeline's stage."""
+    stages: tuple[PipelineStage, ...] = ()
+    """Where it is a pipeline. Its `archive` is then its file, and `prepared` a copy of that."""
 
     @cached_property
     def id(self) -> str:
@@ -106,7 +118,7 @@ class Revision:
     def key(self) -> str:
         """Differs wherever a worker has anything to do. Unlike `id`, it changes when an entry is built again."""
         last = self.deltas.applied[-1].name if self.deltas.applied else None
-        return digest(self.base_key, self.id, self.deltas.layers, last)
+        return digest(self.base_key, self.id, self.deltas.layers, self.deltas.item_layers, last)
 
     @property
     def base_entries(self) -> list[EntryRef]:
@@ -114,7 +126,7 @@ class Revision:
 
     @property
     def entries(self) -> list[EntryRef]:
-        return [*self.base_entries, *(layer.entry for layer in self.deltas.layers)]
+        return [*self.base_entries, *(layer.entry for layer in (*self.deltas.layers, *self.deltas.item_layers))]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Revision) and self.key == other.key

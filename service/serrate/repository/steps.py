@@ -6,13 +6,16 @@ from pathlib import Path
 
 from serrate.compiler.fetching import Preparer
 from serrate.core.cache.cache import Cache, cache_dir_of
+from serrate.core.config_files.toml import read_bytes
 from serrate.core.processes.jobs import Cancelled, Killed
 from serrate.core.settings import Settings
 from serrate.engine.job import PrepareJob
-from serrate.errors import LoadError, SerrateError
+from serrate.errors import ConfigError, LoadError, SerrateError
 from serrate.repository.applying import Applier
 from serrate.repository.building import Builder, Predecessors, Unwatched
-from serrate.repository.layout import VersionFiles, scan
+from serrate.repository.layout import ModelFiles, VersionFiles, is_version, scan
+from serrate.repository.pipelines import PipelineStage, parse_pipeline
+from serrate.repository.policy import Policy, Status, decide
 from serrate.repository.reconciler import Build
 from serrate.repository.revision import Revision
 from serrate.repository.sources import Changed, Source, SourceError
@@ -74,3 +77,22 @@ def job_of(archive: Path, settings: Settings) -> PrepareJob:
 def _files_of(source: Source, watched: set[str]) -> tuple[str, VersionFiles]:
     (name,) = scan(source, {})
     return name, scan(source, {(name, "1"): watched})[name].versions["1"]
+
+
+def stage_archives(pipeline: Path) -> list[tuple[PipelineStage, Path]]:
+    """Each stage of a pipeline's file, with the archive in its repository that a server would use most."""
+    folder = pipeline.absolute().parent
+    root = folder.parents[1] if is_version(folder.name) else folder.parent
+    stages, found = parse_pipeline(read_bytes(pipeline), pipeline), []
+    listing = scan(DiskSource(root), {})
+    for number, stage in enumerate(stages, 1):
+        model = listing.get(stage.model, ModelFiles())
+        if not isinstance(model.policy, Policy):
+            raise ConfigError(model.policy)
+        shares = decide(model.policy, model.versions, lambda _: Status.READY, {}, {}).shares
+        files = model.versions.get(stage.pinned or max(shares, key=shares.__getitem__, default=""))
+        if files is None or files.is_pipeline:
+            which = f"version {stage.pinned} of {stage.model!r}" if stage.pinned else repr(stage.model)
+            raise LoadError(f"{pipeline}: stage {number} names {which}, and {root} has no archive of that")
+        found.append((stage, root / files.archive.key))
+    return found

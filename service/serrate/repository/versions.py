@@ -72,6 +72,8 @@ class VersionState:
     """What is to be done next."""
     refusals: dict[str, Refusal] = field(default_factory=dict)
     """By a revision's key or, where the fault is not its deltas', by its base key."""
+    obstacle: str | None = None
+    """For a pipeline, why its stages can't run, if more than time is lacking."""
     _base: _Attempt = field(default_factory=_Attempt)
     _deltas: _Attempt = field(default_factory=_Attempt)
     _is_waiting: bool = True
@@ -80,12 +82,12 @@ class VersionState:
     def status(self) -> Status:
         if self.live and not self.refusal_of(self.live):
             return Status.READY
-        return Status.PENDING if self._is_waiting else Status.FAILED
+        return Status.PENDING if self.is_busy else Status.FAILED
 
     @property
     def is_busy(self) -> bool:
         """Whether files that have not failed before are on their way."""
-        return self._is_waiting
+        return self._is_waiting and not self.obstacle
 
     @property
     def revisions(self) -> list[Revision]:
@@ -97,7 +99,7 @@ class VersionState:
     def problems(self) -> list[str]:
         refusals = (self.refusal_of(revision) for revision in self.revisions)
         errors = *self._base.outcome.problems, *self._deltas.outcome.problems, *(e.error for e in refusals if e)
-        return list(dict.fromkeys(errors))
+        return list(dict.fromkeys([*errors, *filter(None, [self.obstacle])]))
 
     def refusal_of(self, revision: Revision) -> Refusal | None:
         return self.refusals.get(revision.key) or self.refusals.get(revision.base_key)

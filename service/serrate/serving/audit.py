@@ -9,7 +9,7 @@ from time import thread_time
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from serrate.core.collate import runs_alone, split
-from serrate.core.rows import Rows, Scores, offsets_of
+from serrate.core.rows import Ints, Rows, Scores, offsets_of
 from serrate.core.signature import Signature
 from serrate.serving.telemetry.logs import SELDOM
 
@@ -29,6 +29,8 @@ class Excerpt(NamedTuple):
     rows: Rows
     scores: Scores
     revision: str
+    columns: Ints | None = None
+    """Where the scores are of a next-item model's best items, their columns in its one row."""
 
 
 class Verdict(NamedTuple):
@@ -82,12 +84,14 @@ class Auditing:
 
     def _judge(self, excerpt: Excerpt) -> Verdict:
         """The log gets no feature, no score, and no exception's message, which may quote one."""
-        rows, scores, revision = excerpt
+        rows, scores, revision, columns = excerpt
         if (overlays := self._overlays_of(revision)) is None:
             return Verdict("skipped")
         fields = {**self._labels, "revision": revision, "rows": len(rows)}
         try:
-            disagreement = self._auditor.check(rows, scores, overlays)
+            if not self._auditor.can_follow(overlays):
+                return Verdict("skipped")
+            disagreement = self._auditor.check(rows, scores, overlays, columns)
         except Exception as error:
             fields["error"] = type(error).__name__
             log.info("an audit could not run the exported graph", extra={**SELDOM, "fields": fields})

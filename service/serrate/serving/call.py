@@ -8,19 +8,18 @@ import logging
 import math
 import re
 import secrets
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import partial
 from time import perf_counter, thread_time
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from serrate.core.rows import Scores
 from serrate.core.settings import Settings
-from serrate.errors import DeadlineExceeded, InternalError, Overloaded, RequestError, drop_traceback
+from serrate.errors import DeadlineExceeded, Overloaded, RequestError, drop_traceback
 from serrate.serving.admission import UNCOUNTED_BYTES, Admission, Claim
-from serrate.serving.answered import Answered, Listener
+from serrate.serving.answered import Answered, internal_error, tell
 from serrate.serving.batching.jobs import Scored, Ticket
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.credentials import Credentials, read_credentials
@@ -30,8 +29,10 @@ from serrate.serving.shadow import Shadowing
 from serrate.serving.telemetry.metrics import Stages
 from serrate.serving.telemetry.tracing import trace_id_in
 from serrate.wire.columns import Columns
+from serrate.wire.feed import NO_ROWS, Feed, FeedRequest
 from serrate.wire.media import decompress
 from serrate.wire.request import Request
+from serrate.wire.tensors import Tensors
 
 if TYPE_CHECKING:
     from serrate.serving.telemetry.spans import Tracer
@@ -48,6 +49,7 @@ INLINE_SCORES = 20_000
 
 ENDLESS_SECONDS = 1e9
 REQUEST_ID_BYTES = 200
+ROUTE_KEY = b"x-route-key"
 _UNPRINTABLE = re.compile(rb"[^ -~]")
 
 
@@ -59,7 +61,7 @@ class Gateway:
         self.keys, self.certificate = credentials or read_credentials(settings)
         self.tracer: Tracer | None = None
         self.deadlines = Deadlines()
-        self.after_answer: list[Listener] = []
+        self.after_answer = catalogue.after_answer
         self._shadowing = Shadowing(catalogue, settings)
         catalogue.watchers.append(self._follow_catalogue)
         self._follow_catalogue()
@@ -108,8 +110,12 @@ class Call(ABC, Generic[R, A]):
         """What was sent, with no rule applied. On any thread."""
 
     @abstractmethod
-    def encode(self, model: Model, scores: Scores, request: R) -> A:
-        """On any thread."""
+    def feed(self, model: Model, body: bytes) -> Feed:
+        """Reads a request to a pipeline. On any thread. Raises a `RequestError`."""
+
+    @abstractmethod
+    def encode(self, model: Model, tensors: Tensors, scores: Scores, request: R) -> A:
+        """On any thread. The `tensors` are the model's or, for a pipeline, its last stage's."""
 
     @abstractmethod
     def answer(self, encoded: A, stages: Stages) -> None: ...
@@ -125,7 +131,7 @@ class Call(ABC, Generic[R, A]):
         try:
             if gateway.keys:
                 self._key_name = gateway.keys.require(self.headers)
-            self._model = model = gateway.catalogue.resolve(name, version)
+            self._model = model = gateway.catalogue.resolve(name, version, self.headers.get(ROUTE_KEY))
             model.users += 1
             timeout = self.timeout()
             self._claim = gateway.admission.admit(model, size, timeout, now)
@@ -153,7 +159,7 @@ class Call(ABC, Generic[R, A]):
         try:
             if compression is None and len(body) <= INLINE_BODY_BYTES:
                 start = perf_counter()
-                self._queue(model, self.decode(model, body), start, perf_counter() - start)
+                self._queue(model, self._read(model, body), start, perf_counter() - start)
             elif compression is None:
                 self._off_loop(model.thread, partial(self._decode_large, model, body, perf_counter()), self._queue)
             elif len(body) <= INLINE_GZIP_BYTES:
@@ -166,7 +172,7 @@ class Call(ABC, Generic[R, A]):
     def fail(self, error: BaseException) -> None:
         """End it now, and give up whatever it waits for. With `CallerLeft`, this is how to cancel it."""
         if not self.ended:
-            refusal = error if isinstance(error, RequestError) else _internal(error)
+            refusal = error if isinstance(error, RequestError) else internal_error(error)
             if self._waiting_for:
                 self._waiting_for.cancel()
             self._end(refusal.status, refusal.code)
@@ -175,14 +181,28 @@ class Call(ABC, Generic[R, A]):
 
     # The rest of the way.
 
-    def _decode_large(self, model: Model, body: bytes, start: float) -> tuple[Model, R, float, float]:
+    def _read(self, model: Model, body: bytes) -> Request:
+        if not model.info.stages:
+            return self.decode(model, body)
+        self.request_id = self.request_id or (
+            secrets.token_hex(8).encode() if self._gateway.settings.prediction_log else None
+        )
+        return FeedRequest(
+            NO_ROWS,
+            feed=self.feed(model, body),
+            body=body,
+            route_key=self.headers.get(ROUTE_KEY),
+            request_id=self.request_id,
+        )
+
+    def _decode_large(self, model: Model, body: bytes, start: float) -> tuple[Model, Request, float, float]:
         """Admission goes by estimates, and a crowd of bodies that are slow to decode can outrun them."""
         if perf_counter() - start > self._gateway.settings.target_ms / 500 and model.load.undecoded > 2 * len(body):
             raise Overloaded("too many large bodies are waiting to be read; try again shortly")
         began = thread_time()
-        return model, self.decode(model, body), start, thread_time() - began
+        return model, self._read(model, body), start, thread_time() - began
 
-    def _queue(self, model: Model, request: R, start: float, work: float) -> None:
+    def _queue(self, model: Model, request: Request, start: float, work: float) -> None:
         """Decoding was asked for at `start`, and took `work` seconds of the time since."""
         if model.info.items is not self._decoded_for.items:
             return self.submit(self._body)
@@ -198,45 +218,34 @@ class Call(ABC, Generic[R, A]):
             return self.fail(outcome)
         model, scores, start, size = self._model, outcome.scores, perf_counter(), 0
         assert model
-        before, info = self._decoded_for, model.info
-        if outcome.revision or info.items is before.items:
-            self.revision = outcome.revision or info.revision
-        elif info.delta == before.delta:
-            self.revision = before.revision
-        else:  # its items were one revision's, and its rows another's
+        if (revision := model.revision_of(self._request, self._decoded_for)) is None:
             return self.submit(self._body)
+        self.revision, tensors, request = revision, model.tensors, self._request
+        if isinstance(request, FeedRequest) and request.last:
+            tensors, request = request.last[0].tensors, request.last[1]
         for column in scores.values():
             size += column.values.size
         try:
-            if size <= INLINE_SCORES and not self._request.explain:
-                return self._finish(model, self.encode(model, scores, self._request), outcome, start)
-            encode = partial(self.encode, model, scores, self._request)
+            if size <= INLINE_SCORES and not request.explain:
+                return self._finish(model, self.encode(model, tensors, scores, cast(R, request)), outcome, start)
+            encode = partial(self.encode, model, tensors, scores, cast(R, request))
             return self._off_loop(None, lambda: (model, encode(), outcome, start), self._finish)
         except Exception as error:
             return self.fail(error)
 
     def _finish(self, model: Model, encoded: A, scored: Scored, start: float) -> None:
-        stages = Stages(self._decoding, scored.queue, scored.collate, scored.run, perf_counter() - start)
-        model.metrics.record_stages(stages)
-        if self._request.rule_uses:
-            model.metrics.record_rules(self._request.rule_uses)
-        if self._request.had_unknown:
-            model.metrics.had_unknown += 1
+        stages, request = (
+            Stages(self._decoding, scored.queue, scored.collate, scored.run, perf_counter() - start),
+            self._request,
+        )
+        model.metrics.record_answer(stages, request.rule_uses, request.had_unknown)
         self._end(200, None, stages)
         self.answer(encoded, stages)
-        if (ranking := self._request.ranking) and ranking.retrieves:
-            return  # its scores are a catalogue's, or only the best
         model.metrics.record_scores(scored.scores)
         for listener in self._gateway.after_answer:
             if listener.should_sample(model):
-                self._tell(listener, model, scored.scores, stages)
-
-    def _tell(self, listener: Listener, model: Model, scores: Scores, stages: Stages) -> None:
-        sent = self.revision, self.request_id, self._body, self._request
-        try:
-            listener.on_answer(Answered(model, *sent, scores, stages, self.decode, self.columns))
-        except Exception as error:
-            _internal(error)
+                sent = self.revision, self.request_id, self._body, request
+                tell(listener, Answered(model, *sent, scored.scores, stages, self._read, self.columns))
 
     def _off_loop(self, thread: Executor | None, work: Callable[[], Any], then: Callable[..., None]) -> None:
         """`work` gives the arguments of `then`."""
@@ -282,10 +291,3 @@ class Call(ABC, Generic[R, A]):
             fields["trace_id"] = trace_id
         if self._gateway.settings.access_log or status == 500:
             log.log(logging.ERROR if status == 500 else logging.INFO, "predict", extra={"fields": fields})
-
-
-def _internal(error: BaseException) -> InternalError:
-    """An exception's message may quote a feature's value, so the log gets only its type and its place."""
-    where = "".join(traceback.format_tb(error.__traceback__))
-    log.error("a request met a fault in serrate: %s", type(error).__name__, extra={"fields": {"traceback": where}})
-    return InternalError("the server met a fault of its own, which is in its log")

@@ -1,15 +1,17 @@
 """Which models are being served, and which of them a request means."""
 
 import asyncio
-import random
 from collections.abc import Callable, Iterator
 from time import monotonic, time
 
 from serrate.core.host import release_memory
 from serrate.core.tasks import Tasks
 from serrate.errors import ModelNotFound, NotReady
+from serrate.repository.pipelines import PipelineStage
 from serrate.repository.plan import Problem, Shadow
+from serrate.serving.answered import Listener
 from serrate.serving.model import Model
+from serrate.serving.routing import pick_version
 from serrate.serving.telemetry.metrics import RequestMetrics, Snapshot, add_up
 
 KEEP_COUNTS_SECONDS = 900.0
@@ -32,6 +34,7 @@ class Catalogue:
         self.draining = False
         """Its process takes no new connections, but still answers those that it has."""
         self.watchers: list[Callable[[], None]] = []
+        self.after_answer: list[Listener] = []
         self.unrouted = RequestMetrics()
         """Counts the requests that reached no model."""
         self._shares: dict[str, dict[Model, float]] = {}
@@ -80,7 +83,7 @@ class Catalogue:
         shadow = self.shadows.get(model.name)
         return shadow.share if shadow and shadow.version == model.version else 0.0
 
-    def resolve(self, name: str | None = None, version: str | None = None) -> Model:
+    def resolve(self, name: str | None = None, version: str | None = None, route_key: bytes | None = None) -> Model:
         if self.unavailable:
             raise NotReady(self.unavailable)
         name = name or self.default or self._only_name()
@@ -89,12 +92,26 @@ class Catalogue:
             if name in self._names:
                 raise NotReady(f"no version of {name!r} has loaded; /models says why")
             raise ModelNotFound(f"there is no model {name!r:.80}; this server has {', '.join(self._names)}")
-        if version is None:
-            return next(iter(shares)) if len(shares) == 1 else random.choices([*shares], [*shares.values()])[0]
+        if version is None and len(shares) == 1:
+            return next(iter(shares))
+        version = (
+            pick_version(name, {model.version: share for model, share in shares.items()}, route_key)
+            if version is None
+            else version
+        )
         for model in shares:
             if model.version == version:
                 return model
         raise ModelNotFound(f"the model has no version {version!r:.80}; it has {', '.join(m.version for m in shares)}")
+
+    def resolve_stage(self, stage: PipelineStage, route_key: bytes | None) -> Model:
+        """A version that a pipeline names outlasts that pipeline's last request."""
+        try:
+            return self.resolve(stage.model, stage.pinned, route_key)
+        except ModelNotFound:
+            for model in (model for model in self._retiring if _names(stage, model)):
+                return model
+            raise NotReady(f"the pipeline's stage {stage.model!r} does not serve; /models says why") from None
 
     @property
     def fault(self) -> str | None:
@@ -116,8 +133,8 @@ class Catalogue:
             gauges["serrate_model_weight_bytes", *labels] = [report.weight_bytes]
             gauges["serrate_model_traffic_share", *labels] = [self.share_of(model)]
             gauges["serrate_model_shadow_share", *labels] = [self.shadow_share_of(model)]
-            if items := model.info.items:
-                gauges["serrate_model_items", *labels] = [len(items)]
+            if items := model.info.stored_items:
+                gauges["serrate_model_items", *labels] = [items.count]
             if delta := model.info.delta:
                 gauges["serrate_model_delta_age_seconds", *labels, delta.name] = [time() - delta.written_at]
             gauges["serrate_queue_depth", *labels] = [model.scheduler.depth]
@@ -131,9 +148,12 @@ class Catalogue:
             )
         return self._names[0]
 
+    def _is_named_by_a_request(self, model: Model) -> bool:
+        return any(other.users and _names(stage, model) for other in self._retiring for stage in other.info.stages)
+
     async def _retire(self, held: list[Model]) -> None:
         """`held` is a list so that the last reference to the model can be dropped here."""
-        while held[0].users:
+        while held[0].users or self._is_named_by_a_request(held[0]):
             await asyncio.sleep(0.05)
         model = held.pop()
         self._retiring.remove(model)
@@ -146,3 +166,7 @@ class Catalogue:
         del model
         await asyncio.sleep(0.1)  # for its threads to end
         await asyncio.to_thread(release_memory)
+
+
+def _names(stage: PipelineStage, model: Model) -> bool:
+    return (stage.model, stage.pinned) == (model.name, model.version)

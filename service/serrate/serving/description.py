@@ -1,6 +1,7 @@
 """A model as plain data for its callers: what `/models` shows."""
 
 import math
+from collections.abc import Sequence
 from time import time
 from typing import Any, TypeVar
 
@@ -9,9 +10,12 @@ import msgspec
 from serrate.core.bounds import Feature, id_columns
 from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange
 from serrate.core.signature import SparseFeature
+from serrate.errors import NotReady
+from serrate.repository.item_sets import ranking_facts
 from serrate.serving import pages
 from serrate.serving.catalogue import Catalogue
-from serrate.serving.model import Model
+from serrate.serving.model import Model, ModelInfo
+from serrate.serving.pipelines import PipelineModel
 from serrate.wire.schema import example_request
 
 P = TypeVar("P", bound=msgspec.Struct)
@@ -38,7 +42,7 @@ def describe_all(catalogue: Catalogue) -> dict[str, Any]:
 
 def _model_page(model: Model) -> pages.ModelPage:
     info, signature, shapes = model.info, model.signature, model.signature.shapes
-    items, last = info.items, info.delta
+    items, last = info.stored_items, info.delta
     counts = {bound.argument: pages.IdCountPage(bound.min, bound.max) for bound in shapes.id_counts}
     return pages.ModelPage(
         name=model.name,
@@ -48,14 +52,40 @@ def _model_page(model: Model) -> pages.ModelPage:
             name: _feature_page(own, model.rules.get(name, NO_RULES)) for name, own in signature.features.items()
         },
         unknown_features=info.unknown_features.value,
-        items=pages.ItemsPage(items.header.key, len(items), sorted(items.features)) if items else None,
+        items=pages.ItemsPage(items.key, items.count, sorted(items.features), items.kinds, list(items.outputs))
+        if items
+        else None,
         delta=pages.DeltaPage(last.name, last.number, round(time() - last.written_at, 3)) if last else None,
         outputs={output.name: _page(pages.OutputPage, output) for output in signature.outputs},
         batch=pages.BatchPage(shapes.min_rows, shapes.max_rows, shapes.rows_independent, counts),
         limits=_page(pages.LimitsPage, model.limits),
         engine=_page(pages.EnginePage, model.report),
-        example=example_request(signature, model.rules),
+        example=example_for(model),
+        stages=[pages.StagePage(stage.model, stage.pinned, stage.top_k, stage.rank_by) for stage in info.stages],
     )
+
+
+def example_for(model: Model) -> dict[str, Any]:
+    """A request that works. A pipeline's has what its stages need of a user."""
+    if not isinstance(model, PipelineModel):
+        return example_request(model.signature, model.rules)
+    try:
+        return example_feed([stage.info for stage in model.stage_models()], model.info)
+    except NotReady:
+        return {}
+
+
+def example_feed(stages: Sequence[ModelInfo], pipeline: ModelInfo) -> dict[str, Any]:
+    shared: dict[str, Any] = {}
+    for info in reversed(stages):
+        row, stored = (
+            example_request(info.signature, info.rules)["instances"][0],
+            info.items.features if info.items else (),
+        )
+        shared |= {name: cell for name, cell in row.items() if name not in stored}
+    ranks = ranking_facts(stages[-1].items, stages[-1].signature, stages[-1].rules)
+    needs_rank_by = ranks and ranks.outputs and not (ranks.has_default or pipeline.stages[-1].rank_by)
+    return {"shared": shared, "top_k": 3} | ({"rank_by": ranks.outputs[0]} if ranks and needs_rank_by else {})
 
 
 def _feature_page(feature: Feature, rules: FeatureRules) -> pages.SparsePage | pages.DensePage:

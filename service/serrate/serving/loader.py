@@ -19,6 +19,7 @@ from serrate.serving.batching.scheduler import Scheduler
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
 from serrate.serving.opening import check_entries, import_torch, open_revision, start_model
+from serrate.serving.pipelines import NoQueue, PipelineModel, pipeline_info
 from serrate.serving.updates import Staged, Updates
 
 PATIENCE_SECONDS = 5.0
@@ -30,11 +31,15 @@ class _Open:
     """A loaded model, and the revisions that it can switch to."""
 
     model: Model
-    updates: Updates
+    updates: Updates | None
+    """None for a pipeline, whose every revision is another model."""
     staged: dict[Revision, Staged] = field(default_factory=dict)
 
+    def is_at(self, revision: Revision) -> bool:
+        return self.updates is None or revision == self.updates.revision
+
     def has(self, revision: Revision) -> bool:
-        return revision == self.updates.revision or revision in self.staged
+        return self.is_at(revision) or revision in self.staged
 
 
 class Loader:
@@ -73,12 +78,14 @@ class Loader:
         self._publish(serving)
         for revision in (each for each in wanted if each.model_key not in self._busy and each.key not in self._failed):
             if (own := self._open.get(revision.model_key)) is None:
-                if self._may_open(revision in serving):
+                if revision.stages or self._may_open(revision in serving):
                     self._start(revision, partial(self._load, revision, asyncio.get_running_loop()))
-            elif not own.has(revision):
+            elif own.updates and not own.has(revision):
                 self._start(revision, partial(own.updates.stage, revision))
-            elif revision in serving and revision != own.updates.revision:
-                between = partial(_between_requests, asyncio.get_running_loop(), own, self._catalogue)
+            elif own.updates and revision in serving and not own.is_at(revision):
+                between = partial(
+                    _between_requests, asyncio.get_running_loop(), own.model, own.updates, self._catalogue
+                )
                 self._start(revision, partial(own.updates.commit, own.staged[revision], between))
         self._tell(wanted)
         if self._catalogue.lost and not self._is_ready:
@@ -136,6 +143,8 @@ class Loader:
         self._due.set()
 
     def _load(self, revision: Revision, loop: asyncio.AbstractEventLoop) -> _Open:
+        if revision.stages:
+            return _Open(PipelineModel(pipeline_info(revision), NoQueue, self._settings, self._catalogue), None)
         if self._is_replacement and not self._is_ready:
             check_entries(revision)
         opened = open_revision(revision, self._settings)
@@ -148,7 +157,7 @@ class Loader:
 
         def model_of(revision: Revision) -> Model | None:
             own = self._open.get(revision.model_key)
-            return own.model if own and (own.model in published or own.updates.revision == revision) else None
+            return own.model if own and (own.model in published or own.is_at(revision)) else None
 
         shares, shadows, behind = dict[Model, float](), dict[str, Shadow](), []
         for name, routing in plan.models.items():
@@ -184,7 +193,7 @@ class Loader:
 
 
 def _between_requests(
-    loop: asyncio.AbstractEventLoop, own: _Open, catalogue: Catalogue, change: Callable[[], None]
+    loop: asyncio.AbstractEventLoop, model: Model, updates: Updates, catalogue: Catalogue, change: Callable[[], None]
 ) -> None:
     """From another thread. The model's info changes with its rows, so that every answer names the right revision."""
     made = Future[None]()
@@ -192,11 +201,11 @@ def _between_requests(
     def make() -> None:
         try:
             change()
-            own.model.update(own.updates.shown_in(own.model.info))
+            model.update(updates.shown_in(model.info))
             catalogue.notify()
             made.set_result(None)
         except Exception as error:
             made.set_exception(error)
 
-    loop.call_soon_threadsafe(cast(Scheduler, own.model.scheduler).between_requests, make)
+    loop.call_soon_threadsafe(cast(Scheduler, model.scheduler).between_requests, make)
     made.result()

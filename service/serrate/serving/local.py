@@ -3,10 +3,10 @@
 import gc
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
 import numpy as np
 
@@ -15,17 +15,23 @@ from serrate.core.collate import Flag, collate, concatenate
 from serrate.core.rows import Array, Column, FlaggedRows, Rows, Scores, no_scores, offsets_of
 from serrate.core.rules import OutOfRange, UnknownFeatures
 from serrate.core.settings import Precision, Settings, TableDtype
-from serrate.errors import DeviceLost, IdOutOfRange, ModelError, NotReady, RequestError
+from serrate.errors import DeviceLost, IdOutOfRange, LoadError, ModelError, NotReady, RequestError
+from serrate.repository.item_sets import ranking_facts
+from serrate.repository.pipelines import PIPELINE, PipelineStage, why_unfit
+from serrate.repository.steps import stage_archives
+from serrate.serving.feeds import FeedPlan, kept_keys
 from serrate.serving.model import ModelInfo
 from serrate.serving.opening import open_here
-from serrate.serving.updates import Updates
 from serrate.wire.arrow import require_arrow
 from serrate.wire.encode import as_asked
+from serrate.wire.feed import DocumentFeed
 from serrate.wire.request import Request
 from serrate.wire.tensors import free_name
 
 if TYPE_CHECKING:
     from serrate.engine.engine import Engine
+
+T = TypeVar("T")
 
 _CLOSED = "the model is closed; load it again"
 
@@ -33,10 +39,10 @@ _CLOSED = "the model is closed; load it again"
 class LocalModel:
     """A decoder and an engine, with no queue between them."""
 
-    def __init__(self, info: ModelInfo, engine: "Engine", settings: Settings, updates: Updates | None = None) -> None:
+    def __init__(self, info: ModelInfo, engine: "Engine", settings: Settings) -> None:
         self.info, self.decoder, self.budget = info, info.decoder(settings), Budget(info.signature, settings)
+        self.tensors = info.tensors()
         self._engine: Engine | None = engine
-        self._updates = updates
         self._lock = threading.Lock()  # an engine runs one batch at a time
 
     def score(self, rows: Rows) -> Scores:
@@ -53,37 +59,43 @@ class LocalModel:
         scores, flags = zip(*map(self._run, self.budget.cut(rows)), strict=True)
         return concatenate(scores), list(chain.from_iterable(flags))
 
+    def score_request(self, request: Request) -> Scores:
+        """Raises a `RequestError`."""
+        if not (search := request.rows.search):
+            return self.score(request.rows)
+        users = collate([self.budget.cut(request.rows)[0].take()], self.info.signature).rows
+        (outcome,) = self._run_engine(lambda engine: engine.search(users, [search]))
+        if isinstance(outcome, RequestError):
+            raise outcome
+        assert self.info.items
+        request.found(self.info.items, outcome)
+        return outcome
+
     def answer(self, request: Request) -> tuple[Scores, dict[str, list[Any]]]:
         """As `as_asked`. Raises a `RequestError`."""
-        if not (ranking := request.ranking) or not ranking.search:
-            return as_asked(self.score(request.rows), request)
-        if not (updates := self._updates):
-            raise NotReady(_CLOSED)
-        scores, keys, _ = updates.search(request.rows, ranking.search)
-        ranking.found(keys)
-        return as_asked(scores, request)
+        return as_asked(self.score_request(request), request)
 
     def close(self) -> None:
         with self._lock:
-            self._engine = self._updates = None
+            self._engine = None
         gc.collect()  # a graph is full of cycles
 
     def _run(self, chunk: Chunk) -> tuple[Scores, list[Flag]]:
         batch = collate([chunk.take()], self.info.signature)
         try:
-            return batch.split(self._run_engine(batch.rows))[0], []
+            return batch.split(self._run_engine(lambda engine: engine.run(engine.prepare(batch.rows))))[0], []
         except FlaggedRows as flagged:
             if None in (causes := flagged.causes):
                 raise IdOutOfRange(causes[None]) from None
             flags = [Flag(chunk.first + row, causes[row]) for row in range(chunk.rows) if row in causes]
             return batch.split(flagged.scores)[0], flags
 
-    def _run_engine(self, rows: Rows) -> Scores:
+    def _run_engine(self, run: Callable[["Engine"], T]) -> T:
         with self._lock:
             if self._engine is None:
                 raise NotReady(_CLOSED)
             try:
-                return self._engine.run(self._engine.prepare(rows))
+                return run(self._engine)
             except (RequestError, FlaggedRows):
                 raise
             except DeviceLost as error:
@@ -93,10 +105,11 @@ class LocalModel:
 
 
 class Predictor:
-    """A loaded model, from `serrate.load`. Threads may share it. It starts none itself, and needs no event loop."""
+    """A loaded model or pipeline, from `serrate.load`. Threads may share it, and it needs no event loop."""
 
-    def __init__(self, info: ModelInfo, engine: "Engine", settings: Settings, updates: Updates | None = None) -> None:
-        self._model = LocalModel(info, engine, settings, updates)
+    def __init__(self, *models: LocalModel, stages: Sequence[PipelineStage] = ()) -> None:
+        """A pipeline has a model for each of its `stages`."""
+        self._models, self._stages = models, stages
 
     def predict(
         self,
@@ -107,8 +120,9 @@ class Predictor:
         rows: int | None = None,
         outputs: Sequence[str] | None = None,
         top_k: int | None = None,
-        rank_by: str | None = None,
+        rank_by: str | Mapping[str, float] | None = None,
         items: Literal["all"] | None = None,
+        filter: Mapping[str, Any] | None = None,
         exclude: Any = None,
         explain: bool = False,
     ) -> dict[str, Any]:
@@ -116,22 +130,32 @@ class Predictor:
 
         `inputs` may also be a DataFrame or an Arrow table, with a column for each feature.
         Each output is an array with an entry per row or, where it is jagged, a list with an array per row.
-        With `top_k`, "indices" or "items" is beside them, and says which rows they are. With `explain`,
+        With `top_k`, "indices", "items" or both are beside them, and say which rows they are. With `explain`,
         "model_inputs" has each feature as the model got it. Raises a `RequestError`.
         """
         if instances is not None and isinstance(instances, Sequence) and not isinstance(instances, str):
             instances = [_plain(instance) for instance in instances]
         fields = {"instances": instances, "shared": _plain(shared), "rows": rows, "outputs": outputs}
-        ranking = {"top_k": top_k, "rank_by": rank_by, "items": items, "exclude": exclude, "explain": explain or None}
+        ranking = {
+            "top_k": top_k,
+            "rank_by": rank_by,
+            "items": items,
+            "filter": filter,
+            "exclude": exclude,
+            "explain": explain or None,
+        }
         fields |= {name: value for name, value in ranking.items() if value is not None}
-        if hasattr(inputs, "__arrow_c_stream__"):
+        model = self._models[-1]
+        if self._stages:
+            request = self._last_stage(DocumentFeed(fields | {"inputs": inputs}))
+        elif hasattr(inputs, "__arrow_c_stream__"):
             require_arrow("a DataFrame")
             from serrate.wire.arrow.requests import as_table, decode_table
 
-            request = decode_table(self._model.decoder, as_table(inputs), fields)
+            request = decode_table(model.decoder, as_table(inputs), fields)
         else:
-            request = self._model.decoder.decode_objects(fields | {"inputs": _plain(inputs)})
-        scores, which = self._model.answer(request)
+            request = model.decoder.decode_objects(fields | {"inputs": _plain(inputs)})
+        scores, which = model.answer(request)
         picked = {
             free_name(name, scores): own if name == "model_inputs" else _picked(own) for name, own in which.items()
         }
@@ -139,7 +163,16 @@ class Predictor:
 
     def close(self) -> None:
         """Free the model's memory now, rather than when this object is collected. `predict` then raises `NotReady`."""
-        self._model.close()
+        for model in self._models:
+            model.close()
+
+    def _last_stage(self, feed: DocumentFeed) -> Request:
+        """Runs those before it."""
+        plan, keys = FeedPlan(self._stages, self._models, feed), None
+        for at, model in enumerate(self._models[:-1]):
+            request = plan.request(at, model, keys)
+            keys = kept_keys(request, model.score_request(request))
+        return plan.request(len(self._models) - 1, self._models[-1], keys)
 
     def __enter__(self) -> Self:
         return self
@@ -165,7 +198,9 @@ def load(
     batch_rows: int = Settings.batch_rows,
     batch_ids: int = Settings.batch_ids,
 ) -> Predictor:
-    """Load an archive for scoring in this process. Raises `LoadError` or `ConfigError`.
+    """Load an archive, or a `pipeline.toml` with the models of its repository, for scoring in this process.
+
+    Raises `LoadError` or `ConfigError`.
 
     The keywords are the settings of `serrate serve`. `threads` is torch's count for the whole process, and by
     default stays as it is.
@@ -187,13 +222,20 @@ def load(
         batch_rows=batch_rows,
         batch_ids=batch_ids,
     )
-    return Predictor(*open_local(Path(path), settings))
+    if Path(path).name != PIPELINE and not Path(path, PIPELINE).is_file():
+        return Predictor(open_local(Path(path), settings))
+    file = Path(path) if Path(path).name == PIPELINE else Path(path, PIPELINE)
+    stages, archives = zip(*stage_archives(file), strict=True)
+    opened = {archive: open_local(archive, settings) for archive in dict.fromkeys(archives)}
+    models = [opened[archive] for archive in archives]
+    if cause := why_unfit(stages, [[ranking_facts(m.info.items, m.info.signature, m.info.rules)] for m in models]):
+        raise LoadError(f"{file}: {cause}")
+    return Predictor(*models, stages=stages)
 
 
-def open_local(archive: Path, settings: Settings) -> tuple[ModelInfo, "Engine", Settings, Updates]:
-    """The arguments of a `LocalModel`."""
-    info, loaded, updates = open_here(archive, settings)
-    return info, loaded.engine, settings, updates
+def open_local(archive: Path, settings: Settings) -> LocalModel:
+    info, loaded, _ = open_here(archive, settings)
+    return LocalModel(info, loaded.engine, settings)
 
 
 def _plain(value: Any) -> Any:
@@ -211,6 +253,6 @@ def _owned(column: Column) -> Array | list[Array]:
 
 def _picked(rows: list[Any]) -> Array:
     """NumPy would make floats of integers on both sides of 2^63."""
-    if rows and isinstance(rows[0], str):
+    if not all(isinstance(row, int) for row in rows):
         return np.array(rows, object)
     return np.array(rows, np.uint64 if max(rows, default=0) >= 2**63 else np.int64)

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
-from serrate.core.items import ItemTable
-from serrate.core.ranking import Ranking, Search
+import numpy as np
+
+from serrate.core.items.stored import Items
 from serrate.core.report import Report
 from serrate.core.rows import Rows
 from serrate.core.rules import Rules, UnknownFeatures
@@ -19,10 +20,11 @@ from serrate.core.signature import Signature
 from serrate.core.vocabulary import Vocabulary
 from serrate.errors import RequestError
 from serrate.repository.changes import Change
+from serrate.repository.pipelines import PipelineStage
 from serrate.repository.revision import Layer
 from serrate.serving.admission import Load
 from serrate.serving.audit import Excerpt, Verdict
-from serrate.serving.batching.cost import CostModel, Costs
+from serrate.serving.batching.cost import CostModel, Costs, SearchCosts
 from serrate.serving.batching.jobs import Done, Scored, Ticket
 from serrate.serving.batching.scheduler import Scheduler
 from serrate.serving.telemetry.metrics import ModelMetrics
@@ -45,8 +47,6 @@ class LastDelta(NamedTuple):
     """How many have been applied, this one included."""
     written_at: float
     """By the wall clock."""
-    layers: tuple[Layer, ...]
-    """They tell one set of changed rows from another."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,23 @@ class ModelInfo:
     revision: str = field(default="", kw_only=True)
     rules_origin: str | None = field(default=None, kw_only=True)
     changes: tuple[Change, ...] = field(default=(), kw_only=True)
-    items: ItemTable | None = None
+    items: Items | None = None
     searches: bool = False
     """Whether its engine can rank all the items by itself."""
     delta: LastDelta | None = None
+    layers: tuple[Layer, ...] = field(default=(), kw_only=True)
+    """They tell one set of changed rows from another."""
     is_audited: bool = field(default=False, kw_only=True)
+    stages: tuple[PipelineStage, ...] = field(default=(), kw_only=True)
+    """Where it is a pipeline, which has no features or outputs of its own."""
+
+    @property
+    def stored_items(self) -> Items | None:
+        """Those that its `[items]` names."""
+        return self.items if self.items and self.items.is_declared else None
+
+    def tensors(self) -> Tensors:
+        return Tensors(self.signature, self.rules, self.stored_items.key if self.stored_items else None)
 
     def decoder(self, settings: Settings) -> Decoder:
         limits = Limits(max_rows=settings.max_rows, max_ids=settings.max_ids, max_depth=settings.max_depth)
@@ -80,13 +92,6 @@ class ModelInfo:
             n: replace(r, vocabulary=Vocabulary(r.vocabulary.table)) for n, r in self.rules.items() if r.vocabulary
         }
         return replace(self, rules={**self.rules, **rules}, items=None)
-
-
-class Searcher(Protocol):
-    """A `Searching`, or a stand-in for one in another process."""
-
-    def submit(self, row: Rows, search: Search, deadline: float, done: Done) -> Ticket: ...
-    def close(self) -> None: ...
 
 
 class Audits(Protocol):
@@ -118,10 +123,9 @@ class Model:
         self.rules = info.rules
         self.decoder = info.decoder(settings)
         self.limits = self.decoder.limits
-        self.tensors = Tensors(info.signature, info.rules)
+        self.tensors = info.tensors()
         self.metrics = ModelMetrics(info.name, info.version, info.is_audited)
         self.scheduler = scheduler(self.metrics)
-        self.searcher: Searcher | None = None
         self.audits: Audits | None = None
         self.recorder: Recorder | None = None
         self.load = Load()
@@ -136,15 +140,32 @@ class Model:
         return self.info.report
 
     @classmethod
-    def around(cls, info: ModelInfo, engine: "Engine", settings: Settings, costs: Costs | None = None) -> Self:
+    def around(
+        cls,
+        info: ModelInfo,
+        engine: "Engine",
+        settings: Settings,
+        costs: Costs | None = None,
+        search_costs: SearchCosts | None = None,
+    ) -> Self:
         """A model whose engine is in this process."""
-        return cls(info, lambda m: Scheduler(info.signature, engine, settings, m.record_batch, costs), settings)
+        return cls(
+            info, lambda m: Scheduler(info.signature, engine, settings, m.record_batch, costs, search_costs), settings
+        )
 
     def update(self, info: ModelInfo) -> None:
         """A request that is being decoded goes on with the items that it began with."""
-        if info.items is not self.info.items:
-            self.decoder = info.decoder(self._settings)
-        self.info = info
+        if info.items == self.info.items:
+            self.info = replace(info, items=self.info.items)
+        else:
+            self.info, self.decoder = info, info.decoder(self._settings)
+
+    def revision_of(self, request: Request, decoded_for: ModelInfo) -> str | None:
+        """For a request that has just been scored. None if its items were one revision's, and its rows another's."""
+        info = self.info
+        if request.rows.search or info.items is decoded_for.items:
+            return info.revision
+        return decoded_for.revision if info.layers == decoded_for.layers else None
 
     @property
     def wait(self) -> float:
@@ -156,9 +177,8 @@ class Model:
         `deadline` is by `perf_counter`. All that is submitted in one turn of the event loop is batched together.
         A shadow's copy of a request is no traffic, and is left out of the profile.
         """
-        rows, ranking = request.rows, request.ranking
-        if ranking and ranking.search and self.searcher:
-            return self.searcher.submit(rows, ranking.search, deadline, partial(_found, ranking, done))
+        if (rows := request.rows).search:
+            return self.scheduler.submit(rows, deadline, partial(self._found, request, done, is_copy))
         ticket = self.scheduler.submit(rows, deadline, done)
         if self.recorder and not is_copy:
             self.recorder.offer(rows)
@@ -176,13 +196,13 @@ class Model:
     def close(self) -> None:
         self.thread.shutdown(wait=False)
         self.scheduler.close()
-        if self.searcher:
-            self.searcher.close()
         if self.audits:
             self.audits.close()
 
-
-def _found(ranking: Ranking, done: Done, outcome: Scored | RequestError) -> None:
-    if isinstance(outcome, Scored):
-        ranking.found(outcome.keys or [])
-    done(outcome)
+    def _found(self, request: Request, done: Done, is_copy: bool, outcome: Scored | RequestError) -> None:
+        """Items change only between batches, and a front hears of that in order, so these are the ones it searched."""
+        if isinstance(outcome, Scored) and self.info.items:
+            request.found(self.info.items, outcome.scores)
+            if self.recorder and not is_copy and request.stored:  # the user, with the best item
+                self.recorder.offer(request.rows_scored(self.signature, np.arange(len(request.stored[1][:1]))))
+        done(outcome)

@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,15 +14,15 @@ from serrate.core.host import usable_memory
 from serrate.core.report import Report
 from serrate.core.settings import Settings
 from serrate.repository.building import prepare_job
+from serrate.repository.item_sets import items_of
 from serrate.repository.mapping import map_config
 from serrate.repository.revision import Revision
 from serrate.repository.steps import build_here
 from serrate.serving.audit import Auditing
 from serrate.serving.model import Model, ModelInfo
-from serrate.serving.searching import Searching
 from serrate.serving.telemetry.metrics import Snapshot
 from serrate.serving.updates import Updates
-from serrate.serving.warmup import profile_batches, warm_up
+from serrate.serving.warmup import profile_batches, warm_up, warm_up_searches
 
 if TYPE_CHECKING:
     from serrate.compiler.load import Loaded
@@ -58,7 +59,7 @@ def open_revision(revision: Revision, settings: Settings) -> OpenRevision:
         rules_origin=revision.rules and revision.rules.origin,
         changes=revision.changes,
     )
-    updates = Updates(loaded.opened, revision)
+    updates = Updates(loaded, revision, partial(items_of, config, signature, rules, loaded.opened.padding))
     return OpenRevision(updates.shown_in(info), loaded, updates)
 
 
@@ -90,8 +91,8 @@ def start_model(opened: OpenRevision, on_info: Callable[[], object] = lambda: No
     if settings.shards:
         settings = replace(settings, inline_ms=0)  # however quick a call to the shards usually is, it may hang
     typical, warnings = profile_batches(updates.revision.profile, info, settings)
-    model = Model.around(info, loaded.engine, settings, warm_up(info.signature, loaded.engine, typical))
-    model.searcher = Searching(updates.search, settings) if info.items else None
+    costs = warm_up(info.signature, loaded.engine, typical), warm_up_searches(info, loaded.engine)
+    model = Model.around(info, loaded.engine, settings, *costs)
     if auditor:
         labels = {"model": info.name, "version": info.version}
         model.audits = Auditing(auditor, updates.overlays_of, labels, torch.get_num_threads())

@@ -49,6 +49,15 @@ class ItemsPage(Struct):
     key: str
     count: int
     features: list[str]
+    columns: dict[str, Literal["number", "boolean", "text", "time", "null"]]
+    outputs: list[str]
+
+
+class StagePage(Struct):
+    model: str
+    version: str | None
+    top_k: int | None
+    rank_by: str | dict[str, float] | None
 
 
 class DeltaPage(Struct):
@@ -135,6 +144,7 @@ class ModelPage(Struct):
     limits: LimitsPage
     engine: EnginePage
     example: dict[str, Any]
+    stages: list[StagePage]
 
 
 class ChangePage(Struct):

@@ -37,7 +37,7 @@ class PredictionLog:
         self._thread.start()
 
     def should_sample(self, model: Model) -> bool:
-        return random() < self._share
+        return not model.info.stages and random() < self._share  # a pipeline's stages are logged by their own names
 
     def on_answer(self, answered: Answered) -> None:
         if self._taken_bytes - self._done_bytes + (size := _size(answered)) > MAX_WAITING_BYTES:
@@ -73,13 +73,13 @@ class PredictionLog:
                 records.append((answered.model, _record(when, answered)))
             except Exception as error:
                 self._drop(answered.model.name, _rows_in(answered), type(error).__name__)
-        by_model, room = defaultdict[Model, list[Record]](list), TICK_BYTES
+        by_kind, room = defaultdict[tuple[Model, bool, frozenset[str]], list[Record]](list), TICK_BYTES
         for model, record in sorted(records, key=lambda pair: pair[1].size):
             if (room := room - record.size) < 0:
-                self._drop(model.name, record.columns.rows, f"a second's features take over {TICK_BYTES} bytes")
+                self._drop(model.name, len(record.places), f"a second's features take over {TICK_BYTES} bytes")
             else:
-                by_model[model].append(record)
-        for model, own in by_model.items():
+                by_kind[model, record.columns.retrieves, frozenset(record.scores)].append(record)
+        for (model, *_), own in by_kind.items():
             self._add(model, own)
         self._done_bytes += sum(_size(answered) for _, answered in taken)
 
@@ -89,7 +89,7 @@ class PredictionLog:
             table = log_table(model.name, model.version, model.signature, model.rules, records)
         except Exception as error:  # its message may quote a feature's value
             if len(records) == 1:
-                return self._drop(model.name, records[0].columns.rows, type(error).__name__)
+                return self._drop(model.name, len(records[0].places), type(error).__name__)
             for record in records:
                 self._add(model, [record])
         else:
@@ -118,8 +118,9 @@ class PredictionLog:
 def _record(when: float, answered: Answered) -> Record:
     request_id = answered.request_id.decode() if answered.request_id else secrets.token_hex(8)
     columns = answered.columns(answered.model, answered.body)
-    size = len(answered.body) + repeated_bytes(columns)
-    return Record(when, request_id, answered.revision, columns, answered.request.stored, answered.scores, size)
+    request = answered.request
+    record = Record(when, request_id, answered.revision, columns, request.stored, answered.scores, 0, request.ranking)
+    return record._replace(size=len(answered.body) + repeated_bytes(columns, record.places))
 
 
 def _rows_in(answered: Answered) -> int:
@@ -131,5 +132,6 @@ def _size(answered: Answered) -> int:
     """A shared or stored value is written for every row."""
     rows, size = answered.request.rows, RECORD_BYTES + len(answered.body)
     if rows.shared or answered.request.stored:
-        size += 8 * (int(rows.lengths[rows.index].sum()) + sum(block.size for block in rows.dense.blocks))
+        values = int(rows.lengths[rows.index].sum()) + sum(block.size for block in rows.dense.blocks)
+        size += 8 * values * (_rows_in(answered) if rows.search else 1)
     return size

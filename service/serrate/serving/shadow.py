@@ -7,11 +7,13 @@ import asyncio
 import math
 import random
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from time import perf_counter, thread_time
 
 import numpy as np
 
+from serrate.core.ranking import take_scores
 from serrate.core.rows import Column, Scores
 from serrate.core.settings import Settings
 from serrate.core.tasks import Tasks
@@ -149,22 +151,40 @@ class Shadowing:
 
     def _submit(self, shadow: Model, answered: Answered, request: Request | Exception) -> None:
         if isinstance(request, Exception):
-            return self._end(shadow, answered, request)
+            return self._end(shadow, answered, None, request)
         try:
-            shadow.submit(request, perf_counter() + self._target, partial(self._end, shadow, answered), is_copy=True)
+            shadow.submit(
+                request, perf_counter() + self._target, partial(self._end, shadow, answered, request), is_copy=True
+            )
         except Exception as error:
-            self._end(shadow, answered, error)
+            self._end(shadow, answered, None, error)
         return None
 
-    def _end(self, shadow: Model, answered: Answered, outcome: Scored | Exception) -> None:
+    def _end(self, shadow: Model, answered: Answered, request: Request | None, outcome: Scored | Exception) -> None:
         self._release(shadow, answered)
         if isinstance(outcome, Scored):
             shadow.metrics.record_scores(outcome.scores)
-            found = differences(answered.scores, outcome.scores)
-            shadow.metrics.record_shadow("compared" if len(found) == len(answered.scores) else "other_outputs", found)
+            first, second, lacking = _of_the_same_rows(answered.request, answered.scores, request, outcome.scores)
+            found = differences(first, second)
+            shadow.metrics.record_shadow("compared" if len(found) == len(first) else "other_outputs", lacking | found)
         else:
             shadow.metrics.record_shadow(_outcome_of(outcome))
             drop_traceback(outcome)
+
+
+def _of_the_same_rows(
+    request: Request, answer: Scores, copy: Request | None, shadow: Scores
+) -> tuple[Scores, Scores, Scores]:
+    """Where each chose its own rows: the scores of the best that both have, and under `items` a 1 for each other."""
+    ours, theirs = request.ranking, copy and copy.ranking
+    if not ours or not theirs or ours.places is None:
+        return answer, shadow, {}
+    field = "items" if ours.retrieves else "indices"
+    (rows, which), (other_rows, other) = ours.pick(answer), theirs.pick(shadow)
+    row_of = dict(zip(other[field], other_rows.tolist(), strict=True))
+    matches = np.array([row_of.get(each, -1) for each in which[field]], np.int64)
+    both, lacking = matches >= 0, Column((matches < 0).astype(np.float64))
+    return take_scores(answer, rows[both]), take_scores(shadow, matches[both]), {"items": lacking}
 
 
 def differences(answer: Scores, shadow: Scores) -> Scores:
@@ -184,7 +204,16 @@ def differences(answer: Scores, shadow: Scores) -> Scores:
 
 def _timed_excerpt(answered: Answered) -> tuple[Excerpt | None, float]:
     start = thread_time()
-    excerpt = excerpt_of(answered.request.rows, answered.scores, answered.revision, answered.model.signature)
+    request, signature, excerpt = answered.request, answered.model.signature, None
+    if request.rows.search and request.stored and request.stored[0].outputs:
+        excerpt = Excerpt(
+            replace(request.rows, search=None),
+            answered.scores,
+            answered.revision,
+            request.stored[0].ids_at(request.stored[1]),
+        )
+    elif len(rows := request.rows_scored(signature)):
+        excerpt = excerpt_of(rows, answered.scores, answered.revision, signature)
     return excerpt, thread_time() - start
 
 

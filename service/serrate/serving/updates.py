@@ -1,36 +1,23 @@
 """Moves a loaded model from one revision to another with no reload: its stored items, and the rows of its tables."""
 
-import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from serrate.core.items import ItemTable
-from serrate.core.ranking import Search
-from serrate.core.rows import Rows
-from serrate.errors import LoadError, ModelError, RequestError
+from serrate.core.cache.entries import EntryRef
+from serrate.core.items.stored import Items
 from serrate.graph.tables.overlay import Overlay
 from serrate.repository.deltas import open_layer
-from serrate.repository.mapping import map_items
-from serrate.repository.revision import Revision
+from serrate.repository.revision import DeltaLog, Revision
 from serrate.serving.model import LastDelta, ModelInfo
-from serrate.serving.searching import Found
 
 if TYPE_CHECKING:
-    from serrate.engine.opening import Opened
-    from serrate.engine.retrieval import Retriever
+    from serrate.compiler.load import Loaded
+    from serrate.engine.retrieval.retriever import Retriever
 
 Between = Callable[[Callable[[], None]], None]
 """Makes the call while no request is partly scored, and returns after it."""
-
-
-@dataclass
-class _Items:
-    table: ItemTable
-    retriever: "Retriever | None"
-    overlays: Sequence[Overlay]
-    """Those under which the retriever computed its values."""
 
 
 class Staged(NamedTuple):
@@ -38,18 +25,20 @@ class Staged(NamedTuple):
 
     revision: Revision
     overlays: Sequence[Overlay]
-    items: _Items | None
+    items: Items | None
+    retriever: "Callable[[], Retriever | None]"
 
 
 class Updates:
-    """One thread at a time may `stage` or `commit`, and any may `search`. All block."""
+    """One thread at a time may `stage` or `commit`. Both block."""
 
-    def __init__(self, opened: "Opened", revision: Revision) -> None:
-        """Raises a `SerrateError`."""
-        self._opened, self._searching = opened, threading.Lock()
-        self._current = Staged(revision, list(map(open_layer, revision.deltas.layers)), None)
-        self.commit(self._current, lambda change: change())
-        self._current = self.stage(revision)
+    def __init__(
+        self, loaded: "Loaded", revision: Revision, items_in: Callable[[Sequence[EntryRef]], Items | None]
+    ) -> None:
+        """`items_in` maps a revision's tables of items. Raises a `SerrateError`."""
+        self._opened, self._engine, self._items_in = loaded.opened, loaded.engine, items_in
+        self._current = Staged(replace(revision, deltas=DeltaLog()), [], None, lambda: None)
+        self.commit(self.stage(revision), lambda change: change())
 
     @property
     def revision(self) -> Revision:
@@ -61,61 +50,38 @@ class Updates:
         return list(current.overlays) if current.revision.id == revision else None
 
     def shown_in(self, info: ModelInfo) -> ModelInfo:
-        revision, _, items = self._current
+        revision, _, items, retriever = self._current
         applied = revision.deltas.applied
         return replace(
             info,
             revision=revision.id,
-            items=items.table if items else None,
-            searches=bool(items and items.retriever),
-            delta=LastDelta(applied[-1].name, len(applied), applied[-1].written_at, revision.deltas.layers)
-            if applied
-            else None,
+            items=items,
+            searches=bool(items and (retriever() if items.is_declared else not self._opened.job.settings.shards)),
+            delta=LastDelta(applied[-1].name, len(applied), applied[-1].written_at) if applied else None,
+            layers=revision.deltas.layers,
         )
 
     def stage(self, revision: Revision) -> Staged:
         """Raises a `SerrateError`. What serves does not change."""
-        current = self._current
+        current, log = self._current, revision.deltas
         known = dict(zip(current.revision.deltas.layers, current.overlays, strict=True))
-        overlays = [known.get(layer) or open_layer(layer) for layer in revision.deltas.layers]
-        items = current.items
-        if revision.items and (table := map_items(revision.items.entry)) is not (items and items.table):
-            items = _Items(table, self._retriever_for(table), self._opened.overlays)
-        return Staged(revision, overlays, items)
+        overlays = [known.get(layer) or open_layer(layer) for layer in log.layers]
+        items = self._items_in(
+            [revision.items.entry, *(layer.entry for layer in log.item_layers)] if revision.items else []
+        )
+        if not items:
+            return Staged(revision, overlays, None, lambda: None)
+        named = [(layer.entry.key, overlay) for layer, overlay in zip(log.layers, overlays, strict=True)]
+        retriever = cache(partial(self._opened.retrievers.of, items, named))
+        if items.is_declared:  # most models with a wide output are never asked to rank its columns
+            retriever()
+        return Staged(revision, overlays, items, retriever)
 
     def commit(self, staged: Staged, between: Between) -> None:
-        with self._opened.switching(staged.overlays) as switch, self._searching:
+        with self._opened.switching(staged.overlays) as switch:
 
             def change() -> None:
                 switch()
-                self._current = staged
+                self._current, self._engine.retriever = staged, staged.retriever
 
             between(change)
-            if (items := staged.items) and items.retriever:
-                changed, items.overlays = self._opened.rows_changed_since(items.overlays), staged.overlays
-                with suppress(Exception):  # the next search meets the same, and says so
-                    items.retriever.refresh(items.retriever.readers_of(changed))
-
-    def search(self, row: Rows, search: Search) -> Found:
-        """Raises a `RequestError`."""
-        with self._searching:
-            revision, _, items = self._current
-            assert items
-            assert items.retriever
-            try:
-                return Found(*items.retriever.search(row, search), revision.id)
-            except RequestError:
-                raise
-            except Exception as error:
-                cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.300}"
-                raise ModelError(f"the model failed on this request: {cause}") from error
-
-    def _retriever_for(self, table: ItemTable) -> "Retriever | None":
-        retriever, before = self._opened.retriever(table), self._current.items and self._current.items.retriever
-        if retriever and (retriever.is_two_tower or (before and before.is_ready)):
-            try:
-                retriever.precompute()
-            except RequestError as error:
-                if error.status != 413:  # one that is too large can still be ranked by key
-                    raise LoadError(f"the model fails on one of its stored items: {error}") from None
-        return retriever

@@ -14,11 +14,12 @@ from serrate.core.collate import collate
 from serrate.core.profile import Profile, misfits, parse_profile, read_profile
 from serrate.core.rows import FlaggedRows, Rows, join
 from serrate.core.samples import sample
+from serrate.core.search import Search
 from serrate.core.settings import Settings
 from serrate.core.signature import Signature
 from serrate.errors import ConfigError
 from serrate.repository.layout import PROFILE_SUFFIX
-from serrate.serving.batching.cost import Costs
+from serrate.serving.batching.cost import Costs, SearchCosts
 from serrate.serving.batching.runner import overlapped_cost
 from serrate.serving.model import ModelInfo
 from serrate.serving.traffic.synthesis import Synthesizer
@@ -45,6 +46,23 @@ def warm_up(signature: Signature, engine: "Engine", typical: Iterable[Rows] = ()
                 costs.record(len(rows), rows.lookups(signature), seconds)
                 if seconds > _ENOUGH_SECONDS:
                     break
+    return costs
+
+
+def warm_up_searches(info: ModelInfo, engine: "Engine") -> SearchCosts:
+    """Only where the engine holds the items' values for a scan. Other costs are learned from the first requests."""
+    costs, items = SearchCosts(), info.items
+    if not (items and items.is_declared and (retriever := engine.retriever()) and retriever.scanned_outputs):
+        return costs
+    name, rng = retriever.scanned_outputs[0], np.random.default_rng(0)
+    search = Search(100, ((name, 1),), (name,), (), [], items.features)
+    with suppress(Exception):  # a request will meet the same, and say so
+        for users in (1, 1, 4, 16):
+            rows, start = sample(info.signature, rng, users), perf_counter()
+            engine.search(rows, [search] * min(users, len(rows)))
+            costs.record(min(users, len(rows)), 0, seconds := perf_counter() - start)
+            if seconds > 10 * _ENOUGH_SECONDS:
+                break
     return costs
 
 

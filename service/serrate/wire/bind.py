@@ -10,14 +10,14 @@ import numpy as np
 
 from serrate.core.bounds import longest, max_length
 from serrate.core.dense import DenseBlocks
-from serrate.core.items import Join
+from serrate.core.items.join import Join
 from serrate.core.rows import Array, Ints, Rows, offsets_of, ranges
 from serrate.core.rules import FeatureRules, OutOfRange, RuleUses
 from serrate.core.signature import DenseFeature, SparseFeature
 from serrate.errors import IdOutOfRange, InvalidRequest, MissingFeature, RequestError
 from serrate.wire.columns import NO_INTS, Columns
 from serrate.wire.forms import wrong_shape
-from serrate.wire.items import find_items
+from serrate.wire.items import RowItems, find_items
 from serrate.wire.lists import Lists, widths_of
 from serrate.wire.spec import InputSpec
 from serrate.wire.values import Uses, ValueRules
@@ -29,15 +29,15 @@ class Bound(NamedTuple):
     had_unknown: bool
     retrieves: bool
     """Its one row is then the user's, with the first stored item."""
-    positions: Ints | None
-    """Where the model stores items, (rows,) the one that each row took features from, or -1."""
+    items: RowItems | None
+    """Where the model stores items' features."""
 
 
 class Binder:
     def __init__(self, spec: InputSpec) -> None:
         self.spec = spec
         self.values = {name: ValueRules(feature, spec.rules[name]) for name, feature in spec.features.items()}
-        self.join = Join(spec.items, spec.signature, spec.signature, spec.admit_ids) if spec.items else None
+        self.join = Join(spec.items, spec.signature, spec.admit_ids) if spec.items else None
 
     def bind(self, columns: Columns) -> Bound:
         """Raises a `RequestError`. Where `columns` collects faults instead, the bad rows hold anything."""
@@ -52,25 +52,23 @@ class _Binding:
         self._uses: Uses = Counter()
         self._made_up = 0  # default and padding values
         table = self._spec.items
-        self._items = find_items(columns, table, binder.values[table.header.key], self._uses) if table else None
+        self._items = find_items(columns, table, binder.values[table.key], self._uses) if table else None
 
     def finish(self) -> Bound:
         spec, items, join = self._spec, self._items, self._binder.join
         bags, dense = self._bags(), self._dense()
         rows = Rows(*bags, dense, frozenset(self._shared))
         if items and join:
-            spec.admit_rows(self._rows, join.table.row_values)
-            rows = join(rows, items.positions.clip(0), items.gaps)
+            spec.admit_rows(self._rows, join.items.row_values)
+            rows = join(rows, items.found.positions.clip(0), items.gaps)
         columns = self._columns
-        return Bound(
-            rows, dict(+self._uses), columns.had_unknown, columns.retrieves, items.positions if items else None
-        )
+        return Bound(rows, dict(+self._uses), columns.had_unknown, columns.retrieves, items and items.found)
 
     def _lists(self, name: str) -> Lists:
         column, items, table = self._columns[name], self._items, self._spec.items
         skipped = np.zeros(len(column.lengths), np.bool_)
         if items and table and name in items.gaps:
-            skipped = skipped | items.has_keys if name == table.header.key else column.absent
+            skipped = skipped | items.has_keys if name == table.key else column.absent
         return Lists(column, self._binder.values[name], skipped, self._uses)
 
     # Sparse features.

@@ -1,11 +1,11 @@
 """A request into checked `Rows`: by the extension where it is valid, and otherwise by the Python that explains it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from serrate.core.items import ItemTable
+from serrate.core.items.stored import Items
 from serrate.core.rules import Rules, UnknownFeatures
 from serrate.core.signature import Signature
 from serrate.wire.bind import Binder, Bound
@@ -30,14 +30,14 @@ class Decoder:
         rules: Rules | None = None,
         native: bool = True,
         unknown_features: UnknownFeatures = UnknownFeatures.REJECT,
-        items: ItemTable | None = None,
+        items: Items | None = None,
         searches: bool = False,
     ) -> None:
         self.signature, self.limits = signature, limits
         self.spec = InputSpec(signature, limits, rules or {}, unknown_features is UnknownFeatures.IGNORE, items)
         self.binder = Binder(self.spec)
         self.native = NativeReader(self.binder) if native and NativeReader.suits(self.spec) else None
-        self._options = Options(self.spec, self.binder.join, searches)
+        self._options = Options(self.spec, items, self.binder.join, searches)
 
     def without_items(self) -> "Decoder":
         """For rows that are whole as they are."""
@@ -54,8 +54,11 @@ class Decoder:
 
     def decode_objects(self, document: Any) -> Request:
         """A request that is already parsed. NumPy arrays may stand wherever a packed array may."""
+        return self.finish(Request, self.bind_objects(document), document)
+
+    def bind_objects(self, document: Any) -> Bound:
         bound = self.native and self.native.read_objects(document)
-        return self.finish(Request, bound, document) if bound else self.decode_document(document)
+        return bound or self.binder.bind(read_document(document, self.spec))
 
     def decode_document(self, document: Any) -> Request:
         """`decode_objects`, by Python alone."""
@@ -73,13 +76,16 @@ class Decoder:
         found = {int(rows[at]): fault._replace(row=int(rows[at])) for at, fault in part.faults().items()}
         return dict(sorted((found | columns.faults()).items()))
 
-    def finish(self, kind: type[R], bound: Bound, options: Mapping[str, Any] | None) -> R:
-        rows, uses, had_unknown, retrieves, positions = bound
+    def finish(
+        self, kind: type[R], bound: Bound, options: Mapping[str, Any] | None, among: Sequence[Any] | None = None
+    ) -> R:
+        """A retrieval may be `among` some keys only."""
+        rows, uses, had_unknown, retrieves, found = bound
         request = kind(rows, rule_uses=uses, had_unknown=had_unknown)
-        if positions is not None and self.spec.items is not None:
-            request.stored = self.spec.items, positions
+        if found and self.spec.items:
+            request.stored = self.spec.items, found.positions
         if options or retrieves:
-            self._options.apply(request, options or {}, retrieves)
+            self._options.apply(request, options or {}, bound, among)
         rows = request.rows
         if len(rows.values) * len(rows.index) > self.limits.max_ids or self.signature.free_widths:
             self.spec.admit_ids(rows.lookups(self.signature))

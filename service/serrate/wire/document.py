@@ -15,7 +15,7 @@ from serrate.wire.kjt import read_kjt
 from serrate.wire.spec import InputSpec
 from serrate.wire.wording import below, nearest, require_known_fields, shown
 
-OPTIONS = ("outputs", "packed", "top_k", "rank_by", "exclude", "explain")
+OPTIONS = ("outputs", "packed", "top_k", "rank_by", "filter", "exclude", "explain")
 """The fields that say what to answer, and not what to score."""
 FIELDS = ("instances", "inputs", "shared", "rows", "items", *OPTIONS)
 
@@ -54,14 +54,22 @@ def read_document(document: object, spec: InputSpec, collects_faults: bool = Fal
 
 
 def _require_retrieval(document: Mapping[str, Any], spec: InputSpec) -> None:
-    if spec.items is None:
-        raise InvalidRequest("this model stores no items; give it [items] in its TOML file", "items")
     for field in ("instances", "inputs", "rows"):
         if document.get(field) is not None:
             raise InvalidRequest(f"with 'items', the stored items are the rows: leave {field!r} out", field)
-    for name in document.get("shared") or ():
-        if name in spec.items.features:
-            raise InvalidRequest("with 'items', each item has its stored value of this", below("shared", name))
+    require_user_alone(spec, {name: below("shared", name) for name in document.get("shared") or ()})
+
+
+def require_user_alone(spec: InputSpec, paths: Mapping[Any, str]) -> None:
+    """For a retrieval. `paths` has each feature that it sent."""
+    if not spec.may_retrieve:
+        raise InvalidRequest(
+            "this model stores no items, and has no output with a column for each; give it [items] in its TOML file",
+            "items",
+        )
+    for name, path in paths.items():
+        if spec.items and name in spec.items.features:
+            raise InvalidRequest("with 'items', each item has its stored value of this", path)
 
 
 class _Reader:

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from serrate.core.ranking import take_scores
 from serrate.core.rows import Array, Column, Rows, Scores
 from serrate.core.signature import Signature
 from serrate.errors import RequestError
@@ -23,10 +24,11 @@ def encode_scores(model: str, version: str, scores: Scores, request: Request, en
 
 def as_asked(scores: Scores, request: Request) -> tuple[Scores, dict[str, Any]]:
     """The rows and the outputs that it asked for, and the answer's other fields: which rows, and their inputs."""
-    scores, which = request.ranking.apply(scores) if request.ranking else (scores, {})
-    if request.explain:
-        which = dict[str, Any](which, model_inputs=request.explain(which))
-    return scores if request.outputs is None else {name: scores[name] for name in request.outputs}, which
+    chosen, which = request.ranking.pick(scores) if request.ranking else (None, {})
+    if signature := request.explain:
+        which = dict[str, Any](which, model_inputs=model_inputs(request.rows_scored(signature, chosen), signature))
+    scores = scores if request.outputs is None else {name: scores[name] for name in request.outputs}
+    return scores if chosen is None else take_scores(scores, chosen), which
 
 
 def model_inputs(rows: Rows, signature: Signature) -> dict[str, list[Any]]:

@@ -1,7 +1,6 @@
 """The extension's reader. It takes every valid request, and explains no mistake."""
 
 import math
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -9,17 +8,19 @@ import msgspec
 from serrate.core import extension
 from serrate.core.bounds import ANY_ID, longest, max_length
 from serrate.core.dense import DenseBlocks, layout_of
+from serrate.core.items.stored import Items
 from serrate.core.rows import Ints, Rows
 from serrate.core.signature import DenseFeature, SparseFeature
 from serrate.core.vocabulary import Vocabulary
 from serrate.wire.bind import Binder, Bound
 from serrate.wire.document import OPTIONS
+from serrate.wire.items import RowItems
 from serrate.wire.parse import SMALL_BODY
 from serrate.wire.request import Encoding
 from serrate.wire.spec import InputSpec
 from serrate.wire.tensors import Tensors
 from serrate.wire.values import ValueRules
-from serrate.wire.words import SURROGATE, look_up
+from serrate.wire.words import SURROGATE
 
 _MOST = 2**31  # the extension counts in 32 bits
 _PARSERS = {Encoding.JSON: msgspec.json.decode, Encoding.MSGPACK: msgspec.msgpack.decode}
@@ -30,7 +31,7 @@ class NativeReader:
 
     def __init__(self, binder: Binder) -> None:
         self._spec = spec = binder.spec
-        signature, table, places = spec.signature, spec.items, {name: at for at, name in enumerate(spec.features)}
+        signature, items, places = spec.signature, spec.items, {name: at for at, name in enumerate(spec.features)}
         self._layout = layout = layout_of([(feature.shape, feature.array_dtype) for feature in signature.dense])
         blocks = [(members, layout.places[members[0]][1] is not None) for members in layout.members]
         self._has_free_widths = bool(signature.free_widths)
@@ -44,7 +45,8 @@ class NativeReader:
                     for name, slot in Tensors(signature, spec.rules).inputs.items()
                 },
                 "options": OPTIONS,
-                "items": table and table.described(places) | _words(table.positions),
+                "items": items and _described_items(items, places),
+                "may_retrieve": spec.may_retrieve,
                 "ignores_unknown": spec.ignores_unknown,
                 "max_depth": min(spec.limits.max_depth, 100),
                 "max_ids": min(spec.limits.max_ids, _MOST),
@@ -65,13 +67,13 @@ class NativeReader:
     def read_objects(self, document: object) -> Bound | None:
         return (found := self._bound(self._reader.read_objects(document), 0, None)) and found[0]
 
-    def read_tensors(self, body: bytes, json_size: int) -> tuple[Bound, dict[str, Any]] | None:
+    def read_tensors(self, body: bytes, json_size: int, retrieves: bool = False) -> tuple[Bound, dict[str, Any]] | None:
         """An Open Inference request, with its fields other than `inputs`."""
-        return self._bound(self._reader.read_tensors(body, json_size), len(body), msgspec.json.decode)
+        return self._bound(self._reader.read_tensors(body, json_size, retrieves), len(body), msgspec.json.decode)
 
-    def read_message(self, body: bytes) -> tuple[Bound, dict[str, Any]] | None:
+    def read_message(self, body: bytes, retrieves: bool = False) -> tuple[Bound, dict[str, Any]] | None:
         """A ModelInferRequest. Under "" is the same message without its tensors."""
-        return self._bound(self._reader.read_message(body), len(body), bytes)
+        return self._bound(self._reader.read_message(body, retrieves), len(body), bytes)
 
     def suspects(self, document: object) -> Ints | None:
         """The rows that hold every fault, if it can tell."""
@@ -84,10 +86,12 @@ class NativeReader:
             if size > SMALL_BODY:
                 getattr(self._spec, f"admit_{found[0]}")(found[1])
             return None
-        values, weights, lengths, features, index, blocks, shared, uses, had_unknown, retrieves, positions, rest = found
+        values, weights, lengths, features, index, blocks, shared, uses, had_unknown, retrieves, items, rest = found
         dense = DenseBlocks.of(blocks) if self._has_free_widths else DenseBlocks(blocks, self._layout)
         rows = Rows(values, weights, lengths, features, index, dense, shared)
-        return Bound(rows, uses, had_unknown, retrieves, positions), rest and {name: parse(rest[name]) for name in rest}
+        return Bound(rows, uses, had_unknown, retrieves, items and RowItems(*items)), rest and {
+            name: parse(rest[name]) for name in rest
+        }
 
 
 def _described(values: ValueRules, places: dict[str, int]) -> dict[str, Any]:
@@ -126,8 +130,21 @@ def _described(values: ValueRules, places: dict[str, int]) -> dict[str, Any]:
     }
 
 
+def _described_items(items: Items, places: dict[str, int]) -> dict[str, Any]:
+    """The extension knows a feature by its place."""
+    first, pairs = items.files[0], zip(items.files, items.starts.tolist(), strict=False)
+    return {
+        "key": places[items.key],
+        "stand_in": items.stand_in,
+        "sparse": [places[name] for name in first.header.sparse],
+        "dense": [(places[name], at) for name, at in zip(first.header.dense, first.record_offsets, strict=True)],
+        "alive": items.alive,
+        "tables": [table.described() | _words(table.positions) | {"start": start} for table, start in pairs][::-1],
+    }
+
+
 def _words(vocabulary: Vocabulary) -> dict[str, Any]:
-    return {"vocabulary": vocabulary.table, "look_up": partial(look_up, vocabulary=vocabulary)}
+    return {"vocabulary": vocabulary.table, "look_up": vocabulary.find_in_any_form}
 
 
 def _size(least: int, most: int) -> int:

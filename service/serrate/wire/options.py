@@ -1,61 +1,77 @@
 """The fields of a request that say what to answer: which outputs, which rows, and whether to explain them."""
 
+import math
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from serrate.core.items import Join
-from serrate.core.ranking import Ranking, Search, rankable_outputs
-from serrate.core.rows import Rows
+from serrate.core.items.filters import candidates_passing, passing
+from serrate.core.items.join import Join
+from serrate.core.items.stored import Items
+from serrate.core.ranking import Ranking, rankable_outputs
+from serrate.core.rows import Ints
+from serrate.core.rules import NO_RULES
+from serrate.core.search import Blend, Condition, Filter, Search
 from serrate.core.vocabulary import Word
-from serrate.errors import InvalidRequest, NotReady, TooLarge
+from serrate.errors import InvalidRequest, TooLarge
 from serrate.wire.arrays import flat_run, listed
-from serrate.wire.encode import model_inputs
+from serrate.wire.bind import Bound
+from serrate.wire.filters import read_filter
+from serrate.wire.items import RowItems
 from serrate.wire.request import Request
 from serrate.wire.spec import InputSpec
-from serrate.wire.wording import nearest, shown
+from serrate.wire.wording import below, nearest, shown
 from serrate.wire.words import word_of
 
 MOST_EXPLAINED = 2**21
 
 
 class Options:
-    """With `searches`, the engine can rank all the stored items by itself. Without, they become the request's rows."""
+    """With `searches`, the engine can rank all the items by itself. Without, they become the request's rows."""
 
-    def __init__(self, spec: InputSpec, join: Join | None, searches: bool) -> None:
-        self._spec, self._join, self._searches = spec, join, searches
+    def __init__(self, spec: InputSpec, items: Items | None, join: Join | None, searches: bool) -> None:
+        self._spec, self._items, self._join, self._searches = spec, items, join, searches
         self._outputs = tuple(output.name for output in spec.signature.outputs)
         self._rankable = rankable_outputs(spec.signature)
+        self._key_rules = spec.rules[items.key] if items and items.is_declared else NO_RULES
 
-    def apply(self, request: Request, sent: Mapping[str, Any], retrieves: bool) -> None:
+    def apply(self, request: Request, sent: Mapping[str, Any], bound: Bound, among: Sequence[Any] | None) -> None:
+        """A retrieval may be `among` some keys only, of which it leaves out those that it does not have."""
         for field in ("packed", "explain"):
             if not isinstance(value := sent.get(field), bool | None):
                 raise InvalidRequest(f"{field!r} must be true or false, not {shown(value)}", field)
         request.packed, top_k, rank_by = bool(sent.get("packed")), sent.get("top_k"), sent.get("rank_by")
-        if (names := sent.get("outputs")) is not None:
-            request.outputs = self._picked(names)
+        by_column = self._items.outputs if bound.retrieves and self._items else ()
+        if (names := sent.get("outputs")) is not None or by_column:
+            request.outputs = by_column if names is None else self._picked(names, by_column)
         if top_k is not None or rank_by is not None:
-            request.ranking = self._ranking(top_k, rank_by, request.outputs)
-        user = request.rows if retrieves else None
-        if retrieves:
-            self._retrieve(request, sent.get("exclude"))
-        elif sent.get("exclude") is not None:
+            request.ranking = Ranking(_count(top_k), self._blend(rank_by, request.outputs, by_column))
+        elif bound.retrieves or sent.get("filter") is not None:
+            field = "items" if bound.retrieves else "filter"
+            raise InvalidRequest(f"with {field!r}, 'top_k' must say how many to return", "top_k")
+        if not bound.retrieves and sent.get("exclude") is not None:
             raise InvalidRequest("'exclude' is only for a request with 'items'", "exclude")
+        if bound.retrieves:
+            self._retrieve(request, sent, among)
+        elif request.ranking and bound.items:
+            self._rank_candidates(request, self._filter(sent), bound.items)
+        elif sent.get("filter") is not None:
+            raise InvalidRequest("'filter' is only for stored items: all of them, or candidates by key", "filter")
         if sent.get("explain"):
             self._admit_explaining(request)
-            request.explain = partial(self._explained, user or request.rows)
+            request.explain = self._spec.signature
 
     def _admit_explaining(self, request: Request) -> None:
         """A shared value is shown once for each row, so a small request could ask for a huge answer."""
         rows, ranking = request.rows, request.ranking
-        count = len(self._spec.items or ()) if ranking and ranking.search else len(rows)
+        count = self._items.count if self._items and rows.search else len(rows)
         in_a_row = rows.lengths[rows.index].sum(1).max(initial=0) + sum(block[:1].size for block in rows.dense.blocks)
         if int(in_a_row) * min(count, ranking.top_k if ranking else count) > MOST_EXPLAINED:
             raise TooLarge(f"the answer could show over {MOST_EXPLAINED} values; explain fewer rows", "explain")
 
-    def _picked(self, names: object) -> tuple[str, ...]:
+    def _picked(self, names: object, by_column: Sequence[str]) -> tuple[str, ...]:
         if not isinstance(names, list | tuple):
             raise InvalidRequest(f"'outputs' must be a list of names, not {shown(names)}", "outputs")
         if not names:
@@ -64,56 +80,98 @@ class Options:
             if not isinstance(name, str) or name not in self._outputs:
                 message = f"the model has no output {shown(name)}{nearest(name, self._outputs)}"
                 raise InvalidRequest(message, f"outputs[{at}]")
+            if by_column and name not in by_column:
+                raise InvalidRequest(f"output {name!r} has no column for each item", f"outputs[{at}]")
         return tuple(dict.fromkeys(names))
 
-    def _ranking(self, top_k: object, rank_by: object, outputs: Sequence[str] | None) -> Ranking:
-        """By default it is by the only output that has one number in a row, among all or among those asked for."""
-        top_k = int(top_k) if isinstance(top_k, np.integer) or (type(top_k) is float and top_k.is_integer()) else top_k
-        if type(top_k) is not int or top_k < 1:
-            raise InvalidRequest(f"'top_k' must be a whole number, 1 or more, not {shown(top_k)}", "top_k")
-        choices = [name for name in self._rankable if name in (outputs or ())] or self._rankable
-        rank_by = choices[0] if rank_by is None and len(choices) == 1 else rank_by
-        if not isinstance(rank_by, str) or rank_by not in self._rankable:
-            cause = f"this model has {', '.join(map(repr, self._rankable)) or 'none'}"
-            raise InvalidRequest(f"'rank_by' must name an output with one number in a row; {cause}", "rank_by")
-        return Ranking(min(top_k, 2**62), rank_by)
+    def _blend(self, sent: object, outputs: Sequence[str] | None, by_column: Sequence[str]) -> Blend:
+        """By default it is the only output that can be ranked, among all or among those asked for."""
+        rankable = by_column or self._rankable
+        choices = [name for name in rankable if name in (outputs or ())] or rankable
+        is_named = bool(by_column and self._items and self._items.is_declared and by_column[0] in choices)
+        sent = choices[0] if sent is None and (len(choices) == 1 or is_named) else sent
+        weights: Mapping[Any, Any] = sent if isinstance(sent, Mapping) else {sent if isinstance(sent, str) else None: 1}
+        for name, weight in weights.items():
+            path = below("rank_by", name) if weights is sent else "rank_by"
+            if name not in rankable:
+                has = "a column for each item" if by_column else "one number in a row"
+                hint = "; to rank the columns of an output, send 'items'" * bool(
+                    self._items and self._items.outputs and not rankable
+                )
+                cause = f"this model has {', '.join(map(repr, rankable)) or 'none'}{hint}"
+                raise InvalidRequest(f"'rank_by' must name an output with {has}; {cause}", path)
+            is_number = isinstance(weight, int | float | np.integer | np.floating) and not isinstance(weight, bool)
+            if not is_number or not abs(weight) < 2**1023 or not math.isfinite(weight):
+                raise InvalidRequest(f"a weight must be a finite number, not {shown(weight)}", path)
+        if not (blend := tuple((name, float(weight)) for name, weight in sorted(weights.items()) if weight)):
+            raise InvalidRequest("'rank_by' needs an output whose weight is not 0", "rank_by")
+        return blend
 
-    def _retrieve(self, request: Request, excluded: object) -> None:
-        spec, table, ranking = self._spec, self._spec.items, request.ranking
-        assert table is not None
-        assert self._join
-        if ranking is None:
-            raise InvalidRequest("with 'items', 'top_k' must say how many to return", "top_k")
-        sent = () if excluded is None else flat_run(excluded, "exclude")
-        if len(sent) > spec.limits.max_rows:
-            raise TooLarge(f"'exclude' has {len(sent)} keys, and the limit is {spec.limits.max_rows}", "exclude")
-        exclude = self._keys(listed(sent))
-        if self._searches:
-            spec.admit_rows(min(ranking.top_k, len(table)), table.row_values)
-            outputs = request.outputs or self._outputs
-            ranking.search = Search(ranking.top_k, ranking.rank_by, outputs, exclude, table.features)
-            return
-        if len(table) > spec.limits.max_rows:
-            raise TooLarge(
-                f"the {len(table)} stored items would each be a row, and the limit is {spec.limits.max_rows}: "
-                "send candidates by key, raise --max-rows, or export the model with serrate.export"
+    def _filter(self, sent: Mapping[str, Any]) -> Filter:
+        assert self._items
+        given = sent.get("filter")
+        return () if given is None else read_filter(given, self._items, self._key_rules, self._spec.limits.max_rows)
+
+    def _rank_candidates(self, request: Request, filter: Filter, found: RowItems) -> None:
+        """Those that fail the filter are never scored."""
+        items, ranking, (positions, named, unknown) = self._items, request.ranking, found
+        assert items
+        assert ranking
+        if filter:
+            words = {row: None if key is None else self._word(key) for row, key in unknown.items()}
+            ranking.places = places = np.flatnonzero(candidates_passing(items, filter, named, words))
+            request.rows, request.stored = request.rows.take(places), (items, positions[places])
+
+        def keys(rows: Ints) -> list[Any]:
+            rows = places[rows] if filter else rows
+            known = items.keys_at(named[rows].clip(0))
+            return [unknown.get(row, key) for row, key in zip(rows.tolist(), known, strict=True)] if unknown else known
+
+        ranking.keys = keys
+
+    def _retrieve(self, request: Request, sent: Mapping[str, Any], among: Sequence[Any] | None) -> None:
+        spec, items, ranking, filter = self._spec, self._items, request.ranking, self._filter(sent)
+        assert items
+        assert ranking
+        excluded = () if sent.get("exclude") is None else flat_run(sent["exclude"], "exclude")
+        if len(excluded) > spec.limits.max_rows:
+            raise TooLarge(f"'exclude' has {len(excluded)} keys, and the limit is {spec.limits.max_rows}", "exclude")
+        exclude = [self._word(key, f"exclude[{at}]") for at, key in enumerate(listed(excluded))]
+        words, ranking.retrieves = None if among is None else tuple(map(self._word, among)), True
+        known = items.positions_of(words or ())
+        request.missing = len(words or ()) - int(items.ranked[known].sum())
+        if self._searches and (words is None or not self._join):
+            spec.admit_rows(min(ranking.top_k, items.count), items.row_values)
+            filter += (Condition(items.key, words),) * (words is not None)
+            search = Search(
+                ranking.top_k, ranking.rank_by, request.outputs or self._outputs, filter, exclude, items.features
             )
-        positions = np.delete(np.arange(len(table)), table.positions_of(exclude))
-        spec.admit_rows(len(positions), table.row_values)
+            request.rows = replace(request.rows, search=search)
+            return
+        if not self._join:
+            raise InvalidRequest("with its tables on shards, the model can't rank the columns of an output", "items")
+        if words is None:
+            positions = np.flatnonzero(passing(items, filter))
+        else:
+            positions = known[candidates_passing(items, filter, known, {})] if filter else known
+        positions = positions[~np.isin(positions, items.positions_of(exclude))] if exclude else positions
+        if len(positions) > spec.limits.max_rows:
+            raise TooLarge(
+                f"the {len(positions)} stored items would each be a row, and the limit is {spec.limits.max_rows}: "
+                "filter them, send candidates by key, raise --max-rows, or export the model with serrate.export"
+            )
+        positions = positions[items.order_of(positions).argsort()] if words is None else positions
+        spec.admit_rows(len(positions), items.row_values)
         request.rows = self._join.for_one_row(request.rows, positions)
-        ranking.keys = lambda rows: table.keys_at(positions[rows])
+        request.rank_items(items, positions)
 
-    def _keys(self, sent: Sequence[Any]) -> list[Word]:
-        assert self._spec.items is not None
-        name = self._spec.items.header.key
-        return [word_of(key, name, self._spec.rules[name], f"exclude[{at}]") for at, key in enumerate(sent)]
+    def _word(self, key: object, path: str | None = None) -> Word:
+        assert self._items
+        return word_of(key, self._items.key, self._key_rules, path)
 
-    def _explained(self, rows: Rows, which: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
-        """The inputs of the rows that the answer has."""
-        if "indices" in which:
-            rows = rows.take(np.array(which["indices"], np.int64))
-        elif "items" in which and self._join:
-            rows = self._join.for_one_row(rows, self._join.table.positions_of(self._keys(which["items"])))
-            if len(rows) < len(which["items"]):
-                raise NotReady("the stored items were replaced meanwhile; try again")
-        return model_inputs(rows, self._spec.signature)
+
+def _count(top_k: object) -> int:
+    top_k = int(top_k) if isinstance(top_k, np.integer) or (type(top_k) is float and top_k.is_integer()) else top_k
+    if type(top_k) is not int or top_k < 1:
+        raise InvalidRequest(f"'top_k' must be a whole number, 1 or more, not {shown(top_k)}", "top_k")
+    return min(top_k, 2**62)

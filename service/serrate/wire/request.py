@@ -1,14 +1,17 @@
 """A decoded request, and what bounds it."""
 
 import enum
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
-from serrate.core.items import ItemTable
+import numpy as np
+
+from serrate.core.items.join import Join
+from serrate.core.items.stored import Items
 from serrate.core.ranking import Ranking
-from serrate.core.rows import Ints, Rows
+from serrate.core.rows import Ints, Rows, Scores
 from serrate.core.rules import RuleUses
+from serrate.core.search import POSITIONS
+from serrate.core.signature import Signature
 
 
 class Encoding(enum.Enum):
@@ -31,6 +34,23 @@ class Request:
     rule_uses: RuleUses | None = None  # for the event loop to count, since decoding may run on any thread
     had_unknown: bool = field(default=False, kw_only=True)  # features that the model lacks, which were ignored
     ranking: Ranking | None = field(default=None, kw_only=True)
-    stored: tuple[ItemTable, Ints] | None = field(default=None, kw_only=True)  # each row's item in that table, or -1
-    explain: Callable[[dict[str, list[Any]]], dict[str, list[Any]]] | None = field(default=None, kw_only=True)
-    """From the answer's `indices` or `items`, if it has either, to its `model_inputs`."""
+    stored: tuple[Items, Ints] | None = field(default=None, kw_only=True)  # each row's item among those, or -1
+    explain: Signature | None = field(default=None, kw_only=True)  # the model's, where its inputs are to be shown
+    missing: int = field(default=0, kw_only=True)  # keys from a pipeline's earlier stage that this one does not have
+
+    def found(self, items: Items, scores: Scores) -> None:
+        """Its search has ended with those scores, from which it takes the `POSITIONS`."""
+        self.rank_items(items, scores.pop(POSITIONS).values)
+
+    def rank_items(self, items: Items, positions: Ints) -> None:
+        """Its scores have a row for each of those items, with the one user that it sent."""
+        assert self.ranking
+        self.stored, self.ranking.keys = (items, positions), lambda rows: items.keys_at(positions[rows])
+        self.ranking.places = np.zeros(len(positions), np.int64)
+
+    def rows_scored(self, signature: Signature, chosen: Ints | None = None) -> Rows:
+        """What the model got for each row of its scores, or for some."""
+        if self.rows.search and self.stored:
+            items, positions = self.stored
+            return Join(items, signature).for_one_row(self.rows, positions if chosen is None else positions[chosen])
+        return self.rows if chosen is None else self.rows.take(chosen)

@@ -2,7 +2,7 @@
 
 import math
 
-from serrate.core.items import ItemTable
+from serrate.core.items.stored import Items
 from serrate.core.rules import NO_RULES, FeatureRules, Rules
 from serrate.core.signature import DenseFeature, Signature, SparseFeature
 from serrate.errors import TooLarge
@@ -19,9 +19,11 @@ def takes_lists(feature: DenseFeature, rules: FeatureRules) -> bool:
 
 class InputSpec:
     def __init__(
-        self, signature: Signature, limits: Limits, rules: Rules, ignores_unknown: bool, items: ItemTable | None
+        self, signature: Signature, limits: Limits, rules: Rules, ignores_unknown: bool, items: Items | None
     ) -> None:
-        self.signature, self.limits, self.ignores_unknown, self.items = signature, limits, ignores_unknown, items
+        self.signature, self.limits, self.ignores_unknown = signature, limits, ignores_unknown
+        self.may_retrieve, self.items = items is not None, items if items and items.features else None
+        """The items that fill a row's gaps. A next-item model's have no features."""
         self.features = signature.features
         self.rules = {name: rules.get(name, NO_RULES) for name in self.features}
         self.listed = {feature.name for feature in signature.dense if takes_lists(feature, self.rules[feature.name])}

@@ -27,8 +27,10 @@ class OutputSlot(NamedTuple):
 
 
 class Tensors:
-    def __init__(self, signature: Signature, rules: Rules) -> None:
+    def __init__(self, signature: Signature, rules: Rules, key: str | None = None) -> None:
+        """`key` is the feature that names the stored items."""
         self._signature, self._rules = signature, rules
+        self.has_text_keys = key is not None and rules.get(key, NO_RULES).takes_words
         self.inputs = {name: InputSlot(feature, None) for name, feature in signature.features.items()}
         self.listed = {f.name for f in signature.dense if takes_lists(f, rules.get(f.name, NO_RULES))}
         """The dense features that take lists of more than one length."""
@@ -50,7 +52,8 @@ class Tensors:
             else:
                 self.outputs[output.name] = values
         self.indices = free_name("indices", self.outputs)
-        """The output tensor that says which rows `top_k` picked."""
+        self.items = free_name("items", self.outputs)
+        """The output tensors that say which rows `top_k` picked, and their keys."""
         self.rankable = rankable_outputs(signature)
 
     def listed_inputs(self) -> list[dict[str, Any]]:

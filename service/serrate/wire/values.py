@@ -16,7 +16,7 @@ from serrate.core.signature import SparseFeature
 from serrate.errors import IdOutOfRange, InvalidRequest, RequestError
 from serrate.wire.arrays import Values, as_array, as_float, as_integer, listed, taken
 from serrate.wire.wording import shown
-from serrate.wire.words import HASHES, look_up, word_of
+from serrate.wire.words import HASHES, word_of
 
 FEW = 4  # values, which are quicker one by one than as an array
 MANY = 4096  # values, among which it pays to look for repeats
@@ -106,7 +106,7 @@ class ValueRules:
             self._within_limits(integer % 2**64 if self.feature.dtype == "uint64" else _signed(integer))
             return self._in_range(integer, column, uses)
         uses[name, "vocabulary"] += 1
-        if (found := look_up(word, rules.vocabulary)) is not None:
+        if (found := rules.vocabulary.find_in_any_form(word)) is not None:
             return self._in_range(found, column, uses)
         if rules.out_of_range is OutOfRange.REJECT or not (self._drops or self._holds(column, column.fallback)):
             raise IdOutOfRange(f"{shown(value)} is not in the vocabulary of {name!r}")

@@ -2,14 +2,13 @@
 
 import hashlib
 import re
-import unicodedata
 from collections.abc import Callable
 
 import mmh3
 from xxhash import xxh64_intdigest
 
 from serrate.core.rules import FeatureRules, Hash
-from serrate.core.vocabulary import Vocabulary, Word, hex_bits_of
+from serrate.core.vocabulary import Word, hex_bits_of
 from serrate.errors import InvalidRequest
 from serrate.wire.arrays import as_integer
 from serrate.wire.wording import shown
@@ -39,13 +38,3 @@ def word_of(value: object, name: str, rules: FeatureRules, path: str | None = No
         hint = "" if value else "; send null for a missing value"
         raise InvalidRequest(f"feature {name!r} takes 1 to 16 hexadecimal digits; found {shown(value)}{hint}", path)
     return number
-
-
-def look_up(word: Word, vocabulary: Vocabulary) -> int | None:
-    """An exact match comes first. But systems differ in how they encode an accent, and a reader can't see it."""
-    found = vocabulary.find(word)
-    if found is None and isinstance(word, str) and not word.isascii():
-        found = vocabulary.find(unicodedata.normalize("NFC", word))
-        if found is None:
-            found = vocabulary.find(unicodedata.normalize("NFD", word))
-    return found

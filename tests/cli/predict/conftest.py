@@ -3,7 +3,7 @@ import pytest
 
 from serrate.cli.predict.command import score_file
 from serrate.core.settings import Settings
-from serrate.serving.local import LocalModel, open_local
+from serrate.serving.local import open_local
 from tests.wire.arrow.ranker import write_ranker
 
 
@@ -11,7 +11,7 @@ from tests.wire.arrow.ranker import write_ranker
 def score(tmp_path_factory):
     """Scores a file with the ranker, into one beside it. It returns the columns, where that is Parquet."""
     settings = Settings(device="cpu", batch_rows=1, backend="eager")  # so that a file has several parts
-    model = LocalModel(*open_local(write_ranker(tmp_path_factory.mktemp("ranker")), settings))
+    model = open_local(write_ranker(tmp_path_factory.mktemp("ranker")), settings)
 
     def score(source, target="out.parquet", keep=("key",)):
         score_file(model, source, source.with_name(target), list(keep), settings)

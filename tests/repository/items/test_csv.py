@@ -4,7 +4,6 @@ import gzip
 import unicodedata
 
 import pandas as pd
-import pyarrow as pa
 import pytest
 import xxhash
 
@@ -56,7 +55,7 @@ def test_words_stay_words_and_are_found_as_a_requests_are(shop_with):
 
 def test_the_prediction_log_gets_their_values_and_not_their_text(shop_with):
     items = open_here(shop_with(FRAME.to_csv(index=False).encode()), Settings(device="cpu")).info.items
-    assert pa.ipc.open_stream(pa.py_buffer(items.as_in_the_file)).read_all().to_pylist() == ITEMS
+    assert items.files[0].as_in_the_file.to_pylist() == ITEMS
 
 
 @pytest.mark.parametrize(

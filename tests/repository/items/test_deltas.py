@@ -8,14 +8,13 @@ import torch
 from torch import nn
 
 import serrate
-from serrate.core.cache.cache import Cache, cache_dir_of
 from serrate.core.settings import Settings
 from serrate.graph.tables.formats import FORMATS
-from serrate.repository.steps import build_here
 from serrate.serving.local import Predictor, open_local
 from serrate.serving.opening import open_here
 from tests import exports
 from tests.exports import assert_close
+from tests.repository.following import Following
 from tests.repository.items import shop
 from tests.repository.items.shop import ITEMS, USER, eager
 
@@ -36,12 +35,6 @@ def updated(table_dtype="exact"):
     return module
 
 
-def move_on(opened, archive, settings):
-    """To the revision that the files now are, with no reload."""
-    updates, cache = opened[-1], Cache(cache_dir_of(settings))
-    updates.commit(updates.stage(build_here(archive, settings, cache)), lambda change: change())
-
-
 def assert_follows_a_delta(archive, folder, tolerance=1e-5, **options):
     def assert_scores(predictor, expected):
         assert_close(predictor.predict(shared=USER, inputs={"item": KEYS})["dot"], expected, tolerance)
@@ -49,15 +42,15 @@ def assert_follows_a_delta(archive, folder, tolerance=1e-5, **options):
         assert_close(found["dot"], expected[list(map(KEYS.index, found["items"]))], tolerance)
 
     archive, settings = shop.write_shop(archive, folder), Settings(**options)
-    predictor = Predictor(*(opened := open_local(archive, settings)))
+    predictor = Following(archive, settings)
     for number, delta in enumerate([{"items.weight": ([3, 9], ROWS.flip(0))}, DELTA]):
         serrate.export_delta(folder / f"deltas/{number}.safetensors", delta)
-        move_on(opened, archive, settings)
+        predictor.rebuild()
     (folder / "deltas/0.safetensors").unlink()  # so row 9 is as it was exported again
-    move_on(opened, archive, settings)
+    predictor.rebuild()
     expected = eager(module=updated(options.get("table_dtype", "exact")))["dot"]
     assert_scores(predictor, expected)
-    assert_scores(Predictor(*open_local(archive, settings)), expected)
+    assert_scores(Predictor(open_local(archive, settings)), expected)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +66,7 @@ def test_deltas_reach_every_route_and_the_items_values_and_leave_the_cache_alone
     assert_follows_a_delta(archive, tmp_path / "with", device="cpu", **options)
     if "backend" in options:
         plain = open_local(shop.write_shop(archive, tmp_path / "without"), Settings(device="cpu", **options))
-        assert_close(Predictor(*plain).predict(shared=USER, inputs={"item": KEYS})["dot"], eager()["dot"])
+        assert_close(Predictor(plain).predict(shared=USER, inputs={"item": KEYS})["dot"], eager()["dot"])
 
 
 @pytest.mark.gpu
@@ -138,10 +131,10 @@ def test_what_no_model_would_take_is_not_written(archive, tmp_path, rows, cause)
 @pytest.mark.parametrize(
     ("forward", "options", "cause"),
     [
-        (lambda m, a: m.table(a) @ m.table.weight.T, {}, "also reads it other"),
+        (lambda m, a: (m.table(a) @ m.table.weight.T).softmax(1) @ m.table.weight, {}, "also reads it other"),
         (lambda m, a: m.table(a) + m.table.weight[0], {}, "also reads it other"),
         (lambda m, a: m.table(a) + m.table(torch.tensor([1])), {}, "also reads it other"),
-        (lambda m, a: m.head(m.table(a)), {}, "tied to the weight|also reads it other"),
+        (lambda m, a: m.head(m.table(a)).amax(1), {}, "tied to the weight|also reads it other"),
         (lambda m, a: m.table(a), {"max_norm": 1.0}, "max_norm"),
     ],
 )

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from serrate.core.ranking import Ranking, best
+from serrate.core.ranking import Ranking, best, take_scores
 from serrate.core.rows import Column
 
 
@@ -22,6 +22,7 @@ def test_ties_go_to_the_earlier_row_and_nan_comes_last(dtype):
 
 def test_every_output_follows_the_best_rows():
     scores = {"p": Column(np.array([[1.0], [3], [2]])), "lists": Column(np.arange(4), np.array([1, 0, 3]))}
-    found, which = Ranking(2, "p").apply(scores)
+    rows, which = Ranking(2, (("p", 1),)).pick(scores)
+    found = take_scores(scores, rows)
     assert which == {"indices": [1, 2]}
     assert (found["lists"].values.tolist(), found["lists"].lengths.tolist()) == ([1, 2, 3], [0, 3])

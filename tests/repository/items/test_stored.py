@@ -134,7 +134,7 @@ def test_two_towers_cost_one_user_tower_and_one_matrix_product(predictor, output
     with torch.profiler.profile(acc_events=True) as profile:
         predictor.predict(shared=USER, items="all", top_k=3, outputs=[output])
     calls = [event.name for event in profile.events()]
-    assert (calls.count("aten::linear"), calls.count("aten::mv")) == (1, 1)
+    assert (calls.count("aten::linear"), calls.count("aten::mm")) == (1, 1)
 
 
 def test_only_a_product_may_rank_more_items_than_a_request_may_have_rows(load):

@@ -26,7 +26,8 @@ from serrate.cli.predict.scoring import Decoded, PartScorer
 from serrate.core.settings import Settings
 from serrate.datafiles.formats import Kind
 from serrate.errors import SerrateError
-from serrate.serving.local import LocalModel, open_local
+from serrate.serving.local import LocalModel
+from serrate.serving.opening import open_here
 from serrate.wire.arrow import require_arrow
 
 HOPELESS_ROWS = 1000
@@ -41,11 +42,11 @@ def predict_file(archive: Path, source: Path, target: Path, keep: list[str], set
         refuse_to_overwrite(target, {source: "the input", archive: "the model"})
         if {input_kind(source), output_kind(target)} != {"jsonl"}:
             require_arrow("Parquet or CSV")
-        info, engine, settings, updates = open_local(archive, settings)
+        info, loaded, updates = open_here(archive, settings)
         refuse_to_overwrite(target, model_files(archive, updates.revision))
         gc.freeze()  # torch's objects live for good, and every full collection would walk them
         gc.set_threshold(COLLECT_AFTER)
-        score_file(LocalModel(info, engine, settings, updates), source, target, list(dict.fromkeys(keep)), settings)
+        score_file(LocalModel(info, loaded.engine, settings), source, target, list(dict.fromkeys(keep)), settings)
     except BrokenPipeError:
         raise  # the reader has seen enough, and Typer exits without a word
     except OSError as error:

@@ -47,7 +47,7 @@ def model_files(archive: Path, revision: Revision) -> dict[Path, str]:
         folder / f"{archive.stem}{PROFILE_SUFFIX}": "the model's profile",
         folder / folder_beside(archive.name): "the model's deltas",
         **{folder / name: "a vocabulary of the model" for name, _ in config.vocabularies},
-        **({folder / config.items.file: "the model's items"} if config.items else {}),
+        **({folder / config.items.file: "the model's items"} if config.items and config.items.file else {}),
     }
 
 

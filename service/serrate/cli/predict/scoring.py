@@ -91,7 +91,7 @@ class PartScorer:
         """Whole requests that may run together."""
         batch, rows = dict[int, Request](), 0
         for at, request in requests.items():
-            if self._apart or not len(request.rows) or (request.ranking and request.ranking.search):
+            if self._apart or not len(request.rows) or request.rows.search:
                 yield {at: request}
                 continue
             if batch and rows + len(request.rows) > self._model.budget.rows:

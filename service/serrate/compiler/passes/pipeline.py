@@ -22,6 +22,7 @@ from serrate.compiler.passes.simplify import simplify
 from serrate.compiler.passes.splitting import split_layers, split_positions
 from serrate.compiler.passes.state import freeze_state
 from serrate.compiler.passes.terms import collect_terms
+from serrate.compiler.passes.tied import tie_products
 from serrate.compiler.passes.uniform import fold_uniform
 from serrate.compiler.passes.widths import at_fixed_widths, with_common_ranges
 from serrate.compiler.passes.writes import remove_writes
@@ -59,7 +60,7 @@ def optimise(
     fixed = at_fixed_widths(program) if program.signature.free_widths else []
     driver = Driver(Reference(program, magnitudes), observe)
     program = exported = driver.start(program)
-    program = functional = driver.apply(remove_writes, program)
+    program = functional = driver.apply(tie_products, driver.apply(remove_writes, program))
     mixing = next((each.mixing for each in fixed if each.mixing), None) if fixed else mixing_in(program)
     program = driver.apply(derive_ranges, program)
     program = with_common_ranges(program, fixed) if fixed else program

@@ -15,6 +15,7 @@ from serrate.core.config_files.fitting import F, check_length, differs_by_place,
 from serrate.core.config_files.source import ConfigSource
 from serrate.core.config_files.toml import did_you_mean, mistake, parse_toml
 from serrate.core.config_files.vocabularies import read_vocabulary
+from serrate.core.ranking import column_counts
 from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange, Rules, UnknownFeatures
 from serrate.core.settings import Batching, Precision, Settings, TableDtype
 from serrate.core.signature import DenseFeature, Signature
@@ -25,13 +26,17 @@ Vocabularies: TypeAlias = dict[tuple[str, int | None], Vocabulary | ConfigError]
 """By file and base. A file that a pattern matches may be no feature's, so its mistake waits until it is used."""
 
 
-class Items(msgspec.Struct, frozen=True):
+class ItemsEntry(msgspec.Struct, frozen=True):
     key: str
-    file: str
+    file: str | None = None
     """It counts from the archive's folder, and is never stored in the archive."""
+    output: str | None = None
+    """Of a next-item model: its column n is the item with id n."""
+    attributes: tuple[str, ...] = ()
+    """The file's columns that are there for filters."""
 
 
-NO_ITEMS = Items("", "")
+NO_ITEMS = ItemsEntry("")
 
 
 class File(msgspec.Struct):
@@ -40,7 +45,7 @@ class File(msgspec.Struct):
     precision: Precision | None = None
     unknown_features: UnknownFeatures | None = None
     features: dict[str, FeatureEntry] = {}
-    items: Items = NO_ITEMS
+    items: ItemsEntry = NO_ITEMS
     drops: tuple[str, ...] = ()
     """What the version is meant to lack, although the one before it has it."""
 
@@ -54,7 +59,7 @@ class ModelConfig:
     table_dtype: TableDtype | None = None
     precision: Precision | None = None
     unknown_features: UnknownFeatures | None = None
-    items: Items | None = None
+    items: ItemsEntry | None = None
 
     def over(self, settings: Settings) -> Settings:
         """The server's settings, with those that the file gives for this model."""
@@ -80,8 +85,21 @@ class ModelConfig:
             raise mistake(
                 self.path, ("items", "key"), f"no such feature{did_you_mean(self.items.key, signature.features)}"
             )
-        if "int" not in key.dtype or (isinstance(key, DenseFeature) and (key.shape not in ((), (1,)) or key.width)):
-            raise mistake(self.path, ("items", "key"), f"{key.name!r} must be a feature with one integer id in a row")
+        if (output := self.items.output) is not None:
+            if output not in (columns := column_counts(signature)):
+                has = ", ".join(map(repr, columns)) or "none"
+                raise mistake(
+                    self.path, ("items", "output"), f"name an output of shape (rows, items); the model has {has}"
+                )
+            if "int" not in key.dtype:
+                raise mistake(self.path, ("items", "key"), f"{key.name!r} must be a feature of integer ids")
+            if self.items.file is None and self.entries_for(signature).get(key.name, FeatureEntry()).hash:
+                raise mistake(self.path, ("items", "file"), f"{key.name!r} is hashed, so only a file can list its keys")
+        elif "int" not in key.dtype or (isinstance(key, DenseFeature) and (key.shape not in ((), (1,)) or key.width)):
+            hint = "; if an output has a column for each item, name it as `output`" if column_counts(signature) else ""
+            raise mistake(
+                self.path, ("items", "key"), f"{key.name!r} must be a feature with one integer id in a row{hint}"
+            )
         return key.name
 
     def apply(self, signature: Signature, out_of_range: OutOfRange = OutOfRange.REJECT) -> tuple[Signature, Rules]:
@@ -136,6 +154,9 @@ def parse_rules(source: ConfigSource) -> File:
             check_together(entry)
         except Misfit as error:
             raise mistake(source.path, ("features", name, error.args[0]), error.args[1]) from None
+    if file.items is not NO_ITEMS and file.items.file is None and (file.items.output is None or file.items.attributes):
+        cause = "attributes are columns of a file" if file.items.attributes else "this key is required without `output`"
+        raise mistake(source.path, ("items", "file"), cause)
     for name in file.drops:
         if not re.fullmatch(r"rules|items|(features|items)\..+", name):
             expected = '"rules", "items", "features.NAME" or "items.COLUMN"'

@@ -38,6 +38,12 @@ def parse_toml(data: bytes, path: Path, kind: type[T], newest_format: int = 1) -
     return value
 
 
+def convert_table(table: object, kind: type[T], path: Path, key: Key) -> T:
+    """One of an array of tables. `key` is what a mistake calls it."""
+    value: T = _convert(table, kind, path, key, ("format",))
+    return value
+
+
 def read_text(path: Path) -> str:
     return as_text(read_bytes(path), path)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from itertools import starmap
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -16,9 +16,10 @@ from serrate.engine.device import CPU, upload
 from serrate.engine.stage import Stage
 from serrate.engine.tf32 import with_tf32
 from serrate.graph.lookup import LookupGroup, group_of, lookup
-from serrate.graph.nodes import argument, aten, packet
-from serrate.graph.program import copy_of
-from serrate.graph.tables.matrices import Matrix
+from serrate.graph.nodes import WEIGHT, argument, aten, packet
+from serrate.graph.products import tied_product
+from serrate.graph.program import Program, copy_of
+from serrate.graph.tables.matrices import Matrix, TableInMatrix
 from serrate.graph.tables.table import TableKind
 
 # torch's own functions for these take the same arguments as the operators, and half as long to call.
@@ -77,10 +78,25 @@ class EagerBackend:
         for node in graph.nodes:
             if _reads_a_fresh_result(node):
                 node.target = aten.relu_.default
-        run = partial(module_on(graph, device).forward, *starmap(self._placed, stage.weights.items()))
+        run = partial(
+            module_on(graph, device).forward, *starmap(partial(self._placed, stage.program), stage.weights.items())
+        )
         return Kernel(run if device == CPU else with_tf32(False, run))
 
-    def _placed(self, node: fx.Node, weight: Tensor | fx.Graph) -> Any:
+    def table(self, program: Program, name: str) -> TableInMatrix | None:
+        """As lookups now read it. None unless it is fused, and held as it was exported."""
+        table = next((each for each in program.tables if each.name == name and each.format == "exact"), None)
+        if table is None or table.kind not in self._matrices:
+            return None
+        return TableInMatrix(self._matrix(table.kind), self._first_rows[name])
+
+    def _matrix(self, kind: TableKind) -> Matrix:
+        matrix = self._matrices[kind]
+        return matrix if self._on_host or self._copies.device == CPU else Matrix(self._copies.of(matrix.data), kind)
+
+    def _placed(self, program: Program, node: fx.Node, weight: Tensor | fx.Graph) -> Any:
+        if all(user.target is tied_product and user.args[1] is node for user in node.users):
+            return self.table(program, node.meta[WEIGHT]) or self._copies.of(cast(Tensor, weight))
         if isinstance(weight, fx.Graph):
             return module_on(weight, self._copies.device).forward
         return weight if all(host_operand(user) is node for user in node.users) else self._copies.of(weight)
@@ -88,9 +104,7 @@ class EagerBackend:
     def _lookups(self, stage: Stage) -> Kernel:
         groups = list(map(group_of, stage.nodes))
         readers = [reader(group, stage.program, self._first_rows) for group in groups]
-        matrices = [self._matrices[group.lookups[0].table.kind] for group in groups]
-        if not self._on_host and self._copies.device != CPU:
-            matrices = [Matrix(self._copies.of(matrix.data), matrix.kind) for matrix in matrices]
+        matrices = [self._matrix(group.lookups[0].table.kind) for group in groups]
         fields = len(MatrixRead._fields)
 
         def run(*tensors: Any) -> list[Tensor]:

@@ -79,6 +79,12 @@ class Archive:
         """One of serrate's own files in it."""
         return members_of(self._zip, name).get(name)
 
+    def aliases_of(self, name: str) -> tuple[str, ...]:
+        """The other names of one tensor, as where a model ties two modules' weights. The graph uses only one."""
+        return tuple(
+            other for other, own in self._payloads.items() if other != name and own == self._payloads.get(name)
+        )
+
     def stored(self, name: str) -> Stored:
         if name not in self._payloads:
             raise LoadError(f"it lacks the weight {name!r}: export it again")

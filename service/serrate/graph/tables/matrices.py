@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,12 +23,6 @@ class Matrix:
     kind: TableKind
     changed: list[ChangedRows] = field(default_factory=list)
     """What deltas have laid over `data`, oldest first. Only the host's matrix has any. Kernels share the list."""
-
-    def page_in(self) -> None:
-        """Or else the first requests to reach each page of a mapped matrix would wait for it."""
-        _advise(self.data, _HUGE_PAGES)  # with small ones, finding a row's page takes longer than reading the row
-        for rows in self.data.view(-1).split(_CHUNK_BYTES // self.data.itemsize):
-            _advise(rows, _POPULATE_READ)
 
     def held_rows(self, ids: Tensor) -> Tensor:
         """(ids, held columns)."""
@@ -57,11 +52,45 @@ class Matrix:
         mode = POOLINGS.index(pooling)
         return self._as_result(torch.embedding_bag(data, ids, offsets, False, mode, False, scales, True)[0])
 
+    def product(self, vectors: Tensor, first: int, count: int, bias: Tensor | None) -> Tensor:
+        """(..., count) with those of its rows as a linear layer's weight. They are held exactly."""
+        device, linear = vectors.device, torch.nn.functional.linear
+        vectors, bias = vectors.to(self.data.device), None if bias is None else bias.to(self.data.device)
+        found = linear(vectors, self.data[first : first + count], bias)
+        for changed in self.changed:
+            span = slice(*changed.places.searchsorted([first, first + count]))
+            columns, rows = torch.from_numpy(changed.places[span] - first), torch.from_numpy(changed.rows[span])
+            if len(columns):
+                found[..., columns] = linear(
+                    vectors, rows.view(self.data.dtype), None if bias is None else bias[columns]
+                )
+        return found.to(device)
+
     def _as_result(self, vectors: Tensor) -> Tensor:
         return vectors if self.kind.format == "exact" else vectors.to(getattr(torch, self.kind.dtype))
+
+
+def page_in(data: Tensor) -> None:
+    """Or else the first requests to reach each page of a mapped tensor would wait for it."""
+    _advise(data, _HUGE_PAGES)  # with small ones, finding a row's page takes longer than reading the row
+    for rows in data.view(-1).split(_CHUNK_BYTES // data.itemsize):
+        _advise(rows, _POPULATE_READ)
 
 
 def _advise(data: Tensor, advice: int) -> None:
     if sys.platform == "linux":
         start = data.data_ptr() & -mmap.PAGESIZE
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(data.nbytes), advice)
+
+
+class TableInMatrix(NamedTuple):
+    """One table, with whatever rows deltas have changed."""
+
+    matrix: Matrix
+    first_row: int
+
+    def product(self, vectors: Tensor, first: int, count: int, bias: Tensor | None) -> Tensor:
+        return self.matrix.product(vectors, self.first_row + first, count, bias)
+
+    def take(self, ids: Tensor) -> Tensor:
+        return self.matrix.take((ids + self.first_row).to(self.matrix.data.device)).to(ids.device)

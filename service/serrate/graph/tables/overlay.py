@@ -26,6 +26,7 @@ class TablePlace(NamedTuple):
     format: str
     matrix: int
     first_row: int
+    aliases: tuple[str, ...] = ()
 
 
 class ChangedRows(NamedTuple):

@@ -12,13 +12,16 @@ from grpc import StatusCode
 
 from serrate.core.rows import Scores
 from serrate.errors import CallerLeft, DeadlineExceeded, MalformedBody, RequestError, TooLarge, UploadTimeout
-from serrate.server.grpc.codec import decode_message, encode_message, read_message, target_of
+from serrate.server.grpc.codec import decode_message, encode_message, read_head, read_message, target_of
 from serrate.serving.admission import UNCOUNTED_BYTES, Admission
 from serrate.serving.call import Call, Gateway
 from serrate.serving.model import Model
 from serrate.serving.telemetry.metrics import Stages
 from serrate.wire.columns import Columns
+from serrate.wire.feed import Feed
+from serrate.wire.oip.feed import TensorFeed
 from serrate.wire.oip.request import InferRequest
+from serrate.wire.tensors import Tensors
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -89,8 +92,11 @@ class GrpcCall(Call[InferRequest, bytes]):
     def columns(self, model: Model, body: bytes) -> Columns:
         return read_message(model, body)[1]
 
-    def encode(self, model: Model, scores: Scores, request: InferRequest) -> bytes:
-        return encode_message(model, scores, request)
+    def feed(self, model: Model, body: bytes) -> Feed:
+        return TensorFeed(*read_head(body), model.decoder.spec)
+
+    def encode(self, model: Model, tensors: Tensors, scores: Scores, request: InferRequest) -> bytes:
+        return encode_message(model, tensors, scores, request)
 
     def answer(self, encoded: bytes, stages: Stages) -> None:
         if not self._outcome.cancelled():

@@ -1,5 +1,6 @@
 """Protobuf messages into requests, and scores into messages. `wire/oip/` does all that HTTP does too."""
 
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -13,6 +14,8 @@ from serrate.wire.oip.data import from_binary, from_contents
 from serrate.wire.oip.request import (
     MOST_DIMENSIONS,
     MOST_SIZE,
+    RANKING,
+    Elements,
     Head,
     InferRequest,
     Input,
@@ -20,9 +23,11 @@ from serrate.wire.oip.request import (
     RequestedOutput,
     bind_tensors,
     finish,
+    read_quickly,
     read_tensors,
 )
-from serrate.wire.oip.response import output_tensors
+from serrate.wire.oip.response import as_bytes, output_tensors
+from serrate.wire.tensors import Tensors
 
 MAX_FIELDS = 2**15
 CONTENTS_OF = (
@@ -43,13 +48,18 @@ def target_of(body: bytes) -> tuple[str | None, str | None]:
 
 def decode_message(model: Model, body: bytes) -> InferRequest:
     decoder = model.decoder
-    if found := decoder.native and decoder.native.read_message(body):
-        bound, rest = found
-        return finish(model.tensors, decoder, _head(_parse(rest[""])), bound)
+    read = decoder.native and partial(decoder.native.read_message, body)
+    if found := read and read_quickly(read, lambda rest: _head(_parse(rest[""])), decoder.spec):
+        return finish(model.tensors, decoder, *found)
     return bind_tensors(model.tensors, decoder, *read_message(model, body))
 
 
 def read_message(model: Model, body: bytes) -> tuple[Head, Columns]:
+    head, elements = read_head(body)
+    return head, read_tensors(model.tensors, model.decoder.spec, head, elements)
+
+
+def read_head(body: bytes) -> tuple[Head, Elements]:
     message = _parse(body)
     sent, raw = message.inputs, message.raw_input_contents
     if raw and len(raw) != len(sent):
@@ -69,22 +79,21 @@ def read_message(model: Model, body: bytes) -> tuple[Head, Columns]:
             raise InvalidRequest(f"{datatype} goes in {field} alone; found {' and '.join(given)}", path)
         return from_contents(getattr(tensor.contents, field), datatype, shape, path)
 
-    return _head(message), read_tensors(model.tensors, model.decoder.spec, inputs, elements)
+    return _head(message, inputs), elements
 
 
-def encode_message(model: Model, scores: Scores, request: InferRequest) -> bytes:
+def encode_message(model: Model, tensors: Tensors, scores: Scores, request: InferRequest) -> bytes:
     response = MESSAGES["ModelInferResponse"](model_name=model.name, model_version=model.version, id=request.id)
-    for output, array in output_tensors(model.tensors, scores, request):
+    for output, array in output_tensors(tensors, scores, request):
         response.outputs.add(**output)
-        response.raw_output_contents.append(array.tobytes())
+        response.raw_output_contents.append(as_bytes(array))
     return bytes(response.SerializeToString())
 
 
-def _head(message: Any) -> Head:
-    """Without its inputs."""
+def _head(message: Any, inputs: list[Input] | None = None) -> Head:
     outputs, given = [RequestedOutput(each.name, _parameters(each)) for each in message.outputs], message.parameters
-    ranking = {name: _value(given[name]) for name in ("top_k", "rank_by") if name in given} if given else {}
-    return Head([], outputs, message.id, Parameters(**ranking))
+    ranking = {name: _value(given[name]) for name in RANKING if name in given} if given else {}
+    return Head(inputs or [], outputs, message.id, Parameters(**ranking))
 
 
 def _parse(body: bytes) -> Any:

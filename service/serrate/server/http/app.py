@@ -16,9 +16,8 @@ from serrate.server.http.openapi import OPEN_ROUTES, complete
 from serrate.server.http.replies import error_reply, to_pairs
 from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
-from serrate.serving.description import describe, describe_all
+from serrate.serving.description import describe, describe_all, example_for
 from serrate.serving.telemetry.prometheus import MEDIA_TYPE
-from serrate.wire.schema import example_request
 
 Metrics = Callable[[], Awaitable[bytes]]
 """Fetches the whole server's Prometheus text."""
@@ -68,8 +67,7 @@ def _add_models(api: FastAPI, catalogue: Catalogue) -> None:
     @api.get("/models/{name}/example", tags=["models"])
     async def example(name: str) -> dict[str, Any]:
         """A request that works, ready to send."""
-        model = catalogue.resolve(name)
-        return example_request(model.signature, model.rules)
+        return example_for(catalogue.resolve(name))
 
 
 def _add_operations(api: FastAPI, catalogue: Catalogue, fetch: Metrics) -> None:

@@ -15,10 +15,14 @@ from serrate.serving.model import Model
 from serrate.serving.telemetry.metrics import Stages
 from serrate.wire.columns import Columns
 from serrate.wire.encode import encode_scores
+from serrate.wire.feed import DocumentFeed, Feed
 from serrate.wire.media import request_encoding, response_encoding
-from serrate.wire.oip.request import InferRequest, decode_request, read_request
+from serrate.wire.oip.feed import TensorFeed
+from serrate.wire.oip.request import InferRequest, decode_request, read_head, read_request
 from serrate.wire.oip.response import encode_response
+from serrate.wire.parse import parse_request
 from serrate.wire.request import Encoding, Request
+from serrate.wire.tensors import Tensors
 
 JSON_SIZE = b"inference-header-content-length"
 _TIMEOUT = re.compile(MILLISECONDS.encode())
@@ -85,7 +89,11 @@ class PredictCall(HttpCall[Request]):
     def columns(self, model: Model, body: bytes) -> Columns:
         return model.decoder.columns(body, self._encoding)
 
-    def encode(self, model: Model, scores: Scores, request: Request) -> Encoded:
+    def feed(self, model: Model, body: bytes) -> Feed:
+        self._encoding = encoding = request_encoding(self.headers.get(b"content-type"), body)
+        return DocumentFeed(parse_request(body, encoding, model.decoder.spec))
+
+    def encode(self, model: Model, tensors: Tensors, scores: Scores, request: Request) -> Encoded:
         encoding = response_encoding(self.headers.get(b"accept"), self._encoding)
         return CONTENT_TYPE[encoding], encode_scores(model.name, model.version, scores, request, encoding)
 
@@ -98,8 +106,11 @@ class InferCall(HttpCall[InferRequest]):
     def columns(self, model: Model, body: bytes) -> Columns:
         return read_request(model.tensors, model.decoder.spec, self.headers.get(JSON_SIZE), body)[1]
 
-    def encode(self, model: Model, scores: Scores, request: InferRequest) -> Encoded:
-        body, json_size = encode_response(model.tensors, model.name, model.version, scores, request)
+    def feed(self, model: Model, body: bytes) -> Feed:
+        return TensorFeed(*read_head(model.decoder.spec, self.headers.get(JSON_SIZE), body), model.decoder.spec)
+
+    def encode(self, model: Model, tensors: Tensors, scores: Scores, request: InferRequest) -> Encoded:
+        body, json_size = encode_response(tensors, model.name, model.version, scores, request)
         if json_size is None:
             return CONTENT_TYPE[Encoding.JSON], body
         return b"content-type: %b\r\n%b: %d\r\n" % (BINARY.encode(), JSON_SIZE, json_size), body

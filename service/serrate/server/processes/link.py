@@ -14,18 +14,18 @@ from typing import Any, cast
 
 from serrate.core.dense import DenseBlocks, layout_named
 from serrate.core.processes.channel import Channel, pack, unpack
-from serrate.core.ranking import Search
 from serrate.core.rows import Rows
 from serrate.core.settings import Settings
 from serrate.core.tasks import Tasks
 from serrate.errors import NotReady, RequestError
 from serrate.repository.plan import Problem, Shadow
-from serrate.server.processes.remote import RemoteAudits, RemoteScheduler, RemoteSearcher, Sent
+from serrate.server.processes.remote import RemoteAudits, RemoteScheduler, Sent
 from serrate.serving.audit import Excerpt, Verdict
-from serrate.serving.batching.jobs import Done, RequestGroup, Scored
+from serrate.serving.batching.jobs import RequestGroup, Scored
 from serrate.serving.batching.scheduler import Scheduler
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model, ModelInfo
+from serrate.serving.pipelines import PipelineModel
 
 LOST = "the engine stopped, and is being restarted"
 
@@ -37,12 +37,6 @@ class Offer:
     problems: list[Problem]
     unavailable: str | None
     shadows: dict[str, Shadow]
-
-
-@dataclass(frozen=True)
-class SearchResult:
-    number: int
-    outcome: Scored | RequestError
 
 
 @dataclass(frozen=True)
@@ -74,16 +68,14 @@ class EngineEnd:
 
     def _on_message(self, message: Any) -> None:
         match message:
-            case ("score", number, key, deadlines, arrays, layout, shared, requests):
+            case ("score", number, key, deadlines, arrays, layout, shared, requests, search):
                 values, weights, lengths, features, index, *blocks = map(unpack, arrays)
                 dense = DenseBlocks(blocks, layout_named(layout))
-                rows = Rows(values, weights, lengths, features, index, dense, shared, requests=requests)
+                rows = Rows(values, weights, lengths, features, index, dense, shared, requests=requests, search=search)
                 self._submit(number, cast(Scheduler, self._offered[key].scheduler), rows, deadlines)
             case ("cancel", number, members) if number in self._running:
                 self._running[number].cancel(members)
                 self._forget_if_ended(number)
-            case ("search", number, key, row, search, deadline):
-                self._search(number, self._offered[key], row, search, deadline)
             case ("audit", number, key, excerpt):
                 self._tasks.start(self._audit(number, self._offered[key], excerpt))
             case ("release", key):
@@ -93,15 +85,6 @@ class EngineEnd:
         """`perf_counter`, and so each deadline, is one clock for the host."""
         self._running[number] = scheduler.submit_joined(rows, deadlines, partial(self._answer, number, scheduler))
         self._forget_if_ended(number)
-
-    def _search(self, number: int, model: Model, row: Rows, search: Search, deadline: float) -> None:
-        assert model.searcher
-        try:
-            model.searcher.submit(
-                row, search, deadline, lambda outcome: self._channel.send(SearchResult(number, outcome))
-            )
-        except RequestError as error:
-            self._channel.send(SearchResult(number, error))
 
     async def _audit(self, number: int, model: Model, excerpt: Excerpt) -> None:
         assert model.audits
@@ -115,7 +98,14 @@ class EngineEnd:
         if isinstance(outcome, Scored):
             columns = [(name, pack(values), pack(lengths)) for name, (values, lengths) in outcome.scores.items()]
             answer = columns, outcome.collate, outcome.run
-        self._channel.send((number, members, answer, (scheduler.wait, scheduler.batch_limits, *scheduler.cost)))
+        self._channel.send(
+            (
+                number,
+                members,
+                answer,
+                (scheduler.wait, scheduler.batch_limits, scheduler.search_seconds, *scheduler.cost),
+            )
+        )
 
     def _forget_if_ended(self, number: int) -> None:
         if number in self._running and self._running[number].ended:
@@ -135,7 +125,6 @@ class FrontEnd:
         self.channel = Channel(self._on_message, self._close)
         self.numbers = itertools.count()
         self.waiting: dict[int, Sent] = {}
-        self.searches: dict[int, Done] = {}
         self.audits: dict[int, asyncio.Future[Verdict]] = {}
         self.fault: str | None = None
         self._models: dict[int, Model] = {}
@@ -146,9 +135,6 @@ class FrontEnd:
     def _on_message(self, message: Any) -> None:
         if isinstance(message, Offer):
             self._mirror(message)
-        elif isinstance(message, SearchResult):
-            if done := self.searches.pop(message.number, None):
-                done(message.outcome)
         elif isinstance(message, AuditResult):
             self._end_audit(message.number, message.verdict)
         elif sent := self.waiting.get(message[0]):
@@ -160,22 +146,24 @@ class FrontEnd:
 
     def _mirror(self, offer: Offer) -> None:
         known = self._models
-        self._models = {
-            key: known.get(key)
-            or Model(info, partial(RemoteScheduler, self, key, info.signature, self._settings), self._settings)
-            for key, info, _ in offer.models
-        }
+        self._models = {key: known.get(key) or self._model_for(key, info) for key, info, _ in offer.models}
         for key, info, _ in offer.models:
             self._models[key].update(info)
-            self._models[key].searcher = RemoteSearcher(self, key)
             self._models[key].audits = RemoteAudits(self, key) if info.is_audited else None
         shares = {self._models[key]: share for key, _, share in offer.models}
         self._catalogue.update(shares, offer.problems, offer.unavailable, offer.shadows)
 
+    def _model_for(self, key: int, info: ModelInfo) -> Model:
+        """A pipeline runs in the front, which submits to each stage in turn."""
+        scheduler, settings = partial(RemoteScheduler, self, key, info.signature, self._settings), self._settings
+        return (
+            PipelineModel(info, scheduler, settings, self._catalogue)
+            if info.stages
+            else Model(info, scheduler, settings)
+        )
+
     def _close(self) -> None:
         self.fault = LOST
-        while self.searches:
-            self.searches.popitem()[1](NotReady(LOST))
         for number in list(self.audits):
             self._end_audit(number, Verdict("skipped"))
         while self.waiting:

@@ -5,16 +5,14 @@ One engine serves many fronts, so its work must be for each message, and not for
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
 from time import perf_counter
 from typing import Any, Protocol
 
 from serrate.core.chunks import Budget
 from serrate.core.collate import split
 from serrate.core.processes.channel import Channel, pack, unpack
-from serrate.core.ranking import Search
 from serrate.core.rows import Column, Rows, join
 from serrate.core.settings import Settings
 from serrate.core.signature import Signature
@@ -34,7 +32,6 @@ class EngineLink(Protocol):
     channel: Channel
     numbers: "itertools.count[int]"
     waiting: dict[int, "Sent"]
-    searches: dict[int, Done]
     audits: dict[int, asyncio.Future[Verdict]]
     fault: str | None
 
@@ -74,7 +71,7 @@ class RemoteScheduler:
     def __init__(self, link: EngineLink, key: int, signature: Signature, settings: Settings, _: ModelMetrics) -> None:
         self._link, self._key, self._signature = link, key, signature
         self._outstanding, self._own_wait, self._engines_wait = 0, 0.0, 0.0
-        self.cost = CostModel()
+        self.cost, self._search_seconds = CostModel(), 0.0
         budget = Budget(signature, settings)
         self._limits = budget.rows, budget.ids
         self._most_rows = 0 if budget.alone else INLINE_CELLS // max(1, len(signature.sparse))  # that it joins
@@ -96,9 +93,13 @@ class RemoteScheduler:
         if self._link.fault:
             raise NotReady(self._link.fault)
         count, ids = len(rows.index), rows.lookups(self._signature)
-        sent = self._sent_for((rows.shared, rows.widths(self._signature), rows.dense.layout), count, ids)
+        # A retrieval travels alone, since its answer has any number of rows. The engine batches it.
+        sent = self._sent_for(
+            (rows.shared, rows.widths(self._signature), rows.dense.layout), 0 if rows.search else count, ids
+        )
         # Others pass a request that is split, so it holds them up for a moment at most.
-        request = _Request(sent, rows, deadline, min(self.cost.seconds(count, ids), MAX_HOLD_UP_SECONDS), done)
+        seconds = self._search_seconds if rows.search else min(self.cost.seconds(count, ids), MAX_HOLD_UP_SECONDS)
+        request = _Request(sent, rows, deadline, seconds, done)
         sent.members.append(request)
         sent.rows, sent.ids, sent.unanswered = sent.rows + count, sent.ids + ids, sent.unanswered + 1
         self._outstanding += 1
@@ -107,7 +108,7 @@ class RemoteScheduler:
 
     def on_answer(self, sent: Sent, members: Iterable[int], answer: Any, news: tuple[Any, ...] = ()) -> None:
         if news:
-            self._engines_wait, self._limits, self.cost = news[0], news[1], CostModel(*news[2:])
+            self._engines_wait, self._limits, self._search_seconds, self.cost = *news[:3], CostModel(*news[3:])
         requests = [sent.members[member] for member in members]
         if isinstance(answer, RequestError):
             for request in requests:
@@ -166,7 +167,7 @@ class RemoteScheduler:
         try:
             rows = join([request.rows for request in members if request.rows is not None])
             arrays = rows.values, rows.weights, rows.lengths, rows.features, rows.index, *rows.dense.blocks
-            packed = list(map(pack, arrays)), rows.dense.layout.key, rows.shared, rows.requests
+            packed = list(map(pack, arrays)), rows.dense.layout.key, rows.shared, rows.requests, rows.search
         except MemoryError:
             return self.on_answer(sent, range(len(members)), Overloaded("there is no memory to pass the request on"))
         for request in members:
@@ -188,24 +189,6 @@ class RemoteScheduler:
         return done
 
 
-class RemoteSearcher:
-    """The engine's `Searching`, as a front sees it. A search that is cancelled runs all the same, unless it is late."""
-
-    def __init__(self, link: EngineLink, key: int) -> None:
-        self._link, self._key = link, key
-
-    def submit(self, row: Rows, search: Search, deadline: float, done: Done) -> Ticket:
-        link, number = self._link, next(self._link.numbers)
-        if link.fault:
-            raise NotReady(link.fault)
-        link.searches[number] = done
-        link.channel.send(("search", number, self._key, row, search, deadline))
-        return _Cancelling(partial(link.searches.pop, number, None))
-
-    def close(self) -> None:
-        """Its scheduler releases the model."""
-
-
 class RemoteAudits:
     """The engine's `Auditing`, as a front sees it."""
 
@@ -222,11 +205,3 @@ class RemoteAudits:
 
     def close(self) -> None:
         """Its scheduler releases the model."""
-
-
-@dataclass
-class _Cancelling:
-    forget: Callable[[], object]
-
-    def cancel(self) -> None:
-        self.forget()

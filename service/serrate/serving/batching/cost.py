@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 NEWEST_SHARE = 0.25
-REFIT_EVERY = 512
+REFIT_EVERY, REFIT_SEARCHES_EVERY = 512, 32
 
 
 class CostModel(NamedTuple):
@@ -88,6 +88,27 @@ class Costs:
     def _size(self, rows: int, ids: int) -> tuple[int, int]:
         """Under a thousand ids, their number hardly shows."""
         return self._bucket_of(rows) or -rows.bit_length(), (ids >> 10).bit_length()
+
+
+class SearchCosts(Costs):
+    """Those of batches of retrievals, by their numbers of users. The fixed part is the pass over the catalogue."""
+
+    @property
+    def line(self) -> CostModel:
+        """Until three sizes have run, it takes users to share nothing."""
+        if len(self._means) >= 3:
+            return super().line
+        return CostModel(0, min((seconds / users for users, _, seconds in self._means.values()), default=0))
+
+    def record(self, rows: int, ids: int, seconds: float) -> None:
+        """Filters and changes of items move these costs, and such batches are few, so it refits sooner."""
+        super().record(rows, 0, seconds)
+        self._due = min(self._due, REFIT_SEARCHES_EVERY)
+
+    def most_users(self, target: float) -> int:
+        """In one batch, for a latency `target` in seconds. It goes only a little beyond what has been measured."""
+        measured = max((users for users, _, _ in self._means.values()), default=0)
+        return max(1, int(min(self.line.budget(target)[0], 4 * measured)))
 
 
 def _fit(points: np.ndarray) -> CostModel:

@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from serrate.core.chunks import Budget
 from serrate.core.rows import Rows, Scores
-from serrate.core.vocabulary import Word
 from serrate.errors import RequestError
 from serrate.serving.batching.policy import Queue
 
@@ -21,10 +20,6 @@ class Scored(Struct, gc=False):
     queue: float
     collate: float
     run: float
-    keys: list[Word] | None = None
-    """After a search, the items that the scores are of."""
-    revision: str | None = None
-    """And the revision that it searched."""
 
 
 Done = Callable[[Scored | RequestError], None]

@@ -28,6 +28,7 @@ class ScheduledBatch(Generic[Caller]):
     chunks: list[Chunk] = field(default_factory=list)
     rows: int = 0
     ids: int = 0
+    searches: bool = False  # whether its rows are the users of retrievals
     expired: list[Caller] = field(default_factory=list)  # dropped from the queue on the way
 
 
@@ -46,6 +47,8 @@ class Queue(Generic[Caller]):
         """How many are waiting. A caller may stand for several."""
         self.rows = self.ids = 0
         """The work ahead of a newcomer. Of a split request only the first few chunks count, since others pass it."""
+        self.searching: set[Caller] = set()
+        """Those that wait for a retrieval, which costs far more than its one row."""
         self._split: dict[Caller, int] = {}  # those with several chunks left, and how many; the oldest first
         self._suspects: set[Caller] = set()  # their next chunk runs by itself
 
@@ -84,6 +87,7 @@ class Queue(Generic[Caller]):
         self._leave(caller)
         self._suspects.discard(caller)
         self._split.pop(caller, None)
+        self.searching.discard(caller)
 
     def replace(self, caller: Caller, chunk: Chunk, deadline: float) -> None:
         """A caller that is waiting keeps its place, with this in place of what it had."""
@@ -105,13 +109,14 @@ class Queue(Generic[Caller]):
     ) -> ScheduledBatch[Caller]:
         """As much as fits of what is waiting, a chunk per caller at most. It never holds out for more.
 
-        Padding can change a score, so a chunk of other widths than the first keeps its place for a later batch.
-        So do the callers that are `held`, and then no other yields.
+        A batch is of retrievals or of rows, as its first chunk is, and the other kind keeps its place for a later one.
+        So does a chunk of other widths, since padding can change a score, and so do the callers that are `held`.
         """
         budget, waiting = self._budget, self._waiting
         yielding = held if held is not None else self._yielding() if self._split else ()
         batch: ScheduledBatch[Caller] = ScheduledBatch()
         bounded: tuple[int, ...] = (0,) * len(budget.ceilings)
+        searching, most_rows = self.searching, budget.rows
         for caller, (chunks, deadline, _, _, _) in waiting.items():
             if deadline <= now or (yielding and not chunks[-1].first and _is_hopeless(chunks, deadline - now, cost)):
                 batch.expired.append(caller)
@@ -119,12 +124,16 @@ class Queue(Generic[Caller]):
             chunk, alone = chunks[-1], budget.alone or caller in self._suspects
             if caller in yielding or (chunk.widths and batch.chunks and chunk.widths != batch.chunks[0].widths):
                 continue
+            if searching and (caller in searching) != batch.searches:
+                if batch.chunks:
+                    continue
+                batch.searches, most_rows = True, min(budget.rows, budget.searches)
             rows, ids = batch.rows + chunk.rows, batch.ids + chunk.ids
             if bounded:
                 bounded = tuple(map(add, bounded, chunk.bounded))
-            full = rows > budget.rows or ids > budget.ids or (bounded and any(map(gt, bounded, budget.ceilings)))
+            full = rows > most_rows or ids > budget.ids or (bounded and any(map(gt, bounded, budget.ceilings)))
             if batch.chunks and (alone or full):
-                if costs and costs.buckets:
+                if costs and costs.buckets and not batch.searches:
                     self._trim(batch, costs)
                 break
             batch.callers.append(caller)
@@ -140,6 +149,8 @@ class Queue(Generic[Caller]):
             self.rows, self.ids, self.requests = self.rows - rows, self.ids - ids, self.requests - requests
             if chunks:
                 self._enter(caller, chunks, deadline)
+        if batch.searches:
+            searching.difference_update(batch.callers)
         return batch
 
     def _trim(self, batch: ScheduledBatch[Caller], costs: Costs) -> None:
@@ -166,6 +177,8 @@ class Queue(Generic[Caller]):
         for chunk in chunks[-PIECES_AHEAD:]:
             rows, ids = rows + chunk.rows, ids + chunk.ids
         requests = chunks[-1].requests
+        if chunks[-1].source.search:
+            self.searching.add(caller)
         self._waiting[caller] = chunks, deadline, rows, ids, requests
         self.rows, self.ids, self.requests = self.rows + rows, self.ids + ids, self.requests + requests
 

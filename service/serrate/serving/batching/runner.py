@@ -1,7 +1,7 @@
 """Runs batches on an engine, on the event loop or off it, and keeps their costs current."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import perf_counter, thread_time
@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from serrate.core.collate import Batch, Outcome, collate
 from serrate.core.rows import Rows
+from serrate.core.search import Search
 from serrate.core.signature import Signature
-from serrate.errors import DeviceLost
-from serrate.serving.batching.cost import Costs
+from serrate.errors import DeviceLost, RequestError
+from serrate.serving.batching.cost import Costs, SearchCosts
 
 if TYPE_CHECKING:
     from serrate.engine.engine import Engine, Staged
@@ -24,14 +25,14 @@ MOST_GROWTH = 4.0
 
 
 class Ran(NamedTuple):
-    outcomes: list[Outcome]  # one for each part
+    outcomes: Sequence[Outcome | RequestError]  # one for each part
     collate: float
     run: float
 
 
 class _Launched(NamedTuple):
     batch: Batch
-    staged: "Staged"
+    staged: "Staged | list[Search]"  # a batch of retrievals has nothing to launch
     seconds: float
     computing: float = 0.0  # how many of them its thread worked, where that is a thread of its own
 
@@ -44,8 +45,11 @@ def overlapped_cost(launching: float, running: float, staged: "Staged") -> float
 class Runner:
     """Use it from one event loop only. It passes on whatever the engine raises."""
 
-    def __init__(self, signature: Signature, engine: "Engine", costs: Costs, on_batch: OnBatch) -> None:
-        self._signature, self._engine, self._costs, self._on_batch = signature, engine, costs, on_batch
+    def __init__(
+        self, signature: Signature, engine: "Engine", costs: Costs, search_costs: SearchCosts, on_batch: OnBatch
+    ) -> None:
+        self._signature, self._engine, self._on_batch = signature, engine, on_batch
+        self._costs, self._search_costs = costs, search_costs
         self._thread = ThreadPoolExecutor(1, "serrate-engine")
         self._launcher = ThreadPoolExecutor(1, "serrate-launch") if engine.in_flight > 1 else None
 
@@ -91,8 +95,9 @@ class Runner:
 
     def _prepare(self, parts: Iterable[Rows]) -> _Launched:
         start = perf_counter()
-        batch = collate(list(parts), self._signature)
-        return _Launched(batch, self._engine.prepare(batch.rows), perf_counter() - start)
+        batch = collate(parts := list(parts), self._signature)
+        searches = parts[0].search and [part.search for part in parts if part.search]
+        return _Launched(batch, searches or self._engine.prepare(batch.rows), perf_counter() - start)
 
     def _launch(self, parts: Iterable[Rows]) -> _Launched:
         start = thread_time()
@@ -101,6 +106,9 @@ class Runner:
     def _run(self, launched: _Launched) -> Ran:
         """It begins once the batch before has ended, so the wait for that one is no part of its time."""
         start = perf_counter()
+        if isinstance(launched.staged, list):
+            found = self._engine.search(launched.batch.rows, launched.staged)
+            return Ran(found, launched.seconds, perf_counter() - start)
         outcomes = launched.batch.outcomes(self._engine, launched.staged)
         return Ran(outcomes, launched.seconds, max(perf_counter() - start, launched.staged.device_seconds))
 
@@ -108,6 +116,10 @@ class Runner:
         batch, staged, _, launching = launched
         rows, ids = sum(batch.counts), batch.rows.lookups(self._signature) - batch.padding_ids
         cost, busy = serial_cost, ran.collate + ran.run
+        if isinstance(staged, list):
+            self._search_costs.record(rows, ids, busy if self._launcher else cost)
+            self._on_batch(rows, rows, ids, batch.padding, busy, ran.run if self._launcher else 0.0)
+            return
         if self._launcher:
             launching = min(launching, MOST_GROWTH * self._costs.expect(rows, ids) or launching)
             cost, busy = overlapped_cost(launching, ran.run, staged), max(ran.collate, ran.run)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
@@ -13,7 +14,7 @@ from serrate.core.rows import Rows, Scores, no_scores
 from serrate.core.settings import Settings
 from serrate.core.signature import Signature
 from serrate.errors import DeadlineExceeded, DeviceLost, ModelError, NotReady, RequestError, TooLarge, drop_traceback
-from serrate.serving.batching.cost import CostModel, Costs
+from serrate.serving.batching.cost import CostModel, Costs, SearchCosts
 from serrate.serving.batching.jobs import Done, Job, RequestGroup, SomeDone, Ticket
 from serrate.serving.batching.pipeline import Pipeline
 from serrate.serving.batching.policy import Queue, ScheduledBatch
@@ -28,6 +29,7 @@ INLINE_CELLS = 50_000
 """A request of more rows times features than this is cut up off the event loop."""
 
 MOST_SLOWDOWN = 8.0
+_NO_SCORES = Flag, RequestError
 
 
 class Scheduler:
@@ -38,18 +40,26 @@ class Scheduler:
     """
 
     def __init__(
-        self, signature: Signature, engine: "Engine", settings: Settings, on_batch: OnBatch, costs: Costs | None = None
+        self,
+        signature: Signature,
+        engine: "Engine",
+        settings: Settings,
+        on_batch: OnBatch,
+        costs: Costs | None = None,
+        search_costs: SearchCosts | None = None,
     ) -> None:
         self._signature, self._engine = signature, engine
         self._budget = Budget(signature, settings)
         self._queue: Queue[Job] = Queue(self._budget, settings.max_queue)
         self._costs, self._line = costs or Costs(engine.buckets), CostModel()
+        self._search_costs, self._search_line = search_costs or SearchCosts(), CostModel()
         self._target, self._hang_seconds = settings.target_ms / 1000, settings.hang_seconds
         self._slowdown = 1.0  # how much longer than its cost a batch holds the queue up, with the loop busy too
         self._last: tuple[float, float] | None = None  # when the batch before started, and its cost
         self._refit()
+        self._refit_searches()
         self._inline_seconds = settings.inline_ms / 1000 if engine.in_flight == 1 else 0.0
-        self._runner = Runner(signature, engine, self._costs, on_batch)
+        self._runner = Runner(signature, engine, self._costs, self._search_costs, on_batch)
         self._step_due = False
         self._changes: list[Callable[[], None]] = []
         self._pipeline = Pipeline(engine.in_flight)  # the batches that are off the loop
@@ -72,10 +82,20 @@ class Scheduler:
         return CostModel(line.fixed * slowdown * self._budget.alone, line.per_row * slowdown, line.per_id * slowdown)
 
     @property
+    def search_seconds(self) -> float:
+        """What a retrieval adds to the wait of those after it, with its share of a full batch's pass."""
+        return (self._search_line.per_row + self._search_line.fixed / self._budget.searches) * self._slowdown
+
+    @property
     def wait(self) -> float:
         """The seconds that a request would wait if it came now."""
         line, queue = self._line, self._queue
         seconds = line.per_row * queue.rows + line.per_id * queue.ids + self._pipeline.seconds
+        if users := len(queue.searching):
+            line_of_searches = self._search_line
+            seconds += (
+                line_of_searches.fixed * math.ceil(users / self._budget.searches) + line_of_searches.per_row * users
+            )
         return (seconds + line.fixed * len(queue) if self._budget.alone else seconds) * self._slowdown
 
     def submit(self, rows: Rows, deadline: float, done: Done) -> Ticket:
@@ -149,6 +169,8 @@ class Scheduler:
     def _is_fast(self, batch: ScheduledBatch[Job]) -> bool:
         """A crowd is judged by the line, since its size may be rare, and that size's own mean stale."""
         rows, ids = batch.rows, batch.ids
+        if batch.searches:
+            return max(self._search_line.seconds(rows, 0), self._search_costs.predict(rows, 0)) < self._inline_seconds
         seconds = (len(batch.chunks) > 1 and self._line.seconds(rows, ids)) or self._costs.predict(rows, ids)
         return seconds < self._inline_seconds
 
@@ -171,6 +193,7 @@ class Scheduler:
             now, self._last = perf_counter(), None
         batch = self._queue.next_batch(now, self.cost, self._costs, held)
         cost = self._costs.expect(batch.rows, batch.ids) if batch.chunks else 0.0
+        cost = self._search_line.seconds(batch.rows, 0) if batch.searches else cost
         self._time(cost, now)
         self._keep_current(now)
         for job in reversed(batch.expired):
@@ -223,6 +246,10 @@ class Scheduler:
         rows, ids = self._line.budget(self._target)
         self._budget.aim_for(self._costs.bucket_below(rows), ids)
 
+    def _refit_searches(self) -> None:
+        self._search_line = self._search_costs.line
+        self._budget.searches = 1 if self._budget.alone else self._search_costs.most_users(self._target)
+
     def _run_inline(self, batch: ScheduledBatch[Job]) -> None:
         try:
             ran = self._runner.run_here(map(Chunk.take, batch.chunks))
@@ -241,9 +268,11 @@ class Scheduler:
 
     def _deliver(self, batch: ScheduledBatch[Job], ran: Ran) -> None:
         now, (outcomes, collate, run) = perf_counter(), ran
+        if batch.searches:
+            self._refit_searches()
         for job, chunk, scores in zip(batch.callers, batch.chunks, outcomes, strict=True):
-            if isinstance(scores, Flag):
-                job.fail(scores.error(chunk.first))
+            if isinstance(scores, _NO_SCORES):
+                job.fail(scores.error(chunk.first) if isinstance(scores, Flag) else scores)
                 continue
             job.rows_left -= chunk.rows
             job.collate += collate
@@ -264,7 +293,7 @@ class Scheduler:
             log.error("%s", self.fault)
             for job in batch.callers:
                 job.fail(NotReady(self.fault))
-        elif isinstance(error, MemoryError):
+        elif isinstance(error, MemoryError) and not (batch.searches and batch.rows > 1):
             self._make_smaller(batch)
         elif len(batch.callers) > 1:
             for job, chunk in zip(reversed(batch.callers), reversed(batch.chunks), strict=True):

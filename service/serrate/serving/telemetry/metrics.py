@@ -40,6 +40,12 @@ METRICS = {
     "serrate_errors_total": Metric("counter", "Predict requests that got no scores, by error code.", _by("code")),
     "serrate_request_duration_seconds": Metric("histogram", "From a request's headers to its answer.", _by(), SECONDS),
     "serrate_stage_duration_seconds": Metric("histogram", "A scored request's time by stage.", _by("stage"), SECONDS),
+    "serrate_pipeline_stage_duration_seconds": Metric(
+        "histogram", "A pipeline's time in each of its stages.", _by("stage", "stage_model"), SECONDS
+    ),
+    "serrate_pipeline_missing_items_total": Metric(
+        "counter", "Items that a stage left out, since it does not have them.", _by("stage", "stage_model")
+    ),
     "serrate_score": Metric("histogram", "An output's finite scores.", _by("output"), SCORES),
     "serrate_nonfinite_scores_total": Metric("counter", "An output's scores that were NaN or infinite.", _by("output")),
     "serrate_shadow_requests_total": Metric("counter", "Requests drawn for a shadow version.", _by("outcome")),
@@ -172,9 +178,18 @@ class ModelMetrics(RequestMetrics):
         self._shadowed: Counter[str] = Counter()
         self._audits = Counter({"agreed": 0, "disagreed": 0} if is_audited else {})  # a rate needs the zero
         self._audit_seconds = 0.0
+        self._pipeline_stages = defaultdict[tuple[str, str], Histograms](lambda: Histograms(SECONDS))
+        self._missing_items: Counter[tuple[str, str]] = Counter()
 
-    def record_stages(self, stages: Stages) -> None:
+    def record_answer(self, stages: Stages, uses: RuleUses | None, had_unknown: bool) -> None:
         self._stages.observe(stages)
+        if uses:
+            self._rule_uses.update(uses)
+        self.had_unknown += had_unknown
+
+    def record_pipeline_stage(self, number: int, model: str, seconds: float, missing_items: int) -> None:
+        self._pipeline_stages[labels := (str(number), model)].observe((seconds,))
+        self._missing_items[labels] += missing_items
 
     def record_scores(self, scores: Scores) -> None:
         self._scores.observe(scores)
@@ -188,9 +203,6 @@ class ModelMetrics(RequestMetrics):
         self._audits[outcome] += 1
         self._audit_seconds += seconds
 
-    def record_rules(self, uses: RuleUses) -> None:
-        self._rule_uses.update(uses)
-
     def record_batch(self, requests: int, rows: int, ids: int, padding: int, seconds: float, on_device: float) -> None:
         self._sizes.observe((requests, rows))
         self._ids.observe((ids,))
@@ -202,6 +214,9 @@ class ModelMetrics(RequestMetrics):
         yield from super()._series()
         for stage, numbers in zip(Stages._fields, self._stages.numbers(), strict=True):
             yield "serrate_stage_duration_seconds", (stage,), numbers
+        for labels, seconds in self._pipeline_stages.items():
+            yield "serrate_pipeline_stage_duration_seconds", labels, seconds.numbers()[0]
+            yield "serrate_pipeline_missing_items_total", labels, [self._missing_items[labels]]
         for output, numbers, nonfinite in self._scores.totals():
             yield "serrate_score", (output,), numbers
             yield "serrate_nonfinite_scores_total", (output,), [nonfinite]

@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from serrate.core.collate import concatenate
-from serrate.core.items import ItemTable
+from serrate.core.items.stored import Items
+from serrate.core.ranking import Ranking
 from serrate.core.rows import Ints, Scores, offsets_of, ranges
 from serrate.core.rules import NO_RULES, OutOfRange, Rules
 from serrate.core.signature import Signature
@@ -22,14 +23,14 @@ from serrate.wire.arrow.columns import ID_TYPES, feature_column, score_column
 from serrate.wire.columns import Columns
 from serrate.wire.items import fallback_key
 from serrate.wire.spec import InputSpec
-from serrate.wire.words import look_up, word_of
+from serrate.wire.words import word_of
 
 FORMAT = 2
-"""Format 1 has no `revision` and no `sent_key`."""
+"""Format 1 has no `revision`, `sent_key` or `item`."""
 FORMAT_KEY = b"serrate.prediction_log.format"
 STORED_KEY = b"serrate.prediction_log.stored"
 """The features that stored items have filled. A null in one of those was a null in the items file too."""
-FEATURES, ROW = "features", "row"
+FEATURES, ROW, ITEM = "features", "row", "item"
 
 
 class Record(NamedTuple):
@@ -37,13 +38,20 @@ class Record(NamedTuple):
     request_id: str
     revision: str
     columns: Columns
-    stored: tuple[ItemTable, Ints] | None
+    stored: tuple[Items, Ints] | None
     scores: Scores
     size: int = 0
     """About how many bytes its features take, once each row has its own."""
+    ranking: Ranking | None = None
+
+    @property
+    def places(self) -> Ints:
+        """(rows,) for each row that was scored, the one among the `columns` that it comes from."""
+        places = self.ranking.places if self.ranking else None
+        return np.arange(self.columns.rows) if places is None else places
 
 
-def repeated_bytes(columns: Columns) -> int:
+def repeated_bytes(columns: Columns, places: Ints) -> int:
     """About what the rows take of the values that may have been sent once for several of them."""
     total = 0
     for column in columns.by_name.values():
@@ -54,7 +62,9 @@ def repeated_bytes(columns: Columns) -> int:
             sizes = np.array([8 + len(str(item)) for item in values], np.int64)
         else:
             continue
-        total += int(np.diff(offsets_of(sizes)[offsets_of(column.lengths)])[column.cells_of(columns.rows)].sum())
+        total += int(
+            np.diff(offsets_of(sizes)[offsets_of(column.lengths)])[column.cells_of(columns.rows)[places]].sum()
+        )
     return total
 
 
@@ -63,42 +73,39 @@ def has_stored_values(schema: pa.Schema, features: Collection[str]) -> bool:
     return set(features) <= set(json.loads((schema.metadata or {}).get(STORED_KEY, b"[]")))
 
 
-def logged_features(columns: Columns, stored: tuple[ItemTable, Ints] | None) -> dict[str, list[Any]]:
+def logged_features(record: Record) -> dict[str, list[Any]]:
     """As they were sent and, in the gaps, as the items file had them then, so that they give the same scores later."""
-    spec = columns.spec
-    cells = {name: columns[name].as_lists(columns.rows) for name in spec.features}
-    if stored is None:
-        return cells
-    table, positions = stored
-    rows = np.flatnonzero((positions >= 0) & (positions < len(table))).tolist()
-    items = pa.ipc.open_stream(pa.py_buffer(table.as_in_the_file)).read_all().take(positions[rows])
-    sent = {name: list(own) for name, own in cells.items()}
-    for name in set(items.column_names) - {table.header.key}:
-        for row, cell in zip(rows, items[name].to_pylist(), strict=True):
-            if sent[spec.rules[name].length_of or name][row] is None:
-                cells[name][row] = cell
-    cells[table.header.key] = _keys_scored(sent[table.header.key], spec, table, positions)
-    return cells
+    sent = _as_sent(record, (spec := record.columns.spec).features)
+    if record.stored is None or not record.stored[0].features:
+        return sent
+    (items, positions), cells = record.stored, {name: list(own) for name, own in sent.items()}
+    rows = np.flatnonzero(positions >= 0)
+    for table, at, own in items.split(positions[rows]):
+        found = table.as_in_the_file.take(own[is_item := own < table.header.count])
+        for name in items.features.intersection(found.column_names) - {items.key}:
+            for row, cell in zip(rows[at[is_item]].tolist(), found[name].to_pylist(), strict=True):
+                if sent[spec.rules[name].length_of or name][row] is None:
+                    cells[name][row] = cell
+    return cells | {items.key: _keys_scored(sent[items.key], spec, items, positions)}
 
 
-def _keys_scored(sent: list[Any], spec: InputSpec, table: ItemTable, positions: Ints) -> list[Any]:
+def _keys_scored(sent: list[Any], spec: InputSpec, items: Items, positions: Ints) -> list[Any]:
     """The model gets the key of the item that was found, which may have stood in for the one that was sent."""
-    keys, name = list(sent), table.header.key
-    rules, rows = spec.rules[name], np.flatnonzero((positions >= 0) & (positions < len(table)))
-    for row, key in zip(rows.tolist(), table.keys_at(positions[rows]), strict=True):
+    keys, name, is_blank = list(sent), items.key, (positions >= items.files[0].header.count) & (positions < items.starts[1])
+    rules, rows = spec.rules[name], np.flatnonzero((positions >= 0) & ~is_blank)
+    for row, key in zip(rows.tolist(), items.keys_at(positions[rows]), strict=True):
         cell = keys[row]  # a weight stays with its own key
-        if not isinstance(cell, dict) or look_up(word_of(cell["values"][0], name, rules), table.positions) is None:
+        if not isinstance(cell, dict) or items.find(word_of(cell["values"][0], name, rules)) is None:
             keys[row] = [key]
-    if unknown := np.flatnonzero(positions == len(table)).tolist():  # their stand-in is not in the file
-        stand_in = [] if rules.out_of_range is OutOfRange.DROP else [fallback_key(spec.features[name], rules)]
-        for row in unknown:
-            keys[row] = stand_in
+    for row in np.flatnonzero(is_blank).tolist():  # its stand-in is not in the file
+        keys[row] = [] if rules.out_of_range is OutOfRange.DROP else [fallback_key(spec.features[name], rules)]
     return keys
 
 
 def log_table(name: str, version: str, signature: Signature, rules: Rules, records: Sequence[Record]) -> pa.Table:
-    times, ids, revisions, sent, stored, scores, _ = zip(*records, strict=True)
-    requests, counts = list(map(logged_features, sent, stored)), np.array([columns.rows for columns in sent])
+    """The records have the same outputs, and either all are retrievals or none is."""
+    times, ids, revisions, _, stored, scores, *_ = zip(*records, strict=True)
+    requests, counts = list(map(logged_features, records)), np.array([len(record.places) for record in records])
     outputs = {output: score_column(column) for output, column in concatenate(scores).items()}
     features = {feature: _feature(feature, requests, signature, rules) for feature in signature.features}
     filled = {name for found in stored if found for name in found[0].features}
@@ -113,9 +120,10 @@ def log_table(name: str, version: str, signature: Signature, rules: Rules, recor
         FEATURES: pa.StructArray.from_arrays(list(features.values()), list(features)),
         "outputs": pa.StructArray.from_arrays(list(outputs.values()), list(outputs)),
     }
-    if items := sent[0].spec.items:
-        key = items.header.key
-        columns["sent_key"] = _feature(key, [{key: each[key].as_lists(each.rows)} for each in sent], signature, rules)
+    if items := records[0].columns.spec.items:
+        columns["sent_key"] = _feature(items.key, [_as_sent(record, [items.key]) for record in records], signature, rules)
+    elif records[0].columns.retrieves:
+        columns[ITEM] = pa.array([str(key) for found in stored if found for key in found[0].keys_at(found[1])], pa.string())
     return pa.table(columns, metadata={FORMAT_KEY: str(FORMAT), STORED_KEY: json.dumps(sorted(filled))})
 
 
@@ -125,6 +133,12 @@ def write_log(folder: Path, tables: Sequence[pa.Table]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / name) as draft:
         pq.write_table(pa.concat_tables(tables), draft, compression="zstd", write_page_checksum=True)
+
+
+def _as_sent(record: Record, names: Collection[str]) -> dict[str, list[Any]]:
+    """Those features, with a cell for each row that was scored."""
+    columns, places = record.columns, record.places.tolist()
+    return {name: list(map(columns[name].as_lists(columns.rows).__getitem__, places)) for name in names}
 
 
 def _feature(name: str, requests: Sequence[dict[str, list[Any]]], signature: Signature, rules: Rules) -> pa.Array:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,9 +17,10 @@ from serrate.errors import InvalidRequest, MalformedBody, RequestError, UnknownF
 from serrate.wire.bind import Bound
 from serrate.wire.columns import Columns
 from serrate.wire.decode import Decoder
+from serrate.wire.document import require_user_alone
 from serrate.wire.forms import read_array, read_flat_column
 from serrate.wire.oip.data import DATATYPES, from_binary, from_json
-from serrate.wire.parse import parse_request
+from serrate.wire.parse import parse, parse_request
 from serrate.wire.request import Encoding, Request
 from serrate.wire.spec import InputSpec
 from serrate.wire.tensors import InputSlot, Tensors
@@ -43,6 +44,9 @@ class Parameters(Struct):
     classification: int | None = None
     top_k: Any = None
     rank_by: Any = None
+    items: Any = None
+    filter: Any = None
+    exclude: Any = None
 
 
 class Input(Struct):
@@ -66,6 +70,8 @@ class Head(Struct):
 
 
 NO_PARAMETERS = Parameters()
+RANKING = ("top_k", "rank_by", "items", "filter", "exclude")
+"""The parameters that mean what the same fields do in serrate's own requests."""
 
 Elements = Callable[[int, list[int], str], Array]
 """Reads an input's elements, flat, given its position, its shape and its path. It is called for each input in turn."""
@@ -79,13 +85,34 @@ class InferRequest(Request):
 
 def decode_request(tensors: Tensors, decoder: Decoder, header_length: bytes | None, body: bytes) -> InferRequest:
     """`header_length` is Inference-Header-Content-Length. Raises only `RequestError`."""
-    if found := decoder.native and decoder.native.read_tensors(body, _json_size(header_length, body)):
+    if native := decoder.native:
+        read = partial(native.read_tensors, body, _json_size(header_length, body))
         with suppress(msgspec.ValidationError):
-            return finish(tensors, decoder, msgspec.convert(found[1] | {"inputs": []}, Head), found[0])
+            if found := read_quickly(read, lambda rest: msgspec.convert(rest | {"inputs": []}, Head), decoder.spec):
+                return finish(tensors, decoder, *found)
     return bind_tensors(tensors, decoder, *read_request(tensors, decoder.spec, header_length, body))
 
 
+def read_quickly(
+    read: Callable[[bool], tuple[Bound, dict[str, Any]] | None],
+    head_of: Callable[[dict[str, Any]], Head],
+    spec: InputSpec,
+) -> tuple[Head, Bound] | None:
+    """The extension reads no parameter. So a request is read as rows first, and then as a retrieval's user."""
+    for retrieves in (False, True)[: 1 + spec.may_retrieve]:
+        if found := read(retrieves):
+            bound, head = found[0], head_of(found[1])
+            if _retrieves(head) == retrieves and (not retrieves or len(bound.rows) == 1):
+                return head, bound
+    return None
+
+
 def read_request(tensors: Tensors, spec: InputSpec, header_length: bytes | None, body: bytes) -> tuple[Head, Columns]:
+    head, elements = read_head(spec, header_length, body)
+    return head, read_tensors(tensors, spec, head, elements)
+
+
+def read_head(spec: InputSpec, header_length: bytes | None, body: bytes) -> tuple[Head, Elements]:
     size = _json_size(header_length, body)
     head, binary = _parse(body[:size], spec), memoryview(body)[size:]
 
@@ -105,16 +132,21 @@ def read_request(tensors: Tensors, spec: InputSpec, header_length: bytes | None,
             raise MalformedBody(f"the last {len(binary)} bytes of the body belong to no tensor's binary_data_size")
         return array
 
-    return head, read_tensors(tensors, spec, head.inputs, elements)
+    return head, elements
 
 
-def read_tensors(tensors: Tensors, spec: InputSpec, inputs: list[Input], elements: Elements) -> Columns:
+def read_tensors(tensors: Tensors, spec: InputSpec, head: Head, elements: Elements) -> Columns:
     """What HTTP and gRPC share, as do the next two."""
+    inputs = head.inputs
     spec.admit_values(sum(math.prod(map(int, tensor.shape)) for tensor in inputs if tensor.name in tensors.inputs))
     columns = Columns(spec)
-    with _paths_in_messages():
+    with paths_in_messages():
         arrays = _arrays(inputs, tensors, elements, spec.ignores_unknown)
         columns.container, columns.had_unknown = "", len(arrays) < len(inputs)
+        if _retrieves(head):
+            require_user_alone(spec, {tensors.inputs[name].feature.name: below("", name) for name in arrays})
+            columns.retrieves = True
+            columns.count_rows(1, "items")
         for name, array in arrays.items():
             feature, part = tensors.inputs[name]
             if part is None:
@@ -132,27 +164,51 @@ def read_tensors(tensors: Tensors, spec: InputSpec, inputs: list[Input], element
 
 
 def bind_tensors(tensors: Tensors, decoder: Decoder, head: Head, columns: Columns) -> InferRequest:
-    with _paths_in_messages():
+    with paths_in_messages():
         bound = decoder.binder.bind(columns)
     return finish(tensors, decoder, head, bound)
 
 
-def finish(tensors: Tensors, decoder: Decoder, head: Head, bound: Bound) -> InferRequest:
-    asked = head.parameters or NO_PARAMETERS
-    ranks = asked.top_k is not None or asked.rank_by is not None
+def finish(
+    tensors: Tensors,
+    decoder: Decoder,
+    head: Head,
+    bound: Bound,
+    options: Mapping[str, Any] | None = None,
+    among: Sequence[Any] | None = None,
+) -> InferRequest:
+    """A pipeline's stage has its own `options`."""
     try:
-        wanted = _wanted(head, tensors)
-        request = decoder.finish(
-            InferRequest, bound, {"top_k": asked.top_k, "rank_by": asked.rank_by} if ranks else None
-        )
+        request = decoder.finish(InferRequest, bound, options or (options_in(head) if head.parameters else None), among)
+        request.id, request.wanted = head.id, _wanted(head, tensors, request)
     except RequestError as error:
         raise _with_its_path(error) from None
-    request.id, request.wanted = head.id, wanted
+    if request.rows.search and head.outputs:  # it computes only the outputs that are asked for
+        slots = filter(None, map(tensors.outputs.get, request.wanted))
+        request.rows.search = request.rows.search._replace(outputs=tuple({slot.output: 0 for slot in slots}))
     return request
 
 
+def options_in(head: Head) -> dict[str, Any]:
+    """A parameter is only a number, a string or a truth value, so a list or an object may come as its JSON."""
+    options = {name: value for name in RANKING if (value := getattr(head.parameters, name, None)) is not None}
+    for name, text in options.items():
+        if isinstance(text, str) and (name in ("filter", "exclude") or text.lstrip().startswith("{")):
+            try:
+                options[name] = parse(text.encode(errors="replace"), Encoding.JSON, MOST_DIMENSIONS)
+            except RequestError as error:
+                raise InvalidRequest(f"as a string, this parameter must be JSON: {error}", name) from None
+    return options
+
+
+def _retrieves(head: Head) -> bool:
+    if (items := (head.parameters or NO_PARAMETERS).items) not in (None, "all"):
+        raise InvalidRequest(f"'items' must be \"all\", not {shown(items)}", "items")
+    return items is not None
+
+
 @contextmanager
-def _paths_in_messages() -> Iterator[None]:
+def paths_in_messages() -> Iterator[None]:
     try:
         yield
     except RequestError as error:
@@ -191,19 +247,22 @@ def _parse(text: bytes, spec: InputSpec) -> Head:
         raise type(error)(f"{error}; {hint}") from None
 
 
-def _wanted(head: Head, tensors: Tensors) -> dict[str, bool]:
-    asked = head.parameters or NO_PARAMETERS
-    binary, indices = asked.binary_data_output, [tensors.indices] * (asked.top_k is not None)
-    wanted = {}
+def _wanted(head: Head, tensors: Tensors, request: Request) -> dict[str, bool]:
+    binary, indices, wanted = (head.parameters or NO_PARAMETERS).binary_data_output, list[str](), {}
+    if ranking := request.ranking:
+        indices = [tensors.indices] * (not ranking.retrieves) + [tensors.items] * bool(
+            ranking.retrieves or ranking.keys
+        )
+    offered = tensors.outputs if request.outputs is None else request.outputs
     for output in head.outputs or ():
         name, path = output.name, below("", output.name)
-        if name not in tensors.outputs and name not in indices:
-            raise InvalidRequest(f"the model has no such output tensor{nearest(name, tensors.outputs)}", path)
+        if name not in offered and name not in indices:
+            raise InvalidRequest(f"the model has no such output tensor{nearest(name, offered)}", path)
         if name in wanted:
             raise InvalidRequest("this output is asked for twice", path)
         own = _supported(output.parameters, path).binary_data
         wanted[name] = binary if own is None else own
-    wanted = wanted or dict.fromkeys(tensors.outputs, binary)
+    wanted = wanted or dict.fromkeys(offered, binary)
     return wanted | {name: binary for name in indices if name not in wanted}
 
 

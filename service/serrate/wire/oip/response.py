@@ -23,8 +23,8 @@ def encode_response(tensors: Tensors, model: str, version: str, scores: Scores, 
     outputs, buffers = [], []
     for (output, array), binary in zip(output_tensors(tensors, scores, request), request.wanted.values(), strict=True):
         if binary:
-            buffers.append(array.tobytes())
-            output["parameters"] = {"binary_data_size": array.nbytes}
+            buffers.append(as_bytes(array))
+            output["parameters"] = {"binary_data_size": len(buffers[-1])}
         else:
             output["data"] = _elements(array)
         outputs.append(output)
@@ -41,13 +41,28 @@ def output_tensors(tensors: Tensors, scores: Scores, request: InferRequest) -> I
             values, lengths = scores[slot.output]
             array = lengths.astype(np.int64, copy=False) if slot.is_lengths and lengths is not None else values
         else:
-            array = np.array(which["indices"], np.int64)
-        yield {"name": name, "datatype": DATATYPE_OF[array.dtype.name], "shape": array.shape}, array
+            array = np.array(which["indices"], np.int64) if name == tensors.indices else _keys(which["items"], tensors)
+        yield {"name": name, "datatype": DATATYPE_OF.get(array.dtype.name, "BYTES"), "shape": array.shape}, array
+
+
+def as_bytes(array: Array) -> bytes:
+    """Each string has its size before it."""
+    if array.dtype != object:
+        return array.tobytes()
+    return b"".join(len(data).to_bytes(4, "little") + data for data in map(str.encode, array.tolist()))
+
+
+def _keys(keys: list[Any], tensors: Tensors) -> Array:
+    """A tensor has no null, so a row with no key has an empty string or -1."""
+    if tensors.has_text_keys:
+        return np.array([key or "" for key in keys], object)
+    bits = np.array([(-1 if key is None else key) % 2**64 for key in keys], np.uint64)
+    return bits if any(key and key >= 2**63 for key in keys) else bits.view(np.int64)
 
 
 def _elements(array: Array) -> list[Any]:
     """JSON has no NaN, and the protocol's schema no null. So those are the strings "NaN", "Infinity", "-Infinity"."""
     elements: list[Any] = array.ravel().tolist()
-    if np.isfinite(array).all():
+    if array.dtype == object or np.isfinite(array).all():
         return elements
     return [number if math.isfinite(number) else json.dumps(number) for number in elements]

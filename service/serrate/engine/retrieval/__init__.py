@@ -1,0 +1,1 @@
+"""Ranks a whole catalogue for a batch of users."""

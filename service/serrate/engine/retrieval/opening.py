@@ -1,0 +1,81 @@
+"""Makes a model's `Retriever` for each of its revisions."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+
+from serrate.core.digests import digest
+from serrate.core.host import size, usable_memory
+from serrate.core.items.stored import Items
+from serrate.engine.backends.eager import DeviceCopies, EagerBackend
+from serrate.engine.device import CPU, free_memory, make_current
+from serrate.engine.document import Prepared
+from serrate.engine.job import PrepareJob
+from serrate.engine.patching import changes_to, rows_by_table
+from serrate.engine.retrieval.columns import OutputColumns
+from serrate.engine.retrieval.retriever import Retriever
+from serrate.engine.retrieval.sides import Sides
+from serrate.engine.retrieval.towers import Towers
+from serrate.engine.retrieval.values import ValueBlocks, Weights, unheld_blocks
+from serrate.errors import LoadError, RequestError
+from serrate.graph.tables.overlay import Overlay
+from serrate.graph.tables.table import first_rows
+from serrate.wire.request import Limits
+
+_VALUES_SHARE = 0.4  # of the memory; while an items file is replaced, there are two
+
+
+class Retrievers:
+    """One thread at a time may use it. `name` is the prepared model's in the cache."""
+
+    def __init__(
+        self, job: PrepareJob, name: str, prepared: Prepared, backend: EagerBackend, device: torch.device
+    ) -> None:
+        self._name, self._prepared, self._backend, self._device = name, prepared, backend, device
+        self._limits = Limits(job.settings.max_rows, job.settings.max_ids)
+        self._blocks, self._sides = ValueBlocks(job.cache_dir, device), cache(self._sides_for)
+        self._room: float | None = None
+
+    def of(self, items: Items, overlays: Sequence[tuple[str, Overlay]]) -> Retriever | None:
+        """Each overlay comes with a name. None where the model's graph can't be taken apart. Raises `LoadError`."""
+        make_current(self._device)
+        if not (sides := self._sides(items.features, items.outputs)):
+            return None
+        if self._room is None:
+            self._room = _VALUES_SHARE * (usable_memory() if self._device == CPU else free_memory(self._device))
+        retriever, needed = partial(Retriever, sides, items, limits=self._limits), sides.item_bytes * len(items.alive)
+        if needed > self._room:
+            no_room = f", since the items' values need {size(needed)} and there is room for {size(self._room)}"
+            return retriever(unheld_blocks(items), no_room=no_room)
+        has_product = any(sides.is_product([name]) for name in sides.outputs)
+        if has_product or items.count <= self._limits.max_rows:
+            try:
+                return retriever(self._blocks.of(sides, items, self._weights(overlays)))
+            except (RequestError, RuntimeError, IndexError) as error:
+                if has_product:  # any other model may be meant only for candidates by key
+                    raise LoadError(f"the model fails on one of its stored items: {error!s:.300}") from None
+        return retriever(unheld_blocks(items))
+
+    def _sides_for(self, features: frozenset[str], outputs: tuple[str, ...]) -> Sides | None:
+        prepared = self._prepared
+        if outputs and not prepared.document.remote:
+            return OutputColumns(prepared.programs[0], outputs, self._backend, self._device)
+        if outputs or prepared.for_retrieval is None:
+            return None
+        return Towers(prepared.for_retrieval, features, self._backend, self._device)
+
+    def _weights(self, named: Sequence[tuple[str, Overlay]]) -> list[Weights]:
+        found = [Weights(self._name, {}, partial(self._on_host, []))]
+        for count, (name, overlay) in enumerate(named, 1):
+            changed = rows_by_table({at: rows.places for at, rows in overlay.items()}, self._prepared.document.places)
+            on_host = partial(self._on_host, [each for _, each in named[:count]])
+            found.append(Weights(digest(found[-1].name, name), changed, on_host))
+        return found
+
+    def _on_host(self, overlays: Sequence[Overlay]) -> EagerBackend:
+        """It shares nothing that changes with the back end that serves."""
+        held = enumerate(self._prepared.matrices.items())
+        matrices = {kind: replace(matrix, changed=changes_to(at, overlays)) for at, (kind, matrix) in held}
+        return EagerBackend(DeviceCopies(CPU), matrices, first_rows(self._prepared.document.tables))

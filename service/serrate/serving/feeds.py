@@ -1,0 +1,56 @@
+"""What each stage of a pipeline is asked for one feed. It runs nothing, so a server and `serrate.load` share it."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, cast
+
+from serrate.core.rows import Scores
+from serrate.errors import NotReady
+from serrate.repository.pipelines import PipelineStage
+from serrate.serving.model import ModelInfo
+from serrate.wire.feed import Feed, Reader
+from serrate.wire.filters import require_object, unknown_column
+from serrate.wire.request import Request
+
+
+class StageModel(Reader, Protocol):
+    info: ModelInfo
+
+
+class FeedPlan:
+    """Its methods raise only `RequestError`. All the stages read the user at once, so a bad feature costs no scan."""
+
+    def __init__(self, stages: Sequence[PipelineStage], models: Sequence[StageModel], feed: Feed) -> None:
+        for model in (model for model in models if not model.info.items):
+            raise NotReady(f"the pipeline's stage {model.info.name!r} has no items; /models says why")
+        feed.require_known(models)
+        self._feed, self._users = feed, {(at, model.decoder): feed.user(model) for at, model in enumerate(models)}
+        self._options: list[dict[str, Any]] = [
+            {"top_k": stage.top_k, "rank_by": stage.rank_by, "filter": {}} for stage in stages
+        ]
+        sent = dict(feed.options)
+        for column, condition in require_object(sent.pop("filter", {})).items():
+            self._filter_of(column, models)[column] = condition
+        self._options[0]["exclude"] = sent.pop("exclude", None)
+        self._options[-1] |= sent
+
+    def request(self, at: int, model: StageModel, keys: Sequence[Any] | None) -> Request:
+        """For that stage on that version, among the keys that the one before kept."""
+        user = self._users.get((at, model.decoder)) or self._feed.user(model)
+        is_last, options = at == len(self._options) - 1, self._options[at]
+        if not is_last and (blend := options["rank_by"]):  # it need compute no other output
+            options = options | {"outputs": [blend] if isinstance(blend, str) else list(blend)}
+        return self._feed.request(model, user, options, keys, is_last)
+
+    def _filter_of(self, column: object, models: Sequence[StageModel]) -> dict[Any, Any]:
+        """That of the first stage whose items have the column."""
+        known = [[items.key, *items.kinds] for model in models if (items := model.info.items)]
+        for options, columns in zip(self._options, known, strict=True):
+            if column in columns:
+                return cast(dict[Any, Any], options["filter"])
+        raise unknown_column(column, [name for columns in known for name in columns])
+
+
+def kept_keys(request: Request, scores: Scores) -> list[Any]:
+    """Of a stage that has been scored, best first."""
+    assert request.ranking
+    return request.ranking.pick(scores)[1]["items"]
