@@ -10,7 +10,6 @@ import torch
 
 import serrate
 from serrate.core.cache.cache import Cache, cache_dir_of
-from serrate.core.cache.cache import Cache, cache_dir_of
 from serrate.core.settings import Settings
 from serrate.repository.mapping import map_config
 from serrate.repository.steps import build_here

@@ -11,6 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from serrate.core.text import UNDECODED, not_unicode
 from serrate.datafiles.formats import format_of
 from serrate.errors import ConfigError
 
@@ -37,19 +38,30 @@ class CsvFile:
         lines = chain(head[self._title_lines :], text)
         self._reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=is_spaced, strict=True)
         self._header = [name.strip() for name in next(self._records())]
+        if UNDECODED.search("".join(self._header)):
+            raise not_unicode(place, self._title_lines + 1)
         self.names = list(filter(None, self._header))
         """A column with no name, such as the index that pandas writes, is left out."""
 
-    def blocks(self, rows: int) -> Iterator[pa.Table]:
-        """Of that many rows, without the empty ones. Raises `ConfigError` where cells or rows can't be told apart."""
-        records, width = self._rows(), len(self._header)
-        while block := list(islice(records, rows)):
-            cells = pa.array(block, pa.list_(pa.large_string()))
-            columns = [pc.list_element(cells, at) for at in range(width) if self._header[at]]
-            yield pa.table([column.cast(pa.string()) for column in columns], self.names)
+    def blocks(self, rows: int, names: Collection[str]) -> Iterator[pa.Table]:
+        """Those columns of that many rows, without the empty rows. The other columns may be in any code page.
 
-    def _rows(self) -> Iterator[list[str]]:
-        """Rows may have more or fewer empty cells at their end than the header, but all must have the same."""
+        Raises `ConfigError` where cells or rows can't be told apart.
+        """
+        places = [at for at, name in enumerate(self._header) if name in names]
+        records = self._rows()
+        while numbered := list(islice(records, rows)):
+            try:
+                cells = pa.array([record for _, record in numbered], pa.list_(pa.large_string()))
+                columns = [pc.list_element(cells, at).cast(pa.string()) for at in places]
+            except UnicodeEncodeError:
+                for line, _ in (row for row in numbered if any(UNDECODED.search(row[1][at]) for at in places)):
+                    raise not_unicode(self._place, self._title_lines + line) from None
+                columns = [pa.array([record[at] for _, record in numbered], pa.string()) for at in places]
+            yield pa.table(columns, [self._header[at] for at in places])
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Each with its line. All have the same number of empty cells at their end, whatever the header has."""
         named, width = max(at for at, name in enumerate(self._header) if name) + 1, 0
         for record in self._records():
             if not (record and record[0].strip()) and _is_empty(record, len(self._header)):
@@ -60,7 +72,7 @@ class CsvFile:
                 found = f"found {len(record)} in {self.delimiter.join(record)!r:.80}"
                 advice = f"a cell that holds {self.delimiter!r} needs quotes around it"
                 raise self._error(self._reader.line_num, f"expected {expected} cells, {found}; {advice}")
-            yield record
+            yield self._reader.line_num, record
 
     def _records(self) -> Iterator[list[str]]:
         reader = self._reader

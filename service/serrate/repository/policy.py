@@ -55,7 +55,7 @@ def parse_policy(data: bytes, path: Path) -> Policy:
         policy = parse_toml(data, path, Policy)
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
-    if not as_text(data, path).strip():  # a write that failed must not undo a rollback
+    if not as_text(data, path, strict=False).strip():  # a write that failed must not undo a rollback
         raise ConfigError(f"{path} is empty; give pin, weights or shadow, or delete it to serve the newest version")
     return policy
 

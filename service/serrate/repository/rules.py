@@ -71,7 +71,7 @@ def choose_rules(beside: ConfigSource | None, stored: ConfigSource | None) -> Ch
     """A file beside the archive wins, unless all that it says is what the version drops. Raises `ConfigError`."""
     drops: tuple[str, ...] = ()
     if beside:
-        if not as_text(beside.toml, beside.path).strip():
+        if not as_text(beside.toml, beside.path, strict=False).strip():
             raise ConfigError(f"{beside.path} is empty, as a failed write leaves it: write it again, or delete it")
         drops = (file := parse_rules(beside)).drops
         if not stored or not drops or "rules" in drops or file != RulesFile(drops=drops):
@@ -87,7 +87,7 @@ def refuse_stray(stray: LocalFile, expected: str, stored: ConfigSource | None) -
         return
     is_meant = Path(stray.place).name.lower().partition(".")[0].strip() == Path(expected).stem.lower()
     with suppress(ConfigError):
-        is_meant = is_meant or bool(_LIKE_RULES.search(as_text(data, stray.path)))
+        is_meant = is_meant or bool(_LIKE_RULES.search(as_text(data, stray.path, strict=False)))
     if is_meant:
         raise ConfigError(f"{stray.place} looks like rules, and would be ignored: move it to {expected}, or remove it")
 

@@ -25,6 +25,8 @@ SAVED = {
     "an index": as_csv([{"": at} | row for at, row in enumerate(KEYED)]).encode(),
     "typed": as_csv().replace("user,", " user ,").replace(",7,", ", 7.0 ,").replace(',,"[0.5', ',#N/A,"[0.5').encode(),
     "a title": b'Price\n"Shop; week 3, or 4\n,,,,,\n' + as_csv().encode(),
+    "a code page where nothing is read": b"\xc9t\xe9\n"
+    + as_csv([{"": "@"} | row for row in KEYED]).encode().replace(b"@", b"\xe9"),
     "capitals": as_csv().replace(HEADER, HEADER.title()).encode(),
     "empty rows": as_csv().replace("\r\n", "\r\n,,,,,\r\n\r\n").encode(),
     "a last comma": as_csv().replace('"\r\n', '",\r\n').encode(),
@@ -43,7 +45,7 @@ def test_csv_as_spreadsheets_save_it_gives_the_same_scores(score, tmp_path, form
     ("data", "cause"),
     [
         (as_csv().replace("côte", "Москва").encode("cp1251"), "line 4: .* save the file as UTF-8"),
-        (as_csv().encode("cp1252"), "line 4: character 9 is not UTF-8"),
+        (as_csv().encode("cp1252"), "line 4: this is not UTF-8"),
         (as_csv(KEYED[:2]).encode("utf-16-le"), "UTF-16 with no byte-order mark"),
         (
             as_csv(delimiter=";").replace("1.5", "1,500").replace(".0;", ";").encode(),

@@ -87,7 +87,7 @@ class CsvInput(_TableInput):
             self._require_kept(source, names + others)
             features = self._features_among(source, names + others)
             texts = CellReader(self._decoder, features, csv.delimiter)
-            for block in csv.blocks(self._most_rows):
+            for block in csv.blocks(self._most_rows, columns):
                 table = block.select(columns).rename_columns(names)
                 yield self._part(table.select(features), table, texts)
 

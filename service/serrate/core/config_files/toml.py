@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
-from serrate.core.text import as_text
+from serrate.core.text import UNDECODED, as_text
 from serrate.errors import ConfigError
 
 T = TypeVar("T", bound=msgspec.Struct)
@@ -24,11 +24,13 @@ def read_toml(path: Path, kind: type[T], newest_format: int = 1) -> T:
 
 def parse_toml(data: bytes, path: Path, kind: type[T], newest_format: int = 1) -> T:
     """Any file may give its `format`, which is 1 if left out. It is checked first, and is no field of `kind`."""
-    text = as_text(data, path)
+    text = as_text(data, path, strict=False)  # a comment may be in any code page
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
+        as_text(data, path)  # which may be the cause
         raise ConfigError(f"{path} is not valid TOML: {error}{_line_named_in(error, text)}") from None
+    as_text(data, path, strict=bool(UNDECODED.search(json.dumps(document, ensure_ascii=False, default=str))))
     version = document.pop("format", 1)
     if type(version) is not int or version < 1:
         raise mistake(path, ("format",), f"expected a whole number from 1 up, found {version!r:.80}")

@@ -81,7 +81,7 @@ def _read_csv(file: BinaryIO, path: str, layout: ItemLayout) -> tuple[pa.Table, 
         meant = {column: name for name, found in columns_called(known, csv.names).items() for column in found}
         found = [(column, meant.get(column, column)) for column in csv.names]
         columns = columns_to_store(found, path, layout, layout.attributes)
-        table = _joined(csv.blocks(PART_ROWS), columns)
+        table = _joined(csv.blocks(PART_ROWS, columns), columns)
     for at, name in enumerate(table.column_names):
         if not layout.is_feature(name):
             is_text = name == layout.key and layout.key_rules.takes_words

@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from serrate.core.bounds import id_columns
 from serrate.core.cache.entries import EntryRef
 from serrate.core.items.filters import kind_of_column
 from serrate.core.items.join import only

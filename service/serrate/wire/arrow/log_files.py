@@ -91,7 +91,11 @@ def logged_features(record: Record) -> dict[str, list[Any]]:
 
 def _keys_scored(sent: list[Any], spec: InputSpec, items: Items, positions: Ints) -> list[Any]:
     """The model gets the key of the item that was found, which may have stood in for the one that was sent."""
-    keys, name, is_blank = list(sent), items.key, (positions >= items.files[0].header.count) & (positions < items.starts[1])
+    keys, name, is_blank = (
+        list(sent),
+        items.key,
+        (positions >= items.files[0].header.count) & (positions < items.starts[1]),
+    )
     rules, rows = spec.rules[name], np.flatnonzero((positions >= 0) & ~is_blank)
     for row, key in zip(rows.tolist(), items.keys_at(positions[rows]), strict=True):
         cell = keys[row]  # a weight stays with its own key
@@ -121,9 +125,13 @@ def log_table(name: str, version: str, signature: Signature, rules: Rules, recor
         "outputs": pa.StructArray.from_arrays(list(outputs.values()), list(outputs)),
     }
     if items := records[0].columns.spec.items:
-        columns["sent_key"] = _feature(items.key, [_as_sent(record, [items.key]) for record in records], signature, rules)
+        columns["sent_key"] = _feature(
+            items.key, [_as_sent(record, [items.key]) for record in records], signature, rules
+        )
     elif records[0].columns.retrieves:
-        columns[ITEM] = pa.array([str(key) for found in stored if found for key in found[0].keys_at(found[1])], pa.string())
+        columns[ITEM] = pa.array(
+            [str(key) for found in stored if found for key in found[0].keys_at(found[1])], pa.string()
+        )
     return pa.table(columns, metadata={FORMAT_KEY: str(FORMAT), STORED_KEY: json.dumps(sorted(filled))})
 
 
