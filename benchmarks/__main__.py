@@ -72,7 +72,7 @@ def build_parser(quick: bool) -> ArgumentParser:
     number(own, "swap-rate", 300, "requests a second meanwhile")
 
     own = command("items", "items", "retrieval, candidates by key, and deltas, on a two-tower model")
-    some_of(own, "parts", ["retrieval", "by-key", "deltas"])
+    some_of(own, "parts", ["retrieval", "served", "by-key", "item-changes", "deltas"])
     number(own, "rounds", 5, "how often each figure is taken")
     number(own, "seconds", 1, "the length of a run")
 

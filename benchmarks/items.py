@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any
 
 import msgspec
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 import serrate
 from benchmarks import closed_loop
 from benchmarks.memory import MB
+from benchmarks.overload import apart, steady_rate
 from benchmarks.report import CORES, Failures, percentile, say, spread, table
 from benchmarks.servers import CLIENT, Serrate
 from benchmarks.store import Store
@@ -29,7 +30,7 @@ from serrate.cli.replay.outcome import Outcome
 
 ITEMS, WIDTH, TOP_K, CANDIDATES, TAGS, FACTS = 1_000_000, 64, 100, 500, 3, 8
 DELTAS, DELTA_SHARE, RATE, WINDOW_SECONDS = 10, 0.1, 300, 2.0
-USER = {"user": 7}
+USER, FEED_ITEMS, SHELVES, CHANGED_ITEMS = {"user": 7}, 200, 100, 100
 
 
 class Towers(nn.Module):
@@ -52,6 +53,7 @@ class Towers(nn.Module):
 class Shop:
     model: Towers
     columns: dict[str, np.ndarray]
+    shelves: np.ndarray
     stored: Stored
 
     def tensors(self, chosen: Any = np.s_[:]) -> list[Tensor]:
@@ -65,7 +67,8 @@ class Shop:
 def run(options: Namespace, store: Store, failures: Failures) -> None:
     with TemporaryDirectory(dir=store.folder) as folder, torch.no_grad():
         shop = _made(Path(folder, "shop"), ITEMS // (50 if store.quick else 1))
-        for name, part in {"retrieval": retrieval, "by-key": by_key, "deltas": deltas}.items():  # the last changes it
+        parts = {"retrieval": retrieval, "served": served, "by-key": by_key, "item-changes": item_changes}
+        for name, part in (parts | {"deltas": deltas}).items():  # the last changes the model
             with failures.apart(name):
                 if name in options.parts:
                     part(options, shop)
@@ -92,6 +95,62 @@ def retrieval(options: Namespace, shop: Shop) -> None:
             own.append(median(samples))
     cells = [*(spread(own, ".1f") for own in times), f"{median(times[1]) / median(times[0]):.2f}"]
     table(["NumPy's product and `argpartition`, ms", "serrate, ms", "ratio"], [cells])
+
+
+def served(options: Namespace, shop: Shop) -> None:
+    say(f"### The top {FEED_ITEMS} of {len(shop.shelves):,} items over HTTP, with the load on its own core")
+    asked = [{"shared": {"user": user}, "items": "all", "top_k": FEED_ITEMS} for user in range(1000)]
+    narrow = [body | {"filter": {"shelf": f"shelf-{at % SHELVES}", "in_stock": True}} for at, body in enumerate(asked)]
+    kinds = {"no filter": asked, f"a filter that keeps {1 / SHELVES:.0%}": narrow}
+    scores = shop.model.item_tower(*shop.tensors()) @ shop.model.user_tower(torch.tensor(7))
+    with apart(shop.stored) as server:
+        files, rates = {}, {(kind, connections): [] for kind in kinds for connections in (1, 64)}
+        for (kind, bodies), passing in zip(kinds.items(), (True, shop.shelves == 7), strict=True):
+            found = CLIENT.post(f"{server.url}/predict", json=bodies[7]).json()["items"]
+            best = np.sort(scores.numpy()[passing].ravel())[::-1][:FEED_ITEMS]
+            np.testing.assert_allclose(scores[found], best, atol=1e-4)
+            workload = replace(WORKLOADS["point"], name=kind)
+            files[kind] = shop.stored.write_bodies(workload, list(map(msgspec.json.encode, bodies)))
+        for (kind, connections), own in [*rates.items()] * options.rounds:
+            own.append(closed_loop.measure(server.url, files[kind], connections, 2 * options.seconds).per_second)
+            sleep(0.3)  # for the last batch to end
+        table(
+            ["requests/s", "1 connection", "64"], [[k, *(spread(rates[k, n], ",.0f") for n in (1, 64))] for k in kinds]
+        )
+        capacity, lines = median(rates["no filter", 64]), []
+        for headers in ({}, {"X-Timeout-Ms": "500"}):
+            flood = server.offer(list(map(msgspec.json.encode, asked)), 10 * capacity, 6 * options.seconds, headers)
+            cells = (
+                f"{len(flood.late) / flood.seconds:,.0f}",
+                f"{steady_rate(flood) / capacity:.0%}",
+                f"{_p99([flood]):,.0f}",
+            )
+            lines.append([headers.get("X-Timeout-Ms", "none"), *cells])
+            sleep(2)
+    table(["at ten times capacity; timeout ms", "offered/s", "scored, of capacity", "scored: p99 ms"], lines)
+
+
+def item_changes(_: Namespace, large: Shop) -> None:
+    say(f"### Deltas of {CHANGED_ITEMS} items: seconds from the file until a retrieval shows it, polled every 50 ms")
+    lines = []
+    for shop in (_made(large.stored.folder.parent / "small/shop", len(large.shelves) // 10), large):
+        draw, folder, live = np.random.default_rng(3), shop.stored.folder / "deltas", []
+        with Serrate(shop.stored, "--poll-seconds", "0.05") as server:
+            sleep(3)  # meanwhile the preparing process ends
+            for number in range(DELTAS):
+                keys = draw.choice(len(shop.shelves), CHANGED_ITEMS, replace=False)
+                facts = pa.FixedSizeListArray.from_arrays(draw.random(len(keys) * FACTS, np.float32), FACTS)
+                changed = pa.table({"item": keys, "facts": facts, "shelf": [f"new-{number}"] * len(keys)})
+                body = {"shared": USER, "items": "all", "top_k": FEED_ITEMS, "filter": {"shelf": f"new-{number}"}}
+                serrate.export_delta(folder / f"{number}.safetensors", items=changed)
+                start = perf_counter()
+                while {*CLIENT.post(f"{server.url}/predict", json=body).json()["items"]} != {*keys.tolist()}:
+                    sleep(0.02)
+                    assert perf_counter() < start + 60
+                live.append(perf_counter() - start)
+        shutil.rmtree(folder)
+        lines.append([f"{len(shop.shelves):,}", f"{live[0]:.2f}", spread(live[1:], ".2f")])
+    table(["items", "the first, with no preparing process yet", "the others"], lines)
 
 
 def by_key(options: Namespace, shop: Shop) -> None:
@@ -159,13 +218,18 @@ def _made(folder: Path, count: int) -> Shop:
     draw = np.random.default_rng(0)
     columns = {"item": np.arange(count), "tags": draw.integers(1000, size=(count, TAGS))}
     columns["facts"] = draw.random((count, FACTS)).round(3).astype(np.float32)
-    shop = Shop(Towers(count), columns, Stored(Shape("shop", (), count, WIDTH), folder))
+    shop = Shop(
+        Towers(count), columns, draw.integers(SHELVES, size=count), Stored(Shape("shop", (), count, WIDTH), folder)
+    )
     serrate.export(shop.model, (torch.arange(2), *shop.tensors(np.s_[:2])), shop.stored.archive)
-    (folder / "model.toml").write_text('[items]\nkey = "item"\nfile = "items.parquet"\n')
+    (folder / "model.toml").write_text(
+        '[items]\nkey = "item"\nfile = "items.parquet"\nattributes = ["shelf", "in_stock"]\n'
+    )
     lists = {
         name: pa.FixedSizeListArray.from_arrays(a.ravel(), a.shape[1]) for name, a in columns.items() if a.ndim > 1
     }
-    pq.write_table(pa.table(columns | lists), folder / "items.parquet")
+    attributes = {"shelf": np.char.add("shelf-", shop.shelves.astype(str)), "in_stock": np.ones(count, bool)}
+    pq.write_table(pa.table(columns | lists | attributes), folder / "items.parquet")
     return shop
 
 

@@ -47,13 +47,13 @@ def floods(options: Namespace, store: Store) -> None:
         draw = np.random.default_rng(rows)
         bodies = [workload.body(model.shape, draw) for _ in range(max(1, 8000 // rows))]
         file = model.write_bodies(workload, bodies)
-        with _apart(model) as server:
+        with apart(model) as server:
             before = _capacity(server, file, rows, options.seconds)
             for headers in ({}, {"X-Timeout-Ms": str(timeout)}):
                 for load in (3, 10, None):
                     if load:
                         found = server.offer(bodies, load * before, 2 * options.seconds, headers)
-                        scored, p99 = _steady_rate(found), f"{1e3 * percentile(found.latencies, 99):,.0f}"
+                        scored, p99 = steady_rate(found), f"{1e3 * percentile(found.latencies, 99):,.0f}"
                         offered, late = len(found.late) / found.seconds, found.errors["deadline_exceeded"]
                     else:
                         flood = closed_loop.measure(server.url, file, connections, 2 * options.seconds, headers)
@@ -86,7 +86,7 @@ def one_row(options: Namespace, store: Store) -> None:
             (versions / version).mkdir(parents=True)
             shutil.copy(model.archive, versions / version)
         (versions / "versions.toml").write_text('[weights]\n"1" = 90\n"2" = 10\n')
-        with _apart(model) as server, _apart(model, Path(repository)) as canary:
+        with apart(model) as server, apart(model, Path(repository)) as canary:
             server.check_scores(POINT)
             kinds = {"plain": (server, {}), "`X-Timeout-Ms`": (server, {"X-Timeout-Ms": "100"}), "canary": (canary, {})}
             rates: dict[str, list[float]] = {kind: [] for kind in kinds}
@@ -103,9 +103,9 @@ def logging(options: Namespace, store: Store) -> None:
     with TemporaryDirectory(dir=store.folder) as folder:
         Path(folder, "sitecustomize.py").write_text(WITHOUT_SCORE_METRICS)
         with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))):
-            bare = (stack := ExitStack()).enter_context(_apart(model))
+            bare = (stack := ExitStack()).enter_context(apart(model))
             os.sched_setaffinity(0, _CORES)
-        with stack, _apart(model, None, "--prediction-log", f"{folder}/log") as logged:
+        with stack, apart(model, None, "--prediction-log", f"{folder}/log") as logged:
             logged.check_scores(POINT)
             rates: list[list[float]] = [[], []]
             for server, own in [*zip((bare, logged), rates, strict=True)] * options.rounds:
@@ -132,7 +132,7 @@ def _stall(server: Serrate, rate: float) -> None:
     )
 
 
-def _steady_rate(found: Outcome) -> float:
+def steady_rate(found: Outcome) -> float:
     ends, start = np.add(found.due, found.latencies), found.seconds / 3
     return np.count_nonzero((start <= ends) & (ends < found.seconds)) / (found.seconds - start)
 
@@ -143,7 +143,7 @@ def _capacity(server: Serrate, bodies: Path, rows: int, seconds: int) -> float:
 
 
 @contextmanager
-def _apart(model: Stored, source: Path | None = None, *flags: str) -> Iterator[Serrate]:
+def apart(model: Stored, source: Path | None = None, *flags: str) -> Iterator[Serrate]:
     """A child inherits its parent's cores."""
     cores = os.sched_getaffinity(0)
     try:

@@ -72,8 +72,8 @@ class Reader:
 @pytest.fixture
 def reader(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "models/ranker/42").mkdir(parents=True)
-    for place in ("model.pt2", "models/ranker/42/model.pt2"):
+    for place in ("model.pt2", "models/ranker/42/model.pt2", "shop/retrieval/3/model.pt2"):
+        (tmp_path / place).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(DEMO, place)
     with ExitStack() as stack:
         yield Reader(stack)
@@ -92,8 +92,9 @@ def test_a_newcomer_exports_serves_and_scores(reader, page):
 def test_the_walk_from_retrieval_to_ranking(reader, tmp_path):
     (tmp_path / "ml-latest-small").symlink_to(shared("data", "movielens"))
     reader.follow("ranking")
-    assert (len(reader.names["films"]), len(reader.names["best"]["like"])) == (100, 5)
-    reader.server.client.post("/models/retrieval/predict", content=blocks("ranking")[-1][1]).raise_for_status()
+    assert [len(answer["items"]) for answer in reader.answers] == [20]
+    retrieval = next(text for language, text in blocks("ranking") if language == "json" and '"all"' in text)
+    assert len(reader.server.client.post("/models/retrieval/predict", content=retrieval).json()["items"]) == 100
 
 
 def test_shipping_a_version_and_a_delta(reader):

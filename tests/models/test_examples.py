@@ -3,12 +3,14 @@
 import importlib
 import re
 import shlex
+import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
 
+from tests.docs.pages import blocks
 from tests.servers import serving
 from tests.shared import shared
 
@@ -28,11 +30,11 @@ def _one_thread():
 def run(monkeypatch, capsys, tmp_path):
     """Runs a script's `main`, and gives its model, held-out inputs and figure, and the archive that it names."""
 
-    def run(name, *arguments):
+    def run(name, *arguments, output="my model.pt2"):
         script, trained = importlib.import_module(f"models.{name}"), []
         train = script.train
         monkeypatch.setattr(script, "train", lambda *given: trained.extend(train(*given)) or trained)
-        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments), "-o", str(tmp_path / "my model.pt2")])
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments), "-o", str(tmp_path / output)])
         script.main()
         printed = capsys.readouterr().out
         (archive,) = shlex.split(printed.partition("serrate serve")[2])
@@ -98,20 +100,42 @@ def test_the_criteo_script_reads_a_users_own_file(run, tmp_path):
     assert (len(rows), auc > 0.6) == (500, True)
 
 
-def test_retrieval_on_movielens_gives_the_eager_models_top_100_for_every_user(run):
-    model, (histories, catalogue), recall, archive = run("retrieval", shared("data", "movielens"))
-    assert recall > 0.1
-    script, movies = importlib.import_module("models.retrieval"), np.array(catalogue["movie"])
-    with serving(archive, command=(sys.executable, "-m", "serrate")) as server, torch.no_grad():
-        items = model.item_tower(*script.item_inputs(catalogue))
-        for history in histories:
-            expected = (items * model.user_tower(*script.bags([history]))).sum(dim=1).numpy()
-            expected[np.isin(movies, history)] = -np.inf
-            body = {"shared": {"history": history}, "items": "all", "top_k": 100, "exclude": history}
-            answer = server.client.post("/predict", json=body).json()
-            # Films may swap places only where their scores are within rounding of each other.
-            best = np.sort(expected)[::-1][:100]
-            np.testing.assert_allclose(expected[movies.searchsorted(answer["items"])], best, atol=1e-5)
-            np.testing.assert_allclose(answer["outputs"]["score"], best, atol=1e-5)
-            assert len(set(answer["items"])) == 100
-    assert len(histories) > 500
+def test_the_feed_of_the_movielens_guide_has_the_eager_models_top_20_for_every_user(run, tmp_path):
+    def assert_best(found, scores, count):
+        """Films may swap places only where their scores are within rounding of each other."""
+        assert len(set(found)) == len(found)
+        np.testing.assert_allclose([scores[movie] for movie in found], sorted(scores.values())[::-1][:count], atol=2e-5)
+
+    folder, (sequences, ratings) = (
+        shared("data", "movielens"),
+        map(importlib.import_module, ("models.retrieval", "models.movielens")),
+    )
+    sasrec, (histories, films), recall, _ = run("retrieval", folder, output="films/retrieval/1/model.pt2")
+    ranker, *_ = run("movielens", folder, output="films/ranker/1/model.pt2")
+    assert (recall > 0.1, len(histories) > 500) == (True, True)
+    (tmp_path / "ml-latest-small").symlink_to(folder)
+    write_files = next(text for language, text in blocks("ranking") if language == "python")
+    subprocess.run([sys.executable, "-c", write_files], cwd=tmp_path, check=True)
+    with serving(tmp_path / "films", command=(sys.executable, "-m", "serrate")) as server, torch.no_grad():
+        for history, scores in zip(histories, sasrec(sequences.padded(histories, films))[:, 1:].tolist(), strict=True):
+            liked, seen = history[::-1][: ratings.HISTORY], set(history)
+            asked = {"filter": {"genres": ["Comedy", "Drama"], "year": {"min": 1990}}, "exclude": history}
+            passing = {
+                film["history"]: score
+                for film, score in zip(films, scores, strict=True)
+                if {"Comedy", "Drama"} & {*film["genres"]}
+                and (film["year"] or 0) >= 1990
+                and film["history"] not in seen
+            }
+            body = {"shared": {"history": history}, "items": "all", "top_k": 200} | asked
+            assert_best(
+                found := server.client.post("/models/retrieval/predict", json=body).json()["items"], passing, 200
+            )
+            ids, _ = ratings.batch_of([ratings.Rating(liked, [], [movie], True) for movie in found])
+            likes = dict(zip(found, ranker(ids)["like"].tolist(), strict=True))
+            body = {"shared": {"history": history, "liked": liked}, "top_k": 20} | asked
+            answer = server.client.post("/models/home/predict", json=body).json()
+            assert_best(answer["items"], likes, 20)
+            np.testing.assert_allclose(
+                answer["outputs"]["like"], [likes[movie] for movie in answer["items"]], atol=1e-5
+            )
