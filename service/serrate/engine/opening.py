@@ -26,7 +26,7 @@ from serrate.engine.plan import Plan
 from serrate.engine.precapture import capture_all
 from serrate.engine.precision import TOLERANCES
 from serrate.engine.recipes import Recipes
-from serrate.engine.retrieval.opening import Retrievers
+from serrate.engine.retrievers import Retrievers
 from serrate.engine.routing import Recipe, Router, stages_of
 from serrate.engine.shards.start import StartShards, start_shards
 from serrate.engine.stage import Stage

@@ -40,7 +40,7 @@ class BestItems:
         start, size = 0, max(_FIRST_ITEMS, 2 * self._enough // len(self._wanted))
         while start < count:
             step = min(size, most, count - start)
-            step -= step % _GROUP if step > _FIRST_ITEMS else 0
+            step -= step % _GROUP if step > _FIRST_ITEMS or _GROUP < step < count - start else 0
             yield slice(start, start + step)
             start, size = start + step, 4 * size
 
@@ -50,7 +50,7 @@ class BestItems:
         if not loses_ties:
             with np.errstate(over="ignore"):
                 floors = np.where(floors == -np.inf, np.nan, np.nextafter(floors, -np.inf, dtype=floors.dtype))
-        users, columns, found = _above(scores, floors.astype(floors.dtype))
+        users, columns, found = _above(scores, floors)
         positions, counts = locate(columns)
         self._new.append((users[counts], positions[counts], found[counts]))
         self._new_count += len(users)
