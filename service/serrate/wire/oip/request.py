@@ -185,7 +185,8 @@ def finish(
         raise _with_its_path(error) from None
     if request.rows.search and head.outputs:  # it computes only the outputs that are asked for
         slots = filter(None, map(tensors.outputs.get, request.wanted))
-        request.rows.search = request.rows.search._replace(outputs=tuple({slot.output: 0 for slot in slots}))
+        request.outputs = tuple(dict.fromkeys(slot.output for slot in slots))
+        request.rows.search = request.rows.search._replace(outputs=request.outputs)
     return request
 
 
