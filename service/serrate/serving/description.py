@@ -1,6 +1,7 @@
 """A model as plain data for its callers: what `/models` shows."""
 
 import math
+from collections import ChainMap
 from collections.abc import Sequence
 from time import time
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from serrate.serving import pages
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model, ModelInfo
 from serrate.serving.pipelines import PipelineModel
+from serrate.wire.feed_schema import FeedSchema
 from serrate.wire.schema import example_request
 
 P = TypeVar("P", bound=msgspec.Struct)
@@ -66,26 +68,35 @@ def _model_page(model: Model) -> pages.ModelPage:
 
 
 def example_for(model: Model) -> dict[str, Any]:
-    """A request that works. A pipeline's has what its stages need of a user."""
+    """A request that works. A pipeline's has what its stages need of a user, and is empty while one does not serve."""
     if not isinstance(model, PipelineModel):
         return example_request(model.signature, model.rules)
     try:
-        return example_feed([stage.info for stage in model.stage_models()], model.info)
+        return example_feed([versions[0] for versions in stage_versions(model)], model.info)
     except NotReady:
         return {}
 
 
+def stage_versions(pipeline: PipelineModel) -> list[list[ModelInfo]]:
+    """For each stage, the versions that it may run on, from the one with the most traffic. Raises `NotReady`."""
+    catalogue, found = pipeline.catalogue, []
+    for stage, drawn in zip(pipeline.info.stages, pipeline.stage_models(), strict=True):
+        models = [each for each in catalogue if each.name == stage.model and catalogue.share_of(each)]
+        models = [drawn] if stage.pinned or not models else sorted(models, key=catalogue.share_of, reverse=True)
+        found.append([each.info for each in models])
+    return found
+
+
 def example_feed(stages: Sequence[ModelInfo], pipeline: ModelInfo) -> dict[str, Any]:
-    shared: dict[str, Any] = {}
-    for info in reversed(stages):
-        row, stored = (
-            example_request(info.signature, info.rules)["instances"][0],
-            info.items.features if info.items else (),
-        )
-        shared |= {name: cell for name, cell in row.items() if name not in stored}
+    """Where the items have a column of true and false, such as whether they are in stock, it filters by that."""
+    example = {"shared": FeedSchema([[stage] for stage in stages]).example_user(), "top_k": 3}
     ranks = ranking_facts(stages[-1].items, stages[-1].signature, stages[-1].rules)
-    needs_rank_by = ranks and ranks.outputs and not (ranks.has_default or pipeline.stages[-1].rank_by)
-    return {"shared": shared, "top_k": 3} | ({"rank_by": ranks.outputs[0]} if ranks and needs_rank_by else {})
+    if ranks and ranks.outputs and not (ranks.has_default or pipeline.stages[-1].rank_by):
+        example["rank_by"] = ranks.outputs[0]
+    kinds = ChainMap(*(stage.items.kinds for stage in stages if stage.items))  # the first stage that has it filters
+    if column := next((name for name, kind in kinds.items() if kind == "boolean"), None):
+        example["filter"] = {column: True}
+    return example
 
 
 def _feature_page(feature: Feature, rules: FeatureRules) -> pages.SparsePage | pages.DensePage:

@@ -4,6 +4,7 @@ The schemas describe JSON bodies. What JSON Schema can't say, such as that colum
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +21,7 @@ from serrate.core.bounds import (
     ranges_of,
     wrap,
 )
+from serrate.core.items.stored import Items
 from serrate.core.ranking import rankable_outputs
 from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange, Rules
 from serrate.core.signature import DenseFeature, IdRange, Output, Signature, SparseFeature
@@ -35,7 +37,17 @@ DECIMAL: Schema = {"type": "string", "pattern": "^-?[0-9]{1,20}$"}
 HEX: Schema = {"type": "string", "pattern": f"^{HEXADECIMAL.pattern}$"}
 COUNTS: Schema = {"type": "array", "items": {"anyOf": [{"type": "integer", "minimum": 0, "maximum": 2**62}, DECIMAL]}}
 KEY: Schema = {"type": ["integer", "string"]}
+ALL_ITEMS: Schema = {"const": "all"}
+EXCLUDE: Schema = {"type": ["array", "null"], "items": KEY, "description": "The keys of items to leave out."}
 TOP_K: Schema = {"type": "integer", "minimum": 1, "description": "Asks for only the best rows, best first."}
+FILTER_VALUES: dict[str, Schema] = {
+    "number": {"type": "number"},
+    "boolean": {"type": "boolean"},
+    "text": {"type": "string"},
+    "time": {"type": "string", "description": "ISO 8601, in UTC unless it names a zone."},
+    "null": {"type": ["number", "boolean", "string"]},
+}
+"""By the kind of a column of the stored items."""
 ERROR_SCHEMA: Schema = {
     "type": "object",
     "properties": {
@@ -48,12 +60,13 @@ ERROR_SCHEMA: Schema = {
 
 
 def request_schema(
-    signature: Signature, limits: Limits, rules: Rules | None = None, ignores: bool = False, items: bool = False
+    signature: Signature, limits: Limits, rules: Rules | None = None, ignores: bool = False, items: Items | None = None
 ) -> Schema:
-    """`ignores` is for a model that ignores unknown features, and `items` for one that stores items."""
+    """`ignores` is for a model that ignores unknown features, and `items` are those that it can rank."""
     rules, others = rules or {}, {"additionalProperties": ignores}
-    cells = {f.name: sparse_cell(f, rules.get(f.name, NO_RULES)) for f in signature.sparse}
-    cells |= {f.name: dense_cell(f, rules.get(f.name, NO_RULES)) for f in signature.dense}
+    cells = cells_of(signature, rules)
+    stored = items.features if items else frozenset()
+    cells |= {name: or_null(cells[name]) for name in stored}  # the row's item fills the gap
     columns = {name: array(cell, maxItems=limits.max_rows) for name, cell in cells.items()}
     for feature in signature.sparse:
         columns[feature.name] = any_of(columns[feature.name], flat_form([feature], rules), NULL)
@@ -65,37 +78,113 @@ def request_schema(
         kjt = whole_kjt([feature for feature in signature.sparse if feature.kjt == argument], rules)
         columns[argument] = any_of(columns[argument], kjt) if argument in columns else kjt
     row, inputs = closed(cells) | others, closed(columns) | others
-    options = {
-        "shared": row | {"description": "Values that apply to every row. A feature stands in one place."},
-        "rows": {"type": "integer", "minimum": 0, "maximum": limits.max_rows},
-        "outputs": array({"enum": [output.name for output in signature.outputs]}, minItems=1),
-        "packed": {"type": "boolean", "description": "Asks for packed outputs, in msgpack only."},
-        "explain": {"type": "boolean", "description": "Adds `model_inputs`: each feature as the model got it."},
+    filter = filter_schema(conditions_of(items, rules)) if items else NULL
+    options = answer_options([output.name for output in signature.outputs], rankable_outputs(signature)) | {
+        "shared": or_null(row | {"description": "Values that apply to every row. A feature stands in one place."}),
+        "rows": or_null({"type": "integer", "minimum": 0, "maximum": limits.max_rows}),
+        "filter": filter if stored else NULL,
+        "items": NULL,
+        "exclude": NULL,
     }
-    options |= dict.fromkeys(("top_k", "rank_by", "items", "exclude"), NULL)
-    if ranked := rankable_outputs(signature):
-        options |= {"top_k": TOP_K, "rank_by": {"enum": ranked}}
-    options = {name: NULL if own is NULL else or_null(own) for name, own in options.items()}  # null reads as left out
-    retrieval = options | {"items": {"const": "all"}, "top_k": TOP_K, "exclude": or_null(array(KEY))}
-    retrieval |= dict.fromkeys(("instances", "inputs", "rows"), NULL)
     instances = array(row, maxItems=limits.max_rows)
+    forms = [
+        {"title": "By row"} | closed({"instances": instances, "inputs": NULL} | options, "instances"),
+        {"title": "By column"} | closed({"inputs": inputs, "instances": NULL} | options, "inputs"),
+    ]
+    if items and (items.outputs or rankable_outputs(signature)):
+        user = closed({name: cell for name, cell in cells.items() if name not in stored}) | others
+        fields = retrieval_fields(user, filter, *item_outputs(signature, items))
+        forms.append({"title": "Retrieval"} | closed(fields | {"items": ALL_ITEMS, "top_k": TOP_K}, "items", "top_k"))
     return {
-        "description": "A dense feature that no rule fills is required, in every row or in `shared`.",
-        "oneOf": [
-            {"title": "By row"} | closed({"instances": instances, "inputs": NULL} | options, "instances"),
-            {"title": "By column"} | closed({"inputs": inputs, "instances": NULL} | options, "inputs"),
-            *[{"title": "Retrieval"} | closed(retrieval, "items", "top_k")] * items,
-        ],
+        "description": "A dense feature that no rule or stored item fills is required, in every row or in `shared`.",
+        "oneOf": forms,
     }
 
 
-def response_schema(signature: Signature) -> Schema:
-    outputs = closed({output.name: array(output_entry(output)) for output in signature.outputs})
-    fields = {"model": {"type": "string"}, "version": {"type": "string"}, "outputs": outputs}
+def cells_of(signature: Signature, rules: Rules) -> dict[str, Schema]:
+    """One row's value of each feature."""
+    cells = {f.name: sparse_cell(f, rules.get(f.name, NO_RULES)) for f in signature.sparse}
+    return cells | {f.name: dense_cell(f, rules.get(f.name, NO_RULES)) for f in signature.dense}
+
+
+def item_outputs(signature: Signature, items: Items) -> tuple[Sequence[str], Sequence[str]]:
+    """The outputs that a retrieval can give, and those that it can rank by."""
+    return items.outputs or [each.name for each in signature.outputs], items.outputs or rankable_outputs(signature)
+
+
+def answer_options(outputs: Sequence[str], rankable: Sequence[str]) -> dict[str, Schema]:
+    """The fields that say what to answer. Here as elsewhere, null reads as left out."""
+    return {
+        "outputs": or_null(array({"enum": list(outputs)}, minItems=1)),
+        "packed": or_null({"type": "boolean", "description": "Asks for packed outputs, in msgpack only."}),
+        "explain": or_null(
+            {"type": "boolean", "description": "Adds `model_inputs`: each feature as the model got it."}
+        ),
+        "top_k": or_null(TOP_K) if rankable else NULL,
+        "rank_by": rank_by_schema(rankable),
+    }
+
+
+def retrieval_fields(
+    user: Schema, filter: Schema, outputs: Sequence[str], rankable: Sequence[str]
+) -> dict[str, Schema]:
+    """Those of a request whose rows the server finds."""
+    fields = {
+        "shared": or_null(user | {"description": "The user's features."}),
+        "items": or_null(ALL_ITEMS),
+        "filter": filter,
+        "exclude": EXCLUDE,
+    }
+    return fields | answer_options(outputs, rankable) | dict.fromkeys(("instances", "inputs", "rows"), NULL)
+
+
+def rank_by_schema(rankable: Sequence[str]) -> Schema:
+    if not rankable:
+        return NULL
+    blend = closed({name: {"type": "number"} for name in rankable})
+    blend |= {"minProperties": 1, "description": "Ranks by the weighted sum of these outputs."}
+    return any_of({"enum": list(rankable)}, blend, NULL)
+
+
+def filter_schema(conditions: dict[str, Schema]) -> Schema:
+    return or_null(closed(conditions) | {"description": "Only the items that pass every condition are ranked."})
+
+
+def conditions_of(items: Items, rules: Rules) -> dict[str, Schema]:
+    """What a filter may say of each column."""
+    has_text_keys = items.is_declared and rules.get(items.key, NO_RULES).takes_words
+    key = condition({"type": "string"} if has_text_keys else integer(*ANY_ID), not has_text_keys)
+    kinds = items.kinds.items()
+    return {name: condition(FILTER_VALUES[kind], kind not in ("text", "boolean")) for name, kind in kinds} | {
+        items.key: key
+    }
+
+
+def condition(value: Schema, has_order: bool) -> Schema:
+    end = or_null(value) if has_order else NULL
+    tests = closed({"min": end, "max": end, "not": any_of(value, array(value), NULL)}) | {"minProperties": 1}
+    return any_of(value, array(value), tests)
+
+
+def response_schema(signature: Signature, items: Items | None = None) -> Schema:
+    """A retrieval over the columns of an output has one number of it for each item."""
+    outputs = {output.name: array(output_entry(output)) for output in signature.outputs}
+    outputs |= {name: any_of(outputs[name], scores) for name, scores in column_scores(signature, items).items()}
+    keys = array(or_null(KEY)) | {"description": "The key of each row's item, or null where a row has no one key."}
+    return answer_schema(signature, outputs, {"indices": array({"type": "integer"}), "items": keys})
+
+
+def column_scores(signature: Signature, items: Items | None) -> dict[str, Schema]:
+    """A next-item model's outputs, as a retrieval gives them."""
+    names = items.outputs if items else ()
+    return {each.name: array(output_entry(replace(each, shape=()))) for each in signature.outputs if each.name in names}
+
+
+def answer_schema(signature: Signature, outputs: dict[str, Schema], which: dict[str, Schema], *required: str) -> Schema:
+    """`which` has the fields that say which rows were picked."""
+    fields = {"model": {"type": "string"}, "version": {"type": "string"}, "outputs": closed(outputs)}
     inputs = closed({name: {"type": "array"} for name in signature.features})
-    return closed(
-        fields | {"indices": array({"type": "integer"}), "items": array(KEY), "model_inputs": inputs}, *fields
-    )
+    return closed(fields | which | {"model_inputs": inputs}, *fields, *required)
 
 
 def example_request(signature: Signature, rules: Rules | None = None) -> dict[str, Any]:
@@ -156,6 +245,11 @@ def array(items: Schema, **bounds: int) -> Schema:
 
 def any_of(*choices: Schema) -> Schema:
     return {"anyOf": list(choices)}
+
+
+def any_distinct(choices: Sequence[Schema]) -> Schema:
+    distinct = [choice for at, choice in enumerate(choices) if choice not in choices[:at]]
+    return distinct[0] if len(distinct) == 1 else any_of(*distinct)
 
 
 def or_null(schema: Schema) -> Schema:

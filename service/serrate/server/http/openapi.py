@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Collection
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import msgspec
@@ -18,8 +19,11 @@ from serrate.errors import (
 )
 from serrate.server.http.open_inference import BINARY, PREFIX
 from serrate.serving.catalogue import Catalogue
+from serrate.serving.description import example_feed, stage_versions
 from serrate.serving.model import Model
 from serrate.serving.pages import ModelPage, ModelsPage
+from serrate.serving.pipelines import PipelineModel
+from serrate.wire.feed_schema import FeedSchema
 from serrate.wire.oip.schema import example_infer_request, infer_request_schema, infer_response_schema
 from serrate.wire.request import Encoding
 from serrate.wire.schema import ERROR_SCHEMA, example_request, request_schema, response_schema
@@ -35,6 +39,12 @@ HEADERS = [
         "description": "Give up after this many milliseconds.",
     },
     {"name": "X-Request-Id", "in": "header", "schema": {"type": "string"}, "description": "Echoed in the answer."},
+    {
+        "name": "X-Route-Key",
+        "in": "header",
+        "schema": {"type": "string"},
+        "description": "Requests with the same key, such as a user's id, get the same version of a canary.",
+    },
 ]
 REVISION = {"X-Model-Revision": {"schema": {"type": "string"}, "description": "The revision that scored them."}}
 KEY_SCHEMES = {
@@ -48,13 +58,22 @@ STATUS = {kind.code: kind.status for kind in RequestError.__subclasses__()}
 SCORING_CODES = STATUS.keys() - {CallerLeft.code, MethodNotAllowed.code, RouteNotFound.code, Unauthorized.code}
 
 
+class Bodies(NamedTuple):
+    """Of one route that scores."""
+
+    request: Json
+    example: Json
+    response: Json
+
+
 def complete(own: Json, catalogue: Catalogue, needs_key: bool) -> Json:
     """A copy of FastAPI's `own` document, which knows neither the models nor the errors."""
     references, pages = msgspec.json.schema_components(PAGES.values(), ref_template="#/components/schemas/{name}")
     schemas: Json = {"Error": ERROR_SCHEMA, **pages}
     paths: Json = {}
     for number, model in enumerate(catalogue):
-        paths |= _model_paths(model, catalogue, schemas, str(number or ""))
+        with suppress(NotReady):  # a pipeline has no schemas while a stage of it does not serve
+            paths |= _model_paths(model, catalogue, schemas, str(number or ""))
     for path, item in copy.deepcopy(own["paths"]).items():
         _correct(path, item["get"], next(iter(catalogue), None))
         paths[path] = item
@@ -87,24 +106,20 @@ def _model_paths(model: Model, catalogue: Catalogue, schemas: Json, suffix: str)
         schemas[name + suffix] = schema
         return _content(name + suffix, encodings)
 
-    signature, rules, tensors = model.signature, model.rules, model.tensors
+    plain, tensors = _pipeline_bodies(model) if isinstance(model, PipelineModel) else _model_bodies(model)
     predict = _scoring(
-        f"Score rows on {model.name}, version {model.version}",
+        f"{'Get a feed from' if model.info.stages else 'Score rows on'} {model.name}, version {model.version}",
         "predict",
-        content(
-            "Request",
-            request_schema(signature, model.limits, rules, model.decoder.spec.ignores_unknown, bool(model.info.items)),
-            *Encoding,
-        ),
-        example_request(signature, rules),
-        content("Response", response_schema(signature), *Encoding),
+        content("Request", plain.request, *Encoding),
+        plain.example,
+        content("Response", plain.response, *Encoding),
     )
     infer = _scoring(
         f"Score tensors on {model.name}, version {model.version}",
         "open inference",
-        content("InferRequest", infer_request_schema(tensors), Encoding.JSON),
-        example_infer_request(tensors, signature, rules),
-        content("InferResponse", infer_response_schema(tensors), Encoding.JSON) | {BINARY: {}},
+        content("InferRequest", tensors.request, Encoding.JSON),
+        tensors.example,
+        content("InferResponse", tensors.response, Encoding.JSON) | {BINARY: {}},
     )
     is_default = catalogue.default == model.name or (catalogue.default is None and len(catalogue) == 1)
     paths = {"/predict": predict} if is_default else {}
@@ -112,6 +127,30 @@ def _model_paths(model: Model, catalogue: Catalogue, schemas: Json, suffix: str)
     for stem in (named, f"{named}/versions/{quote(model.version)}"):
         paths |= {f"{stem}/predict": predict, f"{PREFIX}{stem}/infer": infer}
     return paths
+
+
+def _model_bodies(model: Model) -> tuple[Bodies, Bodies]:
+    """Those of `predict`, and those of `infer`."""
+    signature, rules, tensors, items = model.signature, model.rules, model.tensors, model.info.items
+    request = request_schema(signature, model.limits, rules, model.decoder.spec.ignores_unknown, items)
+    return Bodies(request, example_request(signature, rules), response_schema(signature, items)), Bodies(
+        infer_request_schema(tensors, rules, items),
+        example_infer_request(tensors, signature, rules),
+        infer_response_schema(tensors, bool(items)),
+    )
+
+
+def _pipeline_bodies(pipeline: PipelineModel) -> tuple[Bodies, Bodies]:
+    """Likewise. Raises `NotReady`."""
+    stages = stage_versions(pipeline)
+    feed, example = FeedSchema(stages), example_feed([versions[0] for versions in stages], pipeline.info)
+    parameters = {name: value for name, value in example.items() if name != "shared"}
+    return (
+        Bodies(feed.request(needs_top_k=pipeline.info.stages[-1].top_k is None), example, feed.response()),
+        Bodies(
+            feed.infer_request(), {"inputs": feed.example_inputs(), "parameters": parameters}, feed.infer_response()
+        ),
+    )
 
 
 def _scoring(summary: str, tag: str, request: Json, example: Json, response: Json) -> Json:
