@@ -10,7 +10,7 @@ BUILD := pyproject.toml constraints.txt setup.py $(wildcard service/native/*)
 
 .PHONY: demo test test-slow test-gpu test-image lint bench bench-libraries bench-operations bench-engine
 
-## Serve the demo model, from an environment that has no TorchRec. `make demo ARGS="--port 9000"` passes options.
+## Serve the demo's models, from an environment that has no TorchRec. `make demo ARGS="--port 9000"` passes options.
 demo: $(DEMO)/installed
 	$(DEMO)/bin/serrate serve --demo $(ARGS)
 
@@ -71,7 +71,7 @@ bench-engine: $(BENCH)/installed
 
 $(DEMO)/installed: $(BUILD)
 	$(PYTHON) -m venv $(DEMO)
-	$(DEMO)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable .
+	$(DEMO)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable ".[arrow]"
 	touch $@
 
 # TorchRec's metadata asks for the CUDA build of fbgemm, so its dependencies are named here instead.

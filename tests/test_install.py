@@ -59,5 +59,6 @@ def test_an_installed_serrate_scores_a_request_on_the_demo(source, compilers, na
         assert any("native" in route["stages"] for route in engine["routes"]) == native
         assert native or engine["unused"]["native"].startswith("serrate was installed without")
         outputs = server.predict({"shared": {"history": [13, 23, 53], "price": 10}, "inputs": {"item": [73, 78]}})
+        assert server.client.get("/models/feed/example").json()["filter"]
     same_genre, other_genre = outputs["click"]
     assert 1 > same_genre > 0.5 > other_genre > 0

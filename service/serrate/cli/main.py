@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -15,10 +16,13 @@ from serrate.cli.flags import COMPILING, EVERYTHING, LOADING, SCORING, with_sett
 from serrate.cli.replay.command import replay
 from serrate.core.settings import Settings
 from serrate.errors import ConfigError, LoadError, SerrateError
+from serrate.repository.pipelines import PIPELINE
 from serrate.repository.sources import path_or_url
 from serrate.serving.telemetry.logs import printable
 
 DEMO = Path(__file__).parents[1] / "demo" / "model.pt2"
+DEMO_MODELS = DEMO.with_name("models")
+"""That model as `demo`, with stored items, a retrieval model and a pipeline of the two."""
 
 Archive = Annotated[Path, typer.Argument(help="A torch.export archive (.pt2).", show_default=False)]
 
@@ -49,7 +53,7 @@ def serve(
             envvar="SERRATE_MODEL",
         ),
     ] = None,
-    demo: Annotated[bool, typer.Option("--demo", help="Serve the small model that comes with serrate.")] = False,
+    demo: Annotated[bool, typer.Option("--demo", help="Serve the small models that come with serrate.")] = False,
 ) -> None:
     """Serve a model, or a folder of them, over HTTP."""
     if not (demo or model) or (demo and model and model != os.environ.get("SERRATE_MODEL")):
@@ -57,7 +61,11 @@ def serve(
 
     from serrate.cli.serve import serve_until_stopped
 
-    serve_until_stopped(path_or_url(model) if model and not demo else DEMO, settings)
+    if model and not demo:
+        serve_until_stopped(path_or_url(model), settings)
+    else:
+        source = DEMO_MODELS if find_spec("pyarrow") else DEMO  # stored items need it
+        serve_until_stopped(source, replace(settings, default_model=settings.default_model or "demo"))
 
 
 @app.command()
@@ -159,6 +167,11 @@ def doctor(
 
 
 def require_file(path: Path) -> None:
+    if os.path.lexists(path if path.name == PIPELINE else path / PIPELINE):
+        raise LoadError(
+            f"{path} is a pipeline, and this command takes one model: give a stage's .pt2 archive. "
+            "serrate serve and serrate.load run a pipeline"
+        )
     if not path.is_file():
         raise LoadError(f"{path} {'is not a file' if path.exists() else 'does not exist'}; give a .pt2 archive")
 
