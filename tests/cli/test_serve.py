@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import shutil
@@ -8,7 +9,10 @@ from dataclasses import fields
 import pytest
 
 from serrate.cli import summary
+from serrate.cli.main import DEMO_MODELS
 from serrate.core.settings import Settings, flag_of, variable_of
+from serrate.core.signature import Signature
+from serrate.repository.pipelines import PipelineStage
 from serrate.serving.model import ModelInfo
 from tests.servers import PYTHON, SERRATE, serving
 from tests.serving.batching.toy import REPORT, toy_signature
@@ -32,9 +36,9 @@ def complaint(*words, **env):
     return line
 
 
-def answer_to(printed):
-    """Runs the last line of a summary."""
-    line = printed.splitlines()[-1]
+def answer_to(printed, number=0):
+    """Runs one of the calls that end a summary."""
+    line = printed.partition("Try it:\n")[2].splitlines()[number]
     return json.loads(subprocess.check_output(line, shell=True, env=os.environ | {"no_proxy": "127.0.0.1"}))
 
 
@@ -50,6 +54,55 @@ def test_the_demo_prints_a_curl_line_that_works(demo):
     answer = answer_to(demo.summary)
     assert answer["model"] == "demo"
     assert all(answer["outputs"].values())
+
+
+@needs_curl
+def test_the_demo_prints_a_filtered_feed_that_works(demo):
+    with (DEMO_MODELS / "items.csv").open() as file:
+        in_stock = {int(item["item"]) for item in csv.DictReader(file) if item["in_stock"] == "true"}
+    answer = answer_to(demo.summary, 1)
+    assert '"filter": {"in_stock": true}' in demo.summary
+    assert (answer["model"], len(answer["items"])) == ("feed", 3)
+    assert set(answer["items"]) <= in_stock
+
+
+@needs_curl
+def test_a_pipeline_is_shown_by_its_stages_and_its_example_is_fetched_where_their_items_are_elsewhere(demo):
+    stages = PipelineStage("retrieval", top_k=100), PipelineStage("demo", 1, rank_by={"click": 0.5})
+    infos = [ModelInfo(name, "1", toy_signature(), REPORT) for name in ("demo", "retrieval")]
+    feed = ModelInfo("feed", "1", Signature(), REPORT, stages=stages)
+    printed = summary.summary([feed, *infos], demo.url, 1.0, [], Settings())
+    assert printed.splitlines()[3:6] == [
+        "  stage 1  retrieval: the best 100",
+        "  stage 2  demo, version 1: the best top_k by 0.5 * click",
+        "Serving demo, version 1",
+    ]
+    assert len(answer_to(printed, 1)["items"]) == 3
+
+
+def test_replay_sends_a_pipeline_a_file_and_makes_up_nothing(demo, tmp_path):
+    (line,) = run("replay", demo.url, "--model", "feed").stderr.splitlines()
+    assert "is a pipeline" in line
+    (tmp_path / "feeds.jsonl").write_bytes(demo.client.get("/models/feed/example").content)
+    before = demo.metric("serrate_requests_total", model="feed", status="200")
+    result = run("replay", demo.url, "--model", "feed", "--file", tmp_path / "feeds.jsonl", "--seconds", 0.3)
+    assert result.returncode == 0, result.stderr
+    demo.wait_for(lambda: demo.metric("serrate_requests_total", model="feed", status="200") > before)
+
+
+@pytest.mark.parametrize("command", ["serve", "inspect", "predict", "compile", "doctor"])
+def test_a_command_that_cannot_take_a_pipeline_says_so_in_one_line(command):
+    for path in (DEMO_MODELS / "feed", DEMO_MODELS / "feed/pipeline.toml"):
+        (line,) = run(command, path, *["-"] * (command == "predict")).stderr.splitlines()
+        assert f"{path} is a pipeline" in line
+
+
+def test_without_pyarrow_the_demo_is_the_plain_model(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['pyarrow'] = None\n")
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    with serving("--demo", "--workers", 1, env={"PYTHONPATH": path}) as server:
+        assert [model["name"] for model in server.client.get("/models").json()["models"]] == ["demo"]
+        assert server.predict({"instances": [{"history": [13, 23, 53], "item": 73, "price": 10}]})["click"][0] > 0.5
 
 
 @needs_curl

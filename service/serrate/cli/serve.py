@@ -17,6 +17,7 @@ from serrate.core.settings import LogFormat, Settings
 from serrate.errors import ConfigError, LoadError
 from serrate.repository.follower import open_source
 from serrate.repository.layout import scan, why_empty
+from serrate.repository.pipelines import PIPELINE
 from serrate.repository.record import read_record
 from serrate.server.grpc.port import reserved_port
 from serrate.server.http.server import listen, url_of
@@ -89,5 +90,7 @@ def _require_models(location: Path | str, settings: Settings) -> None:
         return
     if not os.path.lexists(location):
         raise LoadError(f"{location} does not exist; give a .pt2 archive or a folder of models")
+    if location.name == PIPELINE or os.path.lexists(location / PIPELINE):
+        raise LoadError(f"{location} is a pipeline; give the folder of models that holds it and its stages")
     if not read_record(cache_dir_of(settings), source) and (why := why_empty(scan(source, {}), source)):
         raise LoadError(f"{why}; to see serrate work without one, try --demo")

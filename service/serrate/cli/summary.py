@@ -4,6 +4,7 @@ import json
 import shlex
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 from urllib.parse import quote
 
 from serrate.core import extension
@@ -11,6 +12,8 @@ from serrate.core.collate import runs_alone
 from serrate.core.host import size
 from serrate.core.settings import Settings
 from serrate.core.signature import DenseFeature, Output, Signature, SparseFeature
+from serrate.repository.pipelines import PipelineStage
+from serrate.serving.description import example_feed
 from serrate.serving.model import ModelInfo
 from serrate.serving.telemetry.logs import printable
 from serrate.wire.schema import example_request
@@ -33,10 +36,15 @@ def summary(infos: Sequence[ModelInfo], url: str, seconds: float, roles: Sequenc
         lines.append(f"Slower: {cause}. Requests take ten times as long to decode, or more, and torch runs the models.")
     lines.append(f"More at {url}/docs  {url}/models  {url}/metrics")
     keyed = bool(settings.api_key or settings.api_keys_file)
-    return "\n".join([*map(printable, lines), "Try it:", f"  {_curl(infos[0], url, keyed)}"])
+    models, pipelines = [info for info in infos if not info.stages], [info for info in infos if info.stages]
+    calls = [f"  {_curl(info.name, _example(info, infos), url, keyed)}" for info in (*models[:1], *pipelines[:1])]
+    return "\n".join([*map(printable, lines), "Try it:", *calls])
 
 
 def _facts(info: ModelInfo) -> list[tuple[str, str]]:
+    if info.stages:
+        stages = [(f"stage {number}", _stage(stage)) for number, stage in enumerate(info.stages, 1)]
+        return [("revision", info.revision), *stages]
     signature, report, origin = info.signature, info.report, info.rules_origin
     return [
         ("revision", info.revision),
@@ -51,6 +59,14 @@ def _facts(info: ModelInfo) -> list[tuple[str, str]]:
         ("batches", batches(signature)),
         *[("warning", warning) for warning in report.warnings],
     ]
+
+
+def _stage(stage: PipelineStage) -> str:
+    blend = stage.rank_by
+    if isinstance(blend, dict):
+        blend = " + ".join(f"{weight:g} * {name}" for name, weight in blend.items())
+    model = f"{stage.model}, version {stage.pinned}" if stage.pinned else stage.model
+    return f"{model}: the best {stage.top_k or 'top_k'}" + (f" by {blend}" if blend else "")
 
 
 def _names(entries: Sequence[SparseFeature | DenseFeature | Output]) -> str:
@@ -69,11 +85,23 @@ def batches(signature: Signature) -> str:
     return f"{rows} rows; each request runs alone, as it is"
 
 
-def _curl(info: ModelInfo, url: str, keyed: bool) -> str:
-    route = f"/models/{quote(info.name)}"
+def _example(info: ModelInfo, infos: Sequence[ModelInfo]) -> dict[str, Any] | None:
+    """None where only the server knows: which version a stage runs on, or what its items are on another host."""
+    if not info.stages:
+        return example_request(info.signature, info.rules)
+    stages = []
+    for stage in info.stages:
+        versions = [each for each in infos if each.name == stage.model and stage.pinned in (None, each.version)]
+        if len(versions) != 1 or not versions[0].items:
+            return None
+        stages += versions
+    return example_feed(stages, info)
+
+
+def _curl(name: str, example: dict[str, Any] | None, url: str, keyed: bool) -> str:
+    route = f"/models/{quote(name)}"
     curl = 'curl -s -H "X-API-Key: $KEY"' if keyed else "curl -s"
     post = f"{curl} {shlex.quote(f'{url}{route}/predict')} -H 'Content-Type: application/json' -d"
-    body = json.dumps(example_request(info.signature, info.rules))
-    if len(body) <= EXAMPLE_CHARACTERS:
+    if example and len(body := json.dumps(example)) <= EXAMPLE_CHARACTERS:
         return f"{post} {shlex.quote(body)}"
     return f"{curl} {shlex.quote(f'{url}{route}/example')} | {post} @-"

@@ -61,6 +61,11 @@ def replay(
     picture, recorded = Plot(plot) if plot else None, read_profile(profile) if profile else None
     target = Target(url, model, api_key and api_key.split(",")[0], ca_file)  # a server's variable may hold several
     described = target.describe()
+    if described.is_pipeline and not file:
+        raise ConfigError(
+            f"{described.name!r} is a pipeline, whose requests can't be made up; "
+            f"give some with --file, such as the one at /models/{described.name}/example"
+        )
     rate = rate or (recorded and recorded.rate and float(f"{min(recorded.rate, 1e6):.3g}")) or DEFAULT_RATE
     if recorded:
         names = _names(described)
@@ -149,7 +154,9 @@ def _read_bodies(path: Path, model: "Described") -> list[bytes]:
                     break
                 try:
                     if text:
-                        bodies.append(b'{"instances":[%s]}' % text if is_row(text, names) else text)
+                        bodies.append(
+                            b'{"instances":[%s]}' % text if not model.is_pipeline and is_row(text, names) else text
+                        )
                 except RequestError as error:
                     raise ConfigError(f"{path}, line {number}: {error}") from None
     except OSError as error:

@@ -30,6 +30,7 @@ class Described:
     """For each feature that takes no plain ids, a word of its vocabulary, or None where ids go as hexadecimal."""
     ends: dict[str, tuple[float | None, float | None]]
     """The rules `min` and `max`, of each feature that has either."""
+    is_pipeline: bool = False
 
 
 class Target:
@@ -133,7 +134,8 @@ def described(page: dict[str, Any]) -> Described:
     ]
     shapes = Shapes(batch["min_rows"], batch["max_rows"], tuple(bounds), batch["rows_independent"])
     signature = Signature(tuple(sparse), tuple(dense), shapes=shapes)
-    return Described(page["name"], signature, msgspec.convert(page["limits"], Limits), words, ends)
+    limits = msgspec.convert(page["limits"], Limits)
+    return Described(page["name"], signature, limits, words, ends, bool(page.get("stages")))
 
 
 def _features_in(argument: str, sparse: list[SparseFeature]) -> tuple[int, ...]:
