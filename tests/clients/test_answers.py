@@ -79,3 +79,12 @@ def test_an_answer_that_does_not_add_up_is_no_score():
     whole = answer(a=packed(np.ones(3)))
     for body in (whole[:-30], answer(a={"values": packed(np.ones(3)), "lengths": [1, 1]}), answer(a=[1.0])):
         assert type(error_of(200, body)) is UnexpectedResponse
+
+
+@pytest.mark.parametrize(
+    ("items", "dtype"), [([7, -1], np.int64), ([7, 2**63], np.uint64), (["a", None], object), ([7, None], object)]
+)
+def test_items_come_beside_indices_and_may_be_null(items, dtype):
+    body = msgpack.packb({"model": "m", "version": "1", "outputs": {}, "indices": [1, 0], "items": items})
+    found = read_answer(200, {}, body, "id")
+    assert (found["indices"].tolist(), found["items"].tolist(), found["items"].dtype) == ([1, 0], items, dtype)

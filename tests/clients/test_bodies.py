@@ -3,6 +3,7 @@
 import datetime
 from types import MappingProxyType
 
+import msgpack
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -187,3 +188,16 @@ def test_what_cannot_be_sent_is_refused_with_its_place(inputs, path, cause):
     with pytest.raises(InvalidRequest, match=cause) as caught:
         encode_body(inputs, None, None, None)
     assert (caught.value.path, caught.value.status) == (path, None)
+
+
+def test_a_filter_takes_sets_and_dates():
+    filter = {"genre": {"not": {"art"}}, "added": {"min": datetime.date(2026, 1, 2)}, "item": np.array([1, 2])}
+    assert msgpack.unpackb(encode_body(None, None, None, None, filter=filter)) == {
+        "packed": True,
+        "filter": {"genre": {"not": ["art"]}, "added": {"min": "2026-01-02"}, "item": [1, 2]},
+    }
+
+
+def test_a_request_with_nothing_in_it_is_refused():
+    with pytest.raises(InvalidRequest, match="found NoneType"):
+        encode_body(None, None, None, None, top_k=None)

@@ -123,6 +123,17 @@ def stub(monkeypatch):
         server.shutdown()
 
 
+def test_the_route_key_goes_with_every_attempt(stub, connect):
+    stub.script, predict = [503, 200, 200, 200], connect(stub.url)
+    for key in ("zoë", 0, None):
+        predict(ROW, route_key=key)
+    sent = [request.get("X-Route-Key") for request in stub.seen]
+    assert sent == ["zoë".encode().decode("latin-1")] * 2 + ["0", None]
+    for key in ("", "a\nb", " a"):
+        with pytest.raises(ValueError, match="route_key"):
+            predict(ROW, route_key=key)
+
+
 def test_passing_faults_are_retried_under_one_id_and_a_shrinking_timeout(stub, connect):
     stub.script = [429, 503, "drop", "cut", 200]
     found = connect(stub.url, retries=4, timeout=60)(ROW)

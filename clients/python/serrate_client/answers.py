@@ -69,8 +69,10 @@ def _output(form: Mapping[str, Any]) -> NDArray[Any] | list[NDArray[Any]]:
 
 
 def _picked(rows: list[Any]) -> NDArray[Any]:
-    kinds = [np.int64, np.uint64, object]
-    return np.array(rows, kinds[max((2 if isinstance(row, str) else row >= 2**63 for row in rows), default=0)])
+    """Keys may be strings, and a row that has no one key has None."""
+    if not all(isinstance(row, int) for row in rows):
+        return np.array(rows, object)
+    return np.array(rows, np.uint64 if max(rows, default=0) >= 2**63 else np.int64)
 
 
 def _array(form: Mapping[str, Any]) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """A caller's inputs into a msgpack body. Numbers keep their type and value: it is the server that judges them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
+from datetime import date
 from typing import Any, Protocol, TypeAlias
 
 import msgpack
@@ -34,6 +35,7 @@ def encode_body(
 ) -> bytes:
     document: dict[str, Any] = {"packed": True, "shared": shared, "rows": rows, **ranking}
     document["outputs"] = [outputs] if isinstance(outputs, str) else outputs
+    document["filter"] = _filter(ranking.get("filter"))
     if isinstance(inputs, list | tuple):
         document["instances"] = inputs
     elif isinstance(inputs, Mapping):
@@ -41,7 +43,7 @@ def encode_body(
     elif is_a(inputs, "pandas", "DataFrame") or is_a(inputs, "pyarrow", "Table", "RecordBatch"):
         columns, height = named_columns(inputs)
         document |= {"inputs": _columns(columns), "rows": height if rows is None else rows}
-    elif inputs is not None or ranking.get("items") is None:
+    elif inputs is not None or all(field is None for field in (shared, *ranking.values())):
         forms = "a list of rows, a dict of columns, a DataFrame or an Arrow table"
         raise InvalidRequest(
             f"expected {forms}, found {type(inputs).__name__}; a tensor or KJT needs a name", path="inputs"
@@ -51,6 +53,15 @@ def encode_body(
         return _pack(document)
     except UNSENDABLE as error:
         raise InvalidRequest(str(error), path=_place_of_fault(document)) from None
+
+
+def _filter(value: Any, depth: int = 0) -> Any:
+    """In a filter, a set may stand for a list, and a date or a datetime for its ISO text."""
+    if depth < DEEPEST_PATH and isinstance(value, Mapping):
+        return {name: _filter(part, depth + 1) for name, part in value.items()}
+    if depth < DEEPEST_PATH and isinstance(value, list | tuple | Set):
+        return [_filter(part, depth + 1) for part in value]
+    return value.isoformat() if isinstance(value, date) else value
 
 
 def _columns(columns: Mapping[str, Any]) -> dict[str, Any]:

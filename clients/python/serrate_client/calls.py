@@ -17,18 +17,27 @@ PASSING_STATUSES = (429, 503)
 
 class Call:
     def __init__(
-        self, budget: Budget, body: bytes, model: str | None, version: str | int | None, request_id: str | None
+        self,
+        budget: Budget,
+        body: bytes,
+        model: str | None,
+        version: str | int | None,
+        request_id: str | None,
+        route_key: str | int | None = None,
     ) -> None:
         if request_id is not None and not REQUEST_ID.fullmatch(request_id):
             raise ValueError("request_id must be 1 to 200 printable ASCII characters, with no space at either end")
         self.budget, self.body, self.route = budget, body, _route(model, version)
         self._request_id = request_id or secrets.token_hex(8)
+        self._route_key = None if route_key is None else _key_bytes(str(route_key))
 
-    def headers(self) -> dict[str, str]:
+    def headers(self) -> dict[bytes, bytes]:
         """For an attempt that starts now."""
-        headers = {"Content-Type": "application/msgpack", "X-Request-Id": self._request_id}
+        headers = {b"Content-Type": b"application/msgpack", b"X-Request-Id": self._request_id.encode()}
+        if self._route_key:
+            headers[b"X-Route-Key"] = self._route_key
         if (left := self.budget.seconds_left()) is not None:
-            headers["X-Timeout-Ms"] = str(math.ceil(left * 1000))
+            headers[b"X-Timeout-Ms"] = b"%d" % math.ceil(left * 1000)
         return headers
 
     def read(self, status: int, headers: Mapping[str, str], body: bytes) -> Prediction:
@@ -42,6 +51,12 @@ class Call:
         if pause is None:
             raise error
         return pause
+
+
+def _key_bytes(key: str) -> bytes:
+    if not key or not key.isprintable() or key != key.strip():
+        raise ValueError("route_key must be one or more printable characters, with no space at either end")
+    return key.encode()
 
 
 def _route(model: str | None, version: str | int | None) -> str:

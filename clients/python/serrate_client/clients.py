@@ -44,25 +44,29 @@ class Client:
         rows: int | None = None,
         outputs: Sequence[str] | None = None,
         top_k: int | None = None,
-        rank_by: str | None = None,
+        rank_by: str | Mapping[str, float] | None = None,
         items: Literal["all"] | None = None,
+        filter: Mapping[str, Any] | None = None,
         exclude: Any = None,
         explain: bool = False,
         model: str | None = None,
         version: str | int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
+        route_key: str | int | None = None,
     ) -> Prediction:
         """Scores a list of rows, a dict of columns, a DataFrame or an Arrow table, or raises a `SerrateError`.
 
         `shared` holds one value per feature, for all rows. `rows` is needed only if `inputs` has no column.
-        With `top_k`, "indices" says which rows came back. With `items` in place of `inputs`, "items" has their keys.
+        With `top_k`, "indices" says which rows came back and, where they are stored items, "items" has their keys.
+        A retrieval (`items="all"`) and a request to a pipeline have no `inputs`, and get only "items".
         With `explain`, "model_inputs" has each feature as the model got it.
+        Calls with the same `route_key`, such as a user's id, get the same version of a canary.
         """
         budget = Budget(self._timeout if timeout is None else timeout, self._retries)
-        ranking = {"top_k": top_k, "rank_by": rank_by, "items": items, "exclude": exclude}
+        ranking = {"top_k": top_k, "rank_by": rank_by, "items": items, "filter": filter, "exclude": exclude}
         body = encode_body(inputs, shared, rows, outputs, **ranking, explain=explain or None)
-        call = Call(budget, body, model, version, request_id)
+        call = Call(budget, body, model, version, request_id, route_key)
         while True:
             try:
                 return self._attempt(call)
@@ -113,20 +117,22 @@ class AsyncClient:
         rows: int | None = None,
         outputs: Sequence[str] | None = None,
         top_k: int | None = None,
-        rank_by: str | None = None,
+        rank_by: str | Mapping[str, float] | None = None,
         items: Literal["all"] | None = None,
+        filter: Mapping[str, Any] | None = None,
         exclude: Any = None,
         explain: bool = False,
         model: str | None = None,
         version: str | int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
+        route_key: str | int | None = None,
     ) -> Prediction:
         """As `Client.predict`."""
         budget = Budget(self._timeout if timeout is None else timeout, self._retries)
-        ranking = {"top_k": top_k, "rank_by": rank_by, "items": items, "exclude": exclude}
+        ranking = {"top_k": top_k, "rank_by": rank_by, "items": items, "filter": filter, "exclude": exclude}
         body = encode_body(inputs, shared, rows, outputs, **ranking, explain=explain or None)
-        call = Call(budget, body, model, version, request_id)
+        call = Call(budget, body, model, version, request_id, route_key)
         while True:
             try:
                 return await self._attempt(call)
