@@ -1,4 +1,4 @@
-"""`traffic.py URL` sends the demo model made-up requests until it is stopped, so that the dashboard has a story."""
+"""`traffic.py URL` sends the demo made-up requests until it is stopped, so that the dashboard has a story."""
 
 import json
 import random
@@ -20,10 +20,17 @@ def made_up_request() -> dict[str, object]:
     return {"shared": user, "inputs": random.choice(MISTAKES) if random.random() < 0.02 else candidates}
 
 
+def made_up_feed() -> dict[str, object]:
+    history = random.sample(range(ITEMS), random.randrange(20))
+    filter = {"in_stock": True, "price": {"max": random.uniform(10, 100)}}
+    return {"shared": {"history": history}, "top_k": 10, "filter": filter, "exclude": history}
+
+
 def keep_calling(url: str) -> None:
     while True:
+        route, body = ("/models/feed", made_up_feed()) if random.random() < 0.25 else ("", made_up_request())
         try:
-            with urlopen(f"{url}/predict", json.dumps(made_up_request()).encode(), timeout=10) as reply:
+            with urlopen(f"{url}{route}/predict", json.dumps(body).encode(), timeout=10) as reply:
                 reply.read()
         except HTTPError as refusal:
             refusal.close()

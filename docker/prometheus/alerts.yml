@@ -45,10 +45,15 @@ groups:
           summary: "The p99 of {{ $labels.model }} is {{ $value | humanizeDuration }}. The dashboard shows which stage."
 
       # Against all traffic, since a request for an unknown model has no model of its own.
+      # A pipeline's stages count as requests to their models, but no caller sent those.
       - alert: SerrateRejectingRequests
         expr: |
           sum by (job) (rate(serrate_requests_total{status=~"4..", status!~"429|499"}[5m]))
-            / sum by (job) (rate(serrate_requests_total[5m])) > 0.05
+            / (
+              sum by (job) (rate(serrate_requests_total[5m]))
+                - sum by (job) (rate(serrate_pipeline_stage_duration_seconds_count[5m]))
+              or sum by (job) (rate(serrate_requests_total[5m]))
+            ) > 0.05
         for: 15m
         labels: {severity: ticket}
         annotations:
@@ -74,13 +79,20 @@ groups:
         annotations:
           summary: "{{ $labels.device }} of {{ $labels.instance }} is nearly full, so the next version may not fit."
 
+      # Not for a shadow. A version that a pipeline names has callers even with no share of its model's traffic.
       - alert: SerrateNonFiniteScores
         expr: |
           sum by (job, model, version, output) (rate(serrate_nonfinite_scores_total[5m]))
             / sum by (job, model, version, output) (
               rate(serrate_nonfinite_scores_total[5m]) + rate(serrate_score_count[5m])
             ) > 0.001
-            and on (job, model, version) serrate_model_traffic_share > 0
+            and on (job, model, version) (
+              serrate_model_traffic_share > 0
+              or rate(serrate_requests_total{status="200"}[5m]) > 0 and on (job, model) label_replace(
+                sum by (job, stage_model) (rate(serrate_pipeline_stage_duration_seconds_count[5m])) > 0,
+                "model", "$1", "stage_model", "(.*)"
+              )
+            )
         for: 2m
         labels: {severity: page}
         annotations:

@@ -75,6 +75,22 @@ tests:
           - exp_labels: {severity: ticket}
             exp_annotations: {summary: "10% of requests are invalid. Do callers and model agree on the features?"}
 
+  - name: a feed's stages do not hide its invalid requests
+    interval: 1m
+    input_series:
+      - {series: 'serrate_requests_total{model="feed", status="200"}', values: 0+90x20}
+      - {series: 'serrate_requests_total{model="feed", status="422"}', values: 0+10x20}
+      - {series: 'serrate_requests_total{model="retrieval", status="200"}', values: 0+90x20}
+      - {series: 'serrate_requests_total{model="ranker", status="200"}', values: 0+90x20}
+      - {series: 'serrate_pipeline_stage_duration_seconds_count{model="feed", stage="1"}', values: 0+90x20}
+      - {series: 'serrate_pipeline_stage_duration_seconds_count{model="feed", stage="2"}', values: 0+90x20}
+    alert_rule_test:
+      - alertname: SerrateRejectingRequests
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: ticket}
+            exp_annotations: {summary: "10% of requests are invalid. Do callers and model agree on the features?"}
+
   - name: two slow requests in a hundred page, and one in two hundred does not
     interval: 1m
     input_series:
@@ -142,6 +158,24 @@ tests:
       - {series: 'serrate_score_count{model="m", version="1", output="z"}', values: 0+5x10}
       - {series: 'serrate_model_traffic_share{model="m", version="1"}', values: 1x10}
       - {series: 'serrate_model_traffic_share{model="m", version="2"}', values: 0x10}
+    alert_rule_test:
+      - alertname: SerrateNonFiniteScores
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: page, model: m, version: "1", output: "y"}
+            exp_annotations: {summary: "m/1 gives NaN or infinity for y."}
+
+  - name: NaN pages for a version that only a pipeline uses, and not for that model's shadow
+    interval: 1m
+    input_series:
+      - {series: 'serrate_nonfinite_scores_total{model="m", version="1", output="y"}', values: 0+5x10}
+      - {series: 'serrate_nonfinite_scores_total{model="m", version="2", output="y"}', values: 0+5x10}
+      - {series: 'serrate_score_count{model="m", version="1", output="y"}', values: 0x10}
+      - {series: 'serrate_score_count{model="m", version="2", output="y"}', values: 0x10}
+      - {series: 'serrate_model_traffic_share{model="m", version="1"}', values: 0x10}
+      - {series: 'serrate_model_traffic_share{model="m", version="2"}', values: 0x10}
+      - {series: 'serrate_requests_total{model="m", version="1", status="200"}', values: 0+5x10}
+      - {series: 'serrate_pipeline_stage_duration_seconds_count{model="feed", stage_model="m"}', values: 0+5x10}
     alert_rule_test:
       - alertname: SerrateNonFiniteScores
         eval_time: 10m

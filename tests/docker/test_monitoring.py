@@ -13,7 +13,7 @@ import httpx
 import pytest
 import yaml
 
-from serrate.cli.main import DEMO
+from serrate.cli.main import DEMO, DEMO_MODELS
 from serrate.serving.telemetry.metrics import METRICS
 from tests.programs import program
 from tests.servers import serving
@@ -60,7 +60,7 @@ def running(command, log):
 
 @pytest.fixture(scope="module")
 def watched(tmp_path_factory):
-    """A server with a rule, a shadow and a broken version, under the demo's traffic, and its Prometheus's client."""
+    """A server with a rule, a shadow, a broken version and a pipeline, under the demo's traffic, and its Prometheus."""
     prometheus, folder = program("prometheus"), tmp_path_factory.mktemp("monitoring")
     good, broken = folder / "models/demo/1", folder / "models/demo/2"
     for version in (good, broken):
@@ -70,8 +70,10 @@ def watched(tmp_path_factory):
     shutil.copytree(good, folder / "models/demo/3")
     (folder / "models/demo/versions.toml").write_text("shadow = 3\nshadow_share = 1")
     (broken / "model.pt2").write_text("not an archive")
+    shutil.copytree(DEMO_MODELS, folder / "models", dirs_exist_ok=True, ignore=shutil.ignore_patterns("demo.*"))
+    (folder / "models/feed/pipeline.toml").write_text('format = 1\n[[stage]]\nmodel = "retrieval"\n')
 
-    with serving(folder / "models", "--feature-metrics") as server:
+    with serving(folder / "models", "--feature-metrics", "--default-model", "demo") as server:
         config = shutil.copytree(DOCKER / "prometheus", folder / "prometheus") / "prometheus.yml"
         text = config.read_text().replace("serrate:8000", f"127.0.0.1:{server.port}")
         config.write_text(re.sub(r"_interval: \w+", "_interval: 1s", text))
@@ -87,6 +89,7 @@ def watched(tmp_path_factory):
                 server.wait_for(lambda: results(client, "sum(rate(serrate_errors_total[1m])) > 0"))
                 server.wait_for(lambda: results(client, "sum(rate(serrate_feature_ids_total[1m])) > 0"))
                 server.wait_for(lambda: results(client, "sum(rate(serrate_shadow_difference_count[1m])) > 0"))
+                server.wait_for(lambda: results(client, "rate(serrate_pipeline_stage_duration_seconds_count[1m]) > 0"))
                 yield server, client
 
 
