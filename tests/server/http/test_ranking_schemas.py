@@ -22,7 +22,9 @@ HISTORY = {"name": "history", "datatype": "INT64", "shape": [1, 3], "data": [1, 
 STAGES = {
     "home": '[[stage]]\nmodel = "next"\ntop_k = 60\n[[stage]]\nmodel = "towers"\n',
     "back": '[[stage]]\nmodel = "towers"\ntop_k = 60\nrank_by = "buy"\n[[stage]]\nmodel = "next"\ntop_k = 5\n',
+    "text": '[[stage]]\nmodel = "words"\ntop_k = 60\n[[stage]]\nmodel = "words"\nrank_by = "layer"\n',
 }
+WORDS = '[features.history]\nvocabulary = "words.txt"\n[items]\noutput = "tied"\nkey = "history"\n'
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +34,9 @@ def server(archives, tmp_path_factory):  # noqa: F811
         items = [market.random_item(rng, kind, key) for key in range(1, 200)]
         market.write_version(folder / name / "1", archives[type(kind)], kind, items)
     (folder / "bare.pt2").hardlink_to(archives[NextItem])
+    (folder / "words.pt2").hardlink_to(archives[NextItem])
+    (folder / "words.txt").write_text("".join(f"word {number}\n" for number in range(market.IDS)))
+    (folder / "words.toml").write_text(WORDS)
     for name, stages in STAGES.items():
         (folder / name).mkdir()
         (folder / name / "pipeline.toml").write_text(f"format = 1\n{stages}")
@@ -63,7 +68,7 @@ def checked_answer(server, path, body):
 def test_every_schema_is_well_formed_and_every_example_works(server):
     for schema in server.document["components"]["schemas"].values():
         jsonschema.Draft202012Validator.check_schema(schema)
-    for name in ("next", "towers", "bare", *STAGES):
+    for name in ("next", "towers", "bare", "words", *STAGES):
         for path in (f"/models/{name}/predict", f"/v2/models/{name}/infer"):
             checked_answer(server, path, content_of(server, path)[0]["example"])
             assert "X-Route-Key" in [each["name"] for each in server.document["paths"][path]["post"]["parameters"]]
@@ -82,6 +87,7 @@ def test_every_schema_is_well_formed_and_every_example_works(server):
         ("home", USER | {"rank_by": BLEND, "filter": FILTER | {"price": [1, 2, 3]}, "exclude": [7], "explain": True}),
         ("home", ALL | {"rank_by": "head", "outputs": ["buy"], "inputs": None}),
         ("back", {"shared": USER["shared"]}),
+        ("text", {"shared": {"history": ["word 1"] * 3}, "top_k": 2, "filter": {"history": {"not": "word 2"}}}),
     ],
 )
 def test_what_the_server_takes_and_gives_fits_the_schemas(server, name, body):
@@ -129,3 +135,7 @@ def test_a_pipelines_metadata_lists_the_users_tensors_and_those_of_its_answer(se
     assert [{"name": each["name"], "datatype": each["datatype"], "shape": [-1]} for each in answer] == metadata[
         "outputs"
     ]
+
+
+def test_keys_that_are_strings_are_listed_as_bytes(server):
+    assert server.client.get("/v2/models/text").json()["outputs"][-1]["datatype"] == "BYTES"
