@@ -12,7 +12,7 @@ BUILD := pyproject.toml constraints.txt setup.py $(wildcard service/native/*)
 
 ## Serve the demo's models, from an environment that has no TorchRec. `make demo ARGS="--port 9000"` passes options.
 demo: $(DEMO)/installed
-	$(DEMO)/bin/serrate serve --demo $(ARGS)
+	$(DEMO)/bin/serrate serve --demo-feed $(ARGS)
 
 # The test processes share the cores, and torch's idle threads would spin on them.
 test test-slow test-gpu: export OMP_NUM_THREADS := 1

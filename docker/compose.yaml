@@ -10,7 +10,7 @@ services:
       args:
         DEVICE: cpu
         TORCH_INDEX: ${TORCH_INDEX:-}
-    command: [--demo, --feature-metrics, --grpc-port, "8001"]
+    command: [--demo-feed, --feature-metrics, --grpc-port, "8001"]
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
     volumes: ["cache:/cache"]
     restart: unless-stopped

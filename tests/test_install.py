@@ -54,7 +54,7 @@ def test_an_installed_serrate_scores_a_request_on_the_demo(source, compilers, na
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(tmp_path)
     environment = environment_with(source(tmp_path / "dist"), tmp_path / "environment")
-    with serving("--demo", command=[environment / "bin/serrate"]) as server:
+    with serving("--demo-feed", command=[environment / "bin/serrate"]) as server:
         engine = server.client.get("/models").json()["models"][0]["engine"]
         assert any("native" in route["stages"] for route in engine["routes"]) == native
         assert native or engine["unused"]["native"].startswith("serrate was installed without")

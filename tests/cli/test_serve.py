@@ -44,7 +44,7 @@ def answer_to(printed, number=0):
 
 @pytest.fixture(scope="module")
 def demo():
-    with serving("--demo") as server:
+    with serving("--demo-feed") as server:
         server.summary = server.output
         yield server
 
@@ -97,12 +97,13 @@ def test_a_command_that_cannot_take_a_pipeline_says_so_in_one_line(command):
         assert f"{path} is a pipeline" in line
 
 
-def test_without_pyarrow_the_demo_is_the_plain_model(tmp_path):
+def test_without_pyarrow_the_plain_demo_serves_and_the_feed_says_what_to_install(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['pyarrow'] = None\n")
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     with serving("--demo", "--workers", 1, env={"PYTHONPATH": path}) as server:
         assert [model["name"] for model in server.client.get("/models").json()["models"]] == ["demo"]
         assert server.predict({"instances": [{"history": [13, 23, 53], "item": 73, "price": 10}]})["click"][0] > 0.5
+    assert "--demo-feed needs pyarrow" in complaint("--demo-feed", PYTHONPATH=path)
 
 
 @needs_curl

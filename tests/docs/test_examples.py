@@ -82,7 +82,7 @@ def reader(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", ["README", "getting-started"])
 def test_a_newcomer_exports_serves_and_scores(reader, page):
     if page == "README":
-        reader.serve("--demo")  # as `make demo` does
+        reader.serve("--demo-feed")  # as `make demo` does
     reader.names |= {"model": demo.ClickModel(), "example_inputs": demo.made_up_clicks(4)[0]}
     reader.follow(page)
     assert reader.answers

@@ -11,6 +11,7 @@ import yaml
 
 from serrate.cli.flags import read_config
 from serrate.cli.main import app
+from serrate.repository.pipelines import parse_pipeline
 from serrate.repository.policy import parse_policy
 from tests.configs import read_model_config
 from tests.docs.pages import PAGES, commands, examples
@@ -51,6 +52,9 @@ def read_policy_or_rules(path):
 @pytest.mark.parametrize(("page", "text"), examples("toml"), ids=lambda value: value[:12])
 def test_every_config_file_is_read(page, text, tmp_path):
     (path := tmp_path / "model.toml").write_text(text)
+    if "[[stage]]" in text:
+        assert parse_pipeline(path.read_bytes(), path)
+        return
     readers = {"versions": read_policy_or_rules, "configuration": read_config}
     assert readers.get(page, lambda path: read_model_config(path.with_suffix(".pt2")))(path)
 

@@ -5,7 +5,6 @@ import logging
 import os
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -19,6 +18,7 @@ from serrate.errors import ConfigError, LoadError, SerrateError
 from serrate.repository.pipelines import PIPELINE
 from serrate.repository.sources import path_or_url
 from serrate.serving.telemetry.logs import printable
+from serrate.wire.arrow import require_arrow
 
 DEMO = Path(__file__).parents[1] / "demo" / "model.pt2"
 DEMO_MODELS = DEMO.with_name("models")
@@ -53,19 +53,21 @@ def serve(
             envvar="SERRATE_MODEL",
         ),
     ] = None,
-    demo: Annotated[bool, typer.Option("--demo", help="Serve the small models that come with serrate.")] = False,
+    demo: Annotated[bool, typer.Option("--demo", help="Serve the small model that comes with serrate.")] = False,
+    demo_feed: Annotated[bool, typer.Option("--demo-feed", help="Serve that model in a shop's whole feed.")] = False,
 ) -> None:
     """Serve a model, or a folder of them, over HTTP."""
+    demo |= demo_feed
     if not (demo or model) or (demo and model and model != os.environ.get("SERRATE_MODEL")):
         raise ConfigError("give either an archive (serrate serve model.pt2), a folder of models, or --demo")
 
     from serrate.cli.serve import serve_until_stopped
 
-    if model and not demo:
-        serve_until_stopped(path_or_url(model), settings)
+    if demo_feed:
+        require_arrow("--demo-feed")
+        serve_until_stopped(DEMO_MODELS, replace(settings, default_model=settings.default_model or "demo"))
     else:
-        source = DEMO_MODELS if find_spec("pyarrow") else DEMO  # stored items need it
-        serve_until_stopped(source, replace(settings, default_model=settings.default_model or "demo"))
+        serve_until_stopped(path_or_url(model) if model and not demo else DEMO, settings)
 
 
 @app.command()

@@ -12,7 +12,7 @@ from serrate.errors import InvalidRequest, RequestError, UnknownFeature
 from serrate.wire.bind import Bound
 from serrate.wire.columns import Columns
 from serrate.wire.decode import Decoder
-from serrate.wire.document import OPTIONS, read_document
+from serrate.wire.document import FIELDS, read_document
 from serrate.wire.request import Request
 from serrate.wire.tensors import Tensors
 from serrate.wire.wording import below, nearest, require_known_fields, shown
@@ -67,7 +67,7 @@ class DocumentFeed:
             raise InvalidRequest(
                 f"a pipeline finds its own rows: send the user in 'shared', and leave {name!r} out", name
             )
-        require_known_fields(given, ("shared", "items", *OPTIONS), "")
+        require_known_fields(document, FIELDS, "")
         self._shared, self._items = given.get("shared", {}), given.get("items", "all")
         if not isinstance(self._shared, dict):
             raise InvalidRequest(
