@@ -59,6 +59,7 @@ def build(sources, folder):
                 compiled, sorted(sources.glob("*.cpp"), key=lambda path: path.stem not in ("requests", "describing"))
             )
         )
+    objects.sort(key=lambda path: path.stem != "reader")  # the first copy of an inline function is the one that runs
     subprocess.run(["g++", "-shared", *SANITIZERS, *objects, "-o", library := folder / "_native.so"], check=True)
     return library
 
@@ -122,6 +123,8 @@ def damaged_forms(rng, feed, count):
                 encoding, document = decode.args[0], feed.document()
                 if rng.random() < 0.2:
                     document = {"shared": document["shared"], "items": "all", "top_k": 2, "exclude": []}
+                elif rng.random() < 0.2:
+                    document |= {"top_k": 2, "filter": {"key": {"not": []}}}
                 yield decode, encoded(mutated(rng, document, ODDITIES + ODD_IN[encoding], names), encoding)
 
 

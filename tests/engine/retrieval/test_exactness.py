@@ -106,6 +106,7 @@ def assert_plain_requests(rng, kind, following, items):
 def test_it_is_a_plain_sort_of_the_eager_models_scores(archives, tmp_path, monkeypatch, kind, seed):
     if seed < 3:  # so that a few hundred items take many chunks
         monkeypatch.setattr(scan, "_FIRST_ITEMS", 16)
+        monkeypatch.setattr(scan, "_FIRST_SCORES", 16)
         monkeypatch.setattr(scan, "_CHUNK_ITEMS", 64)
     assert_exact(kind(), archives[kind], tmp_path, seed, native=seed != 2)
 

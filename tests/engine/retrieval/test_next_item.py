@@ -61,7 +61,7 @@ def test_its_columns_are_ranked_with_no_configuration_and_a_tied_table_takes_del
     with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
         predictor.predict(shared={"history": HISTORY}, items="all", top_k=1, filter={"item": [5, 6]})
     products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
-    assert ([8, 2] in (shapes := [shape for event in products for shape in event.input_shapes])) == (name != "softmax")
+    assert ([2, 8] in (shapes := [shape for event in products for shape in event.input_shapes])) == (name != "softmax")
     assert ([8, COUNT] in shapes) == (name == "softmax")
     if name in PRODUCTS:
         module.items.weight[[4, 20, COUNT - 1]] = rows = 3 * torch.randn(3, 8)

@@ -23,7 +23,7 @@ def test_a_scan_keeps_the_best_with_ties_by_order_and_nan_last(seed):
     for start, stop in ((0, first), (first, count)):
         for span in top.chunks(stop - start, 4096):
             own = np.arange(start + span.start, start + span.stop)
-            chunk = torch.from_numpy(scores[:, own].copy())
+            chunk = torch.from_numpy(scores[:, own].T.copy())
             top.add(
                 chunk, lambda columns, own=own: (own[columns], np.ones(len(columns), bool)), not start and first > 0
             )

@@ -6,6 +6,7 @@ table, and the full matrix is never made. Otherwise a user's value is the whole 
 
 import math
 from collections.abc import Collection, Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from serrate.core.items.stored import Items
-from serrate.core.rows import Array, Column, Ints, Rows, Scores, offsets_of
+from serrate.core.rows import Array, Column, Ints, Rows, Scores
 from serrate.engine.backends.eager import DeviceCopies, EagerBackend
 from serrate.engine.device import CPU, upload
 from serrate.engine.retrieval.sides import ChunkValues, Scorer
@@ -65,7 +66,7 @@ class OutputColumns:
         self._matrices = [self._matrix_of(head) for head in heads.values()]
         operands = [node for head in heads.values() for node in (head.product.vectors, *head.operands)]
         constants = {node for node in operands if value(node).axis == CONSTANT}
-        self._constants = {node: upload(self._constant(node).reshape(1, -1), device) for node in constants}
+        self._constants = {node: upload(self._constant(node).reshape(-1, 1), device) for node in constants}
         checks = [*program.results.flags, *(node for node in calls(program.graph) if node.meta.get(EFFECT))]
         whole = [node for name, node in self._results.items() if name not in heads]
         self._user = Subgraph(
@@ -105,17 +106,17 @@ class OutputColumns:
         index, places = upload(torch.from_numpy(chosen), self._device), {n: at for at, n in enumerate(self._heads, 1)}
 
         def of_users(node: fx.Node) -> Tensor:
-            return cast(Tensor, values[node]).reshape(len(users), -1)[index]
+            return cast(Tensor, values[node]).reshape(len(users), -1)[index].T
 
         def one(name: str, chunk: ChunkValues) -> Tensor:
             if not (head := self._heads.get(name)):
                 first = (self._specs[name].columns or (0,))[0]
-                return cast(Tensor, values[self._results[name]])[index[:, None], chunk(0) + first]
+                return cast(Tensor, values[self._results[name]])[index, chunk(0)[:, None] + first]
             found = {
                 node: self._at_columns(node, chunk) if node in self._constants else of_users(node)
                 for node in head.operands
             }
-            found[head.node] = scores = of_users(head.product.vectors) @ chunk(places[name]).T
+            found[head.node] = scores = chunk(places[name]) @ of_users(head.product.vectors)
             if head.product.bias:
                 scores += found[head.product.bias]
             for node in head.tail:
@@ -131,23 +132,18 @@ class OutputColumns:
         self, items: Items, users: Rows, values: Any, chosen: Ints, positions: Ints, names: tuple[str, ...]
     ) -> Scores:
         """Each user's pairs lie together."""
-        firsts = np.flatnonzero(np.diff(chosen, prepend=-1))
-        ends, dtypes = (
-            offsets_of(np.diff(firsts, append=len(chosen)))[1:],
-            {o.name: o.dtype for o in self._program.signature.outputs},
-        )
-        found = {name: np.empty(len(chosen), dtypes[name]) for name in names}
-        for first, end in zip(firsts.tolist(), ends.tolist(), strict=True):
+        outputs, edges = self._program.signature.outputs, np.flatnonzero(np.diff(chosen, prepend=-1, append=-1))
+        found = {output.name: np.empty(len(chosen), output.dtype) for output in outputs if output.name in names}
+        for first, end in pairwise(edges.tolist()):
             scorer, own = self.scorer(items, users, values, chosen[first : first + 1], names), positions[first:end]
-            for name, scores in zip(
-                names, scorer(self.item_values(items, own).__getitem__, own.copy, len(own)), strict=True
-            ):
-                found[name][first:end] = as_array(scores[0])
+            columns = scorer(self.item_values(items, own).__getitem__, own.copy, len(own))
+            for name, scores in zip(names, columns, strict=True):
+                found[name][first:end] = as_array(scores[:, 0])
         return {name: Column(array) for name, array in found.items()}
 
     def _at_columns(self, node: fx.Node, chunk: ChunkValues) -> Tensor:
         constant = self._constants[node]
-        return constant.reshape(value(node).shape and (1, 1)) if constant.numel() == 1 else constant[:, chunk(0)]
+        return constant.reshape(value(node).shape and (1, 1)) if constant.numel() == 1 else constant[chunk(0)]
 
     def _constant(self, node: fx.Node) -> Tensor:
         """On the host."""

@@ -162,6 +162,6 @@ def _chunks(block: Block, mask: Array | None, spans: Callable[[int], Iterator[sl
     return (places[span] for span in spans(len(places)))
 
 
-def _locate(block: Block, places: slice | Ints, columns: Ints) -> tuple[Ints, Array]:
-    own = places.start + columns if isinstance(places, slice) else places[columns]
+def _locate(block: Block, places: slice | Ints, chosen: Ints) -> tuple[Ints, Array]:
+    own = places.start + chosen if isinstance(places, slice) else places[chosen]
     return block.positions(own), block.current[own]

@@ -11,7 +11,7 @@ from serrate.core.ranking import best
 from serrate.core.rows import Array, Ints, offsets_of
 
 _GROUP = 16  # scores, whose largest stands for them all until it passes a user's floor
-_FIRST_ITEMS = 1024
+_FIRST_ITEMS, _FIRST_SCORES = 1024, 1 << 14
 _CHUNK_ITEMS, _CHUNK_PAIRS = 1 << 17, 1 << 19  # so that a chunk's scores stay in the processor's cache
 
 
@@ -38,6 +38,7 @@ class BestItems:
         """They start small, since every score of the first is kept."""
         most = max(1, min(_CHUNK_ITEMS, min(_CHUNK_PAIRS, most_pairs) // len(self._wanted)))
         start, size = 0, max(_FIRST_ITEMS, 2 * self._enough // len(self._wanted))
+        size = max(size, _FIRST_SCORES // len(self._wanted))
         while start < count:
             step = min(size, most, count - start)
             step -= step % _GROUP if step > _FIRST_ITEMS or _GROUP < step < count - start else 0
@@ -45,13 +46,13 @@ class BestItems:
             start, size = start + step, 4 * size
 
     def add(self, scores: Tensor, locate: Callable[[Ints], tuple[Ints, Array]], loses_ties: bool) -> None:
-        """`scores` is (users, items). `locate` gives some columns' positions, and whether each counts at all."""
+        """`scores` is (items, users). `locate` gives some items' positions, and whether each counts at all."""
         floors = self._floors.astype(np.float32 if scores.dtype is torch.float32 else np.float64)
         if not loses_ties:
             with np.errstate(over="ignore"):
                 floors = np.where(floors == -np.inf, np.nan, np.nextafter(floors, -np.inf, dtype=floors.dtype))
-        users, columns, found = _above(scores, floors)
-        positions, counts = locate(columns)
+        users, items, found = _above(scores, floors)
+        positions, counts = locate(items)
         self._new.append((users[counts], positions[counts], found[counts]))
         self._new_count += len(users)
         if self._new_count >= self._enough:
@@ -87,13 +88,14 @@ class BestItems:
 
 
 def _above(scores: Tensor, floors: Array) -> tuple[Ints, Ints, Array]:
-    """The user, the column and the value of each score that is over its user's floor. A NaN on either side passes."""
-    users, count = scores.shape
-    group = _GROUP if count % _GROUP == 0 else 1
-    groups = scores.view(users, group, count // group)  # a group's scores lie apart, so that many are compared at once
-    hit_users, hit_groups = (~(groups.amax(1) <= torch.from_numpy(floors).to(scores.device)[:, None])).nonzero().T
-    found, hit_users, hit_groups = (
-        each.cpu().numpy() for each in (groups[hit_users, :, hit_groups], hit_users, hit_groups)
-    )
-    hits, members = np.divmod(np.flatnonzero(~(found <= floors[hit_users, None])), group)
-    return hit_users[hits], members * (count // group) + hit_groups[hits], found[hits, members]
+    """The user, the item and the value of each score that is over its user's floor. A NaN on either side passes."""
+    count, users = scores.shape
+    if np.isnan(floors).all():
+        return np.tile(np.arange(users), count), np.arange(count).repeat(users), scores.cpu().numpy().ravel()
+    size = _GROUP if count % _GROUP == 0 else 1
+    groups = scores.view(size, -1)  # a group's scores lie apart, so that many are compared at once
+    largest = groups.amax(0).view(-1, users)
+    hit = (~(largest <= torch.from_numpy(floors).to(scores.device))).view(-1).nonzero().view(-1)
+    found, (first_items, hit_users) = groups.index_select(1, hit).cpu().numpy(), np.divmod(hit.cpu().numpy(), users)
+    members, hits = np.divmod(np.flatnonzero(~(found <= floors[hit_users])), max(1, len(hit)))
+    return hit_users[hits], members * (count // size) + first_items[hits], found[members, hits]

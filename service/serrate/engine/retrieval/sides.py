@@ -13,7 +13,7 @@ ChunkValues: TypeAlias = Callable[[int], Tensor]
 """Gives one of `Sides.item_values` for a chunk of items, by its place among them."""
 
 Scorer: TypeAlias = Callable[[ChunkValues, Callable[[], Ints], int], list[Tensor]]
-"""From a chunk's values, its positions and its size to a (users, items) tensor for each output."""
+"""From a chunk's values, its positions and its size to a (items, users) tensor for each output."""
 
 
 class Sides(Protocol):

@@ -94,25 +94,25 @@ class Towers:
         places, least = {node: at for at, node in enumerate(self._stored)}, self._program.signature.shapes.min_rows
 
         def given(node: fx.Node, chunk: ChunkValues, size: int) -> Tensor:
-            """(users x items, ...) user after user, and then copies of the first, up to the model's least rows."""
+            """(items x users, ...) item after item, and then copies of the first, up to the model's least rows."""
             shape = value(node).shape[1:]
             if node in self._dots:
                 user, item = self._dots[node]
-                pairs = (own[user].flatten(1) @ chunk(places[item]).flatten(1).T).view(-1, *shape)
+                pairs = (chunk(places[item]).flatten(1) @ own[user].flatten(1).T).view(-1, *shape)
             else:
-                side = chunk(places[node])[None] if node in places else own[node][:, None]
-                pairs = side.expand(count, size, *shape).clone(memory_format=torch.contiguous_format).flatten(0, 1)
+                side = chunk(places[node])[:, None] if node in places else own[node][None]
+                pairs = side.expand(size, count, *shape).clone(memory_format=torch.contiguous_format).flatten(0, 1)
             return pairs if len(pairs) >= least else torch.cat([pairs, pairs[:1].expand(least - len(pairs), *shape)])
 
         def score(chunk: ChunkValues, positions: Any, size: int) -> list[Tensor]:
             def rows() -> Rows:
                 pairs = np.pad(np.arange(count * size), (0, max(0, least - count * size)))
                 return Join(items, self._program.signature).for_pairs(
-                    users, chosen[pairs // size], positions()[pairs % size]
+                    users, chosen[pairs % count], positions()[pairs // count]
                 )
 
             found = part(max(count * size, least), rows, {node: given(node, chunk, size) for node in part.given})
-            return [self._column(name, found)[: count * size].reshape(count, size) for name in names]
+            return [self._column(name, found)[: count * size].reshape(size, count) for name in names]
 
         return score
 
