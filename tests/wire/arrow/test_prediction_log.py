@@ -13,7 +13,7 @@ from serrate.core.rows import Column
 from serrate.core.rules import FeatureRules
 from serrate.core.settings import Settings
 from serrate.core.signature import DenseFeature, Signature
-from serrate.serving.local import LocalModel, open_local
+from serrate.serving.local import open_local
 from serrate.wire.arrow.log_files import Record, log_table, write_log
 from serrate.wire.arrow.requests import decode_table
 from serrate.wire.decode import Decoder
@@ -152,7 +152,7 @@ def test_a_key_that_stood_for_another_gives_the_logged_score(shop_archive, tmp_p
     (tmp_path / "words").write_text("a\nb\nc\nd")
     items = [item | {"item": key} for item, key in zip(shop.ITEMS[1:], stored, strict=False)]
     path = shop.write_shop(shop_archive, tmp_path, f"[features]\nsize.default = 2\n{rules}", items)
-    model = LocalModel(*open_local(path, settings := Settings(device="cpu", backend="eager")))
+    model = open_local(path, settings := Settings(device="cpu", backend="eager"))
     request = model.decoder.decode_objects(document := {"shared": shop.USER, "inputs": {"item": sent}})
     scores, _ = model.score_and_flag(request.rows)
     record = Record(0, "", "", read_document(document, model.decoder.spec), request.stored, scores)
