@@ -13,7 +13,7 @@ from serrate.core.rows import Column
 from serrate.core.rules import FeatureRules, OutOfRange
 from serrate.core.signature import DenseFeature, Output, Signature, SparseFeature
 from serrate.core.vocabulary import Vocabulary
-from serrate.errors import RequestError
+from serrate.errors import InvalidRequest, RequestError
 from serrate.wire.decode import Decoder
 from serrate.wire.oip.request import decode_request
 from serrate.wire.oip.response import encode_response
@@ -296,3 +296,9 @@ def test_binary_ids_reach_rows_with_no_python_object_for_each():
         tracemalloc.stop()
     np.testing.assert_array_equal(rows.values, ids)
     assert peak < count * (8 + sys.getsizeof(2**30))  # what a list of them would take alone
+
+
+def test_a_field_whose_name_is_no_unicode_is_the_senders_fault():
+    signature = Signature(dense=(DenseFeature("x"),))
+    with pytest.raises(InvalidRequest, match="surrogate"):
+        decode_request(Tensors(signature, {}), Decoder(signature, Limits()), None, rb'{"inputs": [], "\udc00": 1}')

@@ -241,6 +241,8 @@ def _parse(text: bytes, spec: InputSpec) -> Head:
         return msgspec.convert(parse_request(text, Encoding.JSON, spec), Head)
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"the body is not an inference request: {error}") from None
+    except UnicodeEncodeError:
+        raise InvalidRequest("the body has a name with half of a surrogate pair, which is no Unicode text") from None
     except MalformedBody as error:
         if b'"binary_data_size"' not in text or error.path:
             raise
