@@ -69,6 +69,16 @@ def test_its_columns_are_ranked_with_no_configuration_and_a_tied_table_takes_del
         assert_ranked(serrate.load(path, device="cpu"), module)
 
 
+@pytest.mark.parametrize("rows", [slice(None), slice(-1)], ids=["whole", "part"])
+def test_a_layer_that_is_tied_by_its_data_takes_deltas_too(tmp_path, rows):
+    module = model(lambda m, user: m.head(user))
+    module.head.weight.data, module.head.bias = module.items.weight.data[rows], None
+    path = export(tmp_path, module)
+    module.items.weight[[4, 20]] = changed = 3 * torch.randn(2, 8)
+    serrate.export_delta(tmp_path / "deltas/1", {"items.weight": ([4, 20], changed)})
+    assert_ranked(serrate.load(path, device="cpu"), module)
+
+
 @pytest.mark.parametrize("dynamic", [False, {"history": {0: Dim.AUTO, 1: Dim.AUTO}}], ids=["fixed", "free width"])
 def test_any_export_is_ranked(tmp_path, dynamic):
     predictor = serrate.load(export(tmp_path, module := model(PRODUCTS["RecBole"]), dynamic), device="cpu")

@@ -48,6 +48,9 @@ class Stored:
     def is_contiguous(self) -> bool:
         return torch.empty_strided(self.shape, self.strides, device="meta").is_contiguous()
 
+    def view_of(self, storage: Tensor) -> Tensor:
+        return storage.view(self.dtype).as_strided(self.shape, self.strides, self.offset)
+
 
 @contextmanager
 def open_archive(path: Path, progress: Progress | None = None) -> Iterator["Archive"]:
@@ -105,12 +108,16 @@ class Archive:
     def read(self, stored: Stored) -> Tensor:
         if not stored.bytes:
             return torch.empty(stored.shape, dtype=stored.dtype)
+        return stored.view_of(self.storage_of(stored))
+
+    def storage_of(self, stored: Stored) -> Tensor:
+        """The bytes of its entry, which other tensors may share."""
         storage = torch.empty(stored.entry.file_size, dtype=torch.uint8)
         memory, at = storage.numpy().data, 0
         for chunk in self._stream(stored.entry):
             memory[at : at + len(chunk)] = chunk
             at += len(chunk)
-        return storage.view(stored.dtype).as_strided(stored.shape, stored.strides, stored.offset)
+        return storage
 
     def chunks(self, stored: Stored) -> Iterator[bytes]:
         """The tensor's bytes in row order. Unless it is a strided view, it is never in memory whole."""
