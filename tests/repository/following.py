@@ -33,12 +33,16 @@ class Following:
 
     def apply_deltas(self):
         """Over those that it has. Gives why one is broken, if one is."""
+        return self.follow(self.revision).broken
+
+    def follow(self, base):
+        """To that revision's files, under the deltas that are there now."""
         source = DiskSource(self._archive)
         (model,) = scan(source, {}).values()
-        applier = Applier(source, self.revision, self._cache, Preparer(self._settings, in_process=True))
+        applier = Applier(source, base, self._cache, Preparer(self._settings, in_process=True))
         finished = applier.finish(model.versions["1"].deltas, self.revision, only_add=False)
         self._move_to(finished.revision)
-        return finished.broken
+        return finished
 
     def _move_to(self, revision):
         self._updates.commit(self._updates.stage(revision), lambda change: change())

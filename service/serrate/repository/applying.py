@@ -97,13 +97,28 @@ class Applier:
             except _Misfit as error:
                 file, cause = error.args
                 at, broken = [file for _, file in accepted].index(file), self._why_broken(file, cause)
-                if any(by_number(delta.name) >= by_number(file.name) for delta in log.applied):
+                if all(by_number(delta.name) < by_number(file.name) for delta in log.applied):
+                    accepted = accepted[:at]
+                elif last and last.model_key == base.model_key and last.base_key != base.base_key:
+                    return self._with_last_items(files, last, only_add, file, cause)
+                else:
                     raise LoadError(broken) from None  # no revision may lack a delta that has served
-                accepted = accepted[:at]
         layers = self._with_rows(layers, tables, [pair for pair in accepted if pair[0].has_rows], found.sizes)
         applied, foreign = (tuple(delta for delta, _ in pairs) for pairs in (accepted, found.foreign))
         log = DeltaLog(applied, layers, tables, foreign, item_layers, items or "")
         return Finished(replace(base, deltas=log), broken, skipped)
+
+    def _with_last_items(
+        self, files: Sequence[File] | None, last: Revision, only_add: bool, misfit: File, cause: str
+    ) -> Finished:
+        """A new items file that does not fit a delta that has served waits, and holds up no new delta."""
+        self._base = replace(self._base, items=last.items, has=last.has, ranks=last.ranks)
+        found = self.finish(files, last, only_add)
+        waiting = (
+            f"the new items file waits, and the last one serves on, since {self._source.place(misfit.key)} does not "
+            f"fit it: {cause}; remove the deltas whose changes the new file includes"
+        )
+        return found._replace(skipped=(waiting, *found.skipped))
 
     def _are_whole(self, layers: Sequence[Layer]) -> bool:
         with suppress(EntryMissing):
