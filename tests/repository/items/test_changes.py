@@ -1,8 +1,11 @@
 """Deltas that change items. `tests/engine/retrieval/` holds their results to the eager model."""
 
 import re
+from datetime import date
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -61,6 +64,51 @@ def test_changes_lie_over_a_new_file_and_go_with_their_delta(archive, tmp_path):
     (tmp_path / "deltas/1").unlink()
     following.apply_deltas()
     assert_close(following.predict(shared=USER, inputs={"item": [0]})["dot"], eager([item])["dot"])
+
+
+def test_a_new_file_that_an_applied_delta_does_not_fit_waits_and_holds_up_no_delta(archive, tmp_path):
+    path, settings = shop.write_shop(archive, tmp_path), Settings(device="cpu")
+    serrate.export_delta(tmp_path / "deltas/1", items=pd.DataFrame([{"item": 0, "tags": [5]}]))
+    following = Following(path, settings)
+    shop.write_items(tmp_path, ITEMS[1:3])
+    (tmp_path / "deltas").rename(tmp_path / "aside")
+    new = Following(path, settings).revision
+    (tmp_path / "aside").rename(tmp_path / "deltas")
+    serrate.export_delta(tmp_path / "deltas/2", remove=[ITEMS[1]["item"]])
+    finished = following.follow(new)
+    assert re.match("the new items file waits.*deltas/1 does not fit it: .*no item has the key 0", *finished.skipped)
+    assert (finished.broken, count(following)) == (None, len(ITEMS) - 1)
+    (tmp_path / "deltas/1").unlink()
+    assert (following.follow(new).skipped, count(following)) == ((), 1)
+
+
+def with_attribute(archive, folder, column):
+    path = shop.write_shop(archive, folder)
+    pq.write_table(pa.Table.from_pylist(ITEMS).append_column("note", column), folder / "items.parquet")
+    (folder / "model.toml").write_text('[items]\nkey = "item"\nfile = "items.parquet"\nattributes = ["note"]')
+    return Following(path, Settings(device="cpu"))
+
+
+@pytest.mark.parametrize("kind", [pa.date32(), pa.timestamp("s"), pa.timestamp("ms", "Europe/Paris")], ids=str)
+def test_a_time_keeps_its_precision_whatever_the_files_is(archive, tmp_path, kind):
+    following = with_attribute(archive, tmp_path, pa.array([date(2026, 1, 1)] * len(ITEMS)).cast(kind))
+    for at, time in enumerate(["2026-03-01 12:00:00.000001", "2026-03-01 13:00:00.000001+01:00"]):
+        changed = pd.DataFrame({"item": [ITEMS[at]["item"]], "note": [pd.Timestamp(time)]})
+        serrate.export_delta(tmp_path / f"deltas/{at}", items=changed)
+    serrate.export_delta(tmp_path / "deltas/2", items=pd.DataFrame(ITEMS[:3]).drop(columns="size"))
+    assert not following.apply_deltas()
+    filter = {"note": "2026-03-01T12:00:00.000001"}
+    found = following.predict(shared=USER, items="all", top_k=9, rank_by="dot", filter=filter)
+    assert set(found["items"].tolist()) == {item["item"] for item in ITEMS[:2]}
+
+
+def test_a_column_of_nulls_keeps_the_type_that_it_first_gets(archive, tmp_path):
+    following = with_attribute(archive, tmp_path, pa.nulls(len(ITEMS)))
+    many = pd.DataFrame([NEW | {"note": "x" * 100_000}])  # too large for the next one to be merged with
+    serrate.export_delta(tmp_path / "deltas/1", items=many)
+    assert not following.apply_deltas()
+    serrate.export_delta(tmp_path / "deltas/2", items=pd.DataFrame({"item": [0], "note": [5]}))
+    assert "column 'note' holds int64" in following.apply_deltas()
 
 
 def test_the_item_that_stands_in_for_unknown_keys_changes_too(load, archive, tmp_path):

@@ -56,7 +56,7 @@ def _size(table: ItemTable) -> int:
 
 
 def _table_of(delta: Delta, items: Items, layout: ItemLayout) -> ItemTable:
-    stored = items.files[0].as_in_the_file.schema
+    stored = _stored_schema(items)
     given = _given(delta.items, stored, layout) if delta.items else stored.empty_table()
     words, spelled = layout.words(given, _PATH)
     positions = np.array([-1 if at is None else at for at in map(items.find, words)], np.int64)
@@ -80,6 +80,13 @@ def _table_of(delta: Delta, items: Items, layout: ItemLayout) -> ItemTable:
     for key in (key for key, word in zip(delta.remove, removed, strict=True) if found.find(word) is not None):
         raise ConfigError(f"it both changes and removes the item {key!r:.80}")
     return found
+
+
+def _stored_schema(items: Items) -> pa.Schema:
+    """The file's. A column that has only nulls there has the type that a delta first gave it."""
+    file, *changes = (table.as_in_the_file.schema for table in items.files)
+    choices = ([field, *(schema.field(field.name) for schema in changes)] for field in file)
+    return pa.schema([next((each for each in own if kind_of_column(each.type) != "null"), own[0]) for own in choices])
 
 
 def _given(stream: bytes, stored: pa.Schema, layout: ItemLayout) -> pa.Table:
@@ -106,6 +113,8 @@ def _as_stored(column: pa.ChunkedArray, field: pa.Field, layout: ItemLayout) -> 
         column = pa.chunked_array([pa.ListArray.from_arrays(np.arange(len(values) + 1), values, mask=values.is_null())])
     elif has_lists and not takes_lists and not pa.types.is_null(field.type):
         raise ConfigError(f"{_PATH}: column {field.name!r} holds lists, and the file's holds {field.type}")
+    if kinds[0] == "time":  # the file's may be whole days
+        return column.cast(_plain(column.type), safe=False)
     try:
         return column.cast(field.type)
     except pa.ArrowException:  # as with a price of 9.99 among whole ones, or a category that is new
@@ -121,12 +130,17 @@ def _rows_at(items: Items, positions: Ints) -> pa.Table:
 
 
 def _joined(parts: Sequence[pa.Table]) -> pa.Table:
-    return pa.concat_tables([part.cast(_plain_schema(part.schema)) for part in parts], promote_options="permissive")
+    plain = [part.cast(pa.schema([(f.name, _plain(f.type)) for f in part.schema]), safe=False) for part in parts]
+    return pa.concat_tables(plain, promote_options="permissive")
 
 
-def _plain_schema(schema: pa.Schema) -> pa.Schema:
-    """Arrow joins no dictionary with plain values."""
-    return pa.schema([(f.name, f.type.value_type if pa.types.is_dictionary(f.type) else f.type) for f in schema])
+def _plain(kind: pa.DataType) -> pa.DataType:
+    """Arrow joins no dictionary with plain values, no dates with times, and no times in different zones."""
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(_plain(kind.value_type))
+    if pa.types.is_dictionary(kind):
+        return _plain(kind.value_type)
+    return pa.timestamp("us", "UTC") if pa.types.is_timestamp(kind) or pa.types.is_date(kind) else kind
 
 
 def _last_two_as_one(items: Items, layout: ItemLayout) -> ItemTable:
