@@ -20,8 +20,7 @@ class FeedPlan:
     """Its methods raise only `RequestError`. All the stages read the user at once, so a bad feature costs no scan."""
 
     def __init__(self, stages: Sequence[PipelineStage], models: Sequence[StageModel], feed: Feed) -> None:
-        for model in (model for model in models if not model.info.items):
-            raise NotReady(f"the pipeline's stage {model.info.name!r} has no items; /models says why")
+        require_items(models)
         feed.require_known(models)
         self._feed, self._users = feed, {(at, model.decoder): feed.user(model) for at, model in enumerate(models)}
         self._options: list[dict[str, Any]] = [
@@ -48,6 +47,11 @@ class FeedPlan:
             if column in columns:
                 return cast(dict[Any, Any], options["filter"])
         raise unknown_column(column, [name for columns in known for name in columns])
+
+
+def require_items(models: Sequence[StageModel]) -> None:
+    for model in (model for model in models if not model.info.items):
+        raise NotReady(f"the pipeline's stage {model.info.name!r} has no items; /models says why")
 
 
 def kept_keys(request: Request, scores: Scores) -> list[Any]:

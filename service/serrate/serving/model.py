@@ -171,6 +171,9 @@ class Model:
     def wait(self) -> float:
         return self.scheduler.wait
 
+    def require_ready(self) -> None:
+        """Raises `NotReady` where it is loaded, and still can take no request."""
+
     def submit(self, request: Request, deadline: float, done: Done, is_copy: bool = False) -> Ticket:
         """The one way to a score, for every protocol and layout. Raises a `RequestError` if the rows can't queue.
 

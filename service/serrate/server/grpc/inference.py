@@ -54,7 +54,7 @@ def inference_service(gateway: Gateway, gate: DrainGate) -> grpc.GenericRpcHandl
 
 def _model_is_ready(catalogue: Catalogue, body: bytes) -> bool:
     try:
-        catalogue.resolve(*target_of(body))
+        catalogue.resolve(*target_of(body)).require_ready()
     except NotReady:
         return False
     return is_ready(catalogue)

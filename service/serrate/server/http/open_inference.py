@@ -61,4 +61,5 @@ def _require_ready(catalogue: Catalogue) -> None:
 
 def _readiness(catalogue: Catalogue, model: Model) -> dict[str, Any]:
     _require_ready(catalogue)
+    model.require_ready()
     return {"name": model.name, "ready": True}
