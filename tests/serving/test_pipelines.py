@@ -86,6 +86,18 @@ def test_serrate_load_runs_it(repository):
         assert (caught.value.status, caught.value.path) == (422, path)
 
 
+def test_a_key_that_a_later_stage_cannot_spell_is_left_out(repository):
+    retrieval, ranker = repository / "retrieval/1", repository / "ranker/1"
+    (retrieval / "words.txt").write_text("pad\na\nsku-2\nb")
+    rules = '[features.history]\nvocabulary = "words.txt"\n'
+    (retrieval / "model.toml").write_text(rules + '[items]\noutput = "tied"\nkey = "history"')
+    (ranker / "model.toml").write_text(f"{rules}[features.item]\nbase = 16\n{RANKER.toml}")
+    shutil.copy(retrieval / "words.txt", ranker)
+    pd.DataFrame([RANKED["1"][key] | {"item": f"{key:x}"} for key in (10, 11, 12)]).to_parquet(ranker / "items.parquet")
+    found = serrate.load(repository / "home/1", device="cpu").predict(shared={"history": ["a"] * 3}, top_k=9)
+    assert sorted(found["items"]) == ["a", "b"]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
@@ -131,6 +143,9 @@ def test_every_protocol_gets_the_feed_and_each_stage_is_counted_and_logged(repos
         assert {each["name"]: each["data"] for each in answer["outputs"]} == answers[0]["outputs"] | {
             "items": answers[0]["items"]
         }
+        two = tensor | {"shape": [2, 3], "data": [1] * 6}
+        refusal = server.client.post("/v2/models/home/infer", json={"inputs": [two], "parameters": asked})
+        assert "a feed takes one, the user's" in refusal.json()["error"]
         with triton.InferenceServerClient(server.grpc_address) as grpc:
             inputs = [triton.InferInput("history", [1, 3], "INT64").set_data_from_numpy(history)]
             assert grpc.infer("home", inputs, parameters=asked).as_numpy("items").tolist() == answers[0]["items"]
@@ -163,6 +178,12 @@ def test_every_protocol_gets_the_feed_and_each_stage_is_counted_and_logged(repos
         ]
         after = expected(body(), found=sold_out)[0]
         server.wait_for(lambda: server.client.post("/predict", json=body()).json()["items"] == after["items"])
+
+        assert server.status("/v2/models/home/ready") == 200
+        shutil.rmtree(repository / "ranker")
+        server.wait_for(lambda: server.status("/v2/models/home/ready") == 503)
+        with triton.InferenceServerClient(server.grpc_address) as grpc:
+            assert (grpc.is_model_ready("home"), grpc.is_model_ready("retrieval")) == (False, True)
     for row in ds.dataset(tmp_path / "log/retrieval").to_table().to_pylist()[::97]:
         scores = RETRIEVAL.eager(row["features"]["history"], [{"history": int(row["item"])}])
         assert scores["tied"] == [row["outputs"]["tied"]]

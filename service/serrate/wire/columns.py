@@ -114,6 +114,8 @@ class Columns:
         if not self.counted_in:
             self.spec.admit_rows(rows)
             self.rows, self.counted_in = rows, path
+        elif rows != self.rows and self.retrieves:
+            raise InvalidRequest(f"{path} has {rows} rows, and a retrieval or a feed takes one, the user's", path)
         elif rows != self.rows:
             raise InvalidRequest(f"{path} has {rows} rows, but {self.counted_in!r} gives {self.rows}", path)
 

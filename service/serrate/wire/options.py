@@ -1,7 +1,7 @@
 """The fields of a request that say what to answer: which outputs, which rows, and whether to explain them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -137,9 +137,9 @@ class Options:
         if len(excluded) > spec.limits.max_rows:
             raise TooLarge(f"'exclude' has {len(excluded)} keys, and the limit is {spec.limits.max_rows}", "exclude")
         exclude = [self._word(key, f"exclude[{at}]") for at, key in enumerate(listed(excluded))]
-        words, ranking.retrieves = None if among is None else tuple(map(self._word, among)), True
+        words, ranking.retrieves = None if among is None else tuple(self._readable(among)), True
         known = items.positions_of(words or ())
-        request.missing = len(words or ()) - int(items.ranked[known].sum())
+        request.missing = len(among or ()) - int(items.ranked[known].sum())
         if self._searches and (words is None or not self._join):
             spec.admit_rows(min(ranking.top_k, items.count), items.row_values)
             filter += (Condition(items.key, words),) * (words is not None)
@@ -164,6 +164,14 @@ class Options:
         spec.admit_rows(len(positions), items.row_values)
         request.rows = self._join.for_one_row(request.rows, positions)
         request.rank_items(items, positions)
+
+    def _readable(self, keys: Sequence[Any]) -> Iterator[Word]:
+        """Another model's keys are not the caller's fault. One that this model can't spell is one that it lacks."""
+        for key in keys:
+            try:
+                yield self._word(key)
+            except InvalidRequest:
+                continue
 
     def _word(self, key: object, path: str | None = None) -> Word:
         assert self._items
