@@ -25,12 +25,12 @@ COLUMNS = {
     "new": [True, False, None],
     "added": [datetime(2026, 1, 1, 12, tzinfo=UTC), datetime(2026, 6, 1, tzinfo=UTC), None],
     "day": [date(2026, 1, 1), date(2026, 1, 2), None],
-    "genres": [["a", "b"], ["b"], None],
+    "genres": [["a", "b"], ["b", "é"], None],
     "nothing": [None] * 3,
 }
 CSV = """item;size;tags;Brand;price;cost;stock;new;added;day;genres;nothing
 1;[0, 1];[1];x;19,99;19.99;0;TRUE;2026-01-01T12:00:00Z;2026-01-01;"[""a"", ""b""]";
-2;[0, 1];[];;;;255;FALSE;2026-06-01T00:00:00Z;2026-01-02;"[""b""]";
+2;[0, 1];[];;;;255;FALSE;2026-06-01T00:00:00Z;2026-01-02;"[""b"", ""é""]";
 3;[0, 1];[1, 2];007;5;5.00;;;;;;
 """
 TOML = f"[items]\nkey = 'item'\nfile = 'items.EXTENSION'\nattributes = {list(COLUMNS)[3:]}\n"
@@ -65,6 +65,7 @@ def predictor(request, archive, tmp_path_factory):
         ({"added": {"min": "2026-01-01T13:00:00+01:00", "max": "2026-03-01"}}, {1}),
         ({"day": {"max": "2026-01-01"}}, {1}),
         ({"genres": ["a", "c"]}, {1}),
+        ({"genres": "e\u0301"}, {2}),
         ({"genres": {"not": "a"}}, {2, 3}),
         ({"tags": 1, "item": {"min": 2}}, {3}),
         ({"nothing": "x"}, set()),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property, partial, reduce
 from operator import ior
 from typing import Any
+from unicodedata import normalize
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -139,7 +140,9 @@ class _Attribute:
         import pyarrow as pa
         import pyarrow.compute as pc
 
-        return tuple(pc.indices_nonzero(pc.is_in(self._words, pa.array(values, self._words.type))).to_pylist())
+        accented = [value for value in values if not value.isascii()]  # systems differ in how they encode an accent
+        forms = [*values, *(normalize(form, value) for value in accented for form in ("NFC", "NFD"))]
+        return tuple(pc.indices_nonzero(pc.is_in(self._words, pa.array(forms, self._words.type))).to_pylist())
 
 
 def _within(entries: Array, condition: Condition) -> Array:
