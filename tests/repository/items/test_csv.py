@@ -4,11 +4,13 @@ import gzip
 import unicodedata
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 import xxhash
 
 import serrate
 from serrate.core.settings import Settings
+from serrate.datafiles.csv_attributes import typed_attribute
 from serrate.serving.opening import open_here
 from tests.exports import assert_close
 from tests.repository.items.shop import ITEMS, USER, eager
@@ -72,3 +74,20 @@ def test_the_prediction_log_gets_their_values_and_not_their_text(shop_with):
 def test_a_bad_file_names_the_row_and_the_cause(shop_with, text, cause):
     with pytest.raises(serrate.ConfigError, match=cause):
         serrate.load(shop_with(text.encode()), device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("cells", "delimiter", "values"),
+    [
+        (["4.5", "NA", "NaN"], ",", [4.5, None, None]),
+        (["true", "#N/A"], ",", [True, None]),
+        (["EU", "NA"], ",", ["EU", "NA"]),
+        (["NA"], ",", ["NA"]),
+        (["1.200", "5"], ",", [1.2, 5]),
+        (["1.200", "5"], ";", ["1.200", "5"]),
+        (["1,200", "2,5"], ";", [1.2, 2.5]),
+    ],
+    ids=str,
+)
+def test_an_attribute_has_missing_numbers_as_a_feature_does_and_is_never_a_guess(cells, delimiter, values):
+    assert typed_attribute(pa.chunked_array([cells]), delimiter).to_pylist() == values
