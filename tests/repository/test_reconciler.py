@@ -72,6 +72,20 @@ def scale_of(revision):
     )
 
 
+def test_an_attribute_keeps_its_type_until_the_files_say_otherwise(start):
+    world, toml = start(), whole()["model.toml"] + '\nattributes = ["price"]'
+    ship(world, "1", {"model.toml": toml, "items.parquet": ramps.items(item=[5], tags=[[1]], price=[2.5])})
+    world.settle()
+    (before,) = world.plan.serving
+    ship(world, "1", {"items.parquet": ramps.items(item=[5], tags=[[1]], price=["ask"])})
+    world.settle()
+    assert list(world.plan.serving) == [before]
+    assert "'price' is of type text, and has been of type number" in world.plan.problems[0].error
+    ship(world, "1", {"model.toml": 'drops = ["items.price"]\n' + toml})
+    world.settle()
+    assert (before in world.plan.serving, world.plan.problems) == (False, ())
+
+
 @pytest.mark.parametrize(
     ("change", "drops"),
     [

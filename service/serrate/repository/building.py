@@ -111,6 +111,8 @@ class Builder:
         has |= {f"items.{column}" for column in ranked.features} if ranked else set()
         cut = losses.cut_vocabularies(before.last, config, summary.signature) if before.last else ()
         self._hold_to(before, stored, chosen, has.difference(cut), signature)
+        if before.last and items and ranked:
+            losses.require_same_kinds(before.last, ranked, chosen.file, self._source.place(self._rules_key))
 
         interface = Interface.of(version, signature, fitted)
         return Revision(

@@ -4,12 +4,15 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
+import msgspec
+
 from serrate.core.cache.entries import EntryMissing
 from serrate.core.config_files.entries import FeatureEntry
 from serrate.core.config_files.model import NO_ITEMS, File, ModelConfig
+from serrate.core.items.stored import Items
 from serrate.core.signature import Signature
 from serrate.errors import ConfigError
-from serrate.repository.mapping import map_config
+from serrate.repository.mapping import map_config, map_items
 from serrate.repository.revision import Revision
 
 RULES, ITEMS = "rules", "items"
@@ -33,6 +36,20 @@ def cut_vocabularies(earlier: Revision, config: ModelConfig, signature: Signatur
             old, new = before[name].vocabulary, after[name].vocabulary
             if old and new and new.is_start_of(old):
                 yield f"features.{name}"
+
+
+def require_same_kinds(earlier: Revision, items: Items, file: File, path: str) -> None:
+    """One stray cell makes strings of a CSV's numbers, and every filter on them would then be refused."""
+    with suppress(EntryMissing, msgspec.DecodeError):  # they may be gone from the cache, or other code's
+        had = map_items(earlier.items.entry).header.kinds if earlier.items else {}
+        for name in (name for name in file.items.attributes if f"{ITEMS}.{name}" not in file.drops):
+            old, new = had.get(name, "null"), items.kinds.get(name, "null")
+            if old != new and "null" not in (old, new):
+                raise ConfigError(
+                    f"its items' attribute {name!r} is of type {new}, and has been of type {old} in version "
+                    f"{earlier.version}, so filters on it would fail: mend its values or, if that is meant, put "
+                    f"drops = {json.dumps([*file.drops, f'{ITEMS}.{name}'])} at the top of {path}"
+                )
 
 
 def require_no_loss(
