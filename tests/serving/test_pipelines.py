@@ -13,7 +13,10 @@ import pytest
 import tritonclient.grpc as triton
 
 import serrate
-from serrate.errors import RequestError
+from serrate.core.settings import Settings
+from serrate.errors import NotReady, RequestError
+from serrate.repository.pipelines import PipelineStage
+from serrate.serving.local import Predictor, open_local
 from tests.callers import traffic, wait_for_more
 from tests.engine.retrieval import market
 from tests.engine.retrieval.conftest import archives  # noqa: F401
@@ -84,6 +87,13 @@ def test_serrate_load_runs_it(repository):
         with pytest.raises(RequestError) as caught:
             predictor.predict(**body() | wrong)
         assert (caught.value.status, caught.value.path) == (422, path)
+
+
+def test_a_stage_that_no_longer_fits_is_not_the_callers_fault(repository):
+    models = [open_local(repository / name / "1/model.pt2", Settings(device="cpu")) for name in ("retrieval", "ranker")]
+    stages = PipelineStage("retrieval", top_k=60), PipelineStage("ranker", rank_by="gone")
+    with pytest.raises(NotReady, match="stage 2, 'ranker', has no output 'gone'"):
+        Predictor(*models, stages=stages).predict(**body())
 
 
 def test_a_key_that_a_later_stage_cannot_spell_is_left_out(repository):

@@ -5,7 +5,8 @@ from typing import Any, Protocol, cast
 
 from serrate.core.rows import Scores
 from serrate.errors import NotReady
-from serrate.repository.pipelines import PipelineStage
+from serrate.repository.item_sets import ranking_facts
+from serrate.repository.pipelines import PipelineStage, why_unfit
 from serrate.serving.model import ModelInfo
 from serrate.wire.feed import Feed, Reader
 from serrate.wire.filters import require_object, unknown_column
@@ -20,7 +21,7 @@ class FeedPlan:
     """Its methods raise only `RequestError`. All the stages read the user at once, so a bad feature costs no scan."""
 
     def __init__(self, stages: Sequence[PipelineStage], models: Sequence[StageModel], feed: Feed) -> None:
-        require_items(models)
+        require_fit(stages, models)
         feed.require_known(models)
         self._feed, self._users = feed, {(at, model.decoder): feed.user(model) for at, model in enumerate(models)}
         self._options: list[dict[str, Any]] = [
@@ -49,9 +50,14 @@ class FeedPlan:
         raise unknown_column(column, [name for columns in known for name in columns])
 
 
-def require_items(models: Sequence[StageModel]) -> None:
-    for model in (model for model in models if not model.info.items):
-        raise NotReady(f"the pipeline's stage {model.info.name!r} has no items; /models says why")
+def why_models_unfit(stages: Sequence[PipelineStage], models: Sequence[StageModel]) -> str | None:
+    return why_unfit(stages, [[ranking_facts(m.info.items, m.info.signature, m.info.rules)] for m in models])
+
+
+def require_fit(stages: Sequence[PipelineStage], models: Sequence[StageModel]) -> None:
+    """A stage that names no version may have moved on to one that does not fit, which is no fault of the caller's."""
+    if cause := why_models_unfit(stages, models):
+        raise NotReady(f"the pipeline can't run: {cause}")
 
 
 def kept_keys(request: Request, scores: Scores) -> list[Any]:

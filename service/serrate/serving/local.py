@@ -16,10 +16,9 @@ from serrate.core.rows import Array, Column, FlaggedRows, Rows, Scores, no_score
 from serrate.core.rules import OutOfRange, UnknownFeatures
 from serrate.core.settings import Precision, Settings, TableDtype
 from serrate.errors import DeviceLost, IdOutOfRange, LoadError, ModelError, NotReady, RequestError
-from serrate.repository.item_sets import ranking_facts
-from serrate.repository.pipelines import PIPELINE, PipelineStage, why_unfit
+from serrate.repository.pipelines import PIPELINE, PipelineStage
 from serrate.repository.steps import stage_archives
-from serrate.serving.feeds import FeedPlan, kept_keys
+from serrate.serving.feeds import FeedPlan, kept_keys, why_models_unfit
 from serrate.serving.model import ModelInfo
 from serrate.serving.opening import open_here
 from serrate.wire.arrow import require_arrow
@@ -228,7 +227,7 @@ def load(
     stages, archives = zip(*stage_archives(file), strict=True)
     opened = {archive: open_local(archive, settings) for archive in dict.fromkeys(archives)}
     models = [opened[archive] for archive in archives]
-    if cause := why_unfit(stages, [[ranking_facts(m.info.items, m.info.signature, m.info.rules)] for m in models]):
+    if cause := why_models_unfit(stages, models):
         raise LoadError(f"{file}: {cause}")
     return Predictor(*models, stages=stages)
 

@@ -15,7 +15,7 @@ from serrate.serving.answered import Answered, internal_error, tell
 from serrate.serving.batching.cost import CostModel
 from serrate.serving.batching.jobs import Done, Scored, Ticket
 from serrate.serving.catalogue import Catalogue
-from serrate.serving.feeds import FeedPlan, kept_keys, require_items
+from serrate.serving.feeds import FeedPlan, kept_keys, require_fit
 from serrate.serving.model import Model, ModelInfo, Scorer
 from serrate.serving.telemetry.metrics import ModelMetrics, Stages
 from serrate.wire.feed import FeedRequest
@@ -54,7 +54,7 @@ class PipelineModel(Model):
         return [self.catalogue.resolve_stage(stage, route_key) for stage in self.info.stages]
 
     def require_ready(self) -> None:
-        require_items(self.stage_models())
+        require_fit(self.info.stages, self.stage_models())
 
     @property
     def wait(self) -> float:
