@@ -20,6 +20,7 @@ from serrate.repository.revision import AppliedDelta, DeltaLog, Layer, Revision
 from serrate.repository.sources import File, LocalFile, Source, SourceError
 
 LINGER_SECONDS = 30.0  # deltas keep coming, and starting a process costs more than applying one
+ITEMS_LINGER_SECONDS = 3600.0  # a sell-out should not wait the best part of a second for pyarrow to load
 FETCHES_AT_ONCE = 8
 FOREIGN_LISTED = 3
 _WAITING = (
@@ -197,7 +198,7 @@ class Applier:
                 tables[kept + 1 :],
                 files,
             )
-            if misfit := self._preparer.run(_WRITE_CHANGES, *arguments, size=size, linger=LINGER_SECONDS):
+            if misfit := self._preparer.run(_WRITE_CHANGES, *arguments, size=size, linger=ITEMS_LINGER_SECONDS):
                 raise _Misfit(deltas[misfit[0] - len(files)][1], misfit[1])
 
         return self._covering(layers, deltas, lambda _, file: file.size, lambda kept: tables[kept].key, write)
