@@ -108,7 +108,7 @@ def test_rows_are_padded_for_an_export_of_a_fixed_size(tmp_path, count):
 def test_rows_that_see_each_other_are_audited_together_unless_they_are_batched_regardless(tmp_path):
     model, item = model_of(lambda m, item: m.items(item).sum(1).softmax(0)), torch.arange(50)
     loaded = exports.loaded(tmp_path, model, {"item": item})
-    rows, scores, _ = excerpt_of(
+    rows, scores, *_ = excerpt_of(
         rows_of(loaded, {"inputs": {"item": item.tolist()}}), answer_of(model(item)), "", loaded.signature
     )
     assert len(rows) == 50 > audit.EXCERPT_ROWS
@@ -135,7 +135,7 @@ def test_an_excerpt_is_a_few_rows_with_their_own_scores():
     signature = Signature((SparseFeature("ids"),), (), shapes=Shapes(rows_independent=True))
     lengths = np.arange(100)[:, None]
     scores = {"length": Column(lengths[:, 0]), "each": Column(lengths[:, 0].repeat(lengths[:, 0]), lengths[:, 0])}
-    rows, own, _ = excerpt_of(with_lengths(signature, lengths), scores, "", signature)
+    rows, own, *_ = excerpt_of(with_lengths(signature, lengths), scores, "", signature)
     assert len(rows) == audit.EXCERPT_ROWS
     assert own["length"].values.tolist() == rows.lengths[rows.index[:, 0]].tolist()
     assert own["each"].values.tolist() == own["length"].values.repeat(own["each"].lengths).tolist()
