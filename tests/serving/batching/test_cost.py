@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from serrate.serving.batching.cost import CostModel, Costs
+from serrate.serving.batching.cost import CostModel, Costs, SearchCosts
 
 
 def fitted(seconds, sizes=((1, 10), (8, 20_000), (64, 300), (512, 100_000))):
@@ -38,3 +38,22 @@ def test_each_bucket_has_its_own_cost_and_keeps_it_when_the_buckets_change():
     assert [costs.bucket_below(rows) for rows in (16, 39, 40, 48, 100)] == [16, 32, 40, 48, 100]
     costs.set_buckets((36, 64))
     assert [costs.expect(rows, 0) for rows in (36, 40)] == [1.0, 2.0]
+
+
+def test_retrievals_share_a_pass_again_after_a_spell_of_narrow_filters():
+    def run(batches, seconds):
+        for _ in range(batches):
+            users = min(64, costs.most_users(1.0))
+            costs.record(users, 0, seconds(users))
+        return users
+
+    def unfiltered(users):
+        return 0.03 + 0.003 * users
+
+    costs = SearchCosts()
+    for users in (1, 4, 16):
+        costs.record(users, 0, unfiltered(users))
+    assert run(50, unfiltered) >= 32
+    for users in [1, 2, 4, 16, 32, 64] * 50:
+        costs.record(users, 0, 0.004 * users)
+    assert run(3, unfiltered) >= 32

@@ -93,6 +93,8 @@ class Costs:
 class SearchCosts(Costs):
     """Those of batches of retrievals, by their numbers of users. The fixed part is the pass over the catalogue."""
 
+    _whole_pass = 0.0  # the largest fixed part so far
+
     @property
     def line(self) -> CostModel:
         """Until three sizes have run, it takes users to share nothing."""
@@ -106,9 +108,14 @@ class SearchCosts(Costs):
         self._due = min(self._due, REFIT_SEARCHES_EVERY)
 
     def most_users(self, target: float) -> int:
-        """In one batch, for a latency `target` in seconds. It goes only a little beyond what has been measured."""
-        measured = max((users for users, _, _ in self._means.values()), default=0)
-        return max(1, int(min(self.line.budget(target)[0], 4 * measured)))
+        """In one batch, for a latency `target` in seconds. It goes only a little beyond what has been measured.
+
+        Users with narrow filters share no pass, and a spell of them brings the fixed part down to nothing. Batches
+        that were sized by that would stay too small for the costs ever to show that the next users do share one.
+        """
+        line, measured = self.line, max((users for users, _, _ in self._means.values()), default=0)
+        self._whole_pass = max(self._whole_pass, line.fixed)
+        return max(1, int(min(line._replace(fixed=self._whole_pass).budget(target)[0], 4 * measured)))
 
 
 def _fit(points: np.ndarray) -> CostModel:
