@@ -54,10 +54,15 @@ def processor() -> str:
 
 
 def release_memory() -> None:
-    """A graph is full of cycles, and glibc keeps what is freed unless it is asked."""
+    """A graph is full of cycles."""
     gc.collect()
     for empty in list(CACHES.values()):
         empty()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """glibc keeps what is freed unless it is asked."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 

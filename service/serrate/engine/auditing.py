@@ -13,7 +13,7 @@ from serrate.engine.document import Prepared
 from serrate.engine.exported import ExportedGraph
 from serrate.graph.interpreter import interpret, scores_in
 from serrate.graph.program import Program
-from serrate.graph.rounding import results_with_slack
+from serrate.graph.rounding import least_slack, results_with_slack
 from serrate.graph.scores import TOLERANCE, agree, largest_difference, within
 from serrate.graph.tables.overlay import Overlay
 
@@ -65,9 +65,11 @@ def _compare(
         (own,) = batch.split(scores)
         return {name: own[name] if columns is None else Column(own[name].values[0, columns]) for name in found}
 
+    expected = as_found(interpret(program, batch.rows))
     if tolerance > TOLERANCE:  # the slack is that of float32
-        expected = as_found(interpret(program, batch.rows))
         outputs = [name for name in expected if not agree({name: expected[name]}, found, tolerance)]
+    elif within(expected, found, least_slack(expected)):
+        return None
     else:
         both = (scores_in(program, each, len(batch.rows)) for each in results_with_slack(program, batch.rows))
         expected, slack = map(as_found, both)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from serrate.core.rows import Array, Rows
+from serrate.core.rows import Array, Rows, Scores
 from serrate.graph.dims import pointwise
 from serrate.graph.interpreter import as_array, evaluate, scores_in
 from serrate.graph.lookup import lookup
@@ -60,6 +60,11 @@ def results_with_slack(program: Program, rows: Rows) -> Rounded:
 def slack_in(program: Program, slack: list[Array], rows: int) -> dict[str, Array]:
     """By output, as `scores.within` takes it."""
     return {name: column.values for name, column in scores_in(program, slack, rows).items()}
+
+
+def least_slack(scores: Scores) -> dict[str, Array]:
+    """What these scores have whatever their graph. It takes no disturbed run to know."""
+    return {name: _slack(values, values) for name, (values, _) in scores.items()}
 
 
 def _slack(result: Array, *moved: Array) -> Array:

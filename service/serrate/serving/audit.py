@@ -9,6 +9,7 @@ from time import thread_time
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from serrate.core.collate import runs_alone, split
+from serrate.core.host import trim_heap
 from serrate.core.rows import Ints, Rows, Scores, offsets_of
 from serrate.core.signature import Signature
 from serrate.serving.telemetry.logs import SELDOM
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 
 EXCERPT_ROWS, MAX_ROWS, MAX_IDS = 32, 1024, 1 << 16
 """The rows that are taken from a request that can be cut, and the largest one that is audited whole where it can't."""
+HEAVY_SECONDS = 0.02
+"""An audit that takes longer may leave hundreds of megabytes in its thread's heap, which no other thread reuses."""
 
 
 class Excerpt(NamedTuple):
@@ -80,7 +83,10 @@ class Auditing:
 
     def _timed(self, excerpt: Excerpt) -> Verdict:
         start = thread_time()
-        return self._judge(excerpt)._replace(seconds=(thread_time() - start) * self._threads)
+        verdict = self._judge(excerpt)
+        if thread_time() - start > HEAVY_SECONDS:
+            trim_heap()
+        return verdict._replace(seconds=(thread_time() - start) * self._threads)
 
     def _judge(self, excerpt: Excerpt) -> Verdict:
         """The log gets no feature, no score, and no exception's message, which may quote one."""
