@@ -17,6 +17,7 @@ from tests import exports
 from tests.engine.random_models import RandomModel, inputs
 
 FIRST, SEEDS = int(os.environ.get("SERRATE_TEST_FIRST_SEED", 0)), int(os.environ.get("SERRATE_TEST_SEEDS", 16))
+NORM_OF_COSINES_NEAR_ONE = 758
 
 
 def forced(path, backend):
@@ -46,7 +47,7 @@ def assert_within(found, expected, slack, label):
     assert not wrong.any(), f"{label}: {found[wrong][:3]} for {expected[wrong][:3]}, row {np.argwhere(wrong)[0]}"
 
 
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + SEEDS))
+@pytest.mark.parametrize("seed", sorted({*range(FIRST, FIRST + SEEDS), NORM_OF_COSINES_NEAR_ONE}))
 def test_every_back_end_is_as_close_to_the_eager_model_as_rounding_explains(tmp_path, seed):
     compare(tmp_path, seed, ("eager", "native", "onnx"))
 

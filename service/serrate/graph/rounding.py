@@ -28,7 +28,7 @@ _DISTURBANCE = 2.0**-20
 _MARGIN = 64  # times the furthest that a run moved, since so few runs may all move little by chance
 _OVERFLOWING = 1e18  # its square is at the end of float32, so the order of a sum decides between infinity and NaN
 _CANCELLING = (aten.gelu, aten.elu, aten.selu, aten.celu, aten.sin, aten.cos, aten.hardswish, aten.hardsigmoid)
-"""Near zero, these are only as exact as their operand's larger digits."""
+"""Near zero, these are only as exact as their operand's larger digits. A cosine near 1 rounds by its own size."""
 _LOGARITHMS_OF_SUMS = (aten.log_softmax, aten._log_softmax, aten.logsumexp)  # a sum near 1 rounds by its own size
 
 
@@ -99,7 +99,7 @@ def _rounded(node: fx.Node, result: Any, own: dict[fx.Node, Any], seed: int) -> 
     if not _is_single(result) or not result.numel():
         return result
     if packet(node) in _CANCELLING:
-        size = own[node.all_input_nodes[0]].abs().clamp(max=8)
+        size = own[node.all_input_nodes[0]].abs().clamp(max=8).maximum(result.abs().clamp(max=1))
         return result + _noise(own[node.all_input_nodes[0]].float(), seed) * size
     if packet(node) is aten.scaled_dot_product_attention:  # torch's own kernels differ where the logits are not finite
         query, key = (own[each].abs() for each in node.args[:2] if isinstance(each, fx.Node))
