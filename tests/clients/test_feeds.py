@@ -12,7 +12,7 @@ USER = {"history": [13, 23, 53]}
 
 @pytest.fixture(scope="module")
 def demo():
-    with serving("--demo", "--workers", 1) as server:
+    with serving("--demo-feed", "--workers", 1) as server:
         yield server
 
 
