@@ -143,6 +143,7 @@ def rank_by_schema(rankable: Sequence[str]) -> Schema:
         return NULL
     blend = closed({name: {"type": "number"} for name in rankable})
     blend |= {"minProperties": 1, "description": "Ranks by the weighted sum of these outputs."}
+    blend["not"] = {"additionalProperties": {"const": 0}}  # some weight must count
     return any_of({"enum": list(rankable)}, blend, NULL)
 
 

@@ -13,6 +13,8 @@ BEYOND_A_SCHEMA = re.compile(
             r"expected a number from 0 to|cover \d+ values|offsets must|offsets for \d+ lengths|runs past the end",
             r"a KJT has no holes|divided evenly|strides add up|different strides|a list for each of the",
             r"'top_k' must be a whole number, 1 or more, not null",  # beside `rank_by`
+            r"^rank_by\S*: 'rank_by' must name an output with",  # Open Inference: which ones can depends on `items`
+            r"^(indices|items): the model has no such output",  # they come with a parameter
             # The range of an id that is a string, or stands in a flat form.
             r"is outside feature|at most 64 bits|is not a finite",
             # A tensor's name, datatype and shape against its data and the other tensors.
@@ -34,7 +36,14 @@ def unpack(context, response):
     return msgpack.unpackb(response.content)
 
 
+def is_about_a_blend_in_a_string(refusal, body):
+    """`contentMediaType` says that such a string is JSON, but nothing of what is in it."""
+    blend = (body.get("parameters") or {}).get("rank_by") if isinstance(body, dict) else None
+    return isinstance(blend, str) and "{" in blend and (refusal.get("path") or "").startswith("rank_by")
+
+
 @schemathesis.check
 def a_valid_body_is_refused_only_for_what_a_schema_cannot_say(context, response, case):
     if response.status_code in (400, 422) and case.meta.generation.mode.is_positive:
-        assert BEYOND_A_SCHEMA.search(response.json()["error"]), response.text
+        refusal = response.json()
+        assert BEYOND_A_SCHEMA.search(refusal["error"]) or is_about_a_blend_in_a_string(refusal, case.body), refusal
