@@ -9,7 +9,8 @@ BEYOND_A_SCHEMA = re.compile(
     "|".join(
         [
             # One field against another.
-            r"rows, but|must give the number of rows|is also given at|is required, with shape|weights for \d+ values",
+            r"rows, but|(must|to) give the number of rows|is also given at|is required, with shape",
+            r"weights for \d+ values",
             r"expected a number from 0 to|cover \d+ values|offsets must|offsets for \d+ lengths|runs past the end",
             r"a KJT has no holes|divided evenly|strides add up|different strides|a list for each of the",
             r"'top_k' must be a whole number, 1 or more, not null",  # beside `rank_by`
