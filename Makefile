@@ -53,7 +53,7 @@ lint: $(TEST)/installed
 	$(TEST)/bin/mypy
 	$(TEST)/bin/lint-imports
 
-## Measure serrate beside ONNX Runtime behind FastAPI, Mosec and Triton. Needs wrk. `make bench ARGS=--help` lists the options.
+## Measure serrate beside ONNX Runtime and faiss behind FastAPI, Mosec and Triton. Needs wrk. `make bench ARGS=--help` lists the options.
 bench: $(BENCH)/installed
 	$(BENCH)/bin/python -m benchmarks peers $(ARGS)
 

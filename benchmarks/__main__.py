@@ -38,12 +38,13 @@ def build_parser(quick: bool) -> ArgumentParser:
 
     some_of(command("prepare", None, "export and convert the models ahead of time"), "models", SERVED)
 
-    own = command("peers", "contest", "serrate beside ONNX Runtime behind FastAPI, Mosec and Triton")
+    own = command("peers", "contest", "serrate beside ONNX Runtime and faiss behind FastAPI, Mosec and Triton")
     some_of(own, "workloads", WORKLOADS)
     some_of(own, "servers", TITLES)
     number(own, "rounds", 3, "how often each figure is taken")
-    number(own, "seconds", 2, "the length of a run under load")
-    number(own, "single-seconds", 1, "the length of a run at one connection")
+    number(own, "seconds", 2.0, "the length of a run under load")
+    number(own, "single-seconds", 0.3, "the length of a run at one connection")
+    own.add_argument("--baseline", type=Path, help="another checkout of serrate, built in place, that also takes part")
     own.add_argument("--rates", nargs="*", type=int, default=[], help="of Poisson arrivals, for the point workload")
     own.add_argument("--plot", type=Path, default=Path("build/latency.svg"), help="where the plot goes: .svg or .png")
 

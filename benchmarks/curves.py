@@ -24,7 +24,7 @@ def run(figures: dict[str, Figures], options: Namespace, failures: Failures) -> 
     header = ["server", "offered/s", "requests", "unscored", "median ms", "p99 ms"]
     table(
         [*header, "generator: p99 ms late", "generator: share of a core"],
-        [[TITLES[name], f"{rate:,}", *_cells(own[rate])] for name, own in curves.items() for rate in own],
+        [[TITLES.get(name, name), f"{rate:,}", *_cells(own[rate])] for name, own in curves.items() for rate in own],
     )
     _plot(curves, options.plot)
     say(f"![Latency against load]({options.plot.name})")
@@ -45,7 +45,7 @@ def _plot(curves: Curves, path: Path) -> None:
     for panel, rank, title in zip(panels, (50, 99), ("Median", "p99"), strict=True):
         for name, runs in curves.items():
             latencies = [1e3 * percentile(found.latencies, rank) for found in runs.values()]
-            panel.loglog(list(runs), latencies, marker="o", label=TITLES[name])
+            panel.loglog(list(runs), latencies, marker="o", label=TITLES.get(name, name))
         panel.set(title=title, xlabel="one-row requests a second, Poisson arrivals")
         panel.grid(which="both", alpha=0.2)
         panel.set_xticks(rates, [f"{rate:,}" for rate in rates])

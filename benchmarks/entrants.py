@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.flattening import parse
 from benchmarks.report import CORES
-from benchmarks.servers import CLIENT, Server
+from benchmarks.servers import CLIENT, Scores, Server
 from benchmarks.stored import Stored
 from benchmarks.tensors import Layout, Tensors
 from benchmarks.workloads import Workload
@@ -41,7 +41,7 @@ class Peer(Server):
     def __init__(self, model: Stored, workload: Workload, module: str, settings: PeerSettings) -> None:
         super().__init__(model)
         self.workload, self.settings = workload, settings
-        variables = asdict(settings) | {"port": self.port, "folder": model.folder}
+        variables = asdict(settings) | {"port": self.port, "folder": model.folder, "served": workload.served or ""}
         variables["shape"] = json.dumps(asdict(model.shape))
         body = self.traffic().bodies(workload)[0]
         self._start(
@@ -75,8 +75,8 @@ class Triton(Peer):
             binary.write_bodies(self.workload, [_binary_request(layout.stack([parse(body)])) for body in bodies])
         return binary
 
-    def scores(self, body: bytes) -> Sequence[object]:
-        response = CLIENT.post(self.url + self.route, content=body, headers=self.headers).raise_for_status()
+    def scores(self, body: bytes, route: str = route) -> Scores:
+        response = CLIENT.post(self.url + route, content=body, headers=self.headers).raise_for_status()
         data = response.content[int(response.headers["Inference-Header-Content-Length"]) :]
         return (
             np.frombuffer(data, np.float32)
@@ -123,16 +123,29 @@ def _threaded(workload: Workload) -> list[PeerSettings]:
 
 
 def _batching(short_ms: float, long_ms: float, workload: Workload) -> list[PeerSettings]:
-    if workload.rows > 1:
+    if workload.rows > 1 and not workload.served:
         return [PeerSettings(), PeerSettings(batch=2, wait_ms=short_ms)]
     usual = PeerSettings(batch=workload.connections // 2, wait_ms=short_ms)  # so that one fills while another runs
-    return [usual, replace(usual, wait_ms=long_ms), replace(usual, workers=1), replace(usual, batch=8)]
+    other = replace(usual, batch=16) if workload.served else replace(usual, workers=1)
+    return [usual, replace(usual, wait_ms=long_ms), other, replace(usual, batch=8)]
+
+
+def _taking_tensors(workload: Workload) -> list[PeerSettings]:
+    """The feed's requests are strings, which its clients can't turn into tensors."""
+    return [] if workload.served else _batching(0, 1, workload)
 
 
 PEERS = {
     "fastapi": Entrant("FastAPI + ONNX Runtime", "fastapi_route", lambda _: [PeerSettings()]),
     "fastapi-threads": Entrant("FastAPI + threaded ONNX Runtime", "fastapi_route", _threaded),
     "mosec": Entrant("Mosec + ONNX Runtime", "mosec_server", partial(_batching, 1, 3)),
-    "triton": Entrant("Triton + ONNX Runtime", "triton_server", partial(_batching, 0, 1), Triton),
+    "triton": Entrant("Triton + ONNX Runtime", "triton_server", _taking_tensors, Triton),
 }
 TITLES = {name: peer.title for name, peer in PEERS.items()} | {"serrate": "serrate"}
+BASELINE = "baseline"
+"""The name of another checkout of serrate, where one takes part."""
+
+
+def title(name: str, workload: Workload) -> str:
+    retrieves = name in PEERS and workload.served in ("retrieval", "feed")
+    return TITLES.get(name, name) + " + faiss" * retrieves

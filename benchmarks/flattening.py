@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from benchmarks.workloads import DENSE, DENSE_WIDTH, Document, Shape
+from benchmarks.workloads import DENSE, DENSE_WIDTH, SPARSE, Document, Shape
 
 
 class Flat(NamedTuple):
@@ -32,7 +32,10 @@ def row_count(document: Document) -> int:
 
 
 def flatten(keys: tuple[str, ...], documents: list[Document]) -> Flat:
-    """The documents are all by row, or all by column."""
+    """The documents are all by row, or all by column. A KeyedJaggedTensor comes alone, with its keys in order."""
+    if sparse := documents[0].get("inputs", {}).get(SPARSE):
+        dense = np.array(documents[0]["inputs"][DENSE], np.float32)
+        return Flat(dense, np.array(sparse["values"], np.int64), np.array(sparse["lengths"], np.int32))
     return (_by_row if "instances" in documents[0] else _by_column)(keys, documents)
 
 

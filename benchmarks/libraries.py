@@ -48,8 +48,8 @@ def run(options: Namespace, store: Store, failures: Failures) -> None:
                 sharing.append([name, f"{once:,.0f}", f"{repeated:,.0f}", f"{repeated / once:.1f}"])
     ratio_titles = ["better runtime / serrate", "eager / serrate"]
     table(["model", "rows", "serrate", "ONNX Runtime", "OpenVINO", "eager torch", *ratio_titles], lines)
-    means = [[str(rows), f"{geometric_mean(own):.2f}", f"{min(own):.2f}"] for rows, own in ratios.items()]
-    table(["rows, with any user shared", "better runtime / serrate: geometric mean", "worst"], means)
+    means = [[str(rows), *(f"{of(own):.2f}" for of in (geometric_mean, median, min))] for rows, own in ratios.items()]
+    table(["rows, with any user shared", "better runtime / serrate: geometric mean", "median", "worst"], means)
     if sharing:
         table([f"serrate, {options.candidates} candidates", "user shared", "user in every row", "times"], sharing)
 

@@ -1,25 +1,29 @@
-"""Makes the ONNX file that the peers run.
+"""Makes the ONNX files that the peers run, and counts their FLOPs.
 
 A torch-rechub model is converted as it is, except that HSTU's tower runs once for each user. TorchRec's lookups don't
-convert, so those models get lookups written for their traffic, around the same weights and dense layers.
+convert, so those models get lookups written for their traffic, around the same weights and dense layers. The feed's
+models take a batch of users, and read each history once.
 """
 
-import shutil
+import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
+import numpy as np
 import torch
 from onnx_ir.passes.common import NameFixPass
 from torch import Tensor, nn
 from torch.export import Dim
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import embedding
+from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.feed_archives import Catalogue
 from benchmarks.flattening import parse
 from benchmarks.stored import Stored
 from benchmarks.tensors import Layout
-from benchmarks.workloads import ITEM_KEYS, MLPERF_LENGTHS, USER_KEYS, Shape, workloads_of
+from benchmarks.workloads import ITEM_KEYS, MLPERF_LENGTHS, RETRIEVED, USER_KEYS, Shape, Workload, workloads_of
 
 Feeds = dict[str, Tensor]
 
@@ -79,6 +83,32 @@ class SharedTower(nn.Module):
         return self.model.rank(embedding(x["owner"], self.model.tower(x["item_history"])[:, -1]), x)
 
 
+class UserTower(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Feeds) -> Tensor:
+        return self.model.user_tower(x["history"])
+
+
+class SharedHistory(nn.Module):
+    """The feed's ranker, from `history` (users, length) and `item` (users, candidates). It stores the items."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        super().__init__()
+        self.model = catalogue.models["ranker"]
+        self.brands, self.prices = nn.Buffer(catalogue.brands), nn.Buffer(catalogue.prices.unsqueeze(1))
+
+    def forward(self, x: Feeds) -> Tensor:
+        model, history, item = self.model, x["history"], x["item"]
+        seen, candidates = model.items(history), model.items(item)
+        affinity = candidates @ (seen.mT / 32**0.5) + torch.where(history == 0, -1e9, 0).unsqueeze(1)
+        brands = model.brands(self.brands.index_select(0, item.flatten()).view_as(item))
+        features = torch.cat([affinity.softmax(2) @ seen, candidates, brands, embedding(item, self.prices)], dim=2)
+        return torch.sigmoid(model.mlp(features.flatten(0, 1))).view_as(item)
+
+
 REWRITES = {
     "dlrm": OneHotDlrm,
     "multi-hot": MultiHotDlrm,
@@ -89,22 +119,54 @@ REWRITES = {
 
 
 def make(stored: Stored) -> None:
-    shape, layout = stored.shape, Layout(stored.shape)
     model = torch.load(stored.eager, mmap=True, weights_only=False)
+    flops = (_convert_feed if stored.shape.library == "feed" else _convert)(stored, model)
+    stored.flops_file.write_text(json.dumps(flops))
+
+
+def _convert(stored: Stored, model: nn.Module) -> dict[str, int]:
+    """Return each workload's FLOPs."""
+    shape, layout, workloads = stored.shape, Layout(stored.shape), workloads_of(stored.shape.name)
     if shape.name in REWRITES:
         model = REWRITES[shape.name](model, shape).eval()
-    documents = [parse(body) for body in stored.bodies(workloads_of(shape.name)[0])[:3]]
-    feeds = layout.feeds(layout.stack(documents if layout.merges(documents[0]) else documents[:1]))
-    example = {name: torch.tensor(array).contiguous() for name, array in feeds.items()}
-    dynamic = {name: {0: Dim.DYNAMIC} if len(array) > 1 else None for name, array in feeds.items()}
-    with TemporaryDirectory(dir=stored.folder) as draft, redirect_stdout(sys.stderr):
-        path = Path(draft, stored.onnx.name)
-        names = {"input_names": list(feeds), "output_names": ["output"]}
+
+    def feeds(workload: Workload, requests: int) -> Feeds:
+        documents = [parse(body) for body in stored.bodies(workload)[:requests]]
+        arrays = layout.feeds(layout.stack(documents if layout.merges(documents[0]) else documents[:1]))
+        return {name: torch.tensor(array).contiguous() for name, array in arrays.items()}
+
+    _export(model, feeds(workloads[0], 3), stored.onnx)
+    return {workload.name: _flops(model, feeds(workload, 1)) for workload in workloads}
+
+
+def _convert_feed(stored: Stored, models: nn.ModuleDict) -> dict[str, int]:
+    shape, catalogue, users = stored.shape, Catalogue(stored.shape, models), 3
+    np.save(stored.item_vectors, catalogue.vectors.numpy())
+    tower, ranker = UserTower(models["retrieval"]).eval(), SharedHistory(catalogue).eval()
+    user = {"history": torch.ones(users, shape.history_length, dtype=torch.int64)}
+    candidates = user | {"item": torch.ones(users, RETRIEVED, dtype=torch.int64)}
+    _export(tower, user, stored.user_tower_onnx)
+    _export(ranker, candidates, stored.onnx)
+    retrieving = _flops(tower, user) // users + 2 * shape.table_rows * shape.width
+    ranking = _flops(ranker, candidates) // users
+    flops = {"retrieval": retrieving, "ranker": ranking, "feed": retrieving + ranking}
+    return {workload.name: flops[workload.served] for workload in workloads_of(shape.name)}
+
+
+def _export(model: nn.Module, example: Feeds, path: Path) -> None:
+    dynamic = {name: {0: Dim.DYNAMIC} if len(tensor) > 1 else None for name, tensor in example.items()}
+    names = {"input_names": list(example), "output_names": ["output"]}
+    with redirect_stdout(sys.stderr):
         program = torch.onnx.export(model, (), kwargs={"x": example}, dynamic_shapes={"x": dynamic}, **names)
-        NameFixPass()(program.model)  # `cat_1` names both a feature and one of torch's nodes
-        program.save(path, external_data=True)
-        for file in (path.with_suffix(".onnx.data"), path):  # the graph last, since it shows that the export is whole
-            shutil.move(file, stored.folder / file.name)
+    NameFixPass()(program.model)  # `cat_1` names both a feature and one of torch's nodes
+    program.save(path, external_data=True)
+
+
+def _flops(model: nn.Module, feeds: Feeds) -> int:
+    """The counter does not see into fused attention, so that is switched off."""
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(feeds)
+    return counter.get_total_flops()
 
 
 def _dlrm(model: nn.Module, dense: Tensor, pooled: Tensor) -> Tensor:

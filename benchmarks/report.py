@@ -59,7 +59,8 @@ def heading() -> None:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
     software = [f"Python {platform.python_version()}"]
-    for package in ("torch", "torchrec", "torch-rechub", "onnxruntime", "openvino", "fastapi", "mosec", "ray"):
+    packages = ("torch", "torchrec", "torch-rechub", "onnxruntime", "openvino", "faiss-cpu", "fastapi", "mosec", "ray")
+    for package in packages:
         with suppress(PackageNotFoundError):
             software.append(f"{package} {version(package)}")
     say(f"Command: `python -m benchmarks {shlex.join(sys.argv[1:])}`")

@@ -1,4 +1,4 @@
--- For wrk: POSTs each body of a file in turn, and ends with one line of JSON.
+-- For wrk: POSTs each body of a file in turn. It says when it has read them, and ends with one line of JSON.
 local requests, at = {}, 0
 
 function init(args)
@@ -10,6 +10,8 @@ function init(args)
     requests[#requests + 1] = wrk.format()
   end
   if #requests == 1 then request = nil end -- then wrk makes no copy for each connection
+  print("loaded")
+  io.flush()
 end
 
 function request()

@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import httpx
 import numpy as np
@@ -21,7 +22,7 @@ import psutil
 from benchmarks.flattening import content_type, parse
 from benchmarks.memory import Memory, memory_of
 from benchmarks.stored import Stored
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Workload, workloads_of
 from serrate.cli.replay.load import LoadTest, Watcher
 from serrate.cli.replay.outcome import Outcome
 from serrate.cli.replay.target import Target
@@ -32,6 +33,17 @@ ROOT = Path(__file__).parent.parent
 # A new connection each time, so that every worker gets its turn.
 CLIENT = httpx.Client(timeout=60, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 CLIENT.headers["Accept-Encoding"] = "identity"  # as wrk does
+
+Scores = Sequence[object] | dict[str, float]
+"""A score for each row, or the best items' keys with their scores, best first."""
+
+
+def require_same(found: Scores, expected: Scores) -> None:
+    """Items whose scores agree within the tolerance may change places."""
+    if isinstance(expected, dict):
+        np.testing.assert_equal(sorted(found), sorted(expected))
+        found, expected = [[*found.values()], [found[key] for key in expected]], [[*expected.values()]] * 2
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4, strict=True)
 
 
 class Server:
@@ -46,12 +58,15 @@ class Server:
         self.home = Path(self._scratch.name)
 
     def _start(self, arguments: list[str], variables: dict[str, str], is_ready: Callable[[], bool]) -> None:
+        """Run a Python module."""
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        self._spawn([sys.executable, "-m", *arguments], {"PYTHONPATH": path} | variables, is_ready)
+
+    def _spawn(self, command: list[str], variables: dict[str, str], is_ready: Callable[[], bool]) -> None:
         with (self.home / "log").open("w") as log:
-            path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-            variables = os.environ | {"HOME": str(self.home), "PYTHONPATH": path} | variables
             self._process = psutil.Popen(
-                [sys.executable, "-m", *arguments],
-                env=variables,
+                command,
+                env=os.environ | {"HOME": str(self.home)} | variables,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -69,24 +84,31 @@ class Server:
             with suppress(httpx.HTTPError):
                 if condition():
                     return
-            time.sleep(0.2)
+            time.sleep(0.05)
         raise RuntimeError(f"the server ended or did not get ready:\n{(self.home / 'log').read_text()[-3000:]}")
 
     def traffic(self) -> Stored:
         """Where the bodies lie, in the form that this server takes."""
         return self.model
 
-    def scores(self, body: bytes) -> Sequence[object]:
-        response = CLIENT.post(f"{self.url}/predict", content=body, headers={"Content-Type": content_type(body)})
-        return parse(response.raise_for_status().content)["outputs"]["output"]
+    def route_of(self, _: Workload) -> str:
+        return self.route
+
+    def scores(self, body: bytes, route: str = "/predict") -> Scores:
+        response = CLIENT.post(self.url + route, content=body, headers={"Content-Type": content_type(body)})
+        answer = parse(response.raise_for_status().content)
+        scores = answer["outputs"]["output"]
+        return dict(zip(answer["items"], scores, strict=True)) if "items" in answer else scores
 
     def check_scores(self, workload: Workload) -> None:
         """One request alone, then several at once so that they share batches."""
         expected = self.model.facts[workload.name]["expected"]
         bodies = self.traffic().bodies(workload)[: len(expected)]
         with ThreadPoolExecutor(len(bodies)) as pool:
-            found = [self.scores(bodies[0]), *pool.map(self.scores, bodies)]
-        np.testing.assert_allclose(found, [expected[0], *expected], rtol=1e-4, atol=1e-4, strict=True)
+            score = partial(self.scores, route=self.route_of(workload))
+            found = [score(bodies[0]), *pool.map(score, bodies)]
+        for answer, eager in zip(found, [expected[0], *expected], strict=True):
+            require_same(answer, eager)
 
     def offer(
         self,
@@ -140,16 +162,21 @@ class Server:
 
 
 class Serrate(Server):
-    def __init__(self, model: Stored, *flags: str, source: Path | None = None) -> None:
+    def __init__(self, model: Stored, *flags: str, source: Path | None = None, checkout: Path | None = None) -> None:
+        """`checkout` is another copy of the project, with its extension built, to run in place of this one."""
         super().__init__(model)
-        self._start(
-            ["serrate", "serve", str(source or model.archive), "--port", str(self.port), *flags], {}, self.is_settled
-        )
+        arguments = ["serrate", "serve", str(source or model.source), "--port", str(self.port), *flags]
+        self._start(arguments, {"PYTHONPATH": str(checkout / "service")} if checkout else {}, self.is_settled)
+
+    def route_of(self, workload: Workload) -> str:
+        return f"/models/{workload.served}/predict" if workload.served else self.route
 
     def is_settled(self) -> bool:
         """Ready, and done with compiling. It asks several times, since any one worker may answer."""
         CLIENT.get(f"{self.url}/health/ready").raise_for_status()
-        return all(self.engine().get("unused", {}).get("inductor") != "compiling" for _ in range(8))
+        names = {workload.served or workload.model for workload in workloads_of(self.model.shape.name)}
+        engines = map(self._engine, list(names or [self.model.shape.name]) * 8)
+        return all(engine.get("unused", {}).get("inductor") != "compiling" for engine in engines)
 
-    def engine(self) -> dict[str, object]:
-        return CLIENT.get(f"{self.url}/models/{self.model.shape.name}").raise_for_status().json()["engine"]
+    def _engine(self, name: str) -> dict[str, Any]:
+        return CLIENT.get(f"{self.url}/models/{name}").raise_for_status().json().get("engine") or {}

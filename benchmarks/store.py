@@ -24,14 +24,15 @@ class Store:
 
     def custom_model(self, name: str, shape: Shape, workloads: Iterable[Workload] = ()) -> Stored:
         stored = Stored(shape.shrunk() if self.quick else shape, self.folder / name)
-        if not stored.facts_file.exists():
+        facts = stored.read_facts()
+        if (missing := [workload for workload in workloads if workload.name not in facts]) or not facts:
             progress(f"exporting {name}")
-            _make_apart("archives", stored, list(workloads))
+            _make_apart("archives", stored, missing)
         return stored
 
     def onnx_model(self, name: str) -> Stored:
         """The model, with its ONNX file for the peers."""
-        if not (stored := self.model(name)).onnx.exists():
+        if not (stored := self.model(name)).flops_file.exists():
             progress(f"converting {name} to ONNX")
             _make_apart("onnx_export", stored)
         return stored

@@ -19,12 +19,41 @@ class Stored:
         return self.folder / "model.pt2"
 
     @property
+    def repository(self) -> Path:
+        """The feed has this in place of one archive."""
+        return self.folder / "repository"
+
+    @property
+    def source(self) -> Path:
+        """What serrate is given to serve."""
+        return self.repository if self.shape.library == "feed" else self.archive
+
+    @property
     def plain_archive(self) -> Path:
         return self.folder / "plain.pt2"
 
     @property
     def onnx(self) -> Path:
         return self.folder / "model.onnx"
+
+    @property
+    def user_tower_onnx(self) -> Path:
+        """The feed's, whose `onnx` is the ranker."""
+        return self.folder / "user_tower.onnx"
+
+    @property
+    def item_vectors(self) -> Path:
+        return self.folder / "item_vectors.npy"
+
+    @property
+    def flops_file(self) -> Path:
+        """It is written after the ONNX files, so it shows that they are whole."""
+        return self.folder / "flops.json"
+
+    @cached_property
+    def flops(self) -> dict[str, int]:
+        """For each workload, those of the matrix products that the peers compute for one request."""
+        return json.loads(self.flops_file.read_text())
 
     @property
     def eager(self) -> Path:
@@ -37,8 +66,11 @@ class Stored:
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        """`weight_bytes`, and for each workload the `expected` scores of its first bodies."""
-        return json.loads(self.facts_file.read_text())
+        """`weight_bytes`, and for each workload the `expected` answers to its first bodies."""
+        return self.read_facts()
+
+    def read_facts(self) -> dict[str, Any]:
+        return json.loads(self.facts_file.read_text()) if self.facts_file.exists() else {}
 
     def write_facts(self, facts: dict[str, Any]) -> None:
         self.facts_file.write_text(json.dumps(facts))

@@ -8,7 +8,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from benchmarks.workloads import DENSE, DENSE_WIDTH, ITEM_KEYS, Document, Shape
+from benchmarks.workloads import DENSE, DENSE_WIDTH, ITEM_KEYS, SPARSE, Document, Shape
 
 Tensors = dict[str, np.ndarray]
 
@@ -58,6 +58,9 @@ class Layout:
 
     def _by_column(self, document: Document) -> Tensors:
         shape, inputs, shared = self._shape, document["inputs"], document.get("shared")
+        if sparse := inputs.get(SPARSE):
+            ids = np.fromiter(sparse["values"], np.int64, len(sparse["values"])).reshape(len(shape.keys), -1)
+            return {"ids": ids.T, "dense": np.array(inputs[DENSE], np.float32)}
         if not shared:
             if shape.numbers:
                 ids, dense = np.array(self._ids_of(inputs), np.int64), np.array(self._numbers_of(inputs), np.float32)

@@ -13,7 +13,7 @@ from benchmarks.store import Store
 from benchmarks.stored import Stored
 from benchmarks.workloads import WORKLOADS, Workload
 
-TRIAL_SECONDS = 1
+TRIAL_SECONDS = 0.5
 
 
 def run(options: Namespace, store: Store, failures: Failures) -> None:
@@ -48,7 +48,7 @@ def _try(peer: str, model: Stored, workload: Workload, candidates: list[PeerSett
         figures = {own: Figures(server, workload) for own, server in servers.items()}
         for survivors in (2, 1):
             for own in candidates:
-                figures[own].take_round(TRIAL_SECONDS)
+                figures[own].take_busy(TRIAL_SECONDS)
                 progress(f"{workload.name}, trial of {peer} ({own}): {figures[own].busy[-1].per_second:,.0f}/s")
             candidates = sorted(candidates, key=lambda own: -figures[own].busy_rate)[:survivors]
     return candidates[0]

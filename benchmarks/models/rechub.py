@@ -1,4 +1,4 @@
-"""The eager torch-rechub models, unchanged. Each takes a dict of tensors, and returns one score a row."""
+"""The eager torch-rechub models, unchanged. Each takes a dict of tensors, and returns each row's scores."""
 
 import torch
 from torch import Tensor, nn
@@ -6,6 +6,7 @@ from torch_rechub.basic.features import DenseFeature, SequenceFeature, SparseFea
 from torch_rechub.basic.initializers import RandomUniform
 from torch_rechub.basic.layers import MLP, EmbeddingLayer
 from torch_rechub.models.generative.hstu import HSTUModel
+from torch_rechub.models.multi_task import MMOE
 from torch_rechub.models.ranking import BST, DIN, AutoInt, DCNv2, DeepFM
 
 from benchmarks.flattening import columns
@@ -68,6 +69,8 @@ def _construct(shape: Shape) -> nn.Module:
             return DCNv2(dense + sparse, 3, LAYERS, use_low_rank_mixture=False)  # the mixture fails on a lone row
         case "autoint":
             return AutoInt(sparse, dense, mlp_params=LAYERS)
+        case "mmoe":
+            return MMOE(dense + sparse, ["classification"] * 2, 4, {"dims": [128, 64]}, [{"dims": [32]}] * 2)
         case "din":
             return DIN(user, histories, item, LAYERS, {"dims": [36]})
         case "bst":

@@ -9,6 +9,8 @@ from benchmarks.stored import Stored
 from benchmarks.workloads import Shape
 
 MODEL = Stored(msgspec.json.decode(os.environ["BENCHMARK_SHAPE"], type=Shape), Path(os.environ["BENCHMARK_FOLDER"]))
+SERVED = os.environ["BENCHMARK_SERVED"]
+"""Which of the feed's models is asked, if any."""
 PORT = int(os.environ["BENCHMARK_PORT"])
 WORKERS = int(os.environ["BENCHMARK_WORKERS"])
 THREADS = int(os.environ["BENCHMARK_THREADS"])

@@ -8,15 +8,15 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 
 from benchmarks.peers import PORT, WORKERS
-from benchmarks.peers.scoring import Scorer
+from benchmarks.peers.scoring import load_answerer
 
 
 def build_app() -> FastAPI:
-    app, scorer = FastAPI(), Scorer()
+    app, answer = FastAPI(), load_answerer()
 
     @app.post("/predict")
     async def predict(request: Request) -> Response:
-        return Response(scorer.answer([await request.body()])[0], media_type="application/json")
+        return Response(answer([await request.body()])[0], media_type="application/json")
 
     return app
 

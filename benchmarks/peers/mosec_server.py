@@ -9,19 +9,19 @@ os.environ.update(
 from mosec import Server, Worker
 
 from benchmarks.peers import BATCH, WAIT_MS, WORKERS
-from benchmarks.peers.scoring import Scorer
+from benchmarks.peers.scoring import load_answerer
 
 
 class Inference(Worker):
     def __init__(self) -> None:
         super().__init__()
-        self._scorer = Scorer()
+        self._answer = load_answerer()
 
     def deserialize(self, data: bytes) -> bytes:
         return data
 
     def forward(self, data: bytes | list[bytes]) -> bytes | list[bytes]:
-        return self._scorer.answer(data) if BATCH > 1 else self._scorer.answer([data])[0]
+        return self._answer(data) if BATCH > 1 else self._answer([data])[0]
 
     def serialize(self, data: bytes) -> bytes:
         return data

@@ -34,7 +34,7 @@ def test_the_tower_gets_each_history_once(name, requests):
     np.testing.assert_array_equal(feeds["item_history"][feeds["owner"]], expected)
 
 
-@pytest.mark.parametrize(("name", "requests"), [("point", 3), ("ranking", 2), ("packed", 1)])
+@pytest.mark.parametrize(("name", "requests"), [("point", 3), ("ranking", 2), ("packed", 1), ("kjt", 1)])
 def test_a_dlrm_gets_one_id_for_each_row_and_key(name, requests):
     shape, documents = documents_of(name, requests)
     tensors, expected = Layout(shape).stack(documents), flatten(shape.keys, documents)
