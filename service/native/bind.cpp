@@ -5,11 +5,19 @@
 namespace serrate {
 namespace {
 
+constexpr size_t CACHED_WORDS = 4096;        // a smaller vocabulary stays in the cache
+constexpr size_t MOST_PREFETCHED = 1 << 17;  // with more values, the first would have left it again
+
 uint16_t half_of(double number) {
     const double size = std::abs(number);
     const int exponent = size < 0x1p-14 || std::isnan(size) ? -14 : std::ilogb(size);
     const int bits = std::isnan(size) ? 0x7e00 : ((exponent + 14) << 10) + int(std::ldexp(size, 10 - exponent));
     return std::signbit(number) << 15 | bits;
+}
+
+// With no call for the sizes of one number.
+void copy_bytes(uint8_t* to, const uint8_t* from, size_t count) {
+    count == 8 ? std::memcpy(to, from, 8) : count == 4 ? std::memcpy(to, from, 4) : std::memcpy(to, from, count);
 }
 
 // Writes what `ValueRules` gives into an array of any dtype.
@@ -54,6 +62,10 @@ public:
     void bind() {
         const size_t count = model_.features.size();
         if (model_.items) find_items(*model_.items);
+        for (size_t f = 0; f < count; f++) {
+            const auto& words = model_.features[f].vocabulary;
+            if (words && !(has_keys_ && f == model_.items->key)) prefetch_words(f, *words);
+        }
         for (size_t f = 0; f < model_.sparse; f++) bags(f);
         for (const bool followers : {false, true}) {
             for (size_t f = model_.sparse; f < count; f++) {
@@ -92,6 +104,26 @@ private:
 
     ValueRules rules_of(size_t f) const { return {model_.features[f], in_, out_.uses[f]}; }
 
+    // For those that feature `f` will look for among `words`. A word that is misspelled is refused later.
+    void prefetch_words(size_t f, const Vocabulary& words) const {
+        const Feature& feature = model_.features[f];
+        if (words.size() < CACHED_WORDS || in_.values.size() > MOST_PREFETCHED) return;
+        const ValueRules rules = rules_of(f);
+        Vocabulary::Prefetcher ahead(words);
+        try {
+            for (const Cell cell : in_.by_feature[f].cells) {
+                for (size_t at = 0; !cell.is_absent() && at < cell.items * feature.item_size; at++) {
+                    const Scalar sent = in_.values[cell.start + at];
+                    if (sent.kind == Scalar::Kind::null) continue;
+                    if (rules.is_integer_word()) ahead.add(Vocabulary::key_of(uint64_t{rules.integer_word(sent).bits}));
+                    else if (sent.kind == Scalar::Kind::text) ahead.add(sent.text(in_.texts));
+                }
+            }
+        } catch (const Unusual&) {
+        }
+        ahead.flush();
+    }
+
     // Stored items.
 
     void find_items(const Items& items) {
@@ -108,6 +140,9 @@ private:
         }
         has_keys_ = rows_ && !key.has_weights && std::count(wanting.begin(), wanting.end(), true) == ptrdiff_t(rows_);
         if (in_.retrieves) return expect(rows_ == 1), void(out_.positions[0] = 0);  // the first item stands in for all
+        for (const ItemTable& table : items.tables) {
+            if (!table.by_id) prefetch_words(items.key, table.rows);
+        }
         std::vector<uint8_t> counted(key.count(rows_));
         each(items.key, rows_, [&](size_t row) {
             const Cell cell = key[key.cell_of(row)];
@@ -123,6 +158,21 @@ private:
             }
             out_.positions[row] = position;
         });
+        prefetch_items(items);
+    }
+
+    void prefetch_items(const Items& items) const {
+        for (const bool bags : {false, true}) {  // where an item's bags lie is known only from its offsets
+            for (const int64_t position : out_.positions) {
+                if (position == NOT_FOUND || (bags && !items.bags)) continue;
+                const ItemTable& table = items.table_at(position);
+                const size_t row = position - table.start;
+                const int64_t* span = table.offsets + row * items.bags;
+                if (bags) prefetch_ends(table.values + span[0], span[items.bags] - span[0]);
+                else if (items.bags) prefetch_ends(span, items.bags + 1);
+                if (!bags) prefetch_ends(table.records + row * table.record_bytes, table.record_bytes);
+            }
+        }
     }
 
     int64_t position_of(const Scalar key, const Items& items) const {
@@ -153,6 +203,13 @@ private:
     // Whether a stored item fills the cell, so that no rule reads it.
     bool is_skipped(size_t f, const Cell cell) const {
         return model_.features[f].stored_at && (f == model_.items->key ? has_keys_ : cell.is_absent());
+    }
+
+    // The cells that are worth a look: none, where stored items fill them all.
+    size_t unskipped_cells(size_t f) const {
+        const RawColumn& column = in_.by_feature[f];
+        const bool all = model_.features[f].stored_at && (f == model_.items->key ? has_keys_ : column.cells.empty());
+        return all ? 0 : column.count(rows_);
     }
 
     // Whether the row takes that stored feature from its item.
@@ -383,7 +440,7 @@ private:
         if (feature.takes_lists()) lists_[f].width = feature.width ? free_width(feature) : feature.shape[0];
         const size_t width = width_of(f), size = width * feature.item_size;
         repeated_ += is_sent_once(f) ? size : 0;
-        each(f, in_.by_feature[f].count(rows_), [&](size_t at) {
+        each(f, unskipped_cells(f), [&](size_t at) {
             const Cell cell = kept(f, at);
             if (cell.items == width || is_skipped(f, cell) || (feature.length_of && cell.is_absent())) return;
             expect(cell.is_absent() ? !feature.defaults.empty()
@@ -423,7 +480,7 @@ private:
             if (!is_gap(f, row)) continue;
             const ItemTable& table = model_.items->table_at(out_.positions[row]);
             const uint8_t* record = table.records + (out_.positions[row] - table.start) * table.record_bytes;
-            std::memcpy(first + row * stride, record + *feature.stored_at, bytes);
+            copy_bytes(first + row * stride, record + *feature.stored_at, bytes);
         }
     }
 
@@ -433,7 +490,7 @@ private:
         const size_t size = width_of(f) * feature.item_size;
         const bool is_converted = feature.policy == Feature::Policy::drop;
         const bool is_plain = feature.keeps_floats && feature.dtype == Dtype::float32;
-        each(f, in_.by_feature[f].count(rows_), [&](size_t at) {
+        each(f, unskipped_cells(f), [&](size_t at) {
             const Cell cell = kept(f, at);
             Writer write{first + at * stride, held_as(feature.dtype)};
             if (is_skipped(f, cell)) return;

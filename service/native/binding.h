@@ -10,5 +10,6 @@ namespace py = pybind11;
 namespace serrate {
 
 void bind_reader(py::module_& module);
+void bind_ranking(py::module_& module);
 
 }  // namespace serrate

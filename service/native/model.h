@@ -53,34 +53,81 @@ inline size_t bytes_of(Dtype dtype) {
     return BYTES[size_t(dtype)];
 }
 
+// The cache lines in which a short array begins and ends.
+template <class T>
+void prefetch_ends(const T* first, size_t count) {
+    __builtin_prefetch(first), __builtin_prefetch(first + count - (count > 0));
+    asm volatile("");  // or GCC drops the calls of a function that only prefetches
+}
+
 // The table that `serrate.core.vocabulary` lays out.
 class Vocabulary {
 public:
     // `normalised` finds a word whose accents are encoded another way.
     Vocabulary(const char* table, std::function<int64_t(std::string_view)> normalised) : normalised_(normalised) {
         const auto* header = reinterpret_cast<const uint64_t*>(table);
-        mask_ = header[1], offsets_ = header + 4;
-        slots_ = reinterpret_cast<const uint32_t*>(offsets_ + header[0] + 1);
+        size_ = header[0], mask_ = header[1], offsets_ = header + 4;
+        slots_ = reinterpret_cast<const uint32_t*>(offsets_ + size_ + 1);
         text_ = reinterpret_cast<const char*>(slots_ + header[2]);
     }
 
-    int64_t find(uint64_t bits) const { return exactly({reinterpret_cast<char*>(&bits), 8}); }
+    size_t size() const { return size_; }
+
+    static std::string_view key_of(const uint64_t& bits) { return {reinterpret_cast<const char*>(&bits), 8}; }
+
+    std::string_view word(size_t id) const { return {text_ + offsets_[id], offsets_[id + 1] - offsets_[id]}; }
+
+    int64_t find(uint64_t bits) const { return exactly(key_of(bits)); }
 
     int64_t find(std::string_view word) const {
         const int64_t id = exactly(word);
         return id != NOT_FOUND || is_ascii(word) ? id : normalised_(word);
     }
 
-private:
-    int64_t exactly(std::string_view word) const {
-        for (const uint32_t* slot = slots_ + (xxh64(word) & mask_); *slot; slot++) {
-            const uint64_t start = offsets_[*slot - 1];
-            if (word == std::string_view(text_ + start, offsets_[*slot] - start)) return *slot - 1;
+    int64_t exactly(std::string_view key) const {
+        for (const uint32_t* slot = home_of(key); *slot; slot++) {
+            if (key == word(*slot - 1)) return *slot - 1;
         }
         return NOT_FOUND;
     }
 
-    uint64_t mask_;
+    void prefetch_words(const int64_t* ids, size_t count) const {
+        for (size_t at = 0; at < count; at++) prefetch_ends(offsets_ + ids[at], 2);
+        for (size_t at = 0; at < count; at++) prefetch_ends(word(ids[at]).data(), word(ids[at]).size());
+    }
+
+    // Brings into the cache what finding some words will read. One word is three misses, each of which waits for the
+    // one before: a slot, an offset and the text. Here each of those steps is taken for many words, so they overlap.
+    class Prefetcher {
+    public:
+        explicit Prefetcher(const Vocabulary& words) : words_(words) {}
+
+        void add(std::string_view key) {
+            prefetch_ends(homes_[count_++] = words_.home_of(key), 2);
+            if (count_ == AT_ONCE) flush();
+        }
+
+        void flush() {
+            int64_t ids[AT_ONCE * LONGEST_RUN];
+            size_t found = 0;
+            for (size_t at = 0; at < count_; at++) {
+                for (size_t i = 0; i < LONGEST_RUN && homes_[at][i]; i++) ids[found++] = homes_[at][i] - 1;
+            }
+            words_.prefetch_words(ids, found), count_ = 0;
+        }
+
+    private:
+        static constexpr size_t AT_ONCE = 256, LONGEST_RUN = 3;
+
+        const Vocabulary& words_;
+        const uint32_t* homes_[AT_ONCE];
+        size_t count_ = 0;
+    };
+
+private:
+    const uint32_t* home_of(std::string_view key) const { return slots_ + (xxh64(key) & mask_); }
+
+    uint64_t size_, mask_;
     const uint64_t* offsets_;
     const uint32_t* slots_;
     const char* text_;

@@ -246,6 +246,7 @@ struct PySteps : Steps {
 
 PYBIND11_MODULE(_native, module) {
     bind_reader(module);
+    bind_ranking(module);
     module.attr("HAS_KERNELS") = kernels() != nullptr;
     if (!kernels()) return;  // all the above is compiled for any processor
 

@@ -21,6 +21,15 @@ class Reader:
     def read_message(self, body: bytes, retrieves: bool, /) -> Decoded: ...
     def suspects(self, document: object, /) -> Ints | None: ...
 
+def find_words(table: memoryview, words: tuple[str | int, ...], /) -> Ints:
+    """In the table of a `Vocabulary`, the id of each word that it has in that very form, and otherwise -1."""
+
+def words_at(table: memoryview, ids: Ints, /) -> list[Any]:
+    """In a table of strings."""
+
+def best(scores: Array, count: int, /) -> Ints:
+    """As `core.ranking.best`, for float32 scores."""
+
 HAS_KERNELS: bool
 """Whether this processor runs the classes below. If not, the module lacks them."""
 

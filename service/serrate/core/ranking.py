@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from serrate.core import extension
 from serrate.core.rows import Array, Column, Ints, Scores, offsets_of, ranges
 from serrate.core.search import Blend
 from serrate.core.signature import Signature
+
+_FEW_SCORES = 2048  # NumPy's calls cost more than ranking these does
 
 
 @dataclass(slots=True)
@@ -62,6 +65,8 @@ def column_counts(signature: Signature) -> dict[str, int]:
 
 def best(scores: Array, count: int, ties: Ints | None = None) -> Ints:
     """The positions of the highest, best first, with NaN last. Ties go to the earlier, or to the lowest in `ties`."""
+    if ties is None and len(scores) <= _FEW_SCORES and scores.dtype == np.float32 and not extension.MISSING:
+        return extension.native.best(scores, count)
     positions = None
     for stride in (math.isqrt(len(scores) // count), 1):  # a sample's best give a floor, which few scores reach
         sample = _reversed(scores[:: max(stride, 1)])

@@ -5,7 +5,7 @@
     slots     uint32: an id plus 1, or 0. A word lies in the run that starts at its home slot. The last slot is empty.
     text      the words in UTF-8, or each integer's 8 bytes
 
-`service/native/words.h` reads the same layout.
+`service/native/model.h` reads the same layout.
 """
 
 import re
@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh64_intdigest
 
+from serrate.core import extension
 from serrate.core.flat import FlatTable
 
 Word: TypeAlias = str | int
@@ -100,12 +101,22 @@ class Vocabulary(FlatTable, Mapping[Word, int]):
                 found = self.find(unicodedata.normalize("NFD", word))
         return found
 
+    def find_all(self, words: Sequence[Word]) -> NDArray[np.int64]:
+        """`find_in_any_form` for each, with -1 for None."""
+        ids = np.full(len(words), -1) if extension.MISSING else extension.native.find_words(self.table, tuple(words))
+        for at in (ids < 0).nonzero()[0].tolist():
+            if extension.MISSING or not str(words[at]).isascii():
+                ids[at] = -1 if (found := self.find_in_any_form(words[at])) is None else found
+        return ids
+
     def as_integers(self) -> NDArray[np.int64]:
         """All its words, where they are integers."""
         return np.frombuffer(self._text, np.int64, self._count)
 
     def words(self, ids: NDArray[np.int64]) -> list[Word]:
-        return self.as_integers()[ids].tolist() if self.integers else list(map(self.word, ids.tolist()))
+        if self.integers:
+            return list(self.as_integers()[ids].tolist())
+        return list(map(self.word, ids.tolist())) if extension.MISSING else extension.native.words_at(self.table, ids)
 
     def word(self, at: int) -> Word:
         """The one with this id. An integer comes signed."""

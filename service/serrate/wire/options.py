@@ -18,6 +18,7 @@ from serrate.core.vocabulary import Word
 from serrate.errors import InvalidRequest, TooLarge
 from serrate.wire.arrays import flat_run, listed
 from serrate.wire.bind import Bound
+from serrate.wire.columns import NO_INTS
 from serrate.wire.filters import read_filter
 from serrate.wire.items import RowItems
 from serrate.wire.request import Request
@@ -40,7 +41,7 @@ class Options:
     def apply(self, request: Request, sent: Mapping[str, Any], bound: Bound, among: Sequence[Any] | None) -> None:
         """A retrieval may be `among` some keys only, of which it leaves out those that it does not have."""
         for field in ("packed", "explain"):
-            if not isinstance(value := sent.get(field), bool | None):
+            if (value := sent.get(field)) is not None and not isinstance(value, bool):
                 raise InvalidRequest(f"{field!r} must be true or false, not {shown(value)}", field)
         request.packed, top_k, rank_by = bool(sent.get("packed")), sent.get("top_k"), sent.get("rank_by")
         by_column = self._items.outputs if bound.retrieves and self._items else ()
@@ -87,6 +88,8 @@ class Options:
     def _blend(self, sent: object, outputs: Sequence[str] | None, by_column: Sequence[str]) -> Blend:
         """By default it is the only output that can be ranked, among all or among those asked for."""
         rankable = by_column or self._rankable
+        if sent is None and len(rankable) == 1:
+            return ((rankable[0], 1.0),)
         choices = [name for name in rankable if name in (outputs or ())] or rankable
         is_named = bool(by_column and self._items and self._items.is_declared and by_column[0] in choices)
         sent = choices[0] if sent is None and (len(choices) == 1 or is_named) else sent
@@ -124,8 +127,10 @@ class Options:
 
         def keys(rows: Ints) -> list[Any]:
             rows = places[rows] if filter else rows
+            if not unknown:
+                return items.keys_at(named[rows])
             known = items.keys_at(named[rows].clip(0))
-            return [unknown.get(row, key) for row, key in zip(rows.tolist(), known, strict=True)] if unknown else known
+            return [unknown.get(row, key) for row, key in zip(rows.tolist(), known, strict=True)]
 
         ranking.keys = keys
 
@@ -136,10 +141,13 @@ class Options:
         excluded = () if sent.get("exclude") is None else flat_run(sent["exclude"], "exclude")
         if len(excluded) > spec.limits.max_rows:
             raise TooLarge(f"'exclude' has {len(excluded)} keys, and the limit is {spec.limits.max_rows}", "exclude")
-        exclude = [self._word(key, f"exclude[{at}]") for at, key in enumerate(listed(excluded))]
-        words, ranking.retrieves = None if among is None else tuple(self._readable(among)), True
-        known = items.positions_of(words or ())
-        request.missing = len(among or ()) - int(items.ranked[known].sum())
+        exclude = list(listed(excluded))
+        if not self._are_words(exclude):
+            exclude = [self._word(key, f"exclude[{at}]") for at, key in enumerate(exclude)]
+        words, known, ranking.retrieves = None, NO_INTS, True
+        if among is not None:
+            known = items.positions_of(words := tuple(among if self._are_words(among) else self._readable(among)))
+            request.missing = len(among) - int(np.count_nonzero(items.ranked[known]) if items.outputs else len(known))
         if self._searches and (words is None or not self._join):
             spec.admit_rows(min(ranking.top_k, items.count), items.row_values)
             filter += (Condition(items.key, words),) * (words is not None)
@@ -164,6 +172,13 @@ class Options:
         spec.admit_rows(len(positions), items.row_values)
         request.rows = self._join.for_one_row(request.rows, positions)
         request.rank_items(items, positions)
+
+    def _are_words(self, keys: Sequence[Any]) -> bool:
+        """Whether `_word` would plainly give each as it is, which is far quicker to tell for all at once."""
+        rules, kinds = self._key_rules, set(map(type, keys))
+        if rules.takes_words:
+            return kinds <= {str} and rules.base != 16 and "".join(keys).isascii()
+        return kinds <= {int} and min(keys, default=0) >= -(2**63) and max(keys, default=0) < 2**64
 
     def _readable(self, keys: Sequence[Any]) -> Iterator[Word]:
         """Another model's keys are not the caller's fault. One that this model can't spell is one that it lacks."""

@@ -11,9 +11,9 @@ from serrate.core.rows import Column
 def test_ties_go_to_the_earlier_row_and_nan_comes_last(dtype):
     rng = np.random.default_rng(0)
     for _ in range(200):
-        scores = rng.integers(0, rng.choice([2, 5, 200]), rng.choice([0, 1, 7, 3000])).astype(dtype)
+        scores = rng.integers(0, rng.choice([2, 5, 200]), rng.choice([0, 1, 7, 200, 3000])).astype(dtype)
         if "float" in dtype:
-            for odd in (np.nan, -np.inf, np.inf):
+            for odd in (np.nan, -np.inf, np.inf, -0.0, -1.5, -2.5):
                 scores[rng.random(len(scores)) < rng.choice([0, 0.01, 0.999])] = odd
         numbers, count = scores.tolist(), int(rng.choice([1, 3, 50, 5000]))
         order = sorted(range(len(numbers)), key=lambda at: (1, 0) if math.isnan(numbers[at]) else (0, -numbers[at]))

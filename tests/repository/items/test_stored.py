@@ -85,6 +85,25 @@ def test_an_unknown_key_follows_the_keys_rule(load, rules, key, item):
         assert_scores(predictor.predict(shared=USER, inputs={"item": [0, spelled]}), eager([ITEMS[0], item]))
 
 
+@pytest.mark.parametrize(
+    ("rules", "spell", "id_of"),
+    [
+        ('hash = "xxh64"', "sku-{}".format, lambda key: xxhash.xxh64_intdigest(key.encode()) % 50),
+        ('out_of_range = "modulo"', lambda at: 2**62 + at, lambda key: key % 50),
+        ('base = 16\nout_of_range = "modulo"', "{:x}".format, lambda key: int(key, 16) % 50),
+    ],
+)
+def test_keys_of_a_large_catalogue_are_found_and_a_wrong_one_is_refused(load, rules, spell, id_of):
+    items = [ITEMS[at % len(ITEMS)] | {"item": spell(at)} for at in range(5000)]
+    predictor, chosen = load(f"[features.item]\n{rules}", items), items[::-9]
+    keys = [item["item"] for item in chosen]
+    found = predictor.predict(shared=USER, inputs={"item": keys})
+    assert_scores(found, eager([item | {"item": id_of(item["item"])} for item in chosen]))
+    with pytest.raises(InvalidRequest) as caught:
+        predictor.predict(shared=USER, inputs={"item": [*keys[:300], 0.5, *keys]})
+    assert caught.value.path == "inputs.item[300]"
+
+
 def test_keys_that_hash_to_one_id_keep_their_own_features(load):
     named = [item | {"item": f"sku-{at}"} for at, item in enumerate(ITEMS)]
     hashed = [item | {"item": xxhash.xxh64_intdigest(item["item"].encode()) % 50} for item in named]

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 
 import numpy as np
 
-from serrate.core.dense import DenseBlocks, layout_of
+from serrate.core.dense import DenseBlocks
 from serrate.core.items.stored import Items
 from serrate.core.items.table import ItemTable
 from serrate.core.rows import Array, Ints, Rows
@@ -25,9 +26,12 @@ class Join:
     def __init__(self, items: Items, signature: Signature, admit_ids: Callable[[int], object] = int) -> None:
         """`admit_ids` may refuse the number of stored ids before they are gathered."""
         self.items, self._signature, self._admit_ids = items, signature, admit_ids
-        self._layout = layout_of([(feature.shape, feature.array_dtype) for feature in signature.dense])
         self._header, places = items.tables[0].header, {feature.name: at for at, feature in enumerate(signature.sparse)}
         self._stored = np.array([places[name] for name in self._header.sparse], np.int64)
+        fields = {name: str(at) for at, name in enumerate(self._header.dense)}
+        self._fields = {at: (f.name, fields[f.name]) for at, f in enumerate(signature.dense) if f.name in fields}
+        """By place in `Signature.dense`, each stored feature's name and its field in a record."""
+        self._of_user = frozenset(signature.features) - items.features
 
     def __call__(self, rows: Rows, positions: Ints, gaps: Gaps = None) -> Rows:
         """`gaps` say which rows take each stored feature from their item. By default all do."""
@@ -38,10 +42,9 @@ class Join:
 
     def for_one_row(self, row: Rows, positions: Ints) -> Rows:
         """Each of those items, with the other features of the first of `row`."""
-        firsts = np.zeros(len(positions), np.int64)
-        dense = row.dense.map(lambda block: np.broadcast_to(block[:1], (len(firsts), *block.shape[1:])))
-        shared = frozenset(self._signature.features)
-        return self(replace(row, index=row.index[firsts], dense=dense, shared=shared), positions)
+        index, dense = row.index[:1].repeat(len(positions), 0), row.dense.map(partial(_repeated, count=len(positions)))
+        rows = Rows(row.values, row.weights, row.lengths, row.features, index, dense)
+        return Rows(*self._bags(rows, positions, None), self._blocks(rows, positions, None), self._of_user)
 
     def for_pairs(self, rows: Rows, users: Ints, positions: Ints) -> Rows:
         """Each of those items, with the other features of its own user among `rows`."""
@@ -72,11 +75,19 @@ class Join:
     def _blocks(self, rows: Rows, positions: Ints, gaps: Gaps) -> DenseBlocks:
         if not self._header.dense:
             return rows.dense
-        records, dense = self.items.gather(positions, ItemTable.records), list(rows.dense)
-        fields = {name: str(at) for at, name in enumerate(self._header.dense)}
-        for at, name in enumerate(feature.name for feature in self._signature.dense):
-            if name in fields:
-                dense[at] = np.array(records[fields[name]], order="C")
-                if gaps is not None:
-                    dense[at][~gaps[name]] = rows.dense[at][~gaps[name]]
-        return DenseBlocks.of(dense, None if self._signature.free_widths else self._layout)
+        records, blocks = self.items.gather(positions, ItemTable.records), list(rows.dense.blocks)
+        dense = DenseBlocks(blocks, rows.dense.layout)
+        for block in {dense.layout.places[at][0] for at in self._fields}:
+            blocks[block] = blocks[block].copy()
+        for at, (name, field) in self._fields.items():
+            taken = ... if gaps is None else gaps[name]
+            dense[at][taken] = records[field][taken]
+        return dense
+
+
+def _repeated(block: Array, count: int) -> Array:
+    """Its first row, which is not copied. `np.broadcast_to` takes several times as long."""
+    row = np.ascontiguousarray(block[:1])
+    view: Array = np.ndarray((count, *row.shape[1:]), row.dtype, row, 0, (0, *row.strides[1:]))
+    view.flags.writeable = False
+    return view

@@ -100,7 +100,11 @@ class Items:
 
     def positions_of(self, keys: Sequence[Word]) -> Ints:
         """Of those that it has."""
-        return np.array([at for at in map(self.find, keys) if at is not None], np.int64)
+        found = self.tables[0].find_all(keys)
+        for table, start in self._newest_first[-2::-1]:
+            found = np.where((rows := table.find_all(keys)) < 0, found, start + rows)
+        found = found[found >= 0]
+        return found[self.alive[found]] if len(self.tables) > 1 else found
 
     def keys_at(self, positions: Ints) -> list[Word]:
         if len(self.tables) == 1:

@@ -118,6 +118,9 @@ class ItemTable(FlatTable):
     def find(self, word: Word) -> int | None:
         return self.positions.find_in_any_form(word)
 
+    def find_all(self, words: Sequence[Word]) -> Ints:
+        return self.positions.find_all(words)
+
     def keys_at(self, rows: Ints) -> list[Word]:
         return self._spelled.words(rows)
 
@@ -162,6 +165,11 @@ class NumberedTable:
     def find(self, word: Word) -> int | None:
         row = word if self._words is None else self._words.find_in_any_form(word)
         return row if isinstance(row, int) and 0 <= row < self.rows else None
+
+    def find_all(self, words: Sequence[Word]) -> Ints:
+        if self._words is None:
+            return np.array([-1 if (row := self.find(word)) is None else row for word in words], np.int64)
+        return np.where((rows := self._words.find_all(words)) < self.rows, rows, -1)
 
     def keys_at(self, rows: Ints) -> list[Word]:
         keys: list[Any] = rows.tolist() if self._words is None else self._words.words(rows)
