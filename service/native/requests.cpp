@@ -1,7 +1,7 @@
 // `serrate._native.Reader`: a request in any format as NumPy arrays that are ready for a batch.
 #include <memory>
 
-#include "bind.h"
+#include "joining.h"
 #include "reading.h"
 
 namespace serrate {
@@ -55,6 +55,42 @@ public:
         return decode(body.size(), [&](Columns& columns) { read_body(model_, body, json, columns); });
     }
 
+    // Those that have up to `most_rows` rows and no options are joined, and the others are read as `read` does.
+    py::tuple group(const std::vector<std::string_view>& bodies, bool json, size_t most_rows) const {
+        std::vector<Joined> kinds;
+        py::list joined, alone;
+        std::unique_ptr<Scratch> scratch = take_scratch();
+        auto& [columns, bound] = *scratch;
+        for (size_t at = 0; at < bodies.size(); at++) {
+            try {
+                columns.reset(model_, bodies[at].size());
+                read_body(model_, bodies[at], json, columns);
+                bind_columns(model_, columns, bound);
+            } catch (const Unusual&) {
+                alone.append(py::make_tuple(at, py::none()));
+                continue;
+            } catch (const TooMany&) {
+                alone.append(py::make_tuple(at, py::none()));
+                continue;
+            }
+            const bool is_plain = columns.rest.empty() && !columns.retrieves && bound.unknown.empty();
+            if (!is_plain || !columns.rows || columns.rows > most_rows || !scratch->is_small()) {
+                alone.append(py::make_tuple(at, result(columns, bound)));
+                continue;
+            }
+            auto kind = kinds.begin();
+            while (kind != kinds.end() && !kind->suits(scratch->columns, scratch->bound)) kind++;
+            (kind == kinds.end() ? kinds.emplace_back() : *kind).add(at, columns, bound);
+        }
+        if (scratch->is_small()) kept_ = std::move(scratch);
+        for (Joined& kind : kinds) {
+            Columns all;
+            all.rows = kind.rows, all.had_unknown = kind.had_unknown;
+            joined.append(py::make_tuple(kind.members, kind.counts, result(all, kind.bound)));
+        }
+        return py::make_tuple(joined, alone);
+    }
+
     py::object objects(py::handle document) const {
         return decode(0, [&](Columns& columns) { read_objects(model_, document, columns); });
     }
@@ -91,10 +127,13 @@ public:
     }
 
 private:
+    static inline thread_local std::unique_ptr<Scratch> kept_;
+
+    static std::unique_ptr<Scratch> take_scratch() { return kept_ ? std::move(kept_) : std::make_unique<Scratch>(); }
+
     template <class Read>
     py::object decode(size_t bytes, Read read) const {
-        thread_local std::unique_ptr<Scratch> kept;
-        std::unique_ptr<Scratch> scratch = kept ? std::move(kept) : std::make_unique<Scratch>();
+        std::unique_ptr<Scratch> scratch = take_scratch();
         try {
             std::optional<py::gil_scoped_release> released;
             if (bytes > LONG_BODY_BYTES) released.emplace();
@@ -109,7 +148,7 @@ private:
         }
         const bool is_small = scratch->is_small();
         const py::object found = result(scratch->columns, scratch->bound);
-        if (is_small) kept = std::move(scratch);
+        if (is_small) kept_ = std::move(scratch);
         return found;
     }
 
@@ -175,9 +214,11 @@ private:
 }  // namespace
 
 void bind_reader(py::module_& module) {
+    bind_splitter(module);
     py::class_<PyReader>(module, "Reader")
         .def(py::init<py::dict>())
         .def("read", &PyReader::read)
+        .def("read_group", &PyReader::group)
         .def("read_objects", &PyReader::objects)
         .def("read_tensors", &PyReader::tensors)
         .def("read_message", &PyReader::message)

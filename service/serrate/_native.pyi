@@ -16,6 +16,11 @@ class Reader:
         """`serrate.wire.native` describes the model."""
 
     def read(self, body: bytes, json: bool, /) -> Decoded: ...
+    def read_group(
+        self, bodies: Sequence[bytes], json: bool, most_rows: int, /
+    ) -> tuple[list[tuple[list[int], list[int], Decoded]], list[tuple[int, Decoded]]]:
+        """The requests that were joined, as their positions, their rows and the whole. Then each of the others."""
+
     def read_objects(self, document: object, /) -> Decoded: ...
     def read_tensors(self, body: bytes, json_size: int, retrieves: bool, /) -> Decoded: ...
     def read_message(self, body: bytes, retrieves: bool, /) -> Decoded: ...
@@ -29,6 +34,13 @@ def words_at(table: memoryview, ids: Ints, /) -> list[Any]:
 
 def best(scores: Array, count: int, /) -> Ints:
     """As `core.ranking.best`, for float32 scores."""
+
+class Splitter:
+    def __init__(self, common: Sequence[bytes], own: Sequence[bytes], most_bytes: int, /) -> None:
+        """The first two are names of headers, in lower case."""
+
+    def split(self, message: bytes, /) -> tuple[Any, ...] | None:
+        """For exactly one POST: its URL and `common` headers as lines, its body, and each `own` header or None."""
 
 HAS_KERNELS: bool
 """Whether this processor runs the classes below. If not, the module lacks them."""

@@ -3,6 +3,7 @@
 import json
 import math
 import struct
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -21,7 +22,7 @@ from serrate.server.grpc.codec import CONTENTS_OF, decode_message
 from serrate.server.grpc.messages import MESSAGES
 from serrate.wire.decode import Decoder
 from serrate.wire.oip.request import decode_request
-from serrate.wire.request import Encoding, Limits
+from serrate.wire.request import Encoding, Limits, Request
 from serrate.wire.tensors import DATATYPE_OF, Tensors
 from serrate.wire.words import word_of
 from tests.wire.spellings import encoded, meaning, packed
@@ -353,6 +354,34 @@ def outcome(decode, decoder, sent):
     ranking = request.ranking
     fields["keys"] = ranking and ranking.keys and ranking.keys(np.arange(len(request.rows)))
     return SimpleNamespace(rows=repr(rows), code=None, shared=request.rows.shared, items=items, **fields)
+
+
+def compare_group(native, python, bodies, encoding):
+    """Asserts that `decode_group` gives each body what Python gives it alone, and counts the ways that they went."""
+    expected, seen = [outcome(partial(by_route, encoding), python, body) for body in bodies], Counter()
+    try:
+        joined, alone = native.decode_group(bodies, encoding, 2)
+    except RequestError:  # the limit on ids, which they pass together
+        return seen
+    assert sorted([at for positions, _ in joined for at in positions] + [at for at, _ in alone]) == [
+        *range(len(bodies))
+    ]
+    for positions, request in joined:
+        for place, at in enumerate(positions):
+            rows, own = request.rows.take_requests([place]), expected[at]
+            assert (repr(meaning(rows, native.signature)), rows.shared) == (own.rows, own.shared), bodies[at]
+            assert (len(rows) <= 2, request.had_unknown, own.outputs, own.keys) == (True, own.had_unknown, None, None)
+        assert Counter(request.rule_uses) == sum((Counter(expected[at].rule_uses) for at in positions), Counter())
+        seen.update(
+            {"joined": len(positions) > 1, "shared": bool(request.rows.shared), "several kinds": len(joined) > 1}
+        )
+    for at, found in alone:
+        if found:
+            assert outcome(lambda decoder, own: decoder.finish(Request, *own), native, found) == expected[at], bodies[
+                at
+            ]
+        seen["alone" if found else "wrong"] += 1
+    return seen
 
 
 def without_python(decoder):

@@ -128,6 +128,19 @@ def damaged_forms(rng, feed, count):
                 yield decode, encoded(mutated(rng, document, ODDITIES + ODD_IN[encoding], names), encoding)
 
 
+def group_of(rng, feed, encoding):
+    """Bodies with some of a feed's rows, of which a few have options or are damaged."""
+    from tests.wire.spellings import encoded
+
+    rows, shared, group = feed.rows, feed.shared, []
+    for _ in range(8):
+        feed.rows, feed.shared = rng.choices(rows, k=rng.choice([1, 1, 2, 3])), rng.choice([shared, shared, {}])
+        body = encoded(feed.document() | rng.choice([{}, {}, {}, {}, {"top_k": 1}, {"outputs": ["score"]}]), encoding)
+        group.append(damaged(rng, body) if rng.random() < 0.15 else body)
+    feed.rows, feed.shared = rows, shared
+    return group
+
+
 class Fenced:
     """The extension's reader. Python ends bytes with a zero, which would hide a read of one byte too many."""
 
@@ -157,7 +170,7 @@ def fuzz(library, seeds):
 
     from serrate.wire.decode import Decoder
     from serrate.wire.request import Encoding, Limits
-    from tests.wire.feeds import Feed, by_route, outcome
+    from tests.wire.feeds import Feed, by_route, compare_group, outcome
     from tests.wire.spellings import random_case
 
     counts = Counter()
@@ -176,6 +189,9 @@ def fuzz(library, seeds):
         if seed % 4:
             feed = Feed(rng)
             compare(feed.decoder(True, limits), feed.decoder(False, limits), damaged_forms(rng, feed, 10))
+            for encoding in Encoding:
+                group = group_of(rng, feed, encoding)
+                compare_group(feed.decoder(True, limits), feed.decoder(False, limits), group, encoding)
         else:
             signature, rows, shared = random_case(rng)
             for encoding in Encoding:

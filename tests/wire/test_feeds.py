@@ -8,8 +8,9 @@ import pytest
 
 from serrate.errors import RequestError
 from serrate.wire.arrow.requests import decode_table
-from tests.wire.feeds import Feed, outcome, without_python
-from tests.wire.fuzz import damaged_forms
+from serrate.wire.request import Encoding
+from tests.wire.feeds import Feed, compare_group, outcome, without_python
+from tests.wire.fuzz import damaged_forms, group_of
 from tests.wire.spellings import meaning
 
 
@@ -50,6 +51,14 @@ def test_both_decoders_agree_on_damaged_requests_in_every_protocol():
             assert outcome(decode, native, sent) == expected, (seed, sent)
             refused.append(bool(expected.code))
     assert 0.5 < sum(refused) / len(refused) < 0.97
+
+
+def test_a_group_gives_each_request_what_it_gets_alone():
+    seen = Counter()
+    for seed in range(300):
+        feed, encoding = Feed(rng := random.Random(seed)), list(Encoding)[seed % 2]
+        seen += compare_group(feed.decoder(), feed.decoder(native=False), group_of(rng, feed, encoding), encoding)
+    assert min(seen[kind] for kind in ("joined", "shared", "several kinds", "alone", "wrong")) > 30, seen
 
 
 def test_an_arrow_table_gives_what_its_rows_do():

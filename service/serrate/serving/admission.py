@@ -101,6 +101,12 @@ class Admission:
         self._reserved.add(claim)
         return claim
 
+    def room(self, model: Admitting, seconds: float, timeout: float) -> int:
+        """How many small requests `admit` would take in a row, if each adds `seconds`. It has taken the first."""
+        wait = model.wait + model.load.undecoded * model.load.seconds_per_byte
+        spare = min(self._target, TIMEOUT_SHARE * timeout) - wait
+        return 1 + int(max(0.0, min(spare / seconds if seconds else math.inf, self._max_users - model.users)))
+
     def reserve(self, size: int, received: int, now: float) -> Claim:
         """Room for a body whose model is not known yet. Together, those have the share of one more model."""
         if self._reserved and now - self._swept > SWEEP_EVERY_SECONDS:

@@ -2,7 +2,7 @@
 
 import logging
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -36,8 +36,8 @@ class Answered(Struct, gc=False):
 class Listener(Protocol):
     """It runs on the event loop while the rest of the batch waits for its answers, so it only samples and hands on."""
 
-    def should_sample(self, model: Model) -> bool:
-        """Whether it wants this request."""
+    def sample(self, model: Model, count: int) -> Sequence[int]:
+        """Which of that many requests it wants."""
 
     def on_answer(self, answered: Answered) -> None: ...
 

@@ -24,7 +24,7 @@ from serrate.serving.batching.jobs import Scored, Ticket
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.credentials import Credentials, read_credentials
 from serrate.serving.deadlines import Deadlines
-from serrate.serving.model import Model
+from serrate.serving.model import INLINE_SCORES, Model
 from serrate.serving.shadow import Shadowing
 from serrate.serving.telemetry.metrics import Stages
 from serrate.serving.telemetry.tracing import trace_id_in
@@ -45,12 +45,19 @@ A = TypeVar("A")
 # Past these sizes, the work takes milliseconds, and leaves the event loop.
 INLINE_BODY_BYTES = 128 * 1024
 INLINE_GZIP_BYTES = 2048  # gzip grows a thousandfold at most
-INLINE_SCORES = 20_000
 
 ENDLESS_SECONDS = 1e9
 REQUEST_ID_BYTES = 200
-ROUTE_KEY = b"x-route-key"
+REQUEST_ID, ROUTE_KEY = b"x-request-id", b"x-route-key"
 _UNPRINTABLE = re.compile(rb"[^ -~]")
+
+
+def printable_id(sent: bytes) -> bytes:
+    return _UNPRINTABLE.sub(b"?", sent[:REQUEST_ID_BYTES]).strip()
+
+
+def out_of_time(timeout: float) -> DeadlineExceeded:
+    return DeadlineExceeded(f"no answer within the request's {timeout * 1e3:g} ms")
 
 
 class Gateway:
@@ -80,9 +87,9 @@ class Call(ABC, Generic[R, A]):
     The call ends in exactly one `answer` or `refuse`, perhaps from within one of those. After that, they do nothing.
     """
 
-    def __init__(self, gateway: Gateway, headers: dict[bytes, bytes]) -> None:
-        """The names of `headers` are in lower case."""
-        self._gateway, self.headers, self._arrived = gateway, headers, perf_counter()
+    def __init__(self, gateway: Gateway, headers: dict[bytes, bytes], arrived: float = 0.0) -> None:
+        """The names of `headers` are in lower case. `arrived` is by `perf_counter`, where that was before now."""
+        self._gateway, self.headers, self._arrived = gateway, headers, arrived or perf_counter()
         self.ended, self._deadline = False, math.inf
         self._key_name: str | None = None
         self._model: Model | None = None
@@ -90,10 +97,8 @@ class Call(ABC, Generic[R, A]):
         self._waiting_for: Ticket | None = None
         self.revision = ""
         """The one that scored it."""
-        self.request_id: bytes | None = None
+        self.request_id = printable_id(headers[REQUEST_ID]) if REQUEST_ID in headers else None
         """Safe to echo. A call that is logged or traced gets one if it had none."""
-        if b"x-request-id" in headers:
-            self.request_id = _UNPRINTABLE.sub(b"?", headers[b"x-request-id"][:REQUEST_ID_BYTES]).strip()
 
     # What a protocol gives.
 
@@ -125,13 +130,16 @@ class Call(ABC, Generic[R, A]):
 
     # What it calls.
 
-    def begin(self, name: str | None, version: str | None, size: int) -> None:
-        """Check the key, find the model, and admit the request. `size` is its body's, or 0 if that is not known."""
+    def begin(self, name: str | None, version: str | None, size: int, drawn: Model | None = None) -> None:
+        """Check the key, find the model, and admit the request. `size` is its body's, or 0 if that is not known.
+
+        One that has left a group keeps the version that was `drawn` for it.
+        """
         gateway, now = self._gateway, self._arrived
         try:
             if gateway.keys:
                 self._key_name = gateway.keys.require(self.headers)
-            self._model = model = gateway.catalogue.resolve(name, version, self.headers.get(ROUTE_KEY))
+            self._model = model = drawn or gateway.catalogue.resolve(name, version, self.headers.get(ROUTE_KEY))
             model.users += 1
             timeout = self.timeout()
             self._claim = gateway.admission.admit(model, size, timeout, now)
@@ -243,7 +251,7 @@ class Call(ABC, Generic[R, A]):
         self.answer(encoded, stages)
         model.metrics.record_scores(scored.scores)
         for listener in self._gateway.after_answer:
-            if listener.should_sample(model):
+            if listener.sample(model, 1):
                 sent = self.revision, self.request_id, self._body, request
                 tell(listener, Answered(model, *sent, scored.scores, stages, self._read, self.columns))
 
@@ -261,7 +269,7 @@ class Call(ABC, Generic[R, A]):
         working.add_done_callback(resume)
 
     def _run_out_of_time(self) -> None:
-        self.fail(DeadlineExceeded(f"no answer within the request's {(self._deadline - self._arrived) * 1e3:g} ms"))
+        self.fail(out_of_time(self._deadline - self._arrived))
 
     def _end(self, status: int, code: str | None, stages: Stages | None = None) -> None:
         gateway, model, seconds = self._gateway, self._model, perf_counter() - self._arrived

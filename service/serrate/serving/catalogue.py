@@ -79,6 +79,10 @@ class Catalogue:
     def share_of(self, model: Model) -> float:
         return self._shares[model.name][model]
 
+    def splits_traffic(self, name: str) -> bool:
+        """Whether `resolve` may give two requests for it different versions."""
+        return sum(map(bool, self._shares[name].values())) > 1
+
     def shadow_share_of(self, model: Model) -> float:
         shadow = self.shadows.get(model.name)
         return shadow.share if shadow and shadow.version == model.version else 0.0

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from serrate.core.collate import runs_alone
 from serrate.core.items.stored import Items
 from serrate.core.report import Report
 from serrate.core.rows import Rows
@@ -25,7 +26,7 @@ from serrate.repository.revision import Layer
 from serrate.serving.admission import Load
 from serrate.serving.audit import Excerpt, Verdict
 from serrate.serving.batching.cost import CostModel, Costs, SearchCosts
-from serrate.serving.batching.jobs import Done, Scored, Ticket
+from serrate.serving.batching.jobs import Done, GroupTicket, Scored, SomeDone, Ticket
 from serrate.serving.batching.scheduler import Scheduler
 from serrate.serving.telemetry.metrics import ModelMetrics
 from serrate.serving.traffic.recorder import Recorder
@@ -35,6 +36,10 @@ from serrate.wire.tensors import Tensors
 
 if TYPE_CHECKING:
     from serrate.engine.engine import Engine
+
+INLINE_SCORES = 20_000
+"""An answer with more takes milliseconds to encode, which is done off the event loop."""
+JOINED_ROWS = 8
 
 _keys = itertools.count()
 
@@ -113,6 +118,8 @@ class Scorer(Protocol):
     @property
     def cost(self) -> CostModel: ...
     def submit(self, rows: Rows, deadline: float, done: Done) -> Ticket: ...
+    def submit_joined(self, rows: Rows, deadlines: list[float], done: SomeDone) -> GroupTicket: ...
+    def flush(self) -> None: ...
     def close(self) -> None: ...
 
 
@@ -129,6 +136,10 @@ class Model:
         self.audits: Audits | None = None
         self.recorder: Recorder | None = None
         self.load = Load()
+        in_a_row = sum(abs(math.prod(output.shape)) for output in info.signature.outputs) or 1
+        joins = not info.stages and not runs_alone(info.signature)
+        self.joined_rows = min(JOINED_ROWS, INLINE_SCORES // in_a_row) * joins
+        """The most rows of a request that is decoded and answered with the rest of its `CallGroup`."""
         self.users = 0
         """Requests that hold this model. It stays loaded until the last has its answer."""
         self.thread = ThreadPoolExecutor(1, "serrate-wire")
@@ -186,6 +197,12 @@ class Model:
         if self.recorder and not is_copy:
             self.recorder.offer(rows)
         return ticket
+
+    def submit_joined(self, request: Request, deadlines: list[float], done: SomeDone) -> GroupTicket:
+        """`submit`, for each of `request.rows.requests`. One that can't queue is told so, perhaps at once."""
+        if self.recorder:
+            self.recorder.offer(request.rows)
+        return self.scheduler.submit_joined(request.rows, deadlines, done)
 
     async def score(self, request: Request) -> Scored | RequestError:
         """`submit`, for a coroutine that has no deadline and is never cancelled."""

@@ -13,7 +13,7 @@ from serrate.errors import DeadlineExceeded, RequestError, drop_traceback
 from serrate.repository.revision import Revision
 from serrate.serving.answered import Answered, internal_error, tell
 from serrate.serving.batching.cost import CostModel
-from serrate.serving.batching.jobs import Done, Scored, Ticket
+from serrate.serving.batching.jobs import Done, GroupTicket, Scored, SomeDone, Ticket
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.feeds import FeedPlan, kept_keys, require_fit
 from serrate.serving.model import Model, ModelInfo, Scorer
@@ -37,6 +37,12 @@ class NoQueue:
 
     def submit(self, rows: Rows, deadline: float, done: Done) -> Ticket:
         raise TypeError("a pipeline has no rows of its own")
+
+    def submit_joined(self, rows: Rows, deadlines: list[float], done: SomeDone) -> GroupTicket:
+        raise TypeError("a pipeline has no rows of its own")
+
+    def flush(self) -> None:
+        pass
 
     def close(self) -> None:
         pass
@@ -139,7 +145,7 @@ class _Run:
         model.metrics.record_answer(stages, request.rule_uses, request.had_unknown)
         model.metrics.record_scores(scores)
         for listener in self._pipeline.catalogue.after_answer:
-            if listener.should_sample(model):
+            if listener.sample(model, 1):
                 readers = lambda other, _: plan.request(at, other, keys), lambda other, _: sent.feed.columns(other)
                 tell(listener, Answered(model, revision, sent.request_id, sent.body, request, scores, stages, *readers))
 

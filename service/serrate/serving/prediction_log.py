@@ -36,8 +36,9 @@ class PredictionLog:
         self._thread = threading.Thread(target=self._keep_writing, name="serrate-prediction-log", daemon=True)
         self._thread.start()
 
-    def should_sample(self, model: Model) -> bool:
-        return not model.info.stages and random() < self._share  # a pipeline's stages are logged by their own names
+    def sample(self, model: Model, count: int) -> list[int]:
+        """A pipeline's stages are logged by their own names."""
+        return [] if model.info.stages else [at for at in range(count) if random() < self._share]
 
     def on_answer(self, answered: Answered) -> None:
         if self._taken_bytes - self._done_bytes + (size := _size(answered)) > MAX_WAITING_BYTES:

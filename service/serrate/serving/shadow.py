@@ -7,6 +7,7 @@ import asyncio
 import math
 import random
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter, thread_time
@@ -86,8 +87,10 @@ class Shadowing:
         self._allowances = defaultdict[str, Allowance](Allowance)  # by name, so that a quiet model has its turn too
         self._tasks = Tasks()
 
-    def should_sample(self, model: Model) -> bool:
-        return model.name in self._catalogue.shadows or self._audit_is_due(model)
+    def sample(self, model: Model, count: int) -> Sequence[int]:
+        if model.name in self._catalogue.shadows:
+            return range(count)
+        return random.sample(range(count), 1) if self._audit_is_due(model) else ()
 
     def on_answer(self, answered: Answered) -> None:
         model, wanted = answered.model, self._catalogue.shadows.get(answered.model.name)

@@ -11,7 +11,7 @@ from serrate.core.signature import Signature
 from serrate.wire.bind import Binder, Bound
 from serrate.wire.columns import Columns, Fault
 from serrate.wire.document import read_document
-from serrate.wire.native import NativeReader
+from serrate.wire.native import Found, NativeReader
 from serrate.wire.options import Options
 from serrate.wire.parse import parse_request
 from serrate.wire.request import Encoding, Limits, Request
@@ -51,6 +51,15 @@ class Decoder:
         """None where only Python can say what is wrong with the body."""
         found = self.native and self.native.read(body, encoding)
         return self.finish(Request, *found) if found else None
+
+    def decode_group(
+        self, bodies: Sequence[bytes], encoding: Encoding, most_rows: int
+    ) -> tuple[list[tuple[list[int], Request]], list[tuple[int, Found | None]]]:
+        """As `NativeReader.read_group`. The bodies that it could not join are left to `finish`, or to `decode`."""
+        if not self.native or not most_rows:
+            return [], [(at, None) for at in range(len(bodies))]
+        joined, alone = self.native.read_group(bodies, encoding, most_rows)
+        return [(positions, self.finish(Request, bound, None)) for positions, bound in joined], alone
 
     def decode_objects(self, document: Any) -> Request:
         """A request that is already parsed. NumPy arrays may stand wherever a packed array may."""

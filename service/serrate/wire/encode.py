@@ -11,6 +11,8 @@ from serrate.core.signature import Signature
 from serrate.errors import RequestError
 from serrate.wire.request import Encoding, Request
 
+_WRITERS = {Encoding.JSON: msgspec.json.Encoder().encode, Encoding.MSGPACK: msgspec.msgpack.Encoder().encode}
+
 
 def encode_scores(model: str, version: str, scores: Scores, request: Request, encoding: Encoding) -> bytes:
     """In JSON, NaN and infinity become null, and outputs are never packed."""
@@ -20,6 +22,19 @@ def encode_scores(model: str, version: str, scores: Scores, request: Request, en
     else:
         outputs = plain_outputs(scores)
     return encode({"model": model, "version": version, "outputs": outputs, **which}, encoding)
+
+
+def encode_each(model: str, version: str, scores: Scores, counts: list[int], encoding: Encoding) -> list[bytes]:
+    """`encode_scores`, for joined requests that have no options and that many rows each."""
+    write, outputs, bodies, start = _WRITERS[encoding], plain_outputs(scores).items(), [], 0
+    own: dict[str, list[Any]] = {}
+    document = {"model": model, "version": version, "outputs": own}
+    for end in accumulate(counts):
+        for name, entries in outputs:
+            own[name] = entries[start:end]
+        bodies.append(write(document))
+        start = end
+    return bodies
 
 
 def as_asked(scores: Scores, request: Request) -> tuple[Scores, dict[str, Any]]:
@@ -72,7 +87,7 @@ def packed_array(array: Array) -> dict[str, Any]:
 
 
 def encode(document: object, encoding: Encoding) -> bytes:
-    return msgspec.json.encode(document) if encoding is Encoding.JSON else msgspec.msgpack.encode(document)
+    return _WRITERS[encoding](document)
 
 
 def encodable(text: str) -> str:

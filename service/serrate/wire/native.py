@@ -1,7 +1,8 @@
 """The extension's reader. It takes every valid request, and explains no mistake."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -24,6 +25,9 @@ from serrate.wire.words import SURROGATE
 
 _MOST = 2**31  # the extension counts in 32 bits
 _PARSERS = {Encoding.JSON: msgspec.json.decode, Encoding.MSGPACK: msgspec.msgpack.decode}
+
+Found: TypeAlias = tuple[Bound, dict[str, Any]]
+"""A request's rows, and the fields that are Python's to read."""
 
 
 class NativeReader:
@@ -59,19 +63,35 @@ class NativeReader:
         keys = [key for by_key in spec.kjts.values() for key in by_key]
         return not extension.MISSING and not SURROGATE.search("".join([*spec.features, *spec.kjts, *keys]))
 
-    def read(self, body: bytes, encoding: Encoding) -> tuple[Bound, dict[str, Any]] | None:
+    def read(self, body: bytes, encoding: Encoding) -> Found | None:
         """With the request's `OPTIONS`."""
         found = self._reader.read(body, encoding is Encoding.JSON)
         return self._bound(found, len(body), _PARSERS[encoding])
 
+    def read_group(
+        self, bodies: Sequence[bytes], encoding: Encoding, most_rows: int
+    ) -> tuple[list[tuple[list[int], Bound]], list[tuple[int, Found | None]]]:
+        """Joins those that have up to `most_rows` rows and no options, where they agree in widths and shared features.
+
+        Gives each such `Bound` with the positions of its bodies, and then the others by position, as `read` would.
+        """
+        kinds, alone = self._reader.read_group(bodies, encoding is Encoding.JSON, most_rows)
+        joined = []
+        for positions, counts, whole in kinds:
+            found = self._bound(whole, 0, None)
+            assert found
+            found[0].rows.requests = counts if len(counts) > 1 else None
+            joined.append((positions, found[0]))
+        return joined, alone and [(at, self._bound(own, 0, _PARSERS[encoding])) for at, own in alone]
+
     def read_objects(self, document: object) -> Bound | None:
         return (found := self._bound(self._reader.read_objects(document), 0, None)) and found[0]
 
-    def read_tensors(self, body: bytes, json_size: int, retrieves: bool = False) -> tuple[Bound, dict[str, Any]] | None:
+    def read_tensors(self, body: bytes, json_size: int, retrieves: bool = False) -> Found | None:
         """An Open Inference request, with its fields other than `inputs`."""
         return self._bound(self._reader.read_tensors(body, json_size, retrieves), len(body), msgspec.json.decode)
 
-    def read_message(self, body: bytes, retrieves: bool = False) -> tuple[Bound, dict[str, Any]] | None:
+    def read_message(self, body: bytes, retrieves: bool = False) -> Found | None:
         """A ModelInferRequest. Under "" is the same message without its tensors."""
         return self._bound(self._reader.read_message(body, retrieves), len(body), bytes)
 
@@ -79,7 +99,7 @@ class NativeReader:
         """The rows that hold every fault, if it can tell."""
         return self._reader.suspects(document)
 
-    def _bound(self, found: tuple[Any, ...] | None, size: int, parse: Any) -> tuple[Bound, dict[str, Any]] | None:
+    def _bound(self, found: tuple[Any, ...] | None, size: int, parse: Any) -> Found | None:
         if found is None:
             return None
         if len(found) == 2:  # a count has passed its limit; in a small body, Python may find an earlier mistake

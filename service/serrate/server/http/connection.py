@@ -9,7 +9,6 @@ import math
 import socket
 from collections import deque
 from dataclasses import dataclass, field
-from functools import lru_cache
 from time import monotonic
 from typing import Any, cast
 
@@ -17,10 +16,10 @@ import httptools
 from starlette.types import ASGIApp
 from uvicorn.server import ServerState
 
-from serrate.errors import CallerLeft, MalformedBody, Overloaded, RequestError, TooLarge, UploadTimeout
+from serrate.errors import MalformedBody, Overloaded, RequestError, TooLarge, UploadTimeout
 from serrate.server.http.backoff import Backoff
-from serrate.server.http.exchange import Exchange, answer_of, path_of
-from serrate.server.http.predict import Endpoint, declared_size, route_of
+from serrate.server.http.exchange import Exchange, answer_of
+from serrate.server.http.groups import Gatherer
 from serrate.server.http.replies import Headers, error_reply
 from serrate.serving.call import Gateway
 
@@ -39,12 +38,8 @@ class Site:
     gateway: Gateway
     app: ASGIApp
     state: ServerState
+    gatherer: Gatherer
     backoff: Backoff = field(default_factory=Backoff)
-
-
-@lru_cache(maxsize=256)
-def _route_of(url: bytes) -> Endpoint | None:
-    return route_of(path_of(url))
 
 
 class Connection(asyncio.Protocol):
@@ -85,6 +80,11 @@ class Connection(asyncio.Protocol):
         self._heard = monotonic()
         if self._fault or self._lingering_since:
             return
+        is_idle = self._began is None and not self._unanswered and self._writable and not self._closing
+        if is_idle and (exchange := self._site.gatherer.take(self, data)):
+            self._unanswered.append(exchange)
+            self._other_bytes = 0
+            return
         self._other_bytes += len(data)
         try:
             self._parser.feed_data(data)
@@ -94,7 +94,7 @@ class Connection(asyncio.Protocol):
             self._fault = MalformedBody(f"the request is not valid HTTP: {error}")
         if self._other_bytes > MAX_HEAD_BYTES and not self._fault:
             self._fault = TooLarge(f"the request's headers are over the limit of {MAX_HEAD_BYTES} bytes")
-        self._advance()
+        self.advance()
 
     def eof_received(self) -> bool:
         """A caller who has closed only its own half still gets its answers. TLS has no such thing here."""
@@ -104,7 +104,7 @@ class Connection(asyncio.Protocol):
         if self._arriving:
             self._fault = MalformedBody(f"the connection ended {self._body_bytes} bytes into the body, which is longer")
         self._loop.call_later(PROBE_SECONDS, self._probe)
-        self._loop.call_soon(self._advance)
+        self._loop.call_soon(self.advance)
         return True
 
     def pause_writing(self) -> None:
@@ -112,7 +112,7 @@ class Connection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._writable = True
-        self._advance()
+        self.advance()
 
     def shutdown(self) -> None:
         """Close after the next answer. A request may be on its way, so an idle connection gets a moment's grace."""
@@ -153,7 +153,7 @@ class Connection(asyncio.Protocol):
 
     # One request after another.
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
         """Take the first request as far as what has come of it allows."""
         if self._lingering_since or self._transport.is_closing():
             return
@@ -180,15 +180,10 @@ class Connection(asyncio.Protocol):
     def _start(self, exchange: Exchange) -> None:
         exchange.started = True
         try:
-            route = _route_of(exchange.url)
+            if not exchange.begin(self._site.gateway, self.respond):
+                self._task = self._loop.create_task(self._ask_app(exchange))
         except httptools.HttpParserError as error:
             self._end_with(MalformedBody(f"the request is not valid HTTP: {error}"))
-            return
-        if route:
-            exchange.call = call = route.call(self._site.gateway, exchange.headers)
-            call.start(route, exchange.method, self._respond)
-        else:
-            self._task = self._loop.create_task(self._ask_app(exchange))
 
     async def _ask_app(self, exchange: Exchange) -> None:
         try:
@@ -197,9 +192,9 @@ class Connection(asyncio.Protocol):
             self._transport.close()
             raise
         self._task = None
-        self._respond(*reply)
+        self.respond(*reply)
 
-    def _respond(self, status: int, headers: Headers, body: bytes) -> None:
+    def respond(self, status: int, headers: Headers, body: bytes) -> None:
         """Answer the first request."""
         transport, unanswered = self._transport, self._unanswered
         if not unanswered or transport.is_closing():
@@ -213,21 +208,29 @@ class Connection(asyncio.Protocol):
         self._write(status, headers, b"" if exchange.method == b"HEAD" else body, keep_alive)
         if not keep_alive:
             self._close()
-        elif status == Overloaded.status and (pause := self._pause_after(exchange)):
+        elif status == Overloaded.status and (pause := self._site.backoff.pause_after(exchange.size, self._heard)):
             self._backing_off = True
             transport.pause_reading()
             self._loop.call_later(pause, self._go_on)
         elif unanswered or self._fault or not transport.is_reading():
             self._loop.call_soon(self._go_on)
 
-    def _pause_after(self, refused: Exchange) -> float:
-        return self._site.backoff.pause_after(declared_size(refused.headers), self._heard)
+    def send_scores(self, answer: bytes) -> None:
+        """`respond`, with a whole answer from a group."""
+        transport = self._transport
+        if self._closing or self._fault or len(self._unanswered) != 1 or transport.is_closing():
+            head, _, body = answer.partition(b"\r\n\r\n")
+            self.respond(200, head.split(b"\r\n", 2)[2] + b"\r\n", body)
+        else:
+            self._unanswered.clear()
+            transport.write(answer)
+            self._heard = monotonic()
 
     def _go_on(self) -> None:
         self._backing_off = False
         if len(self._unanswered) <= 1 and not self._at_eof and not self._transport.is_closing():
             self._transport.resume_reading()
-        self._advance()
+        self.advance()
 
     def _write(self, status: int, headers: Headers, body: bytes, keep_alive: bool) -> None:
         self._transport.write(answer_of(status, headers, body, keep_alive)[self._sent_early :])
@@ -270,11 +273,11 @@ class Connection(asyncio.Protocol):
             self._transport.write_eof()
 
     def _abandon(self) -> None:
-        calls = [exchange.call for exchange in self._unanswered if exchange.call]
+        abandoned = list(self._unanswered)
         self._unanswered.clear()
         self._arriving = self._began = None
-        for call in calls:
-            call.fail(CallerLeft("the caller left"))
+        for exchange in abandoned:
+            exchange.abandon()
         if self._task:
             self._task.cancel()
 

@@ -10,25 +10,43 @@ from urllib.parse import unquote
 from httptools import HttpRequestParser, parse_url
 from starlette.types import ASGIApp, Message
 
-from serrate.server.http.predict import HttpCall
+from serrate.errors import CallerLeft
+from serrate.server.http.predict import Endpoint, HttpCall, Respond, declared_size, route_of
 from serrate.server.http.replies import Headers, Reply, from_pairs
+from serrate.serving.call import Gateway
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 
 
 class Exchange:
+    started = complete = submitted = answered = invited = False
+    call: HttpCall[Any] | None = None
+
     def __init__(self, parser: HttpRequestParser, url: bytes, headers: dict[bytes, bytes]) -> None:
         """The parser has just read the head."""
         self.method, self.url, self.headers = parser.get_method(), url, headers
         self.keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
         self.chunks: list[bytes] = []
-        self.started = self.complete = self.submitted = self.answered = self.invited = False
-        self.call: HttpCall[Any] | None = None
+
+    @property
+    def size(self) -> int:
+        return declared_size(self.headers)
 
     @property
     def awaits_invitation(self) -> bool:
         """Whether the caller holds the body back until it gets 100 Continue."""
         return not (self.invited or self.complete) and self.headers.get(b"expect", b"").lower() == b"100-continue"
+
+    def begin(self, gateway: Gateway, respond: Respond) -> bool:
+        """Starts its `call`, unless its route scores nothing. Raises `HttpParserError` for a bad URL."""
+        if route := _route_of(self.url):
+            self.call = call = route.call(gateway, self.headers)
+            call.start(route, self.method, respond)
+        return bool(route)
+
+    def abandon(self) -> None:
+        if self.call:
+            self.call.fail(CallerLeft("the caller left"))
 
     async def ask(self, app: ASGIApp, scheme: str) -> Reply:
         """The app reads no body. Its answer is held until it is whole, so it must not stream one."""
@@ -58,6 +76,11 @@ class Exchange:
 def path_of(url: bytes) -> str:
     """Raises `HttpParserError` for a bad URL."""
     return unquote((parse_url(url).path or b"/").decode("latin-1"))
+
+
+@lru_cache(maxsize=256)
+def _route_of(url: bytes) -> Endpoint | None:
+    return route_of(path_of(url))
 
 
 def answer_of(status: int, headers: Headers, body: bytes, keep_alive: bool) -> bytes:

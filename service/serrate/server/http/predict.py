@@ -14,9 +14,11 @@ from serrate.serving.call import Call, Gateway, R
 from serrate.serving.model import Model
 from serrate.serving.telemetry.metrics import Stages
 from serrate.wire.columns import Columns
+from serrate.wire.decode import Decoder
 from serrate.wire.encode import encode_scores
 from serrate.wire.feed import DocumentFeed, Feed
 from serrate.wire.media import request_encoding, response_encoding
+from serrate.wire.native import Found
 from serrate.wire.oip.feed import TensorFeed
 from serrate.wire.oip.request import InferRequest, decode_request, read_head, read_request
 from serrate.wire.oip.response import encode_response
@@ -24,7 +26,7 @@ from serrate.wire.parse import parse_request
 from serrate.wire.request import Encoding, Request
 from serrate.wire.tensors import Tensors
 
-JSON_SIZE = b"inference-header-content-length"
+JSON_SIZE, TIMEOUT = b"inference-header-content-length", b"x-timeout-ms"
 _TIMEOUT = re.compile(MILLISECONDS.encode())
 
 Respond = Callable[[int, Headers, bytes], None]
@@ -36,26 +38,20 @@ class HttpCall(Call[R, Encoded]):
     overrun = False
     """Whether bytes that are no request followed the body."""
 
-    def start(self, route: "Endpoint", method: bytes, respond: Respond) -> None:
+    def start(self, route: "Endpoint", method: bytes, respond: Respond, drawn: Model | None = None) -> None:
         self._respond = respond
         if method == b"POST":
-            self.begin(route.name, route.version, declared_size(self.headers))
+            self.begin(route.name, route.version, declared_size(self.headers), drawn)
         else:
             self.ended = True
             self.refuse(MethodNotAllowed("send rows to this route with POST"))
 
     def timeout(self) -> float:
-        if (text := self.headers.get(b"x-timeout-ms")) is None:
-            return math.inf
-        if not _TIMEOUT.fullmatch(text):
-            raise InvalidRequest(f"X-Timeout-Ms must be a number of milliseconds, not {text[:40].decode('latin-1')!r}")
-        return float(text) / 1000
+        return timeout_in(self.headers)
 
     def answer(self, encoded: Encoded, stages: Stages) -> None:
         headers, body = encoded
-        self._send(
-            200, b"%b%bx-model-revision: %b\r\n" % (headers, server_timing(stages), self.revision.encode()), body
-        )
+        self._send(200, scored_headers(headers, stages, self.revision), body)
 
     def refuse(self, error: RequestError) -> None:
         status, headers, body = error_reply(self._explained(error), self.headers.get(b"accept"))
@@ -82,8 +78,14 @@ class HttpCall(Call[R, Encoded]):
 
 
 class PredictCall(HttpCall[Request]):
+    found: tuple[Decoder, Found] | None = None
+    """The body as that decoder has read it, in the group that this call has left."""
+
     def decode(self, model: Model, body: bytes) -> Request:
         self._encoding = encoding = request_encoding(self.headers.get(b"content-type"), body)
+        found, self.found = self.found, None
+        if found and found[0] is model.decoder:
+            return model.decoder.finish(Request, *found[1])
         return model.decoder.decode(body, encoding)
 
     def columns(self, model: Model, body: bytes) -> Columns:
@@ -137,6 +139,18 @@ def route_of(path: str) -> Endpoint | None:
     return next(
         (Endpoint(call, *found.groups()) for form, call in _ROUTES.items() if (found := form.fullmatch(path))), None
     )
+
+
+def timeout_in(headers: dict[bytes, bytes]) -> float:
+    if (text := headers.get(TIMEOUT)) is None:
+        return math.inf
+    if not _TIMEOUT.fullmatch(text):
+        raise InvalidRequest(f"X-Timeout-Ms must be a number of milliseconds, not {text[:40].decode('latin-1')!r}")
+    return float(text) / 1000
+
+
+def scored_headers(headers: Headers, stages: Stages, revision: str) -> Headers:
+    return b"%b%bx-model-revision: %b\r\n" % (headers, server_timing(stages), revision.encode())
 
 
 def declared_size(headers: dict[bytes, bytes]) -> int:

@@ -12,6 +12,7 @@ from serrate.errors import ConfigError
 from serrate.server.http.app import Metrics, create_app
 from serrate.server.http.connection import Connection, Site, SpareConnection
 from serrate.server.http.descriptors import Descriptors
+from serrate.server.http.groups import Gatherer
 from serrate.serving.call import Gateway
 from serrate.serving.credentials import tls_context
 
@@ -50,7 +51,7 @@ class Server(uvicorn.Server):
             server_header=False,
         )
         super().__init__(config)
-        self._site = Site(gateway, app, self.server_state)
+        self._site = Site(gateway, app, self.server_state, Gatherer(gateway))
         self._catalogue, self._stall_seconds, self._keep_alive = catalogue, settings.stall_seconds, keep_alive
         self._drain_seconds, self._descriptors = settings.drain_seconds, Descriptors()
         self._spares: dict[asyncio.Task[None], tuple[SpareConnection, float]] = {}  # each with when it came

@@ -168,6 +168,6 @@ class FrontEnd:
             self._end_audit(number, Verdict("skipped"))
         while self.waiting:
             sent = next(iter(self.waiting.values()))
-            sent.remote.on_answer(sent, range(len(sent.members)), NotReady(LOST))
+            sent.remote.on_answer(sent, sorted(sent.unanswered), NotReady(LOST))
         if not set(self._catalogue).isdisjoint(self._models.values()):  # a newer link may have taken over
             self._catalogue.update({}, [], LOST)

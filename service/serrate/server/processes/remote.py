@@ -5,8 +5,9 @@ One engine serves many fronts, so its work must be for each message, and not for
 
 import asyncio
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -19,11 +20,12 @@ from serrate.core.signature import Signature
 from serrate.errors import NotReady, Overloaded, RequestError
 from serrate.serving.audit import Excerpt, Verdict
 from serrate.serving.batching.cost import CostModel
-from serrate.serving.batching.jobs import Done, Scored, Ticket
+from serrate.serving.batching.jobs import Done, Scored, SomeDone, Ticket
 from serrate.serving.batching.scheduler import INLINE_CELLS
 from serrate.serving.telemetry.metrics import ModelMetrics
 
 MAX_HOLD_UP_SECONDS = 0.05
+NO_MEMORY = "there is no memory to pass the request on"
 
 
 class EngineLink(Protocol):
@@ -36,31 +38,41 @@ class EngineLink(Protocol):
     fault: str | None
 
 
+class Sent:
+    """Requests that travel as one Rows, and wait as one `RequestGroup` in the engine's process. It is their ticket."""
+
+    def __init__(self, remote: "RemoteScheduler", number: int, count: int, seconds: float, done: SomeDone) -> None:
+        self.remote, self.number, self.done, self.start = remote, number, done, perf_counter()
+        self.unanswered = set(range(count))
+        self.seconds = seconds / count
+        """What each was expected to add to the wait."""
+
+    def cancel(self, members: Collection[int] | None = None) -> None:
+        self.remote.withdraw(self, list(self.unanswered if members is None else self.unanswered.intersection(members)))
+
+
 class _Request:
-    """It is a Ticket. Once it has ended, `done` is None."""
+    """One that was submitted alone, and is joined to others. It is a Ticket. Once it has ended, `done` is None."""
 
-    __slots__ = ("count", "deadline", "done", "rows", "seconds", "sent", "start")
+    __slots__ = ("count", "deadline", "done", "place", "rows")
 
-    def __init__(self, sent: "Sent", rows: Rows, deadline: float, seconds: float, done: Done) -> None:
-        self.sent, self.count, self.deadline, self.start = sent, len(rows.index), deadline, perf_counter()
-        self.seconds = seconds  # what it was expected to add to the wait
+    def __init__(self, rows: Rows, deadline: float, done: Done) -> None:
+        self.count, self.deadline = len(rows.index), deadline
         self.rows: Rows | None = rows  # until it is sent
         self.done: Done | None = done
+        self.place: tuple[Sent, int] | None = None  # once it is
 
     def cancel(self) -> None:
-        self.sent.remote.withdraw(self)
+        place, self.done, self.rows, self.place = self.place, None, None, None
+        if place:
+            place[0].cancel([place[1]])
 
 
-@dataclass(slots=True, eq=False)
-class Sent:
-    """Requests that travel as one Rows."""
-
-    remote: "RemoteScheduler"
-    number: int
+@dataclass(slots=True)
+class _Joining:
     members: list[_Request] = field(default_factory=list)
     rows: int = 0
     ids: int = 0
-    unanswered: int = 0
 
 
 class RemoteScheduler:
@@ -70,15 +82,13 @@ class RemoteScheduler:
 
     def __init__(self, link: EngineLink, key: int, signature: Signature, settings: Settings, _: ModelMetrics) -> None:
         self._link, self._key, self._signature = link, key, signature
-        self._outstanding, self._own_wait, self._engines_wait = 0, 0.0, 0.0
+        self._outstanding, self._sent_wait, self._unsent_wait, self._engines_wait = 0, 0.0, 0.0, 0.0
         self.cost, self._search_seconds = CostModel(), 0.0
         budget = Budget(signature, settings)
         self._limits = budget.rows, budget.ids
         self._most_rows = 0 if budget.alone else INLINE_CELLS // max(1, len(signature.sparse))  # that it joins
-        self._unsent: list[Sent] = []
-        self._open: dict[object, Sent] = {}  # those of them that may grow, by what their requests have in common
-        self._cancelling: set[Sent] = set()
-        self._flush_due = False
+        self._unsent: list[_Joining] = []
+        self._open: dict[object, _Joining] = {}  # those of them that may grow, by what their requests have in common
 
     @property
     def fault(self) -> str | None:
@@ -87,106 +97,110 @@ class RemoteScheduler:
     @property
     def wait(self) -> float:
         """With nothing outstanding no news would ever come, so the next request finds out."""
-        return max(self._own_wait, self._engines_wait) if self._outstanding else 0.0
+        if not self._outstanding and not self._unsent:
+            return 0.0
+        return max(self._sent_wait + self._unsent_wait, self._engines_wait)
 
     def submit(self, rows: Rows, deadline: float, done: Done) -> Ticket:
         if self._link.fault:
             raise NotReady(self._link.fault)
         count, ids = len(rows.index), rows.lookups(self._signature)
         # A retrieval travels alone, since its answer has any number of rows. The engine batches it.
-        sent = self._sent_for(
-            (rows.shared, rows.widths(self._signature), rows.dense.layout), 0 if rows.search else count, ids
-        )
-        # Others pass a request that is split, so it holds them up for a moment at most.
-        seconds = self._search_seconds if rows.search else min(self.cost.seconds(count, ids), MAX_HOLD_UP_SECONDS)
-        request = _Request(sent, rows, deadline, seconds, done)
-        sent.members.append(request)
-        sent.rows, sent.ids, sent.unanswered = sent.rows + count, sent.ids + ids, sent.unanswered + 1
-        self._outstanding += 1
-        self._own_wait += request.seconds
+        kind = rows.shared, rows.widths(self._signature), rows.dense.layout
+        joining = self._joining(kind, 0 if rows.search else count, ids)
+        joining.members.append(request := _Request(rows, deadline, done))
+        joining.rows, joining.ids = joining.rows + count, joining.ids + ids
+        self._unsent_wait += self._seconds(rows, ids, 1)
         return request
 
-    def on_answer(self, sent: Sent, members: Iterable[int], answer: Any, news: tuple[Any, ...] = ()) -> None:
+    def submit_joined(self, rows: Rows, deadlines: list[float], done: SomeDone) -> Sent:
+        link, count = self._link, len(deadlines)
+        seconds = self._seconds(rows, rows.lookups(self._signature), count)
+        number = next(link.numbers)
+        sent = link.waiting[number] = Sent(self, number, count, seconds, done)
+        self._outstanding, self._sent_wait = self._outstanding + count, self._sent_wait + seconds
+        try:
+            if link.fault:
+                raise NotReady(link.fault)
+            arrays = rows.values, rows.weights, rows.lengths, rows.features, rows.index, *rows.dense.blocks
+            packed = list(map(pack, arrays)), rows.dense.layout.key, rows.shared, rows.requests, rows.search
+            link.channel.send(("score", number, self._key, deadlines, *packed))
+        except (NotReady, MemoryError) as error:
+            self.on_answer(sent, range(count), error if isinstance(error, NotReady) else Overloaded(NO_MEMORY))
+        return sent
+
+    def flush(self) -> None:
+        unsent, self._unsent, self._open, self._unsent_wait = self._unsent, [], {}, 0.0
+        for joining in unsent:
+            if members := [request for request in joining.members if request.done]:
+                self._send(members)
+        self._link.channel.flush()
+
+    def on_answer(self, sent: Sent, members: Sequence[int], answer: Any, news: tuple[Any, ...] = ()) -> None:
         if news:
             self._engines_wait, self._limits, self._search_seconds, self.cost = *news[:3], CostModel(*news[3:])
-        requests = [sent.members[member] for member in members]
-        if isinstance(answer, RequestError):
-            for request in requests:
-                if done := self._end(request):
-                    done(answer)
-            return
-        now, (columns, collate, run) = perf_counter(), answer
-        scores = {name: Column(unpack(values), unpack(lengths)) for name, values, lengths in columns}
-        parts = split(scores, [request.count for request in requests]) if len(requests) > 1 else [scores]
-        for request, own in zip(requests, parts, strict=True):
-            if done := self._end(request):
-                done(Scored(own, max(0.0, now - request.start - collate - run), collate, run))
+        if not isinstance(answer, RequestError):
+            columns, collate, run = answer
+            scores = {name: Column(unpack(values), unpack(lengths)) for name, values, lengths in columns}
+            answer = Scored(scores, max(0.0, perf_counter() - sent.start - collate - run), collate, run)
+        self._end(sent, members)
+        sent.done(members, answer)
 
-    def withdraw(self, request: _Request) -> None:
-        was_sent = request.rows is None
-        if self._end(request) and was_sent:
-            self._cancelling.add(request.sent)
-            self._flush_soon()
+    def withdraw(self, sent: Sent, members: list[int]) -> None:
+        if members:
+            self._end(sent, members)
+            self._link.channel.send(("cancel", sent.number, members if sent.unanswered else None))
 
     def close(self) -> None:
         self._link.channel.send(("release", self._key))
 
-    def _sent_for(self, kind: object, count: int, ids: int) -> Sent:
+    def _seconds(self, rows: Rows, ids: int, requests: int) -> float:
+        """Others pass a request that is split, so it holds them up for a moment at most."""
+        if rows.search:
+            return self._search_seconds
+        return min(self.cost.seconds(len(rows.index), ids), MAX_HOLD_UP_SECONDS * requests)
+
+    def _joining(self, kind: object, count: int, ids: int) -> _Joining:
         """Requests join while they fit in a batch. Only those that share the same features do, so they stay hoisted."""
-        sent, (most_rows, most_ids) = self._open.get(kind), self._limits
-        if sent and count and sent.rows + count <= min(most_rows, self._most_rows) and sent.ids + ids <= most_ids:
-            return sent
-        sent = Sent(self, next(self._link.numbers))
-        self._unsent.append(sent)
+        found, (most_rows, most_ids) = self._open.get(kind), self._limits
+        if found and count and found.rows + count <= min(most_rows, self._most_rows) and found.ids + ids <= most_ids:
+            return found
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._unsent.append(found := _Joining())
         if count:
-            self._open[kind] = sent
-        self._flush_soon()
-        return sent
+            self._open[kind] = found
+        return found
 
-    def _flush_soon(self) -> None:
-        if not self._flush_due:
-            self._flush_due = True
-            asyncio.get_running_loop().call_soon(self._flush)
-
-    def _flush(self) -> None:
-        channel, cancelling, unsent = self._link.channel, self._cancelling, self._unsent
-        self._flush_due, self._cancelling, self._unsent, self._open = False, set(), [], {}
-        for sent in cancelling:
-            ended = [at for at, request in enumerate(sent.members) if not request.done] if sent.unanswered else None
-            channel.send(("cancel", sent.number, ended))
-        for sent in unsent:
-            sent.members = [request for request in sent.members if request.done]
-            if sent.members:
-                self._send(sent)
-        channel.flush()
-
-    def _send(self, sent: Sent) -> None:
-        link, members = self._link, sent.members
-        if link.fault:
-            return self.on_answer(sent, range(len(members)), NotReady(link.fault))
+    def _send(self, members: list[_Request]) -> None:
         try:
             rows = join([request.rows for request in members if request.rows is not None])
-            arrays = rows.values, rows.weights, rows.lengths, rows.features, rows.index, *rows.dense.blocks
-            packed = list(map(pack, arrays)), rows.dense.layout.key, rows.shared, rows.requests, rows.search
         except MemoryError:
-            return self.on_answer(sent, range(len(members)), Overloaded("there is no memory to pass the request on"))
-        for request in members:
-            request.rows = None
-        link.waiting[sent.number] = sent
-        return link.channel.send(("score", sent.number, self._key, [request.deadline for request in members], *packed))
+            return _divide(members, range(len(members)), Overloaded(NO_MEMORY))
+        sent = self.submit_joined(rows, [request.deadline for request in members], partial(_divide, members))
+        for at, request in enumerate(members):
+            request.rows, request.place = None, (sent, at) if request.done else None
+        return None
 
-    def _end(self, request: _Request) -> Done | None:
-        """Gives whom to tell, unless it had already ended."""
-        done, sent = request.done, request.sent
+    def _end(self, sent: Sent, members: Sequence[int]) -> None:
+        before = len(sent.unanswered)
+        sent.unanswered.difference_update(members)
+        self._outstanding -= (ended := before - len(sent.unanswered))
+        self._sent_wait = self._sent_wait - ended * sent.seconds if self._outstanding else 0.0
+        if not sent.unanswered:
+            self._link.waiting.pop(sent.number, None)
+
+
+def _divide(joined: list[_Request], members: Sequence[int], outcome: Scored | RequestError) -> None:
+    requests = [joined[member] for member in members]
+    outcomes: Sequence[Scored | RequestError] = [outcome] * len(requests)
+    if isinstance(outcome, Scored) and len(requests) > 1:
+        parts = split(outcome.scores, [request.count for request in requests])
+        outcomes = [Scored(part, outcome.queue, outcome.collate, outcome.run) for part in parts]
+    for request, own in zip(requests, outcomes, strict=True):
+        done, request.done, request.place = request.done, None, None
         if done:
-            request.done = request.rows = None
-            self._outstanding -= 1
-            self._own_wait = self._own_wait - request.seconds if self._outstanding else 0.0
-            sent.unanswered -= 1
-            if not sent.unanswered:
-                self._link.waiting.pop(sent.number, None)
-                sent.members = []  # they refer to it, and cycles are seldom collected
-        return done
+            done(own)
 
 
 class RemoteAudits:

@@ -26,12 +26,17 @@ Done = Callable[[Scored | RequestError], None]
 """Hears how a request ended: once, on the event loop, and never before `submit` has returned. It must not raise."""
 
 SomeDone = Callable[[Sequence[int], Scored | RequestError], None]
-"""Hears how some members of a Bundle ended: all with one error, or with their scores end to end. It must not raise."""
+"""Hears how some members of a group ended: all with one error, or with their scores end to end. It must not raise."""
 
 
 class Ticket(Protocol):
     def cancel(self) -> object:
         """Give up the place in the queue. `Done` is then not called."""
+
+
+class GroupTicket(Protocol):
+    def cancel(self, members: Collection[int] | None = None) -> None:
+        """Some members, or all, give up their place. One that is already running may still be answered."""
 
 
 class Job:
@@ -44,7 +49,7 @@ class Job:
         self.group: RequestGroup | None = None
         """Set while the job is several requests. They are then one chunk, and go separate ways on any trouble."""
         self.members: Sequence[int] = ()
-        """Its requests' positions, where they came in a bundle."""
+        """Its requests' positions, where they came in a group."""
 
     def cancel(self) -> None:
         self.done = None
@@ -95,7 +100,6 @@ class RequestGroup:
         return self.divide(job, [job.members[:middle], job.members[middle:]])
 
     def cancel(self, members: Collection[int] | None = None) -> None:
-        """Some, or all. The others keep their place, and a member that is already running may still be answered."""
         self._cancelled.update(range(len(self._counts)) if members is None else members)
         for job in list(self._jobs):
             left = [member for member in job.members if member not in self._cancelled]

@@ -60,7 +60,7 @@ class Scheduler:
         self._refit_searches()
         self._inline_seconds = settings.inline_ms / 1000 if engine.in_flight == 1 else 0.0
         self._runner = Runner(signature, engine, self._costs, self._search_costs, on_batch)
-        self._step_due = False
+        self._step_due: asyncio.Handle | None = None
         self._changes: list[Callable[[], None]] = []
         self._pipeline = Pipeline(engine.in_flight)  # the batches that are off the loop
         self.fault: str | None = None
@@ -109,6 +109,12 @@ class Scheduler:
         group = RequestGroup(self._queue, self._budget, rows, deadlines, done)
         self._add_members(group, group.start())
         return group
+
+    def flush(self) -> None:
+        """No more requests will come in this turn of the loop, so an idle engine need not wait for the next."""
+        if self._step_due and not self._last:
+            self._step_due.cancel()
+            self._step()
 
     def between_requests(self, change: Callable[[], None]) -> None:
         """Calls `change`, which must not raise, as soon as no batch runs and no request is partly scored."""
@@ -167,21 +173,21 @@ class Scheduler:
             job.fail(error if isinstance(error, RequestError) else TooLarge("there is no memory to split the request"))
 
     def _is_fast(self, batch: ScheduledBatch[Job]) -> bool:
-        """A crowd is judged by the line, since its size may be rare, and that size's own mean stale."""
+        """Several requests are estimated by the linear cost model, since their size may be rare, and its mean stale."""
         rows, ids = batch.rows, batch.ids
         if batch.searches:
             return max(self._search_line.seconds(rows, 0), self._search_costs.predict(rows, 0)) < self._inline_seconds
-        seconds = (len(batch.chunks) > 1 and self._line.seconds(rows, ids)) or self._costs.predict(rows, ids)
+        is_crowd = len(batch.chunks) > 1 or batch.chunks[0].requests > 1
+        seconds = (is_crowd and self._line.seconds(rows, ids)) or self._costs.predict(rows, ids)
         return seconds < self._inline_seconds
 
     def _step_soon(self) -> None:
         pipeline = self._pipeline
         if not self._step_due and (not pipeline or pipeline.has_room(perf_counter(), self._queue.fills_a_batch)):
-            self._step_due = True
-            asyncio.get_running_loop().call_soon(self._step)
+            self._step_due = asyncio.get_running_loop().call_soon(self._step)
 
     def _step(self) -> None:
-        self._step_due, now = False, perf_counter()
+        self._step_due, now = None, perf_counter()
         held = None
         if self._changes and any(job.scores for job in self._queue):
             held = {job for job in self._queue.split if not job.scores}  # or there might always be one

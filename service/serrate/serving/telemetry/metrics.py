@@ -147,11 +147,11 @@ class RequestMetrics:
         self._errors: Counter[str] = Counter()
         self._duration = Histograms(SECONDS)
 
-    def record_request(self, status: int, seconds: float, code: str | None = None) -> None:
-        self._statuses[status] += 1
-        self._duration.observe((seconds,))
+    def record_request(self, status: int, seconds: float, code: str | None = None, count: int = 1) -> None:
+        self._statuses[status] += count
+        self._duration.observe((seconds,) * count)
         if code:
-            self._errors[code] += 1
+            self._errors[code] += count
 
     def snapshot(self) -> Snapshot:
         return {(name, *self._labels, *labels): numbers for name, labels, numbers in self._series()}
@@ -181,11 +181,12 @@ class ModelMetrics(RequestMetrics):
         self._pipeline_stages = defaultdict[tuple[str, str], Histograms](lambda: Histograms(SECONDS))
         self._missing_items: Counter[tuple[str, str]] = Counter()
 
-    def record_answer(self, stages: Stages, uses: RuleUses | None, had_unknown: bool) -> None:
-        self._stages.observe(stages)
+    def record_answer(self, stages: Stages, uses: RuleUses | None, had_unknown: bool, count: int = 1) -> None:
+        """`uses` are those of all `count` requests."""
+        self._stages.observe(stages * count)
         if uses:
             self._rule_uses.update(uses)
-        self.had_unknown += had_unknown
+        self.had_unknown += had_unknown * count
 
     def record_pipeline_stage(self, number: int, model: str, seconds: float, missing_items: int) -> None:
         self._pipeline_stages[labels := (str(number), model)].observe((seconds,))

@@ -28,16 +28,20 @@ class Recorder:
         self._ids, self._first, self._last = 0, 0.0, 0.0
 
     def offer(self, rows: Rows) -> None:
-        self._last = time()
+        """`rows` may be several requests."""
+        self._last, counts = time(), rows.requests or [len(rows.index)]
         self._first = self._first or self._last
-        self._requests[rows.shared, len(rows.index)] += 1
+        for count in set(counts):
+            self._requests[rows.shared, count] += counts.count(count)
         self._ids += len(rows.values)
-        self._gap -= 1
-        if not self._gap:
+        self._gap -= len(counts)
+        while self._gap <= 0:
             start = thread_time()  # on a busy host, the wall clock would count other processes' work
             if len(rows):
-                self._surveyor.add(self._fresh, rows, self._stride)
-            self._gap, self._stride = self._pace.gap(perf_counter(), thread_time() - start), self._pace.stride
+                drawn = rows.take_requests([len(counts) - 1 + self._gap]) if rows.requests else rows
+                self._surveyor.add(self._fresh, drawn, self._stride)
+            self._gap += self._pace.gap(perf_counter(), thread_time() - start)
+            self._stride = self._pace.stride
 
     def tick(self, now: float) -> None:
         """Call about once a second, with `perf_counter`. A gap that was drawn under load would outlast the load."""
