@@ -273,6 +273,10 @@ PYBIND11_MODULE(_native, module) {
                 size_t stride) {
                  steps.product(places_of(a), places_of(matrices), std::move(counts), inputs, outputs, stride);
              })
+        .def("shared_product",
+             [](PySteps& steps, Codes a, Codes matrices, std::vector<size_t> counts, size_t inputs, size_t outputs) {
+                 steps.shared_product(places_of(a), places_of(matrices), std::move(counts), inputs, outputs);
+             })
         .def("dots",
              [](PySteps& steps, Codes a, Codes b, size_t length) { steps.dots(places_of(a), places_of(b), length); })
         .def("apply",

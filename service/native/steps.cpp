@@ -124,6 +124,50 @@ void Steps::product(const Places& starts, const Places& matrices, std::vector<si
     });
 }
 
+// The matrices are laid out once for each run of rows that has the same ones, and multiply all its lines at once.
+void Steps::shared_product(const Places& starts, const Places& matrices, std::vector<size_t> counts, size_t inputs,
+                           size_t outputs) {
+    const Operand a = read(starts, inputs);
+    read(matrices, 1);
+    size_t total = 0;
+    for (size_t count : counts) total += count;
+    require(counts.size() * inputs * outputs == matrices.size() && total == a.size(),
+            "the lines and the matrices do not fit together");
+    const size_t buffer = matrices[0].buffer;
+    std::vector<uint32_t> columns;
+    for (Place place : matrices) {
+        require(place.buffer == buffer, "the matrices are in more than one buffer");
+        columns.push_back(place.column);
+    }
+    add_step(total * outputs, [=](const Views& views, float* y, size_t rows) {
+        thread_local std::vector<float> laid_out, results;
+        thread_local std::vector<const float*> lines;
+        if (laid_out.size() < inputs * outputs + STRIP) laid_out.resize(inputs * outputs + STRIP);
+        float* const numbers = laid_out.data();
+        const Matrix matrix{numbers, inputs, outputs, outputs, STRIP};
+        const Lines x = a.lines(views, 0, rows);
+        for (size_t first = 0, end = 0; first < rows; first = end) {
+            const float* const source = views[buffer][first];
+            while (end < rows && views[buffer][end] == source) end++;
+            const uint32_t* column = columns.data();
+            for (size_t line = 0, at = 0; at < counts.size(); line += counts[at++]) {
+                for (size_t i = 0; i < inputs * outputs; i++) numbers[i] = source[*column++];
+                if (counts.size() == 1) {
+                    kernels()->multiply(matrix, x + first * total, y + first * total * outputs, (end - first) * total);
+                    continue;
+                }
+                lines.clear();
+                for (size_t row = first; row < end; row++)
+                    lines.insert(lines.end(), x + row * total + line, x + row * total + line + counts[at]);
+                if (results.size() < lines.size() * outputs) results.resize(lines.size() * outputs);
+                kernels()->multiply(matrix, lines.data(), results.data(), lines.size());
+                for (size_t row = first, width = counts[at] * outputs; row < end; row++)
+                    std::copy_n(&results[(row - first) * width], width, y + (row * total + line) * outputs);
+            }
+        }
+    });
+}
+
 void Steps::dots(const Places& left, const Places& right, size_t length) {
     const Operand a = read(left, length), b = read(right, length);
     require(a.size() == b.size(), "two operands differ in their lines");

@@ -39,6 +39,10 @@ public:
     void product(const Places& a, const Places& matrices, std::vector<size_t> counts, size_t inputs, size_t outputs,
                  size_t stride);
     void dots(const Places& a, const Places& b, size_t length);
+    // `product`, for matrices that neighbouring rows have in common, as those of a request do. Each of their numbers has
+    // its place given, all in one buffer.
+    void shared_product(const Places& a, const Places& matrices, std::vector<size_t> counts, size_t inputs,
+                        size_t outputs);
     void apply(Operation operation, const std::vector<Places>& operands, unsigned singles, size_t length);
     void softmax(const Places& x, size_t length, bool safe);
     void finish(const std::vector<Places>& results);

@@ -4,6 +4,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from serrate.compiler.passes import hoisting
+from serrate.core import extension
+from serrate.engine.backends.native.buffers import Buffers
 from tests.exports import Model, assert_close, flat, loaded, score, starts
 
 
@@ -69,3 +71,31 @@ def test_hoisting_that_disagrees_never_gives_a_score(eager, tmp_path, monkeypatc
     served = loaded(tmp_path, eager, arguments(request(1, 5)[1]), backend="eager", cache_dir=tmp_path)
     assert "hoist" in {note.step for note in served.report.notes if note.warning}
     assert flops_for(served, eager, request(1, 30), request(2, 20)) == 50 * (TOWER + HEAD)
+
+
+def attention(m, history, item):
+    """With one head, and with two heads of two queries each."""
+    seen, candidate = m.items(history), m.items(item)
+    one = (seen @ candidate[:, :, None]).transpose(1, 2).softmax(2) @ seen
+    heads = seen.view(-1, 7, 2, 10).transpose(1, 2)
+    two = nn.functional.scaled_dot_product_attention(m.queries(candidate).view(-1, 2, 2, 10), heads, heads)
+    return {"one": one, "two": two}
+
+
+@pytest.mark.skipif(bool(extension.NO_KERNELS), reason=str(extension.NO_KERNELS))
+def test_the_candidates_of_a_request_attend_to_its_history_in_one_product(tmp_path, monkeypatch):
+    def ranking(count):
+        history, items = torch.randint(30, (7,)), torch.randint(30, (count,))
+        body = {"shared": {"history": history.tolist()}, "inputs": {"item": items.tolist()}}
+        return body, {"history": history.repeat(count, 1), "item": items}
+
+    torch.manual_seed(0)
+    shapes, write = set(), Buffers.shared_product
+    monkeypatch.setattr(Buffers, "shared_product", lambda *given: shapes.add(given[2].shape) or write(*given))
+    model = Model(attention, items=nn.Embedding(30, 20), queries=nn.Linear(20, 40))
+    served = loaded(tmp_path, model, ranking(5)[1], backend="native")
+    assert shapes == {(1, 20, 7), (1, 7, 20), (2, 10, 7), (2, 7, 10)}
+    requests = [ranking(count) for count in (130, 1, 9, 250)]
+    for answer, (_, arguments) in zip(score(served, *[body for body, _ in requests]), requests, strict=True):
+        for name, expected in model(**arguments).items():
+            assert_close(answer[name], expected, 1e-4)

@@ -50,6 +50,11 @@ class Buffers:
         self.steps.product(self._starts(a), matrices[:, 0, 0], counts.tolist(), inputs, outputs, stride)
         return self._add(len(a) * outputs)
 
+    def shared_product(self, a: Ints, matrices: Ints, counts: Ints) -> Ints:
+        """`product`, for matrices that are all in one input with an entry for each request."""
+        self.steps.shared_product(self._starts(a), matrices.ravel(), counts.tolist(), *matrices.shape[1:])
+        return self._add(len(a) * matrices.shape[2])
+
     def dots(self, a: Ints, b: Ints, left: Ints, right: Ints) -> Ints:
         """Line `left[i]` of `a` with line `right[i]` of `b`."""
         self.steps.dots(self._starts(a)[left], self._starts(b)[right], a.shape[1])

@@ -114,10 +114,18 @@ class StepWriter:
     def _multiply(self, a: Places, b: Places) -> Places:
         """(..., m, k) by (..., k, n), whichever way suits how they lie."""
         (m, k), n, a_t, b_t = a.shape[-2:], b.shape[-1], a.swapaxes(-1, -2), b.swapaxes(-1, -2)
+        if n >= _THIN and self._is_shared(b):  # as where candidates attend to their user's history
+            return self._product(a, b)
+        if m >= _THIN and self._is_shared(a):
+            return self._product(b_t, a_t).swapaxes(-1, -2)
         symmetric = np.array_equal(a, b_t)  # so that half of it is likely to go unused
         if k >= 8 and (min(m, n) < _THIN or symmetric) and (m == n == 1 or (_in_runs(a) and _in_runs(b_t))):
             return self._dots(a, b)
         return self._product(b_t, a_t).swapaxes(-1, -2) if n < min(m, _THIN) else self._product(a, b)
+
+    def _is_shared(self, x: Places) -> bool:
+        """Whether it is all from one input that has an entry for each request."""
+        return any(owners is not None and own[0] <= x.min() and x.max() <= own[-1] for own, _, owners in self._inputs)
 
     def _dots(self, a: Places, b: Places) -> Places:
         b = b.swapaxes(-1, -2)
@@ -146,7 +154,8 @@ class StepWriter:
             return [lines[kept], matrices[which[kept[firsts(kept)]]]]
 
         def write(kept: Ints, own_a: Ints, own_b: Ints) -> Ints:
-            return self._buffers.product(own_a, own_b, np.diff(firsts(kept), append=len(kept)))
+            product = self._buffers.shared_product if self._is_shared(b) else self._buffers.product
+            return product(own_a, own_b, np.diff(firsts(kept), append=len(kept)))
 
         return self._add(len(lines), b.shape[-1], reads, write).reshape(*shape, -1)
 
