@@ -61,9 +61,9 @@ class Server:
         """Its living workers, fronts and engines, by name."""
         found = {}
         for child in psutil.Process(self.process.pid).children():
-            with suppress(psutil.Error, IndexError):
-                found[child.cmdline()[-3]] = child
-        found.pop("preparing", None)
+            with suppress(psutil.Error):
+                if re.fullmatch(r"\w+-\d+", name := child.name()) and child.status() != psutil.STATUS_ZOMBIE:
+                    found[name] = child
         return found
 
     def versions(self):

@@ -34,11 +34,16 @@ class OpenRevision(NamedTuple):
     updates: Updates
 
 
+def import_engine() -> None:
+    """All that opens a model. It starts no thread and touches no device, so the process can still fork."""
+    import_module("serrate.compiler.inductor")
+
+
 def import_torch(settings: Settings) -> None:
     """What a server does once. Raises `ConfigError` for a device or a module that is not there."""
     from serrate.engine.device import set_up
 
-    import_module("serrate.compiler.inductor")  # and with it all that opens a model
+    import_engine()
     set_up(settings.device, settings.threads, settings.import_)
     gc.collect()
     gc.freeze()  # torch's objects live for good, and every full collection would walk them, mid-request

@@ -48,8 +48,8 @@ def test_metrics_count_exactly_the_requests_sent_to_two_workers_and_no_child_out
         assert server.metric("serrate_model_info") == server.metric("serrate_ready") == 1
         assert all(f"-{n}: predict" in server.output for n in (0, 1))
 
-        children = server.children().values()
-        assert len(children) == {"whole": 2, "split": 3}[layout]
+        assert len(server.children()) == {"whole": 2, "split": 3}[layout]
+        children = psutil.Process(server.process.pid).children()
         server.process.kill()
         for child in children:
             with suppress(psutil.NoSuchProcess):
@@ -114,6 +114,34 @@ def test_after_kill_9_the_others_serve_and_the_server_is_whole_again(tmp_path, l
             after = server.children()
             assert [name for name in before if before[name] != after[name]] == [victim]
         assert "Traceback" not in server.output
+
+
+def test_workers_are_forked_and_outlive_a_fork_server_that_is_killed_or_frozen(tmp_path):
+    def fork_server():
+        (found,) = (child for child in psutil.Process(server.process.pid).children() if child.name() == "fork-server")
+        return found
+
+    def replace_worker():
+        old = server.children()["worker-0"]
+        old.kill()
+        server.wait_for(lambda: server.children().get("worker-0", old) != old)
+        return server.children()["worker-0"]
+
+    with gated(tmp_path, "--workers", 2) as server:
+        first, survivor = fork_server(), server.children()["worker-1"]
+        assert survivor.cmdline() == replace_worker().cmdline() == first.cmdline()
+
+        first.kill()
+        server.wait_for(lambda: first.status() == psutil.STATUS_ZOMBIE)
+        assert replace_worker().cmdline() == fork_server().cmdline()
+        assert fork_server() != first
+
+        fork_server().suspend()
+        assert "worker-0" in replace_worker().cmdline()
+        assert server.output.count("worker-0 ended with status -9") == 3
+        assert server.output.count("can't fork worker-0") == 1
+        assert server.children()["worker-1"] == survivor
+        assert ask(server, 5) == scored(5)
 
 
 @pytest.mark.parametrize(("layout", "engine"), [("whole", "worker-0"), ("split", "engine-0")])

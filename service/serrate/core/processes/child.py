@@ -7,9 +7,24 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import Protocol
 
 from serrate.core.host import child_environment
+
+
+class Launched(Protocol):
+    pid: int
+    returncode: int | None
+
+    def wait(self, timeout: float | None = None) -> int: ...
+
+
+Launcher = Callable[[str, list[int]], Launched]
+"""Starts a child of this process, with that name, that has the descriptors: its lifeline, and then its sockets."""
 
 
 class ChildProcess:
@@ -18,8 +33,9 @@ class ChildProcess:
     It stays in the parent's session, because Linux shares the cores equally among sessions, whatever their niceness.
     """
 
-    def __init__(self, module: str, name: str, sockets: int = 1) -> None:
-        """Raises `OSError`."""
+    def __init__(self, source: str | Launcher, name: str, sockets: int = 1) -> None:
+        """`source` is the module to run in a new interpreter, or another way to start it. Raises `OSError`."""
+        launch: Launcher = partial(_run_module, source) if isinstance(source, str) else source
         with ExitStack() as ours, ExitStack() as theirs:
             pairs = [socket.socketpair() for _ in range(sockets)]
             self.sockets = [ours.enter_context(mine) for mine, _ in pairs]
@@ -28,11 +44,7 @@ class ChildProcess:
             lifeline, held = os.pipe()  # carries nothing: the child's group is killed when `held` closes
             theirs.callback(os.close, lifeline)
             self._lifeline = ours.enter_context(os.fdopen(held, "wb"))
-            command = [sys.executable, "-P", "-m", module, name, str(lifeline), ",".join(map(str, ends))]
-            # These arguments allow vfork. A `preexec_fn` would copy the server's page tables under the GIL.
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[lifeline, *ends], process_group=0, env=child_environment()
-            )
+            self._process = launch(name, [lifeline, *ends])
             ours.pop_all()
         self.pid = self._process.pid
 
@@ -63,6 +75,20 @@ class ChildProcess:
             return -signal.SIGKILL
 
 
+def _run_module(module: str, name: str, descriptors: list[int]) -> Launched:
+    command = [sys.executable, "-P", "-m", module, *arguments_for(name, descriptors)]
+    # These arguments allow vfork. A `preexec_fn` would copy the server's page tables under the GIL.
+    return subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, pass_fds=descriptors, process_group=0, env=child_environment()
+    )
+
+
+def arguments_for(name: str, descriptors: list[int]) -> list[str]:
+    """What `join_parent` reads."""
+    lifeline, *ends = map(str, descriptors)
+    return [name, lifeline, ",".join(ends)]
+
+
 def describe_exit(status: int) -> str:
     if status >= 0:
         return f"ended with status {status}"
@@ -83,4 +109,6 @@ def join_parent() -> list[socket.socket]:
         os.read(lifeline, 1)
         sys.exit(1)  # the parent has gone already
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # to a terminal this is a background job, which printing may stop
+    with suppress(OSError):  # for `top` and `ps`, since forked children all have one command line
+        Path("/proc/self/comm").write_text(sys.argv[1])
     return [socket.socket(fileno=descriptor) for descriptor in ends]

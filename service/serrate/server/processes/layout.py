@@ -21,6 +21,11 @@ class ProcessSpec:
     engine: str | None = None
     """The engine that a front feeds."""
 
+    @property
+    def is_forked(self) -> bool:
+        """Whether it comes from the fork server. A front has no torch to share, and CUDA gets a fresh process."""
+        return self.role == "worker" and not self.settings.device.startswith("cuda")
+
 
 def lay_out(settings: Settings, cpus: int, gpus: int) -> list[ProcessSpec]:
     """By default, there is a whole worker for each core, and fronts leave half of them to the engines."""

@@ -1,4 +1,4 @@
-"""The entry point of a worker, a front or an engine."""
+"""The entry point of a worker, a front or an engine, and of the fork server that workers come from."""
 
 import asyncio
 import gc
@@ -15,6 +15,7 @@ import uvloop
 
 from serrate.core.processes.channel import Channel
 from serrate.core.processes.child import join_parent
+from serrate.core.processes.fork_server import FORK_SERVER, serve_forks
 from serrate.core.tasks import Tasks
 from serrate.errors import SerrateError
 from serrate.repository.plan import Plan, WorkerReport
@@ -35,7 +36,7 @@ from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.credentials import Credentials
 from serrate.serving.loader import Loader
-from serrate.serving.opening import gpu_snapshot
+from serrate.serving.opening import gpu_snapshot, import_engine
 from serrate.serving.recording import Recording
 from serrate.serving.telemetry.logs import configure_logs
 from serrate.serving.telemetry.tracing import start_tracing
@@ -213,6 +214,8 @@ async def _main(messages: socket.socket, sockets: socket.socket) -> None:
 
 
 if __name__ == "__main__":
+    if sys.argv[1] == FORK_SERVER:
+        serve_forks(import_engine)
     sys.setswitchinterval(GIL_SWITCH_SECONDS)
     gc.set_threshold(20_000)  # by default, every batch of requests would set off several collections
     uvloop.run(_main(*join_parent()))

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from serrate.core.processes.fork_server import ForkServer
 from serrate.core.settings import Settings
 from serrate.core.tasks import Tasks
 from serrate.errors import LoadError
@@ -32,7 +33,7 @@ from serrate.server.processes.messages import (
     Serving,
     Status,
 )
-from serrate.server.processes.worker import Child
+from serrate.server.processes.worker import MAIN, Child
 from serrate.serving.call import Gateway
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.credentials import CredentialFiles
@@ -64,7 +65,8 @@ class Supervisor:
             require_writable(settings.prediction_log, "--prediction-log")
         self._settings, self._on_ready = settings, on_ready
         self._files = CredentialFiles(settings)
-        self._children = [Child(spec, self._files, self._on_message) for spec in specs]
+        self._forks = ForkServer(MAIN)
+        self._children = [Child(spec, self._forks, self._files, self._on_message) for spec in specs]
         self._loaders = {child.spec.name: child for child in self._children if child.spec.role != "front"}
         engine_settings = next(iter(self._loaders.values())).spec.settings
         self._follower = Follower(source, engine_settings, self._loaders, self._send_plan)
@@ -107,6 +109,7 @@ class Supervisor:
         for group in filter(None, (self._fronts, self._engines)):  # engines outlive the fronts that feed them
             for child in group:
                 child.stop()
+            self._forks.close()
             await asyncio.wait([running[child] for child in group], timeout=self._settings.drain_seconds + 2)
             for child in group:
                 child.kill()

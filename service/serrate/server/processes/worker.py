@@ -10,6 +10,7 @@ from typing import Any
 
 from serrate.core.processes.channel import Channel
 from serrate.core.processes.child import ChildProcess
+from serrate.core.processes.fork_server import ForkServer
 from serrate.core.tasks import in_thread
 from serrate.server.processes.layout import ProcessSpec
 from serrate.server.processes.messages import Poll, Start, Status, Stop
@@ -19,12 +20,15 @@ from serrate.serving.telemetry.metrics import Snapshot, add_up, counters_of
 
 log = logging.getLogger(__name__)
 
+MAIN = "serrate.server.processes.main"
 SUSPECT_AFTER_SECONDS = 5.0
 
 
 class Child:
-    def __init__(self, spec: ProcessSpec, files: CredentialFiles, on_message: Callable[["Child", Any], None]) -> None:
-        self.spec, self._files, self._on_message = spec, files, on_message
+    def __init__(
+        self, spec: ProcessSpec, forks: ForkServer, files: CredentialFiles, on_message: Callable[["Child", Any], None]
+    ) -> None:
+        self.spec, self._forks, self._files, self._on_message = spec, forks, files, on_message
         self.restarts = Restarts()
         self.process: ChildProcess | None = None
         self.status = Status(0, "the model is still loading", {})
@@ -67,7 +71,7 @@ class Child:
             try:
                 fate = f"ended with status {(status := await self._run(on_start))}"
             except OSError as error:
-                status, fate = 0, f"could not start ({error.strerror})"
+                status, fate = 0, f"could not start ({error.strerror or error})"
             self.counters_before_restart = add_up([self.counters_before_restart, counters_of(self.status.snapshot)])
             self.status = Status(0, f"{self.spec.name} stopped, and is being restarted", {})
             if not self._stopping.is_set():
@@ -96,8 +100,19 @@ class Child:
             self.status = Status(0, f"{self.spec.name} hung, and is being restarted", self.status.snapshot)
             self.kill()
 
+    def _launch(self) -> ChildProcess:
+        """It blocks. Where forking fails, a new interpreter either works or can say what is wrong."""
+        if self.spec.is_forked:
+            try:
+                return ChildProcess(self._forks.fork, self.spec.name, sockets=2)
+            except OSError as error:
+                if self._stopping.is_set():
+                    raise
+                log.warning("can't fork %s (%s), so it imports torch by itself", self.spec.name, error)
+        return ChildProcess(MAIN, self.spec.name, sockets=2)
+
     async def _run(self, on_start: Callable[["Child"], None]) -> int:
-        self.process = process = ChildProcess("serrate.server.processes.main", self.spec.name, sockets=2)
+        self.process = process = await in_thread(self._launch)
         messages, sockets = process.sockets
         with sockets:
             sockets.setblocking(False)
