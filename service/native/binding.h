@@ -12,5 +12,6 @@ namespace serrate {
 void bind_reader(py::module_& module);
 void bind_ranking(py::module_& module);
 void bind_splitter(py::module_& module);
+void bind_scan(py::module_& module);
 
 }  // namespace serrate

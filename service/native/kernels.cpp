@@ -30,7 +30,8 @@ namespace narrow {
 #include "products.h"
 #include "arithmetic.h"
 #include "tables.h"
-constexpr Kernels KERNELS{multiply, apply_layer, dot_products, elementwise, softmax, copy_runs, pool};
+#include "sifting.h"
+constexpr Kernels KERNELS{multiply, apply_layer, dot_products, elementwise, softmax, copy_runs, pool, sift, precise_dot};
 }  // namespace narrow
 
 #ifdef __x86_64__
@@ -43,7 +44,8 @@ namespace wide {
 #include "products.h"
 #include "arithmetic.h"
 #include "tables.h"
-constexpr Kernels KERNELS{multiply, apply_layer, dot_products, elementwise, softmax, copy_runs, pool};
+#include "sifting.h"
+constexpr Kernels KERNELS{multiply, apply_layer, dot_products, elementwise, softmax, copy_runs, pool, sift, precise_dot};
 }  // namespace wide
 #endif
 

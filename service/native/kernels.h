@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "sketch.h"
+
 namespace serrate {
 
 // Zeros that begin on a cache line, with a strip to spare at the end.
@@ -82,6 +84,9 @@ struct Kernels {
     void (*copy_runs)(const Run* runs, size_t count, const float* from, float* to);
     // By sum or by maximum.
     void (*pool)(Format format, const Term* terms, size_t count, size_t width, bool max);
+    // The scan's first pass, over the tiles from `first` up to `end`. It returns the end of what it wrote at `found`.
+    Survivors* (*sift)(const Tiles& tiles, size_t first, size_t end, const Probe* probes, size_t count, Survivors* found);
+    double (*precise_dot)(const double* user, const float* item, size_t length);
 };
 
 // The widest that the processor runs, or null if it runs none.

@@ -251,6 +251,7 @@ PYBIND11_MODULE(_native, module) {
     if (!kernels()) return;  // all the above is compiled for any processor
 
     module.def("use_lanes", use_lanes);
+    bind_scan(module);
 
     py::class_<PyPooling>(module, "Pooling")
         .def(py::init<Array<uint8_t>, std::string_view, size_t, const PyPooling::Given&, py::list>())

@@ -82,3 +82,32 @@ class Steps:
         """Each is the addresses of all of a result's numbers, in its shape for one row."""
 
     def run(self, *arguments: Any) -> list[Array]: ...
+
+def sketch(parts: Sequence[Array], /) -> Array:
+    """The bytes that `sketch.h` describes, for float32 matrices of (items, columns) that lie side by side."""
+
+class ItemScan:
+    """Blocks of items, for the scan of `scan.h`. It copies none of their arrays."""
+
+    def __init__(self, positions: int, /) -> None: ...
+    def add(
+        self,
+        parts: Sequence[Array],
+        sketch: Array | None,
+        current: Array,
+        start: int,
+        rows: Ints | None,
+        order: Ints | None,
+        /,
+    ) -> None: ...
+    def best(
+        self,
+        vectors: Array,  # (users, columns of all the parts) in float64
+        offsets: Array,  # (users,)
+        used: Sequence[bool],  # for each part
+        link: str,
+        wanted: Sequence[tuple[int, Array | None, Ints]],  # how many, a mask of those that pass, and the excluded
+        sifts: Sequence[bool],  # for each user, whether to take the first pass
+        /,
+    ) -> tuple[Ints, Array, list[int], int]:
+        """The positions and scores, user after user; how many each user has; and how many scores were computed."""

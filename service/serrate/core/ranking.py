@@ -1,9 +1,11 @@
 """The best rows of a request, or the best items of a catalogue. Plain data: no torch, no HTTP."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import reduce
+from operator import add, mul
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -36,12 +38,20 @@ class Ranking:
         return rows, which
 
 
+_Numbers = TypeVar("_Numbers")
+
+
 def blended(scores: Scores, blend: Blend) -> Array:
     """(rows,) what they are ranked by."""
     if is_one_output(blend):
         return scores[blend[0][0]].values.ravel()
     with np.errstate(invalid="ignore", over="ignore"):
-        return np.asarray(sum(weight * scores[name].values.ravel().astype(np.float64) for name, weight in blend))
+        return weighted_sum([scores[name].values.ravel().astype(np.float64) for name, _ in blend], blend)
+
+
+def weighted_sum(outputs: Sequence[_Numbers], blend: Blend) -> _Numbers:
+    """Of arrays or tensors in float64, one for each of the blend's outputs."""
+    return cast(_Numbers, reduce(add, map(mul, outputs, (weight for _, weight in blend))))
 
 
 def is_one_output(blend: Blend) -> bool:

@@ -6,6 +6,7 @@ from functools import cache, partial
 
 import torch
 
+from serrate.core import extension
 from serrate.core.digests import digest
 from serrate.core.host import size, usable_memory
 from serrate.core.items.stored import Items
@@ -15,6 +16,7 @@ from serrate.engine.document import Prepared
 from serrate.engine.job import PrepareJob
 from serrate.engine.patching import changes_to, rows_by_table
 from serrate.engine.retrieval.columns import OutputColumns
+from serrate.engine.retrieval.linear_scan import LinearScan, places_in
 from serrate.engine.retrieval.retriever import Retriever
 from serrate.engine.retrieval.sides import Sides
 from serrate.engine.retrieval.towers import Towers
@@ -36,6 +38,7 @@ class Retrievers:
         self._name, self._prepared, self._backend, self._device = name, prepared, backend, device
         self._limits = Limits(job.settings.max_rows, job.settings.max_ids)
         self._blocks, self._sides = ValueBlocks(job.cache_dir, device), cache(self._sides_for)
+        self._is_native = device == CPU and job.settings.native and not extension.NO_KERNELS
         self._room: float | None = None
 
     def of(self, items: Items, overlays: Sequence[tuple[str, Overlay]]) -> Retriever | None:
@@ -45,14 +48,17 @@ class Retrievers:
             return None
         if self._room is None:
             self._room = _VALUES_SHARE * (usable_memory() if self._device == CPU else free_memory(self._device))
-        retriever, needed = partial(Retriever, sides, items, limits=self._limits), sides.item_bytes * len(items.alive)
+        retriever = partial(Retriever, sides, items, limits=self._limits)
+        sketched = places_in(sides.linear) if self._is_native else []
+        needed = (sides.item_bytes + sides.item_bytes // 4 * bool(sketched)) * len(items.alive)
         if needed > self._room:
             no_room = f", since the items' values need {size(needed)} and there is room for {size(self._room)}"
             return retriever(unheld_blocks(items), no_room=no_room)
         has_product = any(sides.is_product([name]) for name in sides.outputs)
         if has_product or items.count <= self._limits.max_rows:
             try:
-                return retriever(self._blocks.of(sides, items, self._weights(overlays)))
+                blocks = self._blocks.of(sides, items, self._weights(overlays), sketched)
+                return retriever(blocks, linear=LinearScan(sides.linear, items, blocks) if sketched else None)
             except (RequestError, RuntimeError, IndexError) as error:
                 if has_product:  # any other model may be meant only for candidates by key
                     raise LoadError(f"the model fails on one of its stored items: {error!s:.300}") from None

@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from serrate.core.rows import Rows
 from serrate.engine.backends import Backend
-from serrate.engine.device import upload
+from serrate.engine.backends.eager import DeviceCopies, EagerBackend
+from serrate.engine.device import CPU, upload
 from serrate.engine.stage import Stage
 from serrate.errors import IdOutOfRange
 from serrate.graph.inputs import lay_out
 from serrate.graph.lookup import lookup
-from serrate.graph.nodes import FLAG, INPUT, aten, value
+from serrate.graph.nodes import EFFECT, FLAG, INPUT, WEIGHT, aten, calls, value
 from serrate.graph.program import Program
 
 
@@ -27,6 +28,19 @@ def sources_of(targets: Collection[fx.Node], is_given: Callable[[fx.Node], bool]
             waiting += (fresh := set(node.all_input_nodes) - reached)
             reached |= fresh
     return reached
+
+
+def checks_of(program: Program) -> list[fx.Node]:
+    """What must run although no output reads it: the guards' flags, and the model's own assertions."""
+    return [*program.results.flags, *(node for node in calls(program.graph) if node.meta.get(EFFECT))]
+
+
+def constant_of(program: Program, node: fx.Node) -> Tensor:
+    """A value that no request changes, on the host."""
+    if WEIGHT in node.meta:
+        return cast(Tensor, program.weights[node.meta[WEIGHT]])
+    part = Subgraph(program, [node], (), EagerBackend(DeviceCopies(CPU), {}, {}), CPU)
+    return cast(Tensor, part(0, cast(Any, None), {})[node])
 
 
 class Subgraph:

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import serrate
+from serrate.core import extension
 from serrate.core.collate import collate
 from serrate.core.settings import Settings
-from serrate.engine.retrieval import scan
+from serrate.engine.retrieval import scan, values
 from serrate.wire.encode import as_asked
 from tests.engine.retrieval import market
 from tests.engine.retrieval.market import IDS, VALUES, NextItem, Towers
@@ -103,12 +104,14 @@ def assert_plain_requests(rng, kind, following, items):
 
 @pytest.mark.parametrize("kind", [Towers, NextItem])
 @pytest.mark.parametrize("seed", range(4))
-def test_it_is_a_plain_sort_of_the_eager_models_scores(archives, tmp_path, monkeypatch, kind, seed):
+def test_it_is_a_plain_sort_of_the_eager_models_scores(archives, tmp_path, monkeypatch, linear_scans, kind, seed):
     if seed < 3:  # so that a few hundred items take many chunks
         monkeypatch.setattr(scan, "_FIRST_ITEMS", 16)
         monkeypatch.setattr(scan, "_FIRST_SCORES", 16)
         monkeypatch.setattr(scan, "_CHUNK_ITEMS", 64)
+        monkeypatch.setattr(values, "_LEAST_SKETCHED", 10)
     assert_exact(kind(), archives[kind], tmp_path, seed, native=seed != 2)
+    assert bool(linear_scans) == (seed != 2 and not extension.NO_KERNELS)
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ from torch import nn
 from torch.export import Dim
 
 import serrate
+from serrate.core import extension
 from serrate.errors import InvalidRequest
 from tests import exports
 from tests.exports import assert_close
@@ -55,13 +56,15 @@ def assert_ranked(predictor, module, history=HISTORY):
 
 
 @pytest.mark.parametrize("name", [*PRODUCTS, *OTHERS])
-def test_its_columns_are_ranked_with_no_configuration_and_a_tied_table_takes_deltas(tmp_path, name):
+def test_its_columns_are_ranked_with_no_configuration_and_a_tied_table_takes_deltas(tmp_path, linear_scans, name):
     path = export(tmp_path, module := model((PRODUCTS | OTHERS)[name]))
     assert_ranked(predictor := serrate.load(path, device="cpu"), module)
     with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
         predictor.predict(shared={"history": HISTORY}, items="all", top_k=1, filter={"item": [5, 6]})
     products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
-    assert ([2, 8] in (shapes := [shape for event in products for shape in event.input_shapes])) == (name != "softmax")
+    shapes = [shape for event in products for shape in event.input_shapes]
+    assert bool(linear_scans) == (name != "softmax" and not extension.NO_KERNELS)
+    assert ([2, 8] in shapes) == (name != "softmax" and not linear_scans)
     assert ([8, COUNT] in shapes) == (name == "softmax")
     if name in PRODUCTS:
         module.items.weight[[4, 20, COUNT - 1]] = rows = 3 * torch.randn(3, 8)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, partial, reduce
+from functools import cached_property, lru_cache, partial, reduce
 from operator import ior
 from typing import Any
 from unicodedata import normalize
@@ -17,6 +17,7 @@ from serrate.core.search import Condition, Filter
 from serrate.core.vocabulary import Word, key_of
 
 _FEW = 8  # values, which are quicker to compare with one by one
+_RECENT_BYTES, _MOST_RECENT, _SHORT = 1 << 24, 256, 64  # of masks; masks; values in a filter
 _ATTRIBUTES: WeakKeyDictionary[ItemTable, dict[str, "_Attribute"]] = WeakKeyDictionary()
 
 
@@ -30,6 +31,23 @@ def passing(items: Items, filter: Filter) -> Array:
         for table, start in zip(items.files, items.starts.tolist(), strict=False):
             found[start : start + table.header.count] &= _attribute(table, condition.column).passing(condition)
     return found
+
+
+class RecentMasks:
+    """Keeps what passes the latest short filters, since most requests repeat a few: a country, a category, in stock."""
+
+    def __init__(self, items: Items) -> None:
+        self._fresh = partial(_mask_and_count, items)
+        self._recent = lru_cache(min(_MOST_RECENT, max(1, _RECENT_BYTES // max(1, len(items.alive)))))(self._fresh)
+
+    def of(self, filter: Filter) -> tuple[Array, int]:
+        """As `passing`, and how many those are. Nobody may change the mask."""
+        is_short = sum(len(condition.any_of or ()) + len(condition.none_of) for condition in filter) <= _SHORT
+        return self._recent(filter) if is_short else self._fresh(filter)
+
+
+def _mask_and_count(items: Items, filter: Filter) -> tuple[Array, int]:
+    return (mask := passing(items, filter)), int(np.count_nonzero(mask))
 
 
 def candidates_passing(items: Items, filter: Filter, positions: Ints, unknown: dict[int, Word | None]) -> Array:

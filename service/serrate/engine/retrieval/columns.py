@@ -6,7 +6,7 @@ table, and the full matrix is never made. Otherwise a user's value is the whole 
 
 import math
 from collections.abc import Collection, Mapping
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -15,13 +15,14 @@ from torch import Tensor, fx
 
 from serrate.core.items.stored import Items
 from serrate.core.rows import Array, Column, Ints, Rows, Scores
-from serrate.engine.backends.eager import DeviceCopies, EagerBackend
-from serrate.engine.device import CPU, upload
+from serrate.engine.backends.eager import EagerBackend
+from serrate.engine.device import upload
+from serrate.engine.retrieval.linear import LinearScore, Term, linear_scores
 from serrate.engine.retrieval.sides import ChunkValues, Scorer
-from serrate.engine.subgraph import Subgraph
+from serrate.engine.subgraph import Subgraph, checks_of, constant_of
 from serrate.graph.dims import pointwise
 from serrate.graph.interpreter import as_array
-from serrate.graph.nodes import EFFECT, WEIGHT, calls, value
+from serrate.graph.nodes import WEIGHT, value
 from serrate.graph.products import Product, product_of, tied_product
 from serrate.graph.program import Program
 from serrate.graph.traits import Kind, Trait, kind_of, trait_of
@@ -53,7 +54,7 @@ class _Head(NamedTuple):
 
 
 class OutputColumns:
-    """An item's values are its column's number, and then its row of each head's matrix."""
+    """An item's values are its column's number, its row of each head's matrix, and its entry of each bias."""
 
     def __init__(self, program: Program, outputs: tuple[str, ...], backend: EagerBackend, device: torch.device) -> None:
         self.outputs, self._program, self._backend, self._device = outputs, program, backend, device
@@ -65,15 +66,23 @@ class OutputColumns:
         self._heads = heads = {name: head for name, head in found.items() if head}
         self._matrices = [self._matrix_of(head) for head in heads.values()]
         operands = [node for head in heads.values() for node in (head.product.vectors, *head.operands)]
-        constants = {node for node in operands if value(node).axis == CONSTANT}
-        self._constants = {node: upload(self._constant(node).reshape(-1, 1), device) for node in constants}
-        checks = [*program.results.flags, *(node for node in calls(program.graph) if node.meta.get(EFFECT))]
+        constants = {node: constant_of(program, node) for node in operands if value(node).axis == CONSTANT}
+        self._numbers = {
+            node: upload(number.reshape(number.shape and (1, 1)), device)
+            for node, number in constants.items()
+            if number.numel() == 1
+        }
+        by_column = [node for node in constants if node not in self._numbers]
+        self._places = {node: place for place, node in enumerate(by_column, 1 + len(heads))}
+        self._matrices += [constants[node].reshape(-1, 1) for node in by_column]
         whole = [node for name, node in self._results.items() if name not in heads]
         self._user = Subgraph(
-            program, [*(n for n in operands if n not in constants), *whole, *checks], (), backend, device
+            program, [*(n for n in operands if n not in constants), *whole, *checks_of(program)], (), backend, device
         )
         self.tables = frozenset(head.tied[0] for head in heads.values() if head.tied)
         self.item_bytes = 8 + sum(matrix[0].nbytes for matrix in self._matrices)
+        linear = {name: self._linear_score(place, head) for place, (name, head) in enumerate(heads.items(), 1)}
+        self.linear: Mapping[str, LinearScore] = {name: score for name, score in linear.items() if score}
 
     def is_product(self, names: Collection[str]) -> bool:
         return True
@@ -83,9 +92,9 @@ class OutputColumns:
 
     def item_values(self, items: Items, positions: Ints, host: EagerBackend | None = None) -> list[Tensor]:
         values = [ids := torch.from_numpy(items.ids_at(positions).clip(0))]
-        for head, matrix in zip(self._heads.values(), self._matrices, strict=True):
-            table = head.tied and (host or self._backend).table(self._program, head.tied[0])
-            values.append(table.take(ids + head.tied[1]) if table and head.tied else matrix[ids])
+        for tied, matrix in zip_longest((head.tied for head in self._heads.values()), self._matrices):
+            table = tied and (host or self._backend).table(self._program, tied[0])
+            values.append(table.take(ids + tied[1]) if table and tied else matrix[ids])
         return values if host else [upload(tensor, self._device) for tensor in values]
 
     def as_held(self, items: Items) -> list[Tensor] | None:
@@ -108,14 +117,16 @@ class OutputColumns:
         def of_users(node: fx.Node) -> Tensor:
             return cast(Tensor, values[node]).reshape(len(users), -1)[index].T
 
+        def operand(node: fx.Node, chunk: ChunkValues) -> Tensor:
+            if node in self._places:
+                return chunk(self._places[node])
+            return self._numbers[node] if node in self._numbers else of_users(node)
+
         def one(name: str, chunk: ChunkValues) -> Tensor:
             if not (head := self._heads.get(name)):
                 first = (self._specs[name].columns or (0,))[0]
                 return cast(Tensor, values[self._results[name]])[index, chunk(0)[:, None] + first]
-            found = {
-                node: self._at_columns(node, chunk) if node in self._constants else of_users(node)
-                for node in head.operands
-            }
+            found = {node: operand(node, chunk) for node in head.operands}
             found[head.node] = scores = chunk(places[name]) @ of_users(head.product.vectors)
             if head.product.bias:
                 scores += found[head.product.bias]
@@ -141,20 +152,21 @@ class OutputColumns:
                 found[name][first:end] = as_array(scores[:, 0])
         return {name: Column(array) for name, array in found.items()}
 
-    def _at_columns(self, node: fx.Node, chunk: ChunkValues) -> Tensor:
-        constant = self._constants[node]
-        return constant.reshape(value(node).shape and (1, 1)) if constant.numel() == 1 else constant[chunk(0)]
+    def _linear_score(self, place: int, head: _Head) -> LinearScore | None:
+        def term_of(node: fx.Node) -> Term:
+            if node in self._numbers:
+                return Term(number=self._numbers[node].item())
+            return Term(self._places[node]) if node in self._places else Term(None, (node,))
 
-    def _constant(self, node: fx.Node) -> Tensor:
-        """On the host."""
-        if WEIGHT in node.meta:
-            return cast(Tensor, self._program.weights[node.meta[WEIGHT]])
-        part = Subgraph(self._program, [node], (), EagerBackend(DeviceCopies(CPU), {}, {}), CPU)
-        return cast(Tensor, part(0, cast(Any, None), {})[node])
+        if any(value(node).dtype != "float32" for node in (head.node, *head.operands)):
+            return None
+        given = {node: [term_of(node)] for node in head.operands}
+        given[head.node] = [Term(place, (head.product.vectors,)), *map(term_of, filter(None, [head.product.bias]))]
+        return linear_scores(given, head.tail).get([head.node, *head.tail][-1])
 
     def _matrix_of(self, head: _Head) -> Tensor:
         """(columns, width) as it was exported."""
-        matrix, first = self._constant(head.product.matrix), head.tied[1] if head.tied else 0
+        matrix, first = constant_of(self._program, head.product.matrix), head.tied[1] if head.tied else 0
         return (matrix.T if head.product.is_transposed else matrix)[first : first + value(head.node).shape[-1]]
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,32 +11,46 @@ import torch
 from torch import Tensor
 
 from serrate.core.collate import split
-from serrate.core.items.filters import passing
+from serrate.core.items.filters import RecentMasks
 from serrate.core.items.stored import Items
-from serrate.core.ranking import is_one_output
+from serrate.core.ranking import is_one_output, weighted_sum
 from serrate.core.rows import Array, Column, Ints, Rows, Scores
 from serrate.core.search import POSITIONS, Blend, Filter, Search
-from serrate.engine.retrieval.scan import BestItems, Wanted
+from serrate.engine.retrieval.linear_scan import LinearScan
+from serrate.engine.retrieval.scan import BestItems, Found, Wanted
 from serrate.engine.retrieval.sides import Scorer, Sides
 from serrate.engine.retrieval.values import Block
 from serrate.errors import NotReady, RequestError, TooLarge
 from serrate.wire.request import Limits
 
 _NARROW_SHARE = 0.1
-"""A filter that keeps less of the items has a pass of its own, over only those."""
+"""Where a filter keeps less of the items, torch scores only those, in a pass for that filter."""
+_SIFTED_SHARE = 0.04
+"""Where a filter keeps less of the items, the linear scan scores all those, with no first pass."""
 
 
-class _Pass(NamedTuple):
-    rank_by: Blend
-    filter: Filter | None
-    """None for a pass over all the items."""
+class _User(NamedTuple):
+    row: int
+    search: Search
+    wanted: Wanted
+    share: float
+    """Of the items, that pass its filter. 0 where a pass over all of them is too much."""
 
 
 class Retriever:
     """One thread at a time may use it. `no_room` says why the items' values are not held, where that is for memory."""
 
-    def __init__(self, sides: Sides, items: Items, blocks: list[Block], limits: Limits, no_room: str = "") -> None:
+    def __init__(
+        self,
+        sides: Sides,
+        items: Items,
+        blocks: list[Block],
+        limits: Limits,
+        linear: LinearScan | None = None,
+        no_room: str = "",
+    ) -> None:
         self._sides, self._items, self._blocks, self._limits, self._no_room = sides, items, blocks, limits, no_room
+        self._linear, self._masks = linear, RecentMasks(items)
 
     @property
     def scanned_outputs(self) -> list[str]:
@@ -47,62 +62,68 @@ class Retriever:
 
         Raises `IdOutOfRange`, or whatever the model does.
         """
-        outcomes, passes = dict[int, Scores | RequestError](), defaultdict[_Pass, list[int]](list)
-        masks = cache(self._passing)
-        for user, search in enumerate(searches):
+        outcomes, by_blend = dict[int, Scores | RequestError](), defaultdict[Blend, list[_User]](list)
+        masks, scans = cache(self._masks.of), cache(lambda blend: self._scans(_names(blend)))
+        for row, search in enumerate(searches):
             try:
-                passes[self._pass_for(search, masks)].append(user)
+                by_blend[search.rank_by].append(self._user(row, search, masks, scans(search.rank_by)))
             except RequestError as error:
-                outcomes[user] = error.with_traceback(None)
-        values = self._sides.user_values(users) if passes else None
+                outcomes[row] = error.with_traceback(None)
+        values = self._sides.user_values(users) if any(by_blend.values()) else None
         with torch.inference_mode():
-            for (rank_by, narrow), chosen in passes.items():
-                own, index = [searches[user] for user in chosen], np.array(chosen)
-                wanted = [
-                    self._wanted(each, masks(each.filter)[0] if each.filter and narrow is None else None)
-                    for each in own
-                ]
-                scorer = self._sides.scorer(self._items, users, values, index, _names(rank_by))
-                found = self._scan(scorer, rank_by, wanted, None if narrow is None else masks(narrow)[0])
-                outcomes |= zip(chosen, self._scores(users, values, index, own, found), strict=True)
-        return [outcomes[user] for user in range(len(searches))]
-
-    def _passing(self, filter: Filter) -> tuple[Array, int]:
-        mask = passing(self._items, filter) if filter else self._items.ranked
-        return mask, int(np.count_nonzero(mask)) if filter else self._items.count
+            for rank_by, group in by_blend.items():
+                for chosen, found in self._passes(users, values, rank_by, group) if group else ():
+                    answers = self._scores(users, values, chosen, found)
+                    outcomes |= zip((user.row for user in chosen), answers, strict=True)
+        return [outcomes[row] for row in range(len(searches))]
 
     def _scans(self, names: Sequence[str]) -> bool:
         return self._blocks[0].values is not None and self._sides.is_product(names)
 
-    def _pass_for(self, search: Search, masks: Callable[[Filter], tuple[Array, int]]) -> _Pass:
+    def _user(self, row: int, search: Search, masks: Callable[[Filter], tuple[Array, int]], scans: bool) -> _User:
         items = self._items
         if search.stored != items.features or any(c.column not in (*items.kinds, items.key) for c in search.filter):
             raise NotReady("the stored items have just got other columns; try again")
-        count, scans = masks(search.filter)[1], self._scans(_names(search.rank_by))
+        mask, count = masks(search.filter) if search.filter else (None, items.count)
         limit, flag = (self._limits.max_ids, "--max-ids") if scans else (self._limits.max_rows, "--max-rows")
         if count > limit:
             raise TooLarge(
                 f"the request ranks {count} stored items, and this model may rank {limit} at once{self._no_room}: "
                 f"filter them, send candidates by key, or raise {flag}"
             )
-        is_wide = scans and items.count <= limit and count > _NARROW_SHARE * items.count
-        return _Pass(search.rank_by, None if is_wide else search.filter)
+        wanted = Wanted(min(search.top_k, len(items.alive)), mask, items.positions_of(search.exclude))
+        return _User(row, search, wanted, count / max(1, items.count) if scans and items.count <= limit else 0.0)
 
-    def _wanted(self, search: Search, mask: Array | None) -> Wanted:
-        return Wanted(
-            min(search.top_k, len(self._items.alive)), mask, np.sort(self._items.positions_of(search.exclude))
-        )
+    def _passes(
+        self, users: Rows, values: Any, rank_by: Blend, group: list[_User]
+    ) -> Iterator[tuple[list[_User], Found]]:
+        """One linear scan for all whom it can take, whatever their filters, and torch's passes for the others."""
+        if self._linear and self._linear.takes(rank_by):
+            queries = self._linear.queries(rank_by, values, len(users))
+            # With an infinity, as from a division by zero, a score depends on the order of the model's own operators.
+            is_finite = (np.isfinite(queries.vectors).all(1) & np.isfinite(queries.offsets)).tolist()
+            if chosen := [user for user in group if is_finite[user.row]]:
+                wanted, sifts = [user.wanted for user in chosen], [user.share > _SIFTED_SHARE for user in chosen]
+                yield chosen, self._linear.best(queries, _rows_of(chosen), wanted, sifts)
+            group = [user for user in group if not is_finite[user.row]]
+        by_filter = defaultdict[Filter | None, list[_User]](list)
+        for user in group:
+            by_filter[None if user.share > _NARROW_SHARE else user.search.filter].append(user)
+        for narrow, chosen in by_filter.items():
+            scorer = self._sides.scorer(self._items, users, values, _rows_of(chosen), _names(rank_by))
+            mask = chosen[0].wanted.passing if narrow else None if narrow is None else self._items.ranked
+            yield chosen, self._scan(scorer, rank_by, [user.wanted for user in chosen], mask)
 
-    def _scan(
-        self, scorer: Scorer, rank_by: Blend, wanted: list[Wanted], mask: Array | None
-    ) -> list[tuple[Ints, Array]]:
+    def _scan(self, scorer: Scorer, rank_by: Blend, wanted: list[Wanted], mask: Array | None) -> Found:
         """Over the items of a `mask`, or all."""
         top = BestItems(wanted, self._items.order_of)
         spans = partial(top.chunks, most_pairs=self._sides.most_pairs(_names(rank_by)))
         for block in self._blocks:
             for places in _chunks(block, mask, spans):
-                scores = _blended(self._score(scorer, block, places), rank_by)
-                top.add(scores, partial(_locate, block, places), loses_ties=block is self._blocks[0])
+                scores, *others = self._score(scorer, block, places)
+                if not is_one_output(rank_by) or scores.dtype is not torch.float32:
+                    scores = weighted_sum([output.double() for output in (scores, *others)], rank_by)
+                top.add(scores.contiguous(), partial(_locate, block, places), loses_ties=block is self._blocks[0])
         return top.finish()
 
     def _score(self, scorer: Scorer, block: Block, places: slice | Ints) -> list[Tensor]:
@@ -123,36 +144,24 @@ class Retriever:
         computed = self._sides.item_values(self._items, positions()) if block.values is None else []
         return scorer(chunk, positions, places.stop - places.start if isinstance(places, slice) else len(places))
 
-    def _scores(
-        self, users: Rows, values: Any, chosen: Ints, searches: list[Search], found: list[tuple[Ints, Array]]
-    ) -> list[Scores]:
+    def _scores(self, users: Rows, values: Any, chosen: list[_User], found: Found) -> list[Scores]:
         """What the scan did not give is computed for the best items alone."""
-        rank_by, shapes = searches[0].rank_by, self._sides.shapes
-        scanned = rank_by[0][0] if is_one_output(rank_by) and rank_by[0][0] in shapes else None
-        asked = (name for search in searches for name in (*search.outputs, *_names(rank_by)))
-        others, counts = tuple(name for name in dict.fromkeys(asked) if name != scanned), [len(own) for own, _ in found]
-        answers: list[Scores] = [{} for _ in found]
-        if others:
-            positions = np.concatenate([own for own, _ in found])
-            answers = split(
-                self._sides.scores(self._items, users, values, chosen.repeat(counts), positions, others), counts
-            )
-        for answer, (positions, scores) in zip(answers, found, strict=True):
-            answer |= {scanned: Column(scores.reshape(-1, *shapes[scanned]))} if scanned else {}
-            answer[POSITIONS] = Column(positions)
-        return answers
+        rank_by, shapes, scores = chosen[0].search.rank_by, self._sides.shapes, {POSITIONS: Column(found.positions)}
+        if is_one_output(rank_by) and (name := rank_by[0][0]) in shapes:
+            scores[name] = Column(found.scores.reshape(-1, *shapes[name]))
+        asked = dict.fromkeys(chain(*dict.fromkeys(user.search.outputs for user in chosen), _names(rank_by)))
+        if others := tuple(name for name in asked if name not in scores):
+            rows = _rows_of(chosen).repeat(found.counts)
+            scores = self._sides.scores(self._items, users, values, rows, found.positions, others) | scores
+        return split(scores, found.counts)
 
 
 def _names(blend: Blend) -> tuple[str, ...]:
     return tuple(name for name, _ in blend)
 
 
-def _blended(outputs: list[Tensor], blend: Blend) -> Tensor:
-    """As `core.ranking.blended`."""
-    if is_one_output(blend) and outputs[0].dtype is torch.float32:
-        return outputs[0].contiguous()
-    terms = [scores.double() * weight for scores, (_, weight) in zip(outputs, blend, strict=True)]
-    return sum(terms[1:], terms[0]).contiguous()
+def _rows_of(users: list[_User]) -> Ints:
+    return np.array([user.row for user in users])
 
 
 def _chunks(block: Block, mask: Array | None, spans: Callable[[int], Iterator[slice]]) -> Iterator[slice | Ints]:

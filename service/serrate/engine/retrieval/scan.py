@@ -1,4 +1,4 @@
-"""One pass over some items for several users. Only the scores that may be among the best leave the device."""
+"""Keeps the best of the scores that torch computes, chunk by chunk. Few of them ever leave the device."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -24,11 +24,20 @@ class Wanted(NamedTuple):
     excluded: Ints
 
 
+class Found(NamedTuple):
+    """The best items of some users, user after user and best first."""
+
+    positions: Ints
+    scores: Array
+    counts: list[int]
+
+
 class BestItems:
     """Each user's best items so far. A user who has enough of them has a floor, which a new score must pass."""
 
     def __init__(self, wanted: Sequence[Wanted], order_of: Callable[[Ints], Ints]) -> None:
         self._wanted, self._order_of = wanted, order_of
+        self._excluded = [np.sort(each.excluded) for each in wanted]
         self._best = [(np.empty(0, np.int64), np.empty(0, np.float32))] * len(wanted)  # positions and scores
         self._new: list[tuple[Ints, Ints, Array]] = []  # users, positions and scores
         self._new_count, self._enough = 0, 2 * sum(each.top_k for each in wanted)
@@ -58,10 +67,10 @@ class BestItems:
         if self._new_count >= self._enough:
             self._settle()
 
-    def finish(self) -> list[tuple[Ints, Array]]:
-        """Each user's positions and scores, best first."""
+    def finish(self) -> Found:
         self._settle()
-        return self._best
+        positions, scores = zip(*self._best, strict=True)
+        return Found(np.concatenate(positions), np.concatenate(scores), list(map(len, positions)))
 
     def _settle(self) -> None:
         if not self._new:
@@ -75,7 +84,8 @@ class BestItems:
             if wanted.passing is not None:
                 new = new[wanted.passing[positions[new]]]
             if len(wanted.excluded):
-                nearest = wanted.excluded.take(wanted.excluded.searchsorted(positions[new]), mode="clip")
+                excluded = self._excluded[user]
+                nearest = excluded.take(excluded.searchsorted(positions[new]), mode="clip")
                 new = new[nearest != positions[new]]
             if len(new):
                 own, numbers = (

@@ -8,6 +8,7 @@ from torch import Tensor
 from serrate.core.items.stored import Items
 from serrate.core.rows import Array, Ints, Rows, Scores
 from serrate.engine.backends.eager import EagerBackend
+from serrate.engine.retrieval.linear import LinearScore
 
 ChunkValues: TypeAlias = Callable[[int], Tensor]
 """Gives one of `Sides.item_values` for a chunk of items, by its place among them."""
@@ -21,6 +22,8 @@ class Sides(Protocol):
     """Those that it can rank by."""
     shapes: Mapping[str, tuple[int, ...]]
     """Of a row's entry, for those of them that are float32, as a scan's scores are."""
+    linear: Mapping[str, LinearScore]
+    """Those of them that are linear in an item's values."""
     item_bytes: int
     """Of one item's values."""
     tables: frozenset[str]

@@ -22,13 +22,14 @@ from serrate.core.rows import Array, Ints, Rows, Scores, no_scores
 from serrate.core.samples import sample
 from serrate.engine.backends.eager import EagerBackend
 from serrate.engine.device import CPU, upload
+from serrate.engine.retrieval.linear import LinearScore, Term, linear_scores
 from serrate.engine.retrieval.sides import ChunkValues, Scorer
-from serrate.engine.subgraph import Subgraph, sources_of
+from serrate.engine.subgraph import Subgraph, checks_of, constant_of, sources_of
 from serrate.graph.interpreter import as_array
 from serrate.graph.lookup import Lookup, lookups_in
-from serrate.graph.nodes import EFFECT, argument, aten, calls, value
+from serrate.graph.nodes import argument, aten, value
 from serrate.graph.program import Program
-from serrate.graph.values import ROW
+from serrate.graph.values import CONSTANT, ROW
 
 _CHUNK_NUMBERS = 1 << 21  # in the largest tensor
 _CHEAP_WIDTH = 4
@@ -37,13 +38,13 @@ _CHEAP_WIDTH = 4
 class Towers:
     def __init__(self, program: Program, features: frozenset[str], backend: EagerBackend, device: torch.device) -> None:
         """`features` are the stored ones."""
-        signature, results = program.signature, program.results
+        signature = program.signature
         self._program, self._features, self._device = program, features, device
         self._anybody, self.outputs = sample(signature, np.random.default_rng(0), 1), tuple(rankable_outputs(signature))
         self._specs = {output.name: output for output in program.outputs}
         ranked = (each for each in signature.outputs if each.name in self.outputs and self._is_single(each.name))
         self.shapes: Mapping[str, tuple[int, ...]] = {each.name: each.shape for each in ranked}
-        checks = [*results.flags, *(node for node in calls(program.graph) if node.meta.get(EFFECT))]
+        checks = checks_of(program)
         item_checks, user_checks = (list(filter(side, checks)) for side in (self._is_of_items, self._is_of_user))
         self._pair_checks = [node for node in checks if node not in (*item_checks, *user_checks)]
 
@@ -58,6 +59,7 @@ class Towers:
         self._lookups = [spec for node in self._items.nodes for spec in lookups_in(node)]
         self.tables = frozenset(spec.table.name for spec in self._lookups)
         self.item_bytes = sum(_row_of(node, 1, CPU).nbytes for node in self._stored)
+        self.linear: Mapping[str, LinearScore] = {} if self._pair_checks else self._linear_scores()
 
     def is_product(self, names: Collection[str]) -> bool:
         return self._pairs(frozenset(names)).widest <= _CHEAP_WIDTH
@@ -135,6 +137,25 @@ class Towers:
 
     def _is_single(self, name: str) -> bool:
         return value(self._results_of([name])[0]).dtype == "float32"
+
+    def _linear_scores(self) -> dict[str, LinearScore]:
+        results = {name: self._results_of([name])[0] for name in self.shapes if not self._specs[name].columns}
+        reached = sources_of(results.values(), lambda node: node in self._sides or node in self._dots)
+        given, others = dict[fx.Node, list[Term]](), list[fx.Node]()
+        for node in filter(reached.__contains__, self._program.graph.nodes):
+            known = value(node)
+            if known.dtype != "float32" or math.prod(known.shape[known.axis == ROW :]) != 1:
+                continue
+            if node in self._dots:
+                given[node] = [Term(self._stored.index(self._dots[node][1]), self._dots[node][:1])]
+            elif node in self._sides:
+                given[node] = [Term(self._stored.index(node)) if node in self._stored else Term(None, (node,))]
+            elif all(value(source).axis == CONSTANT for source in sources_of([node], lambda _: False)):
+                given[node] = [Term(number=constant_of(self._program, node).item())]
+            else:
+                others.append(node)
+        found = linear_scores(given, others)
+        return {name: found[node] for name, node in results.items() if node in found}
 
     def _pairs_part(self, names: frozenset[str]) -> Subgraph:
         return self._part([*self._results_of(names), *self._pair_checks], {*self._sides, *self._dots})

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from serrate.core import extension
 from serrate.core.cache.cache import Cache
 from serrate.core.cache.entries import write_entry
 from serrate.core.digests import digest
@@ -25,6 +26,8 @@ from serrate.engine.device import upload
 from serrate.engine.retrieval.sides import Sides
 from serrate.graph.tables.matrices import page_in
 from serrate.graph.tables.store import Location, StoreWriter
+
+_LEAST_SKETCHED = 256  # items; fewer are as soon scored
 
 
 class Weights(NamedTuple):
@@ -49,6 +52,8 @@ class Block:
     """None where they are not held, and each retrieval computes those that it needs."""
     current: Array
     """(items,) False for one that is not ranked, or has its values in a later block."""
+    sketch: Array | None = None
+    """A copy of some of the values in 8 bits, for the scan's first pass."""
 
     def positions(self, places: Ints) -> Ints:
         return self.start + (places if self.rows is None else self.rows[places])
@@ -66,14 +71,18 @@ class ValueBlocks:
         self._cache_dir, self._device = cache_dir, device
         self._known: dict[str, Block] = {}
 
-    def of(self, sides: Sides, items: Items, weights: Sequence[Weights]) -> list[Block]:
-        """The first of `weights` are those of the export. Raises a `SerrateError`, or whatever the model does."""
+    def of(self, sides: Sides, items: Items, weights: Sequence[Weights], sketched: Sequence[int] = ()) -> list[Block]:
+        """The first of `weights` are those of the export. `sketched` are the places of the values for a sketch.
+
+        Raises a `SerrateError`, or whatever the model does.
+        """
         known, blocks = dict[str, Block](), list[Block]()
         steps = [own for at, own in enumerate(weights) if not at or not sides.tables.isdisjoint(own.changed)]
         for table, name in enumerate(items.names):
             keys = [f"values-{digest(name, sides.outputs, step.name)}" for step in steps]
             for key, step in zip(keys, steps, strict=True):
-                known[key] = self._known.get(key) or self._block(key, sides, items, table, step, step is steps[0])
+                block = self._known.get(key) or self._block(key, sides, items, table, step, step is steps[0])
+                known[key] = self._with_sketch(key, block, sketched) if sketched and block.sketch is None else block
             blocks += _with_current([known[key] for key in keys], items, table)
         self._known = known
         return blocks
@@ -88,6 +97,19 @@ class ValueBlocks:
             for tensor in values:
                 page_in(tensor)
         return Block(0, rows, [upload(tensor, self._device) for tensor in values], np.empty(0, np.bool_))
+
+    def _with_sketch(self, key: str, block: Block, places: Sequence[int]) -> Block:
+        matrices, key = as_matrices(block.values or (), places), f"values-{digest(key, tuple(places))}"
+        if len(matrices[0]) < _LEAST_SKETCHED:
+            return block
+        entry = Cache(self._cache_dir).get(key, partial(_write_sketch, key, matrices))
+        page_in(sketch := msgspec.json.decode(entry.document, type=Location).view(entry.memory))
+        return replace(block, sketch=sketch.numpy())
+
+
+def as_matrices(values: Sequence[Tensor], places: Sequence[int]) -> list[Array]:
+    """(items, columns) for each of those of a block's values, which are on the host."""
+    return [values[at].detach().unsqueeze(1).flatten(1).numpy() for at in places]
 
 
 def unheld_blocks(items: Items) -> list[Block]:
@@ -112,3 +134,9 @@ def _write(key: str, sides: Sides, items: Items, table: int, weights: Weights, i
     locations = [store.add(tensor) for tensor in (torch.from_numpy(rows[: 0 if is_whole else None]), *values)]
     store.add(torch.zeros(1))  # an empty file can't be mapped
     write_entry(folder, key, msgspec.json.encode(locations), store.chunks(), store.size)
+
+
+def _write_sketch(key: str, matrices: list[Array], folder: Path) -> None:
+    store = StoreWriter()
+    location = store.add(torch.from_numpy(extension.native.sketch(matrices)))
+    write_entry(folder, key, msgspec.json.encode(location), store.chunks(), store.size)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 NEWEST_SHARE = 0.25
+LONGEST_SHARE = 0.25
+"""Of the latency target, that one batch may take."""
 REFIT_EVERY, REFIT_SEARCHES_EVERY = 512, 32
 
 
@@ -26,7 +28,7 @@ class CostModel(NamedTuple):
 
         A batch is long enough to hide its fixed cost, and short enough for others to get their turn in time.
         """
-        seconds = min(target / 4, max(target / 100, 30 * self.fixed))
+        seconds = min(LONGEST_SHARE * target, max(target / 100, 30 * self.fixed))
         return seconds / self.per_row if self.per_row else math.inf, seconds / self.per_id if self.per_id else math.inf
 
 
@@ -93,8 +95,6 @@ class Costs:
 class SearchCosts(Costs):
     """Those of batches of retrievals, by their numbers of users. The fixed part is the pass over the catalogue."""
 
-    _whole_pass = 0.0  # the largest fixed part so far
-
     @property
     def line(self) -> CostModel:
         """Until three sizes have run, it takes users to share nothing."""
@@ -110,12 +110,10 @@ class SearchCosts(Costs):
     def most_users(self, target: float) -> int:
         """In one batch, for a latency `target` in seconds. It goes only a little beyond what has been measured.
 
-        Users with narrow filters share no pass, and a spell of them brings the fixed part down to nothing. Batches
-        that were sized by that would stay too small for the costs ever to show that the next users do share one.
+        The fixed part is left out: it is small while all users have narrow filters, but the next may share a pass.
         """
-        line, measured = self.line, max((users for users, _, _ in self._means.values()), default=0)
-        self._whole_pass = max(self._whole_pass, line.fixed)
-        return max(1, int(min(line._replace(fixed=self._whole_pass).budget(target)[0], 4 * measured)))
+        per_user, measured = self.line.per_row, max((users for users, _, _ in self._means.values()), default=0)
+        return max(1, int(min(LONGEST_SHARE * target / per_user if per_user else math.inf, 4 * measured)))
 
 
 def _fit(points: np.ndarray) -> CostModel:
