@@ -120,13 +120,17 @@ def test_the_resources_find_each_other():
 
 
 def test_the_autoscalers_query_gives_the_mean_wait_and_zero_for_an_idle_pod(tmp_path):
-    def series(name, pod, step, stage=""):
-        return {"series": f'{name}{{namespace="ads",pod="{pod}",stage="{stage}"}}', "values": f"0+{step}x8"}
+    def series(name, pod, step, stage="", model="ranker", device=""):
+        labels = f'namespace="ads",pod="{pod}",stage="{stage}",model="{model}",device="{device}"'
+        return {"series": f"{name}{{{labels}}}", "values": f"0+{step}x8"}
 
     inputs = [series("serrate_ready", pod, 0) for pod in ("busy", "idle", "new")]
     for pod, stage, seconds, count in [("busy", "queue", 15, 60), ("busy", "run", 90, 60), ("idle", "queue", 0, 0)]:
         inputs.append(series("serrate_stage_duration_seconds_sum", pod, seconds, stage))
         inputs.append(series("serrate_stage_duration_seconds_count", pod, count, stage))
+    inputs += [series("serrate_model_info", "busy", 0, "", *own) for own in [("ranker", "cpu"), ("feed", "none")]]
+    inputs.append(series("serrate_stage_duration_seconds_sum", "busy", 45, "queue", "feed"))
+    inputs.append(series("serrate_stage_duration_seconds_count", "busy", 60, "queue", "feed"))
     expected = [{"labels": f'{{pod="{pod}"}}', "value": ms} for pod, ms in {"busy": 250, "idle": 0, "new": 0}.items()]
     query = {"expr": QUEUE_QUERY, "eval_time": "2m", "exp_samples": expected}
     test = {"interval": "15s", "input_series": inputs, "promql_expr_test": [query]}

@@ -145,6 +145,7 @@ def test_every_protocol_gets_the_feed_and_each_stage_is_counted_and_logged(repos
             assert server.metric("serrate_batch_requests_sum", model=name) == 64
             assert server.metric("serrate_engine_busy_seconds_total", model=name) > 0
         assert server.metric("serrate_score_count", model="retrieval", output="tied") == 64 * 60
+        assert server.metric("serrate_model_info", model="home", device="none") == 1
 
         sent, history = body(), np.array([body()["shared"]["history"]])
         asked = {"top_k": 5, "filter": json.dumps(sent["filter"]), "exclude": "[7, 9]"}

@@ -21,12 +21,10 @@ class FeedPlan:
     """Its methods raise only `RequestError`. All the stages read the user at once, so a bad feature costs no scan."""
 
     def __init__(self, stages: Sequence[PipelineStage], models: Sequence[StageModel], feed: Feed) -> None:
-        require_fit(stages, models)
+        """The models must pass `require_fit`."""
         feed.require_known(models)
         self._feed, self._users = feed, {(at, model.decoder): feed.user(model) for at, model in enumerate(models)}
-        self._options: list[dict[str, Any]] = [
-            {"top_k": stage.top_k, "rank_by": stage.rank_by, "filter": {}} for stage in stages
-        ]
+        self._options: list[dict[str, Any]] = [{"top_k": stage.top_k, "rank_by": stage.rank_by} for stage in stages]
         sent = dict(feed.options)
         for column, condition in require_object(sent.pop("filter", {})).items():
             self._filter_of(column, models)[column] = condition
@@ -46,7 +44,7 @@ class FeedPlan:
         known = [[items.key, *items.kinds] for model in models if (items := model.info.items)]
         for options, columns in zip(self._options, known, strict=True):
             if column in columns:
-                return cast(dict[Any, Any], options["filter"])
+                return cast(dict[Any, Any], options.setdefault("filter", {}))
         raise unknown_column(column, [name for columns in known for name in columns])
 
 

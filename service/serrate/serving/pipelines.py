@@ -23,7 +23,7 @@ from serrate.wire.request import Request
 
 
 def pipeline_info(revision: Revision) -> ModelInfo:
-    report = Report("cpu", "plain", "it is a pipeline of other models", (), 0, "", ())
+    report = Report("none", "plain", "it is a pipeline of other models", (), 0, "", ())
     return ModelInfo(revision.name, revision.version, Signature(), report, revision=revision.id, stages=revision.stages)
 
 
@@ -54,13 +54,22 @@ class PipelineModel(Model):
     ) -> None:
         super().__init__(info, scheduler, settings)
         self.catalogue = catalogue
+        self._fitted: list[tuple[int, str]] = []  # the stages' revisions that were last found to fit
 
     def stage_models(self, route_key: bytes | None = None) -> list[Model]:
         """Raises `NotReady`."""
         return [self.catalogue.resolve_stage(stage, route_key) for stage in self.info.stages]
 
+    def fitting_models(self, route_key: bytes | None = None) -> list[Model]:
+        """`stage_models`, which must also fit together."""
+        models = self.stage_models(route_key)
+        if (revisions := [(model.key, model.info.revision) for model in models]) != self._fitted:
+            require_fit(self.info.stages, models)
+            self._fitted = revisions
+        return models
+
     def require_ready(self) -> None:
-        require_fit(self.info.stages, self.stage_models())
+        self.fitting_models()
 
     @property
     def wait(self) -> float:
@@ -79,7 +88,7 @@ class _Run:
         self, pipeline: PipelineModel, request: FeedRequest, deadline: float, done: Done, is_copy: bool
     ) -> None:
         self._pipeline, self._request, self._deadline, self._is_copy = pipeline, request, deadline, is_copy
-        self._models, self._total = pipeline.stage_models(request.route_key), Scored({}, 0.0, 0.0, 0.0)
+        self._models, self._total = pipeline.fitting_models(request.route_key), Scored({}, 0.0, 0.0, 0.0)
         self._plan = FeedPlan(pipeline.info.stages, self._models, request.feed)
         self._done: Done | None = done
         self._submit(0, None)

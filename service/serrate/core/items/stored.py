@@ -45,7 +45,7 @@ class Items:
         found = [pair for table in self.tables for pair in table.header.kinds.items()]
         return dict(found) | {name: kind for name, kind in found if kind != "null"}
 
-    @property
+    @cached_property
     def row_values(self) -> int:
         """How many dense values an item has."""
         return sum(math.prod(shape) for _, shape in self.tables[0].header.columns)
