@@ -53,7 +53,7 @@ public:
     Binding(const Model& model, Columns& columns, Bound& out, std::vector<uint8_t>* suspects)
         : model_(model), in_(columns), out_(out), rows_(columns.rows), suspects_(suspects) {
         for (auto* array : {&out.values, &out.lengths, &out.features, &out.positions, &out.named}) array->clear();
-        out.unknown.clear(), out.weights.clear(), out.shared.clear();
+        out.unknown.clear(), out.weights.clear(), out.shared.clear(), out.whole_items = true;
         out.index.resize(rows_ * model.sparse), out.blocks.resize(model.blocks.size());
         out.uses.assign(model.features.size(), {});
         if (suspects) suspects->assign(rows_, false);
@@ -83,6 +83,7 @@ public:
         }
         for (size_t f = 0; f < count; f++) {
             if (is_shared(f)) out_.shared.push_back(f);
+            for (size_t row = 0; model_.features[f].stored_at && row < rows_; row++) out_.whole_items &= is_gap(f, row);
         }
     }
 

@@ -19,6 +19,7 @@ struct Bound {
     std::vector<Tensor> blocks;
     std::vector<size_t> shared;
     std::vector<Uses> uses;  // by feature
+    bool whole_items = true;  // every row takes all the stored features from its item
 };
 
 // As an array holds it.

@@ -27,7 +27,7 @@ struct Joined {
         const size_t first_cell = bound.index.size(), first_bag = bound.lengths.size();
         for (auto array : {&Bound::values, &Bound::lengths, &Bound::features, &Bound::index, &Bound::positions, &Bound::named})
             append(bound.*array, own.*array);
-        append(bound.weights, own.weights);
+        append(bound.weights, own.weights), bound.whole_items &= own.whole_items;
         for (size_t cell = first_cell; cell < bound.index.size(); cell++) bound.index[cell] += first_bag;
         for (size_t b = 0; b < own.blocks.size(); b++) {
             const Bound::Tensor& block = own.blocks[b];

@@ -183,7 +183,7 @@ private:
             if (key.kind == Scalar::Kind::unsigned_integer) word = py::int_(uint64_t{key.bits});
             unknown[py::int_(row)] = word;
         }
-        return py::make_tuple(ints(bound.positions), ints(bound.named), unknown);
+        return py::make_tuple(ints(bound.positions), ints(bound.named), unknown, bound.whole_items);
     }
 
     py::array ints(std::vector<int64_t>& numbers) const {

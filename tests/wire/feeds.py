@@ -351,7 +351,7 @@ def outcome(decode, decoder, sent):
         return SimpleNamespace(rows=None, code=error.code, message=str(error), path=error.path)
     fields = {name: getattr(request, name) for name in ("outputs", "packed", "rule_uses", "had_unknown")}
     items, rows = request.stored and request.stored[1].tolist(), meaning(request.rows, decoder.signature)
-    ranking = request.ranking
+    ranking, fields["whole"] = request.ranking, request.rows.items and request.rows.items.positions.tolist()
     fields["keys"] = ranking and ranking.keys and ranking.keys(np.arange(len(request.rows)))
     return SimpleNamespace(rows=repr(rows), code=None, shared=request.rows.shared, items=items, **fields)
 

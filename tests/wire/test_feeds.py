@@ -25,11 +25,13 @@ def test_all_forms_agree_and_the_extension_takes_every_valid_one():
             found.add((expected.rows, expected.code))
             seen.update([name, expected.code, *(rule for _, rule in getattr(expected, "rule_uses", ()))])
             seen["stored"] += bool(getattr(expected, "items", None))
+            seen["whole items"] += bool(getattr(expected, "whole", None))
         assert len(found) == 1, (seed, found)
     kinds = (
         "gRPC",
         "Open Inference",
         "stored",
+        "whole items",
         "drop",
         "modulo",
         "pad",

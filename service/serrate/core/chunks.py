@@ -209,7 +209,7 @@ class _Source(Rows):
     @classmethod
     def of(cls, rows: Rows) -> "_Source":
         arrays = rows.values, rows.weights, rows.lengths, rows.features, rows.index, rows.dense
-        return cls(*arrays, rows.shared, starts=offsets_of(rows.lengths))
+        return cls(*arrays, rows.shared, starts=offsets_of(rows.lengths), items=rows.items)
 
     def positions(self, bags: Ints) -> Ints:
         return ranges(self.starts[bags], self.lengths[bags])

@@ -85,6 +85,11 @@ class DenseBlocks:
 NO_DENSE = DenseBlocks.of(())
 
 
+def with_blocks(dense: DenseBlocks, more: Sequence[Array]) -> DenseBlocks:
+    """With further features after its own."""
+    return DenseBlocks([*dense.blocks, *more], layout_named(dense.layout.key + f" {_OWN_BLOCK}" * len(more)))
+
+
 class ColumnPicker:
     """Picks columns, each a feature and a position in its flattened row, with one slice for each run of neighbours."""
 

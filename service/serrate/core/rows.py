@@ -16,6 +16,13 @@ Array: TypeAlias = NDArray[Any]
 Ints: TypeAlias = NDArray[np.int64]
 
 
+class WholeItems(NamedTuple):
+    """Says that each row has all the stored features of one item, unchanged."""
+
+    names: tuple[str, ...]  # as `Items.names`, which tell one revision's items from another's
+    positions: Ints  # (rows,)
+
+
 @dataclass(slots=True)
 class Rows:
     """One request, decoded and fully checked, or several joined.
@@ -33,6 +40,7 @@ class Rows:
     shared: frozenset[str] = frozenset()  # features that are the same in all the rows of each request
     requests: list[int] | None = field(default=None, kw_only=True)  # how many rows each has; None if there is only one
     search: Search | None = field(default=None, kw_only=True)  # makes its one row the user of a retrieval
+    items: WholeItems | None = field(default=None, kw_only=True)  # it only saves work, so it may always be left out
 
     def __len__(self) -> int:
         return len(self.index)
@@ -67,6 +75,7 @@ class Rows:
             index.reshape(chosen.shape),
             self.dense.map(itemgetter(rows)),
             frozenset() if self.requests else self.shared,
+            items=self.items and WholeItems(self.items.names, self.items.positions[rows]),
         )
 
     def take_requests(self, chosen: Sequence[int]) -> "Rows":
@@ -128,7 +137,13 @@ def join(parts: Sequence[Rows]) -> Rows:
         ),
         shared,
         requests=requests,
+        items=first.items and _joined_items(first.items.names, parts),
     )
+
+
+def _joined_items(names: tuple[str, ...], parts: Sequence[Rows]) -> WholeItems | None:
+    positions = [part.items.positions for part in parts if part.items and part.items.names == names]
+    return WholeItems(names, np.concatenate(positions)) if len(positions) == len(parts) else None
 
 
 def with_lengths(signature: Signature, lengths: Ints) -> Rows:

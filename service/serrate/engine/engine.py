@@ -49,8 +49,10 @@ class Engine:
 
     def prepare(self, rows: Rows) -> Staged:
         """`rows` are already padded to a shape that the model takes. On a GPU this launches the batch."""
-        route = self.plan.route_for(rows)
+        route, retriever = self.plan.route_for(rows), rows.items and self.retriever()
         try:
+            if retriever and (held := retriever.candidates) and (with_sides := held.with_sides(rows)):
+                return Staged(held.route, rows, held.route.read(with_sides))
             return Staged(route, rows, route.launch(rows) if isinstance(route, DeviceRoute) else route.read(rows))
         except RuntimeError as error:
             self._explain(error, rows)

@@ -21,13 +21,14 @@ from serrate.engine.document import Prepared
 from serrate.engine.engine import Engine
 from serrate.engine.fallbacks import EAGER, GRAPHS, FallbackChain
 from serrate.engine.job import PrepareJob
+from serrate.engine.pair_trial import PairTrial
 from serrate.engine.patching import Patch, changes_to, differing_places, patch_for
 from serrate.engine.plan import Plan
 from serrate.engine.precapture import capture_all
 from serrate.engine.precision import TOLERANCES
 from serrate.engine.recipes import Recipes
 from serrate.engine.retrievers import Retrievers
-from serrate.engine.routing import Recipe, Router, stages_of
+from serrate.engine.routing import Recipe, Router, route_by, stages_of
 from serrate.engine.shards.start import StartShards, start_shards
 from serrate.engine.stage import Stage
 from serrate.engine.tuner import OTHER_SCORES, Tuner, Tuning
@@ -70,7 +71,12 @@ class Opened:
         if self._recipes.tables_in_memory and self.report.weight_bytes < usable_memory() / 2:
             for matrix in self._prepared.matrices.values():
                 page_in(matrix.data)
-        return Engine(self.tuned(), self.device)
+        plan, settings = self.tuned(), self.job.settings
+        is_free = settings.backend in (BackendName.AUTO, BackendName.NATIVE) and settings.precision is Precision.FP32
+        if self.job.has_items and is_free and not self._no_native():
+            route = partial(route_by, self._recipes.of(BackendName.NATIVE))
+            self.retrievers.trial = PairTrial(plan, route, self.tolerance, settings.backend is BackendName.AUTO)
+        return Engine(plan, self.device)
 
     def recipes(self, compiled: bool) -> dict[str, Recipe]:
         """All that it could run on here, whether or not they work. The first needs the least."""

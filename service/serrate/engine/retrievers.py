@@ -14,7 +14,9 @@ from serrate.engine.backends.eager import DeviceCopies, EagerBackend
 from serrate.engine.device import CPU, free_memory, make_current
 from serrate.engine.document import Prepared
 from serrate.engine.job import PrepareJob
+from serrate.engine.pair_trial import PairTrial
 from serrate.engine.patching import changes_to, rows_by_table
+from serrate.engine.retrieval.candidates import Candidates, PairRoutes
 from serrate.engine.retrieval.columns import OutputColumns
 from serrate.engine.retrieval.linear_scan import LinearScan, places_in
 from serrate.engine.retrieval.retriever import Retriever
@@ -40,10 +42,14 @@ class Retrievers:
         self._blocks, self._sides = ValueBlocks(job.cache_dir, device), cache(self._sides_for)
         self._is_native = device == CPU and job.settings.native and not extension.NO_KERNELS
         self._room: float | None = None
+        self._pairs: PairRoutes | None = None
+        self.trial: PairTrial | None = None
+        """For the first revision, after which it is None."""
 
     def of(self, items: Items, overlays: Sequence[tuple[str, Overlay]]) -> Retriever | None:
         """Each overlay comes with a name. None where the model's graph can't be taken apart. Raises `LoadError`."""
         make_current(self._device)
+        trial, self.trial = self.trial, None
         if not (sides := self._sides(items.features, items.outputs)):
             return None
         if self._room is None:
@@ -58,7 +64,12 @@ class Retrievers:
         if has_product or items.count <= self._limits.max_rows:
             try:
                 blocks = self._blocks.of(sides, items, self._weights(overlays), sketched)
-                return retriever(blocks, linear=LinearScan(sides.linear, items, blocks) if sketched else None)
+                if trial and isinstance(sides, Towers):
+                    self._pairs = trial.routes_for(sides, items)
+                pairs = self._pairs
+                candidates = Candidates(pairs, items, blocks) if pairs and pairs.towers is sides else None
+                linear = LinearScan(sides.linear, items, blocks) if sketched else None
+                return retriever(blocks, linear=linear, candidates=candidates)
             except (RequestError, RuntimeError, IndexError) as error:
                 if has_product:  # any other model may be meant only for candidates by key
                     raise LoadError(f"the model fails on one of its stored items: {error!s:.300}") from None

@@ -37,6 +37,11 @@ def stages_of(program: Program, recipe: Recipe) -> list[tuple[Stage, Backend]]:
     return partition(program, recipe.backends, can_capture if recipe.buckets else lambda _: None)
 
 
+def route_by(recipe: Recipe, program: Program) -> Route:
+    """On the CPU."""
+    return Router([program], {"": recipe}, CPU).route(0, "")
+
+
 class Router:
     """Routes hold buffers, so only one thread at a time may run those of one router."""
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from serrate.core.items.stored import Items
+from serrate.core.rows import WholeItems
 from serrate.core.rules import Rules, UnknownFeatures
 from serrate.core.signature import Signature
 from serrate.wire.bind import Binder, Bound
@@ -93,6 +94,8 @@ class Decoder:
         request = kind(rows, rule_uses=uses, had_unknown=had_unknown)
         if found and self.spec.items:
             request.stored = self.spec.items, found.positions
+            if found.are_whole and not retrieves:
+                rows.items = WholeItems(self.spec.items.names, found.positions)
         if options or retrieves:
             self._options.apply(request, options or {}, bound, among)
         rows = request.rows

@@ -22,6 +22,7 @@ class RowItems(NamedTuple):
     positions: Ints  # (rows,) the item that each takes features from, or -1 where it gives them all itself
     named: Ints  # (rows,) the item that has its very key, or -1
     unknown: dict[int, Word | None]  # by row, the keys that no item has; None where a row has no one key
+    are_whole: bool = True  # whether every row takes all the stored features from its item
 
 
 class StoredItems(NamedTuple):
@@ -60,7 +61,9 @@ def find_items(columns: Columns, items: Items, key: ValueRules, uses: Uses) -> S
         uses[name, key.rules.out_of_range.value] += int(replaced.sum())
     gaps[name] = wanting & ((column.weights is None) | replaced[cells])  # a weight stays with its own key
     unknown = {row: words.get(int(cells[row])) for row in np.flatnonzero(named[cells] < 0).tolist()}
-    return StoredItems(RowItems(np.where(wanting, positions[cells], -1), named[cells], unknown), gaps, has_keys)
+    are_whole = all(gap.all() for gap in gaps.values())
+    found = RowItems(np.where(wanting, positions[cells], -1), named[cells], unknown, are_whole)
+    return StoredItems(found, gaps, has_keys)
 
 
 def _stand_in(value: object, items: Items, key: ValueRules) -> int:

@@ -117,7 +117,7 @@ class Options:
 
     def _rank_candidates(self, request: Request, filter: Filter, found: RowItems) -> None:
         """Those that fail the filter are never scored."""
-        items, ranking, (positions, named, unknown) = self._items, request.ranking, found
+        items, ranking, (positions, named, unknown, _) = self._items, request.ranking, found
         assert items
         assert ranking
         if filter:

@@ -10,7 +10,7 @@ import numpy as np
 from serrate.core.dense import DenseBlocks
 from serrate.core.items.stored import Items
 from serrate.core.items.table import ItemTable
-from serrate.core.rows import Array, Ints, Rows
+from serrate.core.rows import Array, Ints, Rows, WholeItems
 from serrate.core.signature import Shapes, Signature
 
 Gaps = Mapping[str, Array] | None
@@ -44,7 +44,8 @@ class Join:
         """Each of those items, with the other features of the first of `row`."""
         index, dense = row.index[:1].repeat(len(positions), 0), row.dense.map(partial(_repeated, count=len(positions)))
         rows = Rows(row.values, row.weights, row.lengths, row.features, index, dense)
-        return Rows(*self._bags(rows, positions, None), self._blocks(rows, positions, None), self._of_user)
+        bags, dense = self._bags(rows, positions, None), self._blocks(rows, positions, None)
+        return Rows(*bags, dense, self._of_user, items=WholeItems(self.items.names, positions))
 
     def for_pairs(self, rows: Rows, users: Ints, positions: Ints) -> Rows:
         """Each of those items, with the other features of its own user among `rows`."""

@@ -16,6 +16,7 @@ from serrate.core.items.stored import Items
 from serrate.core.ranking import is_one_output, weighted_sum
 from serrate.core.rows import Array, Column, Ints, Rows, Scores
 from serrate.core.search import POSITIONS, Blend, Filter, Search
+from serrate.engine.retrieval.candidates import Candidates
 from serrate.engine.retrieval.linear_scan import LinearScan
 from serrate.engine.retrieval.scan import BestItems, Found, Wanted
 from serrate.engine.retrieval.sides import Scorer, Sides
@@ -48,7 +49,10 @@ class Retriever:
         limits: Limits,
         linear: LinearScan | None = None,
         no_room: str = "",
+        candidates: Candidates | None = None,
     ) -> None:
+        self.candidates = candidates
+        """Where the items' values also serve requests that send their keys."""
         self._sides, self._items, self._blocks, self._limits, self._no_room = sides, items, blocks, limits, no_room
         self._linear, self._masks = linear, RecentMasks(items)
 

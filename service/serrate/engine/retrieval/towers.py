@@ -39,7 +39,7 @@ class Towers:
     def __init__(self, program: Program, features: frozenset[str], backend: EagerBackend, device: torch.device) -> None:
         """`features` are the stored ones."""
         signature = program.signature
-        self._program, self._features, self._device = program, features, device
+        self.program, self._features, self._device = program, features, device
         self._anybody, self.outputs = sample(signature, np.random.default_rng(0), 1), tuple(rankable_outputs(signature))
         self._specs = {output.name: output for output in program.outputs}
         ranked = (each for each in signature.outputs if each.name in self.outputs and self._is_single(each.name))
@@ -51,14 +51,16 @@ class Towers:
         reached = sources_of([*self._results_of(self.outputs), *self._pair_checks], self._is_one_sided)
         self._sides = [node for node in program.graph.nodes if node in reached and self._is_one_sided(node)]
         self._dots = {node: operands for node in reached.difference(self._sides) if (operands := self._dot_of(node))}
-        self._stored, of_user = (list(filter(side, self._sides)) for side in (self._is_of_items, self._is_of_user))
+        self.of_items, of_user = (list(filter(side, self._sides)) for side in (self._is_of_items, self._is_of_user))
+        self.of_user = of_user
+        """These two are the nodes at which each side ends."""
         self._part = partial(Subgraph, program, backend=backend, device=device)
-        self._item_targets = [*self._stored, *item_checks]
+        self._item_targets = [*self.of_items, *item_checks]
         self._items, self._user = self._part(self._item_targets, ()), self._part([*of_user, *user_checks], ())
         self._pairs, self._whole = cache(self._pairs_part), cache(partial(self._whole_part, of_user))
         self._lookups = [spec for node in self._items.nodes for spec in lookups_in(node)]
         self.tables = frozenset(spec.table.name for spec in self._lookups)
-        self.item_bytes = sum(_row_of(node, 1, CPU).nbytes for node in self._stored)
+        self.item_bytes = sum(_row_of(node, 1, CPU).nbytes for node in self.of_items)
         self.linear: Mapping[str, LinearScore] = {} if self._pair_checks else self._linear_scores()
 
     def is_product(self, names: Collection[str]) -> bool:
@@ -68,13 +70,13 @@ class Towers:
         return self._step(self._pairs(frozenset(names)))
 
     def item_values(self, items: Items, positions: Ints, host: EagerBackend | None = None) -> list[Tensor]:
-        part = self._items if host is None else Subgraph(self._program, self._item_targets, (), host, CPU)
-        join, device = Join(items, self._program.signature), self._device if host is None else CPU
+        part = self._items if host is None else Subgraph(self.program, self._item_targets, (), host, CPU)
+        join, device = Join(items, self.program.signature), self._device if host is None else CPU
         with torch.inference_mode():
-            values = [_row_of(node, len(positions), device) for node in self._stored]
+            values = [_row_of(node, len(positions), device) for node in self.of_items]
             for span, chosen in self._chunks(len(positions), part):
                 found = part(len(chosen), partial(join.for_one_row, self._anybody, positions[chosen]), {})
-                for node, tensor in zip(self._stored, values, strict=True):
+                for node, tensor in zip(self.of_items, values, strict=True):
                     tensor[span] = found[node][: span.stop - span.start]
         return values
 
@@ -93,7 +95,7 @@ class Towers:
     def scorer(self, items: Items, users: Rows, values: Any, chosen: Ints, names: tuple[str, ...]) -> Scorer:
         part, index, count = self._pairs(frozenset(names)), self._index(chosen), len(chosen)
         own = {node: tensor[index] for node, tensor in values.items() if node in self._sides}
-        places, least = {node: at for at, node in enumerate(self._stored)}, self._program.signature.shapes.min_rows
+        places, least = {node: at for at, node in enumerate(self.of_items)}, self.program.signature.shapes.min_rows
 
         def given(node: fx.Node, chunk: ChunkValues, size: int) -> Tensor:
             """(items x users, ...) item after item, and then copies of the first, up to the model's least rows."""
@@ -109,7 +111,7 @@ class Towers:
         def score(chunk: ChunkValues, positions: Any, size: int) -> list[Tensor]:
             def rows() -> Rows:
                 pairs = np.pad(np.arange(count * size), (0, max(0, least - count * size)))
-                return Join(items, self._program.signature).for_pairs(
+                return Join(items, self.program.signature).for_pairs(
                     users, chosen[pairs % count], positions()[pairs // count]
                 )
 
@@ -121,19 +123,19 @@ class Towers:
     def scores(
         self, items: Items, users: Rows, values: Any, chosen: Ints, positions: Ints, names: tuple[str, ...]
     ) -> Scores:
-        part, join, parts = self._whole(frozenset(names)), Join(items, self._program.signature), []
+        part, join, parts = self._whole(frozenset(names)), Join(items, self.program.signature), []
         for span, pairs in self._chunks(len(positions), part):
             index = self._index(chosen[pairs])
             rows = partial(join.for_pairs, users, chosen[pairs], positions[pairs])
             found = part(len(pairs), rows, {node: values[node][index] for node in part.given})
-            results: Any = [as_array(found[node]) if node in found else None for node in self._program.results.tensors]
+            results: Any = [as_array(found[node]) if node in found else None for node in self.program.results.tensors]
             scores = {name: self._specs[name].read(results, len(pairs)) for name in names}
             parts.append(split(scores, [span.stop - span.start])[0])
-        return concatenate(parts) if parts else {name: no_scores(self._program.signature)[name] for name in names}
+        return concatenate(parts) if parts else {name: no_scores(self.program.signature)[name] for name in names}
 
     def _results_of(self, names: Collection[str]) -> list[fx.Node]:
         places = ((spec.values, spec.lengths, spec.offsets) for spec in map(self._specs.__getitem__, names))
-        return [self._program.results.tensors[at] for own in places for at in own if at is not None]
+        return [self.program.results.tensors[at] for own in places for at in own if at is not None]
 
     def _is_single(self, name: str) -> bool:
         return value(self._results_of([name])[0]).dtype == "float32"
@@ -142,16 +144,16 @@ class Towers:
         results = {name: self._results_of([name])[0] for name in self.shapes if not self._specs[name].columns}
         reached = sources_of(results.values(), lambda node: node in self._sides or node in self._dots)
         given, others = dict[fx.Node, list[Term]](), list[fx.Node]()
-        for node in filter(reached.__contains__, self._program.graph.nodes):
+        for node in filter(reached.__contains__, self.program.graph.nodes):
             known = value(node)
             if known.dtype != "float32" or math.prod(known.shape[known.axis == ROW :]) != 1:
                 continue
             if node in self._dots:
-                given[node] = [Term(self._stored.index(self._dots[node][1]), self._dots[node][:1])]
+                given[node] = [Term(self.of_items.index(self._dots[node][1]), self._dots[node][:1])]
             elif node in self._sides:
-                given[node] = [Term(self._stored.index(node)) if node in self._stored else Term(None, (node,))]
+                given[node] = [Term(self.of_items.index(node)) if node in self.of_items else Term(None, (node,))]
             elif all(value(source).axis == CONSTANT for source in sources_of([node], lambda _: False)):
-                given[node] = [Term(number=constant_of(self._program, node).item())]
+                given[node] = [Term(number=constant_of(self.program, node).item())]
             else:
                 others.append(node)
         found = linear_scores(given, others)
@@ -165,15 +167,15 @@ class Towers:
 
     def _column(self, name: str, found: dict[fx.Node, Tensor]) -> Tensor:
         spec = self._specs[name]
-        result = found[self._program.results.tensors[spec.values]]
+        result = found[self.program.results.tensors[spec.values]]
         return (result[:, slice(*spec.columns)] if spec.columns else result).reshape(-1)
 
     def _step(self, part: Subgraph) -> int:
-        return self._program.signature.shapes.nearest(max(1, _CHUNK_NUMBERS // max(1, part.widest)))
+        return self.program.signature.shapes.nearest(max(1, _CHUNK_NUMBERS // max(1, part.widest)))
 
     def _chunks(self, count: int, part: Subgraph) -> Iterator[tuple[slice, Ints]]:
         """Each span, and its places. Where those are fewer than the model takes, the last one is repeated."""
-        step, least = self._step(part), self._program.signature.shapes.min_rows
+        step, least = self._step(part), self.program.signature.shapes.min_rows
         for start in range(0, count, step):
             stop = min(start + step, count)
             yield slice(start, stop), np.arange(start, max(stop, start + least)).clip(max=stop - 1)
@@ -183,7 +185,7 @@ class Towers:
 
     def _reads(self, table: ItemTable, spec: Lookup, rows: Ints) -> Array:
         """(items,) which of them that lookup reads any of those rows for."""
-        header, signature, count = table.header, self._program.signature, table.header.count
+        header, signature, count = table.header, self.program.signature, table.header.count
         hit = np.full(count, spec.pad_row is not None and spec.pad_row in rows)
         for source in spec.sources if count else ():
             name = source.name(signature)

@@ -14,7 +14,7 @@ from typing import Any, cast
 
 from serrate.core.dense import DenseBlocks, layout_named
 from serrate.core.processes.channel import Channel, pack, unpack
-from serrate.core.rows import Rows
+from serrate.core.rows import Rows, WholeItems
 from serrate.core.settings import Settings
 from serrate.core.tasks import Tasks
 from serrate.errors import NotReady, RequestError
@@ -68,10 +68,11 @@ class EngineEnd:
 
     def _on_message(self, message: Any) -> None:
         match message:
-            case ("score", number, key, deadlines, arrays, layout, shared, requests, search):
+            case ("score", number, key, deadlines, arrays, layout, shared, requests, search, items):
                 values, weights, lengths, features, index, *blocks = map(unpack, arrays)
                 dense = DenseBlocks(blocks, layout_named(layout))
                 rows = Rows(values, weights, lengths, features, index, dense, shared, requests=requests, search=search)
+                rows.items = items and WholeItems(items[0], unpack(items[1]))
                 self._submit(number, cast(Scheduler, self._offered[key].scheduler), rows, deadlines)
             case ("cancel", number, members) if number in self._running:
                 self._running[number].cancel(members)

@@ -124,7 +124,8 @@ class RemoteScheduler:
                 raise NotReady(link.fault)
             arrays = rows.values, rows.weights, rows.lengths, rows.features, rows.index, *rows.dense.blocks
             packed = list(map(pack, arrays)), rows.dense.layout.key, rows.shared, rows.requests, rows.search
-            link.channel.send(("score", number, self._key, deadlines, *packed))
+            items = rows.items and (rows.items.names, pack(rows.items.positions))
+            link.channel.send(("score", number, self._key, deadlines, *packed, items))
         except (NotReady, MemoryError) as error:
             self.on_answer(sent, range(count), error if isinstance(error, NotReady) else Overloaded(NO_MEMORY))
         return sent
