@@ -10,7 +10,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -52,19 +53,40 @@ def key_of(word: Word) -> bytes:
     return word.encode(errors="surrogatepass") if isinstance(word, str) else (word % 2**64).to_bytes(8, "little")
 
 
-def table_of(keys: Sequence[bytes], integers: bool) -> bytes:
-    """`keys` are distinct, and in the order of their ids."""
-    count, order = len(keys), np.arange(len(keys))
-    mask = (1 << (2 * count).bit_length()) - 1
-    homes = (np.fromiter(map(xxh64_intdigest, keys), np.uint64, count) & np.uint64(mask)).view(np.int64)
-    ids = homes.argsort(kind="stable")
-    places = np.maximum.accumulate(homes[ids] - order) + order  # its home, or the slot after the word before it
-    slots = np.zeros(int(places.max(initial=mask)) + 2, np.uint32)
-    slots[places] = ids + 1
-    offsets = np.zeros(count + 1, np.uint64)
-    np.cumsum(np.fromiter(map(len, keys), np.uint64, count), out=offsets[1:])
-    header = np.array([count, mask, len(slots), integers], np.uint64)
-    return b"".join([header.data, offsets.data, slots.data, b"".join(keys)])
+class PackedKeys:
+    """Keys in the order of their ids, as flat arrays. As Python objects they would take several times the memory."""
+
+    def __init__(self, keys: Iterable[bytes]) -> None:
+        self._text, self._offsets, hashes = bytearray(), array("Q", [0]), array("Q")
+        for key in keys:
+            self._text += key
+            self._offsets.append(len(self._text))
+            hashes.append(xxh64_intdigest(key))
+        self._hashes = np.frombuffer(hashes, np.int64)
+
+    def first_repeat(self) -> tuple[int, int] | None:
+        """The id of the first key that equals an earlier one, and that one's id."""
+        ordered, firsts = np.sort(self._hashes), dict[bytes, int]()
+        for at in map(int, np.isin(self._hashes, ordered[1:][ordered[1:] == ordered[:-1]]).nonzero()[0]):
+            if (first := firsts.setdefault(bytes(self._text[self._offsets[at] : self._offsets[at + 1]]), at)) != at:
+                return at, first
+        return None
+
+    def table(self, integers: bool) -> bytes:
+        """For keys that are distinct."""
+        mask = (1 << (2 * len(self._hashes)).bit_length()) - 1
+        slots = self._slots(mask)
+        header = np.array([len(self._hashes), mask, len(slots), integers], np.uint64)
+        return b"".join([header.data, self._offsets, slots.data, self._text])
+
+    def _slots(self, mask: int) -> NDArray[np.uint32]:
+        ids, order = (self._hashes & mask).argsort(kind="stable"), np.arange(len(self._hashes), dtype=np.uint32)
+        places = (self._hashes[ids] & mask) - order
+        np.maximum.accumulate(places, out=places)
+        places += order  # its home, or the slot after the word before it
+        slots = np.zeros(int(places.max(initial=mask)) + 2, np.uint32)
+        slots[places] = np.add(ids, 1, out=ids)
+        return slots
 
 
 class Vocabulary(FlatTable, Mapping[Word, int]):
@@ -81,7 +103,7 @@ class Vocabulary(FlatTable, Mapping[Word, int]):
 
     @classmethod
     def of(cls, words: Sequence[Word]) -> Self:
-        return cls(table_of(list(map(key_of, words)), any(isinstance(word, int) for word in words)))
+        return cls(PackedKeys(map(key_of, words)).table(any(isinstance(word, int) for word in words)))
 
     def find(self, word: Word) -> int | None:
         key, offsets = key_of(word), self._offsets

@@ -1,8 +1,10 @@
 """Lays an Arrow table of items out as an `ItemTable`, with its features read by the model's own decoder."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +19,7 @@ from serrate.core.rows import Ints, Rows, with_lengths
 from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange, Rules, UnknownFeatures
 from serrate.core.settings import Settings
 from serrate.core.signature import Signature
-from serrate.core.vocabulary import Word, key_of
+from serrate.core.vocabulary import PackedKeys, Word, key_of
 from serrate.datafiles.csv_cells import CellReader
 from serrate.datafiles.rows import Failure
 from serrate.datafiles.tables import TableRows
@@ -64,16 +66,14 @@ class ItemLayout:
     def is_feature(self, name: str) -> bool:
         return self.output is None and name in self.signature.features
 
-    def words(self, table: pa.Table, path: str) -> tuple[list[Word], list[Word]]:
+    def words(self, table: pa.Table, path: str) -> tuple[Sequence[Word], Sequence[Word]]:
         """Its keys, which are distinct, as a table finds them and as answers spell them."""
-        keys, words, rows = _keys(table[self.key], path, self.key).to_pylist(), list[Word](), dict[bytes, int]()
-        for row, key in enumerate(keys):
-            try:
-                words.append(word := word_of(key, self.key, self.key_rules))
-            except RequestError as error:
-                raise ConfigError(f"{path}, row {row + 1}, {self.key}: {error}") from None
-            if (first := rows.setdefault(key_of(word), row)) != row:
-                raise ConfigError(f"{path}, row {row + 1}: {self.key} {key!r:.80} is also in row {first + 1}")
+        keys = _Cells(_keys(table[self.key], path, self.key))
+        are_text = self.key_rules.takes_words and self.key_rules.base != 16  # then each key is its own word
+        words = keys if are_text else list(self._checked(keys, path))
+        if repeat := PackedKeys(map(key_of, self._checked(keys, path) if are_text else words)).first_repeat():
+            row, first = repeat
+            raise ConfigError(f"{path}, row {row + 1}: {self.key} {keys[row]!r:.80} is also in row {first + 1}")
         return words, keys if self.key_rules.base == 16 else words
 
     def laid_out(
@@ -118,9 +118,18 @@ class ItemLayout:
             changes["ids"] = self._columns_of(spelled, path, may_be_none=bool(changes))
         elif not changes:
             _add_stand_in(header, parts, words, decoder, self.key_rules)
-        return ItemTable.laid_out(header, parts, words, spelled, as_stream(table), **changes)
+        stream = as_stream(table)
+        pa.default_memory_pool().release_unused()  # Arrow keeps what it frees, which by now is twice the table
+        return ItemTable.laid_out(header, parts, words, spelled, stream, **changes)
 
-    def _columns_of(self, keys: list[Word], path: str, may_be_none: bool) -> Ints:
+    def _checked(self, keys: Sequence[object], path: str) -> Iterator[Word]:
+        for row, key in enumerate(keys):
+            try:
+                yield word_of(key, self.key, self.key_rules)
+            except RequestError as error:
+                raise ConfigError(f"{path}, row {row + 1}, {self.key}: {error}") from None
+
+    def _columns_of(self, keys: Sequence[Word], path: str, may_be_none: bool) -> Ints:
         """An item that the model does not know is never scored as another. Where the key's rule allows, it has -1."""
         assert self.output is not None
         count, ids, uses = (
@@ -141,6 +150,23 @@ class ItemLayout:
                     hint = "" if is_lenient else f' (to leave such items out, give {self.key!r} out_of_range = "drop")'
                     raise ConfigError(f"{path}, row {row + 1}, {self.key}: {error}{hint}") from None
         return ids
+
+
+class _Cells(Sequence[Word]):
+    """A column whose cells become Python objects a part at a time. All at once would take far more memory."""
+
+    def __init__(self, column: pa.ChunkedArray) -> None:
+        self._column = column
+
+    def __len__(self) -> int:
+        return len(self._column)
+
+    def __getitem__(self, row: Any) -> Any:
+        return self._column[row].as_py()
+
+    def __iter__(self) -> Iterator[Word]:
+        for start in range(0, len(self), PART_ROWS):
+            yield from self._column.slice(start, PART_ROWS).to_pylist()
 
 
 def _stored(columns: list[str], path: str, signature: Signature, rules: Rules) -> Signature:
@@ -182,7 +208,9 @@ def _refuse_first(failures: dict[int, Failure], path: str) -> None:
         raise ConfigError(f"{path}, row {row + 1}, {(failure.place or '').partition('[')[0]}: {failure.message}")
 
 
-def _add_stand_in(header: Header, parts: list[Rows], keys: list[Word], decoder: Decoder, rules: FeatureRules) -> None:
+def _add_stand_in(
+    header: Header, parts: list[Rows], keys: Sequence[Word], decoder: Decoder, rules: FeatureRules
+) -> None:
     """The item with the fallback id or, failing that, one with only the key's rule and the other features' defaults."""
     if rules.out_of_range not in (OutOfRange.FALLBACK, OutOfRange.DROP):
         return
