@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from threading import Lock
 from typing import ClassVar
 
 import msgspec
@@ -66,13 +67,15 @@ class Triton(Peer):
 
     route = "/v2/models/model/infer"
     headers: ClassVar[dict[str, str]] = {"Inference-Header-Content-Length": str(HEADER_BYTES)}
+    _writing = Lock()  # several start at once
 
     def traffic(self) -> Stored:
         binary = replace(self.model, folder=self.model.folder / "triton")
-        if not binary.bodies_file(self.workload).exists():
-            binary.folder.mkdir(exist_ok=True)
-            layout, bodies = Layout(self.model.shape), self.model.bodies(self.workload)
-            binary.write_bodies(self.workload, [_binary_request(layout.stack([parse(body)])) for body in bodies])
+        with self._writing:
+            if not binary.bodies_file(self.workload).exists():
+                binary.folder.mkdir(exist_ok=True)
+                layout, bodies = Layout(self.model.shape), self.model.bodies(self.workload)
+                binary.write_bodies(self.workload, [_binary_request(layout.stack([parse(body)])) for body in bodies])
         return binary
 
     def scores(self, body: bytes, route: str = route) -> Scores:

@@ -1,6 +1,7 @@
 """Chooses each peer's workers, threads and batching for a workload by short trials, and keeps them in the store."""
 
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import msgspec
 
 from benchmarks.entrants import PEERS, PeerSettings
 from benchmarks.figures import Figures
-from benchmarks.report import Failures, progress, table
+from benchmarks.report import CORES, Failures, progress, table
 from benchmarks.store import Store
 from benchmarks.stored import Stored
 from benchmarks.workloads import WORKLOADS, Workload
@@ -44,8 +45,9 @@ def best_settings(peer: str, model: Stored, workload: Workload) -> PeerSettings:
 def _try(peer: str, model: Stored, workload: Workload, candidates: list[PeerSettings]) -> PeerSettings:
     """Each has a trial, and the best two have another."""
     with ExitStack() as stack:
-        servers = {own: stack.enter_context(PEERS[peer].start(model, workload, own)) for own in candidates}
-        figures = {own: Figures(server, workload) for own, server in servers.items()}
+        with ThreadPoolExecutor(CORES) as pool:
+            servers = pool.map(lambda own: stack.enter_context(PEERS[peer].start(model, workload, own)), candidates)
+        figures = {own: Figures(server, workload) for own, server in zip(candidates, servers, strict=True)}
         for survivors in (2, 1):
             for own in candidates:
                 figures[own].take_busy(TRIAL_SECONDS)
