@@ -118,11 +118,12 @@ private:
                 if (best.found.size() > count + count / 4) best.keep(count);
                 probes[at] = probe_for(sifters[at]);
             }
-            const Survivors* last = kernels_.sift(sketch.tiles, first, end, probes.data(), probes.size(), &survivors[0]);
+            const auto last = kernels_.sift(sketch.tiles, first, end, probes.data(), probes.size(), &survivors[0]);
             for (const Survivors* some = &survivors[0]; some < last; some++) {
+                const uint32_t user = sifters[some->probe].user;
                 for (uint32_t items = some->items; items; items &= items - 1) {
                     const size_t slot = some->tile * TILE + __builtin_ctz(items);
-                    if (slot < block_->count) pairs_.push_back({sifters[some->probe].user, uint32_t(sketch.place_of(slot))});
+                    if (slot < block_->count) pairs_.push_back({user, uint32_t(sketch.place_of(slot))});
                 }
             }
             score_pairs();
@@ -131,7 +132,8 @@ private:
 
     Probe probe_for(const Sifter& sifter) const {
         const std::optional<Found>& floor = best_[sifter.user].floor;
-        const double least = floor ? least_sum_for(floor->score, link_) : -INFINITY, offset = users_[sifter.user].offset;
+        const double least = floor ? least_sum_for(floor->score, link_) : -INFINITY;
+        const double offset = users_[sifter.user].offset;
         return sifter.query.probe(least - offset - (std::abs(least) + std::abs(offset)) * 0x1p-30);
     }
 
@@ -139,7 +141,8 @@ private:
         for (size_t first = 0; first < block_->count && !users.empty(); first += PLAIN_ITEMS) {
             const size_t end = std::min(first + PLAIN_ITEMS, block_->count);
             for (uint32_t user : users) {
-                const bool* passing = block_->rows || !users_[user].passing ? nullptr : users_[user].passing + block_->start;
+                const bool* passing = block_->rows ? nullptr : users_[user].passing;
+                if (passing) passing += block_->start;
                 for (size_t place = first; place < end; place++) {
                     if (passing) {  // few do, so leap to the next
                         const void* next = std::memchr(passing + place, true, end - place);
@@ -192,7 +195,8 @@ private:
         const size_t order = block_->order ? block_->order[pair.place] : position;
         const Found item{score_of(sum + user.offset, link_), uint32_t(order), uint32_t(position)};
         Best& best = best_[pair.user];
-        if (!best.admits(item) || std::binary_search(user.excluded.begin(), user.excluded.end(), int64_t(position))) return;
+        if (!best.admits(item)) return;
+        if (std::binary_search(user.excluded.begin(), user.excluded.end(), int64_t(position))) return;
         best.found.push_back(item);
         if (best.found.size() >= 2 * user.top_k) best.keep(user.top_k);
     }

@@ -21,7 +21,8 @@ ItemBlock block_of(const Matrices& matrices) {
         require(matrix.ndim() == 2 && matrix.shape(0) == matrices[0].shape(0) && matrix.shape(1) > 0,
                 "the parts of the items' vectors do not fit together");
         constexpr ptrdiff_t BYTES = sizeof(float);
-        block.parts.push_back({matrix.data(), size_t(matrix.shape(1)), matrix.strides(0) / BYTES, matrix.strides(1) / BYTES});
+        block.parts.push_back({matrix.data(), size_t(matrix.shape(1)), matrix.strides(0) / BYTES,
+                               matrix.strides(1) / BYTES});
     }
     block.count = matrices[0].shape(0);
     return block;
@@ -86,9 +87,9 @@ public:
         for (const auto& [top_k, passing, excluded] : wanted) {
             require(top_k > 0 && (!passing || size_t(passing->size()) == positions_), "a user's wishes do not fit");
             const size_t at = users.size();
-            users.push_back({vectors.data() + at * width_of(blocks_[0]), offsets.data()[at], std::min(top_k, positions_ + 1),
-                             passing ? passing->data() : nullptr, {excluded.data(), excluded.data() + excluded.size()},
-                             sifts[at]});
+            users.push_back({vectors.data() + at * width_of(blocks_[0]), offsets.data()[at],
+                             std::min(top_k, positions_ + 1), passing ? passing->data() : nullptr,
+                             {excluded.data(), excluded.data() + excluded.size()}, sifts[at]});
             std::sort(users[at].excluded.begin(), users[at].excluded.end());
         }
         ScanResult result;
@@ -119,7 +120,10 @@ private:
 
 void bind_scan(py::module_& module) {
     module.def("sketch", sketch_of);
-    py::class_<ItemScan>(module, "ItemScan").def(py::init<size_t>()).def("add", &ItemScan::add).def("best", &ItemScan::best);
+    py::class_<ItemScan>(module, "ItemScan")
+        .def(py::init<size_t>())
+        .def("add", &ItemScan::add)
+        .def("best", &ItemScan::best);
 }
 
 }  // namespace serrate

@@ -101,6 +101,9 @@ class Opened:
         if forced not in (BackendName.AUTO, BackendName.EAGER) and not plan.sizes_using(forced, lookups=True):
             obstacle = self._no_native() if forced is BackendName.NATIVE else "it has no layers on the CPU"
             raise LoadError(f"--backend {forced} can run none of it: {tuning.failures.get(forced) or obstacle}")
+        if forced in (BackendName.AUTO, BackendName.NATIVE) and not self._no_native() and "native" not in fallbacks:
+            eager, native = self._recipes.levels(False)[EAGER], self._recipes.of(BackendName.NATIVE)
+            self.retrievers.recipes = {EAGER: eager, "native": native}
         unused = {"native": self._why_not_native(plan, tuning)}
         if (compiled or forced is BackendName.INDUCTOR) and not plan.sizes_using("inductor"):
             unused["inductor"] = tuning.failures.get("inductor", _NO_FASTER)

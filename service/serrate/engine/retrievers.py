@@ -23,6 +23,9 @@ from serrate.engine.retrieval.retriever import Retriever
 from serrate.engine.retrieval.sides import Sides
 from serrate.engine.retrieval.towers import Towers
 from serrate.engine.retrieval.values import ValueBlocks, Weights, unheld_blocks
+from serrate.engine.routing import Recipe
+from serrate.engine.subgraph import Subgraph
+from serrate.engine.user_tower import tune_user_tower
 from serrate.errors import LoadError, RequestError
 from serrate.graph.tables.overlay import Overlay
 from serrate.graph.tables.table import first_rows
@@ -37,6 +40,8 @@ class Retrievers:
     def __init__(
         self, job: PrepareJob, name: str, prepared: Prepared, backend: EagerBackend, device: torch.device
     ) -> None:
+        self.recipes: dict[str, Recipe] = {}
+        """Those that may run a user tower. The first is eager torch's."""
         self._name, self._prepared, self._backend, self._device = name, prepared, backend, device
         self._limits = Limits(job.settings.max_rows, job.settings.max_ids)
         self._blocks, self._sides = ValueBlocks(job.cache_dir, device), cache(self._sides_for)
@@ -45,6 +50,7 @@ class Retrievers:
         self._pairs: PairRoutes | None = None
         self.trial: PairTrial | None = None
         """For the first revision, after which it is None."""
+        self._tune = cache(self._tune_user_tower)
 
     def of(self, items: Items, overlays: Sequence[tuple[str, Overlay]]) -> Retriever | None:
         """Each overlay comes with a name. None where the model's graph can't be taken apart. Raises `LoadError`."""
@@ -61,6 +67,8 @@ class Retrievers:
             no_room = f", since the items' values need {size(needed)} and there is room for {size(self._room)}"
             return retriever(unheld_blocks(items), no_room=no_room)
         has_product = any(sides.is_product([name]) for name in sides.outputs)
+        if has_product:
+            self._tune(sides.user_tower)
         if has_product or items.count <= self._limits.max_rows:
             try:
                 blocks = self._blocks.of(sides, items, self._weights(overlays), sketched)
@@ -82,6 +90,9 @@ class Retrievers:
         if outputs or prepared.for_retrieval is None:
             return None
         return Towers(prepared.for_retrieval, features, self._backend, self._device)
+
+    def _tune_user_tower(self, tower: Subgraph) -> None:
+        tune_user_tower(tower, self.recipes, self._prepared.checks[0], self._prepared.document.tolerance)
 
     def _weights(self, named: Sequence[tuple[str, Overlay]]) -> list[Weights]:
         found = [Weights(self._name, {}, partial(self._on_host, []))]

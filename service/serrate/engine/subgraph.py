@@ -52,7 +52,10 @@ class Subgraph:
         backend: Backend,
         device: torch.device,
     ) -> None:
-        self._targets, self._device, needed = targets, device, sources_of(targets, given.__contains__)
+        self.targets, self._device, needed = targets, device, sources_of(targets, given.__contains__)
+        self.program = program
+        self.planned: Callable[[Rows], dict[fx.Node, Any]] | None = None
+        """A quicker way to the same values, where none is given."""
         self.given = [node for node in given if node in needed]
         nodes = [node for node in program.graph.nodes if node in needed and node not in given]
         self._sizes = {node: entries for node in nodes if (entries := _entries_in_a_row(node))}
@@ -72,6 +75,8 @@ class Subgraph:
 
     def __call__(self, count: int, rows: Callable[[], Rows], given: Mapping[fx.Node, Any]) -> dict[fx.Node, Any]:
         """`rows` gives `count` rows, if they are needed. Raises `IdOutOfRange` where a target is a set flag."""
+        if self.planned:
+            return self.planned(rows())
         values = {**given, **{node: count * entries for node, entries in self._sizes.items()}}
         read: Any = rows() if self._reads_rows else None
         with torch.inference_mode():
@@ -84,10 +89,10 @@ class Subgraph:
                 else:
                     results = kernel.run(*map(self._on_device, kernel.read(read)))
                 values |= zip(stage.outputs, results, strict=True)
-        for node in self._targets:
+        for node in self.targets:
             if FLAG in node.meta and values[node].any():
                 raise IdOutOfRange(node.meta[FLAG])
-        return {node: values[node] for node in self._targets}
+        return {node: values[node] for node in self.targets}
 
     def _on_device(self, array: Any) -> Any:
         return None if array is None else upload(_tensor(array), self._device)

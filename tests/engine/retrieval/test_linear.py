@@ -1,5 +1,7 @@
 """What a model does after its dot product decides which scan it takes, and never what it returns."""
 
+import random
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +10,9 @@ from torch import nn
 
 import serrate
 from serrate.core import extension
+from serrate.engine.engine import Engine
 from tests import exports
+from tests.engine.retrieval import market
 from tests.exports import assert_close
 
 USERS, ITEMS = 5, 600
@@ -48,6 +52,19 @@ def loaded(tmp_path_factory):
     pd.DataFrame({"item": range(ITEMS)}).to_parquet(folder / "items.parquet")
     (folder / "model.toml").write_text('[items]\nkey = "item"\nfile = "items.parquet"')
     return module, serrate.load(folder / "model.pt2", device="cpu")
+
+
+@pytest.mark.skipif(bool(extension.NO_KERNELS), reason="needs the extension's kernels")
+def test_the_user_tower_runs_by_a_plan_unless_it_reaches_a_floor(loaded, archives, tmp_path, monkeypatch):
+    kind, shared = market.Towers(), {"history": [1, 2, 3]}
+    items = [market.random_item(random.Random(key), kind, key) for key in range(30)]
+    plain = serrate.load(market.write_version(tmp_path, archives[market.Towers], kind, items), device="cpu")
+    batches, score = [], Engine.score
+    monkeypatch.setattr(Engine, "score", lambda engine, rows: batches.append(len(rows)) or score(engine, rows))
+    loaded[1].predict(shared={"user": 1}, items="all", top_k=3, rank_by="rounded")
+    assert not batches
+    found = plain.predict(shared=shared, items="all", top_k=3, rank_by="buy")
+    assert (found["items"].tolist(), batches) == (market.best(kind, items, shared, 3, "buy")[0], [1])
 
 
 @pytest.mark.parametrize(

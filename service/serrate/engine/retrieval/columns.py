@@ -108,8 +108,9 @@ class OutputColumns:
         columns = [changed[name] - first for name, first in tied if name in changed]
         return np.isin(ids, np.concatenate([np.empty(0, np.int64), *columns]))
 
-    def user_values(self, users: Rows) -> dict[fx.Node, Any]:
-        return self._user(len(users), lambda: users, {})
+    @property
+    def user_tower(self) -> Subgraph:
+        return self._user
 
     def scorer(self, items: Items, users: Rows, values: Any, chosen: Ints, names: tuple[str, ...]) -> Scorer:
         index, places = upload(torch.from_numpy(chosen), self._device), {n: at for at, n in enumerate(self._heads, 1)}

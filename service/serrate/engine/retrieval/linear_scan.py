@@ -40,7 +40,8 @@ class LinearScan:
         self._native = extension.native.ItemScan(len(items.alive))
         for block in blocks:
             matrices = as_matrices(block.values or (), self._places)
-            order = items.order_of(block.positions(np.arange(len(block.current)))) if block.start else None
+            is_changed = block.start >= items.starts[1]  # the file's own items lie in their order
+            order = items.order_of(block.positions(np.arange(len(block.current)))) if is_changed else None
             self._native.add(matrices, block.sketch, block.current, block.start, block.rows, order)
         edges = list(accumulate((matrix.shape[1] for matrix in matrices), initial=0))
         self._columns = {place: slice(*span) for place, span in zip(self._places, pairwise(edges), strict=True)}

@@ -26,7 +26,7 @@ from serrate.wire.request import Limits
 
 _NARROW_SHARE = 0.1
 """Where a filter keeps less of the items, torch scores only those, in a pass for that filter."""
-_SIFTED_SHARE = 0.04
+_SIFTED_SHARE = 0.05
 """Where a filter keeps less of the items, the linear scan scores all those, with no first pass."""
 
 
@@ -73,7 +73,7 @@ class Retriever:
                 by_blend[search.rank_by].append(self._user(row, search, masks, scans(search.rank_by)))
             except RequestError as error:
                 outcomes[row] = error.with_traceback(None)
-        values = self._sides.user_values(users) if any(by_blend.values()) else None
+        values = self._sides.user_tower(len(users), lambda: users, {}) if any(by_blend.values()) else None
         with torch.inference_mode():
             for rank_by, group in by_blend.items():
                 for chosen, found in self._passes(users, values, rank_by, group) if group else ():

@@ -9,6 +9,7 @@ from serrate.core.items.stored import Items
 from serrate.core.rows import Array, Ints, Rows, Scores
 from serrate.engine.backends.eager import EagerBackend
 from serrate.engine.retrieval.linear import LinearScore
+from serrate.engine.subgraph import Subgraph
 
 ChunkValues: TypeAlias = Callable[[int], Tensor]
 """Gives one of `Sides.item_values` for a chunk of items, by its place among them."""
@@ -44,8 +45,9 @@ class Sides(Protocol):
     def readers_of(self, items: Items, table: int, changed: Mapping[str, Ints]) -> Array:
         """(items in that table,) whose values depend on those rows of those embedding tables."""
 
-    def user_values(self, users: Rows) -> Any:
-        """Raises `IdOutOfRange`, or whatever the model does."""
+    @property
+    def user_tower(self) -> Subgraph:
+        """From the users' rows to their `values`."""
 
     def scorer(self, items: Items, users: Rows, values: Any, chosen: Ints, names: tuple[str, ...]) -> Scorer:
         """For those of the users."""

@@ -89,8 +89,9 @@ class Towers:
             hit |= self._reads(items.files[table], spec, changed[spec.table.name])
         return hit
 
-    def user_values(self, users: Rows) -> dict[fx.Node, Any]:
-        return self._user(len(users), lambda: users, {})
+    @property
+    def user_tower(self) -> Subgraph:
+        return self._user
 
     def scorer(self, items: Items, users: Rows, values: Any, chosen: Ints, names: tuple[str, ...]) -> Scorer:
         part, index, count = self._pairs(frozenset(names)), self._index(chosen), len(chosen)
