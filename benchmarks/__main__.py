@@ -64,6 +64,11 @@ def build_parser(quick: bool) -> ArgumentParser:
     number(own, "rounds", 5, "how often each figure is taken")
     number(own, "seconds", 0.03, "the length of a run")
 
+    own = command("ablation", "ablation", "the engine without each back end, recipe and pass, for any archives")
+    own.add_argument("archives", nargs="+", type=Path, help="the models")
+    number(own, "rounds", 5, "how often each figure is taken")
+    number(own, "seconds", 0.001, "the length of a run")
+
     own = command("operations", "operations", "overload, version swaps, and the memory of two workers")
     some_of(own, "parts", operations.PARTS)
     number(own, "rounds", 5, "how often each one-row rate is taken")

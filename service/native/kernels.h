@@ -43,12 +43,12 @@ private:
 
 // Those of one operand, of two, and of three. True is 1 and false is 0.
 enum class Operation {
-    abs, sqrt, exp, log, log1p, sigmoid, tanh, erf, whole,
+    abs, sqrt, exp, log, log1p, erf, whole, sigmoid, silu, tanh,
     add, sub, mul, div, max, min, eq, ne, lt, le, leaky,
     muladd, where,
 };
 constexpr std::string_view OPERATION_NAMES[] = {
-    "abs", "sqrt", "exp", "log", "log1p", "sigmoid", "tanh", "erf", "whole",
+    "abs", "sqrt", "exp", "log", "log1p", "erf", "whole", "sigmoid", "silu", "tanh",
     "add", "sub", "mul", "div", "max", "min", "eq", "ne", "lt", "le", "leaky",
     "muladd", "where",
 };

@@ -257,18 +257,22 @@ PYBIND11_MODULE(_native, module) {
         .def(py::init<Array<uint8_t>, std::string_view, size_t, const PyPooling::Given&, py::list>())
         .def("pool", &PyPooling::pool, py::arg("rows"), py::arg("into") = py::none());
 
+    py::class_<Linear, std::shared_ptr<Linear>>(module, "Linear")
+        .def(py::init([](Array<float> weight, Array<float> bias, bool relu) {
+            require(weight.ndim() == 2 && bias.size() == weight.shape(0),
+                    "a layer's weight and bias do not fit together");
+            return std::make_shared<Linear>(weight.data(), bias.data(), weight.shape(1), weight.shape(0), relu);
+        }));
+
     using Codes = const Array<int64_t>&;
     py::class_<PySteps>(module, "Steps")
         .def(py::init())
         .def("input", &PySteps::add_input)
         .def("constant", [](PySteps& steps, Array<float> values) { steps.constant(values.data(), values.size()); })
         .def("gather", [](PySteps& steps, Codes places) { steps.gather(places_of(places)); })
-        .def("linear",
-             [](PySteps& steps, Codes x, Array<float> weight, Array<float> bias, bool relu) {
-                 require(weight.ndim() == 2 && bias.size() == weight.shape(0),
-                         "a layer's weight and bias do not fit together");
-                 steps.linear(places_of(x), Linear(weight.data(), bias.data(), weight.shape(1), weight.shape(0), relu));
-             })
+        .def(
+            "linear", [](PySteps& steps, Codes x, std::shared_ptr<Linear> layer) { steps.linear(places_of(x), layer); },
+            py::arg("x"), py::arg("layer").none(false))
         .def("product",
              [](PySteps& steps, Codes a, Codes matrices, std::vector<size_t> counts, size_t inputs, size_t outputs,
                 size_t stride) {

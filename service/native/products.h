@@ -36,18 +36,22 @@ KERNEL void multiply_tile(const Matrix& matrix, size_t first, Lines x, float* y)
     }
 }
 
+// In the fewest tiles, all of about one height, since a short one can't keep the multipliers busy.
+template <size_t ROWS, size_t VECTORS>
+KERNEL void multiply_rows(const Matrix& matrix, size_t first, Lines x, float* y, size_t rows) {
+    for (; rows > (rows + ROWS - 1) / ROWS * (ROWS - 1); rows -= ROWS, x += ROWS, y += ROWS * matrix.outputs)
+        multiply_tile<ROWS, VECTORS>(matrix, first, x, y);
+    if constexpr (ROWS > 1) {
+        if (rows) multiply_rows<ROWS - 1, VECTORS>(matrix, first, x, y, rows);
+    }
+}
+
 // The columns from `first` on, in tiles of `VECTORS` while they last, and then in narrower ones.
 template <size_t VECTORS = TILE_VECTORS>
 KERNEL void multiply_from(const Matrix& matrix, size_t first, Lines x, float* y, size_t rows) {
     constexpr size_t ROWS = 2 * VECTORS <= TILE_VECTORS ? 8 : TILE_ROWS;
-    for (; first + (VECTORS - 1) * LANES < matrix.outputs; first += VECTORS * LANES) {
-        size_t row = 0;
-        for (; row + ROWS <= rows; row += ROWS)
-            multiply_tile<ROWS, VECTORS>(matrix, first, x + row, y + row * matrix.outputs);
-        if (row + 4 <= rows) multiply_tile<4, VECTORS>(matrix, first, x + row, y + row * matrix.outputs), row += 4;
-        if (row + 2 <= rows) multiply_tile<2, VECTORS>(matrix, first, x + row, y + row * matrix.outputs), row += 2;
-        if (row < rows) multiply_tile<1, VECTORS>(matrix, first, x + row, y + row * matrix.outputs);
-    }
+    for (; first + (VECTORS - 1) * LANES < matrix.outputs; first += VECTORS * LANES)
+        multiply_rows<ROWS, VECTORS>(matrix, first, x, y, rows);
     if constexpr (VECTORS > 1) multiply_from<VECTORS - 1>(matrix, first, x, y, rows);
 }
 
@@ -115,27 +119,22 @@ KERNEL void apply_layer(const Matrix& matrix, Lines x, float* y, size_t rows) {
     multiply_nonzeros(matrix, 0, masks, x, y, rows);
 }
 
-// A `LENGTH` other than 0 is `length`, and lets the compiler unroll the loop.
-template <size_t LENGTH>
-KERNEL void dot_products_of(Lines a, Lines b, size_t lines, size_t length, float* y) {
-    if (LENGTH) length = LENGTH;
+// As many lines at a time as there are lanes. The last line stands in for those that are missing.
+KERNEL void dot_products(Lines a, Lines b, size_t lines, size_t length, float* y) {
     const size_t last = (length - 1) / LANES * LANES, rest = length - last;
     for (size_t first = 0; first < lines; first += LANES) {
-        const size_t count = std::min<size_t>(LANES, lines - first);
         Vector sums[LANES];
-        UNROLL for (size_t n = 0; n < LANES; n++) {
-            sums[n] = Vector{};
-            if (n >= count) continue;
-            const float *left = a[first + n], *right = b[first + n];
-            sums[n] = load(left + last, rest) * load(right + last, rest);
-            for (size_t i = 0; i < last; i += LANES) sums[n] += at(left + i) * at(right + i);
+        UNROLL for (size_t half = 0; half < LANES; half += 4) {  // four pairs of addresses fit the registers
+            const float *left[4], *right[4];
+            UNROLL for (size_t n = 0; n < 4; n++) {
+                const size_t line = std::min(first + half + n, lines - 1);
+                left[n] = a[line], right[n] = b[line];
+                sums[half + n] = load(left[n] + last, rest) * load(right[n] + last, rest);
+            }
+            for (size_t i = 0; i < last; i += LANES) {
+                UNROLL for (size_t n = 0; n < 4; n++) sums[half + n] += at(left[n] + i) * at(right[n] + i);
+            }
         }
-        store(y + first, totals(sums), count);
+        store(y + first, totals(sums), lines - first);
     }
-}
-
-KERNEL void dot_products(Lines a, Lines b, size_t lines, size_t length, float* y) {
-    (length == 16   ? dot_products_of<16>
-     : length == 32 ? dot_products_of<32>
-                    : dot_products_of<0>)(a, b, lines, length, y);
 }

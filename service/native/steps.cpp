@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <map>
 #include <stdexcept>
+#include <utility>
 
 namespace serrate {
 namespace {
 
 // Rows go through all the steps a tile at a time, so that their vectors stay in the cache however large the batch.
 constexpr size_t MOST_TILE_ROWS = 120, TILE_FLOATS = 1 << 16, LINES_AT_ONCE = 512;
+constexpr size_t SEGMENT_FLOATS = 1 << 13;
+constexpr size_t LINES_FOR_A_LAYER = 32;  // so many share each read of its weights
 constexpr size_t SHORTEST_RUN = 4;  // fewer neighbours are copied one by one
 
 void require(bool holds, const char* otherwise) {
@@ -41,37 +44,35 @@ class Steps::Operand {
 public:
     explicit Operand(const Places& starts) {
         for (Place place : starts) {
-            const size_t own = std::find(buffers_.begin(), buffers_.end(), place.buffer) - buffers_.begin();
-            if (own == buffers_.size()) buffers_.push_back(place.buffer);
-            starts_.push_back({uint32_t(own), place.column});
+            if (runs_.empty() || runs_.back().first != place.buffer) runs_.emplace_back(place.buffer, 0);
+            offsets_.push_back(place.column * sizeof(float)), runs_.back().second = offsets_.size();
         }
     }
 
-    size_t size() const { return starts_.size(); }
+    size_t size() const { return offsets_.size(); }
 
     // Its lines in some of a tile's rows. They last until the thread's next call for the same one of three slots.
     Lines lines(const Views& views, size_t first, size_t rows, size_t slot = 0) const {
         thread_local std::vector<const float*> rooms[3];
         std::vector<const float*>& room = rooms[slot];
-        const size_t count = size();
-        if (room.size() < rows * count + buffers_.size()) room.resize(rows * count + buffers_.size());
-        const float **next = room.data(), **vectors = next + rows * count;
-        const Place* starts = starts_.data();
-        for (size_t row = first; row < first + rows; row++, next += count) {
-            if (buffers_.size() == 1) {
-                const float* own = views[buffers_[0]][row];
-                for (size_t i = 0; i < count; i++) next[i] = own + starts[i].column;
-            } else {
-                for (size_t i = 0; i < buffers_.size(); i++) vectors[i] = views[buffers_[i]][row];
-                for (size_t i = 0; i < count; i++) next[i] = vectors[starts[i].buffer] + starts[i].column;
+        const size_t count = size(), *offsets = offsets_.data();
+        if (room.size() < rows * count) room.resize(rows * count);
+        size_t begin = 0;
+        for (auto [buffer, end] : runs_) {
+            const View view = views[buffer].from(first);
+            for (size_t row = 0; row < rows; row++) {
+                const char* own = reinterpret_cast<const char*>(view[row]);
+                const float** next = room.data() + row * count;
+                for (size_t i = begin; i < end; i++) next[i] = reinterpret_cast<const float*>(own + offsets[i]);
             }
+            begin = end;
         }
         return room.data();
     }
 
 private:
-    std::vector<uint32_t> buffers_;  // those that it reads
-    Places starts_;                  // with a position in `buffers_` for each buffer
+    std::vector<std::pair<size_t, size_t>> runs_;  // a buffer, and where the lines that lie in it end
+    std::vector<size_t> offsets_;                  // of each line in its row, in bytes
 };
 
 void Steps::input(size_t width) {
@@ -96,13 +97,13 @@ void Steps::gather(const Places& places) {
     constant(values.data(), values.size());
 }
 
-void Steps::linear(const Places& starts, Linear given) {
-    const auto layer = std::make_shared<const Linear>(std::move(given));
+void Steps::linear(const Places& starts, std::shared_ptr<const Linear> layer) {
     const Operand x = read(starts, layer->matrix.inputs);
-    weights_ += layer->matrix.inputs * layer->matrix.outputs;
+    if (layers_.insert(layer.get()).second) weights_ += layer->matrix.inputs * layer->matrix.outputs;
     add_step(x.size() * layer->matrix.outputs, [x, layer](const Views& views, float* y, size_t rows) {
         kernels()->apply_layer(layer->matrix, x.lines(views, 0, rows), y, rows * x.size());
     });
+    buffers_.back().needs_rows = x.size() < LINES_FOR_A_LAYER;
 }
 
 void Steps::product(const Places& starts, const Places& matrices, std::vector<size_t> counts, size_t inputs,
@@ -166,6 +167,7 @@ void Steps::shared_product(const Places& starts, const Places& matrices, std::ve
             }
         }
     });
+    buffers_.back().needs_rows = total < LINES_FOR_A_LAYER * counts.size();
 }
 
 void Steps::dots(const Places& left, const Places& right, size_t length) {
@@ -203,43 +205,72 @@ void Steps::softmax(const Places& starts, size_t length, bool safe) {
     });
 }
 
-// Each buffer gets the first gap in the scratch memory that fits, among those of the buffers that are still to be read.
 void Steps::finish(const std::vector<Places>& results) {
     require(!results.empty(), "there are no results");
-    const size_t count = buffers_.size();
+    const size_t first_output = buffers_.size();
     for (const Places& places : results) add_step(places.size(), copier(places));
     for (const Places& places : results) output_widths.push_back(places.size());
+    std::vector<size_t> segment_of(buffers_.size()), lasting;
+    for (size_t i = 0; i < buffers_.size(); i++) {
+        if (!buffers_[i].work) continue;
+        if (segments_.empty() || buffers_[i].needs_rows || buffers_[segments_.back().steps[0]].needs_rows)
+            segments_.emplace_back();
+        segments_.back().steps.push_back(i), segment_of[i] = segments_.size() - 1;
+    }
+    for (Segment& segment : segments_) {
+        std::set<size_t> outer;
+        for (size_t i : segment.steps) {
+            const bool inner = i < first_output && buffers_[i].last_reader <= segment.steps.back();
+            if (i < first_output) (inner ? segment.inner : lasting).push_back(i);
+            outer.insert(i), outer.insert(buffers_[i].reads.begin(), buffers_[i].reads.end());
+        }
+        for (size_t i : segment.inner) outer.erase(i);
+        segment.outer.assign(outer.begin(), outer.end());
+        segment.width = lay_out(segment.inner, [](size_t step) { return step; });
+        segment.rows = std::clamp<size_t>(SEGMENT_FLOATS / (segment.width + 1), 1, MOST_TILE_ROWS);
+        inner_floats_ = std::max(inner_floats_, segment.rows * segment.width);
+    }
+    scratch_width_ = lay_out(lasting, [&](size_t step) { return segment_of[step]; });
+}
+
+// Each buffer gets the first gap that fits, among those of the buffers that are still to be read. Gives a row's share.
+size_t Steps::lay_out(const std::vector<size_t>& buffers, const std::function<size_t(size_t)>& time_of) {
     std::map<size_t, size_t> held;  // from where it starts, to the buffer
     const auto room = [&](size_t buffer) { return (buffers_[buffer].width + STRIP - 1) / STRIP * STRIP; };
-    for (size_t i = 0; i < count; i++) {
-        if (!buffers_[i].work) continue;
+    size_t width = 0;
+    for (size_t i : buffers) {
         for (auto it = held.begin(); it != held.end();)
-            it = buffers_[it->second].last_reader < i ? held.erase(it) : std::next(it);
+            it = time_of(buffers_[it->second].last_reader) < time_of(i) ? held.erase(it) : std::next(it);
         size_t start = 0;
         for (auto [taken, buffer] : held) {
             if (start + room(i) <= taken) break;
             start = taken + room(buffer);
         }
         held[buffers_[i].start = start] = i;
-        scratch_width_ = std::max(scratch_width_, start + room(i));
+        width = std::max(width, start + room(i));
     }
+    return width;
 }
 
 void Steps::run(const std::vector<View>& inputs, const std::vector<float*>& outputs, size_t rows) const {
     const size_t tile = tile_rows(rows), first_output = buffers_.size() - outputs.size();
-    float* memory = scratch(tile * scratch_width_);
-    Views views;
-    views.reserve(buffers_.size());
-    for (const Buffer& buffer : buffers_) {
-        views.push_back(buffer.work ? View{memory + tile * buffer.start, buffer.width}
-                                    : View{buffer.constant.get(), 0});
-    }
+    float *inner = scratch(inner_floats_ + tile * scratch_width_), *lasting = inner + inner_floats_;
+    Views views(buffers_.size());
     for (size_t first = 0; first < rows; first += tile) {
-        for (size_t i = 0; i < inputs.size(); i++) views[i] = inputs[i].from(first);
-        for (size_t i = 0; i < outputs.size(); i++)
-            views[first_output + i].data = outputs[i] + first * output_widths[i];
-        for (size_t i = inputs.size(); i < buffers_.size(); i++) {
-            if (buffers_[i].work) buffers_[i].work(views, views[i].data, std::min(tile, rows - first));
+        const auto outer = [&](size_t i, size_t row) {
+            const Buffer& buffer = buffers_[i];
+            if (i < inputs.size()) return inputs[i].from(first + row);
+            if (i >= first_output) return View{outputs[i - first_output], buffer.width}.from(first + row);
+            if (buffer.constant) return View{buffer.constant.get(), 0};
+            return View{lasting + tile * buffer.start, buffer.width}.from(row);
+        };
+        for (const Segment& segment : segments_) {
+            for (size_t i : segment.inner) views[i] = {inner + segment.rows * buffers_[i].start, buffers_[i].width};
+            for (size_t row = 0, end = std::min(tile, rows - first); row < end; row += segment.rows) {
+                for (size_t i : segment.outer) views[i] = outer(i, row);
+                const size_t count = std::min(segment.rows, end - row);
+                for (size_t i : segment.steps) buffers_[i].work(views, views[i].data, count);
+            }
         }
     }
 }
@@ -258,7 +289,7 @@ Steps::Operand Steps::read(const Places& starts, size_t length) {
         require(place.buffer < buffers_.size(), "a place is in no buffer");
         Buffer& buffer = buffers_[place.buffer];
         require(length <= buffer.width && place.column <= buffer.width - length, "a line is outside its buffer");
-        buffer.last_reader = buffers_.size();
+        if (std::exchange(buffer.last_reader, buffers_.size()) != buffers_.size()) reads_.push_back(place.buffer);
     }
     return Operand(starts);
 }
@@ -289,7 +320,7 @@ Steps::Work Steps::copier(const Places& places) {
 
 void Steps::add_step(size_t width, Work work) {
     require(width && output_widths.empty(), "a step is empty, or comes after the results");
-    buffers_.push_back({width, {nullptr, std::free}, std::move(work)});
+    buffers_.push_back({width, {nullptr, std::free}, std::move(work), std::exchange(reads_, {})});
 }
 
 }  // namespace serrate

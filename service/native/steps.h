@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 #include <vector>
 
 #include "kernels.h"
@@ -34,13 +35,13 @@ public:
     void input(size_t width);
     void constant(const float* values, size_t width);
     void gather(const Places& places);
-    void linear(const Places& x, Linear layer);
+    void linear(const Places& x, std::shared_ptr<const Linear> layer);
     // The lines of `a`, `counts[i]` at a time, each times matrix i: (inputs, outputs) with its rows `stride` apart.
     void product(const Places& a, const Places& matrices, std::vector<size_t> counts, size_t inputs, size_t outputs,
                  size_t stride);
     void dots(const Places& a, const Places& b, size_t length);
-    // `product`, for matrices that neighbouring rows have in common, as those of a request do. Each of their numbers has
-    // its place given, all in one buffer.
+    // `product`, for matrices that neighbouring rows have in common, as those of a request do. Each of their numbers
+    // has its place given, all in one buffer.
     void shared_product(const Places& a, const Places& matrices, std::vector<size_t> counts, size_t inputs,
                         size_t outputs);
     void apply(Operation operation, const std::vector<Places>& operands, unsigned singles, size_t length);
@@ -59,18 +60,30 @@ private:
     struct Buffer {
         size_t width;
         Floats constant{nullptr, std::free};
-        Work work{};             // of a step
-        size_t last_reader = 0;  // the step after which its memory is free
-        size_t start = 0;        // within a row's share of the scratch memory
+        Work work{};                  // of a step
+        std::vector<size_t> reads{};  // the buffers that the step reads
+        bool needs_rows = false;      // a product that is quick only for many rows at once
+        size_t last_reader = 0;
+        size_t start = 0;  // within a row's share of its scratch memory
+    };
+
+    // Neighbouring steps, which take a tile a few rows at a time. What only they read stays in the first-level cache.
+    struct Segment {
+        std::vector<size_t> steps, inner, outer;  // the last two are the buffers that only they use, and their others
+        size_t rows = 0, width = 0;
     };
 
     Operand read(const Places& starts, size_t length);
     Work copier(const Places& places);
     void add_step(size_t width, Work work);
+    size_t lay_out(const std::vector<size_t>& buffers, const std::function<size_t(size_t)>& time_of);
     size_t tile_rows(size_t rows) const;
 
     std::vector<Buffer> buffers_;
-    size_t scratch_width_ = 0, weights_ = 0;
+    std::vector<size_t> reads_;  // of the step that is about to be added
+    std::vector<Segment> segments_;
+    std::set<const Linear*> layers_;
+    size_t scratch_width_ = 0, inner_floats_ = 0, weights_ = 0;
 };
 
 }  // namespace serrate

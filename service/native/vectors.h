@@ -39,8 +39,12 @@ INLINE __m256i first_lanes(size_t count) { return __m256i(lane_numbers() < int32
 INLINE Vector load(const float* place, size_t count) {
     return count >= LANES ? at(place) : Vector(_mm256_maskload_ps(place, first_lanes(count)));
 }
-INLINE void store(float* place, Vector x, size_t count) {
-    count >= LANES ? void(at(place) = x) : _mm256_maskstore_ps(place, first_lanes(count), x);
+INLINE void store(float* place, Vector x, size_t count) {  // in pieces, since a masked store is slow on AMD's cores
+    if (count >= LANES) return void(at(place) = x);
+    __m128 part = _mm256_castps256_ps128(x);
+    if (count & 4) _mm_storeu_ps(place, part), place += 4, part = _mm256_extractf128_ps(x, 1);
+    if (count & 2) _mm_storel_pi(reinterpret_cast<__m64*>(place), part), place += 2, part = _mm_movehl_ps(part, part);
+    if (count & 1) _mm_store_ss(place, part);
 }
 INLINE uint64_t nonzeros(Vector x) { return _mm256_movemask_ps(__m256(x != 0)); }
 INLINE Vector root(Vector x) { return _mm256_sqrt_ps(x); }
@@ -77,14 +81,14 @@ INLINE Vector from_halves(const void* held) { return widened<__fp16, Vector>(hel
 INLINE float from_half(const void* held) { return unaligned<__fp16>(held); }
 #endif
 
-INLINE Vector times_two_to_the(Vector x, Vector n) {
-#if LANES == 16
-    return _mm512_maskz_scalef_ps(0xffff, x, n);
-#else  // in two halves, since the whole power may be outside a float's range
-    const Integers power = __builtin_convertvector(n == n ? n : Vector{}, Integers), half = power >> 1;
-    return x * Vector((half + 127) << 23) * Vector((power - half + 127) << 23);
+// Each gives `b` where either is NaN.
+#if LANES == 8 && defined(__x86_64__)
+INLINE Vector larger(Vector a, Vector b) { return _mm256_max_ps(a, b); }
+INLINE Vector smaller(Vector a, Vector b) { return _mm256_min_ps(a, b); }
+#else
+INLINE Vector larger(Vector a, Vector b) { return a > b ? a : b; }
+INLINE Vector smaller(Vector a, Vector b) { return a < b ? a : b; }
 #endif
-}
 
 // Lane i of the result is number `places[i]` of `a` and `b` end to end.
 INLINE Vector shuffled(Vector a, Vector b, Integers places) {
@@ -98,15 +102,18 @@ INLINE Vector shuffled(Vector a, Vector b, Integers places) {
 #endif
 }
 
-// Lane i of the result is the sum or the largest of `x[i]`, which it overwrites. Each round halves the vectors.
+// Lane i of the result is the sum or the largest of `x[i]`, which it overwrites. Each round halves the vectors: the
+// first two within each four lanes, where a shuffle is cheap, and the others among whole fours.
 template <bool MAX = false>
 INLINE Vector totals(Vector* x) {
-    const Integers evens = lane_numbers() * 2;
+    const Integers lane = lane_numbers();
     UNROLL for (size_t left = LANES / 2; left; left /= 2) {
+        const bool within = left >= LANES / 4;
+        const Integers evens = within ? (lane & ~3) + (lane & 1) * 2 + (lane & 2) * (LANES / 2) : lane + (lane & ~3);
         UNROLL for (size_t i = 0; i < left; i++) {
             const Vector a = shuffled(x[2 * i], x[2 * i + 1], evens);
-            const Vector b = shuffled(x[2 * i], x[2 * i + 1], evens + 1);
-            x[i] = MAX ? (a > b ? a : b) : a + b;
+            const Vector b = shuffled(x[2 * i], x[2 * i + 1], evens + (within ? 1 : 4));
+            x[i] = MAX ? larger(a, b) : a + b;
         }
     }
     return x[0];

@@ -16,6 +16,8 @@ from serrate.engine.backends.eager import DeviceCopies, EagerBackend
 from serrate.engine.backends.native.layers import NativeLayers
 from serrate.engine.device import CPU
 from serrate.engine.partition import partition
+from serrate.engine.route import Method
+from serrate.graph.nodes import operator_of
 from tests.exports import Model, assert_close, flat, load, save, score, starts
 
 pytestmark = pytest.mark.slow
@@ -166,11 +168,36 @@ def test_an_operator_that_it_lacks_costs_its_own_stage_and_not_the_model(tmp_pat
     check(loaded, model, request(700), request(1, 1))
 
 
-def test_it_takes_no_layer_after_rows_have_seen_each_other(tmp_path):
-    model = model_of(lambda m, x, pooled: m.bottom(x - x.sum(0)) + pooled[0])
-    loaded = exported(tmp_path, model)
-    assert backends(loaded) == {"native lookup", "eager"}
+def test_after_rows_have_seen_each_other_it_takes_the_layers_that_keep_to_a_line(tmp_path):
+    def graph(m, x, pooled):
+        hidden = m.bottom(x - x.mean(0)).relu()
+        gated = torch.layer_norm(hidden, [WIDTH]).sigmoid() * hidden
+        return gated + m.bottom(x.mean(0, keepdim=True)) + pooled[0]  # of another height, so torch broadcasts it
+
+    loaded = exported(tmp_path, model := model_of(graph))
+    steps = [step for step in loaded.engine.plan.routes[1].steps if step.method == Method("native")]
+    assert {"aten.linear", "aten.layer_norm", "aten.mul"} <= {operator_of(n) for s in steps for n in s.stage.nodes}
     check(loaded, model, request(70))
+    check(loaded, model, request(1, 1))
+
+
+@pytest.mark.parametrize(
+    ("layer", "read"),
+    [
+        (nn.GRU(4, 9, 2, batch_first=True), lambda layer, x: layer(x)[1][-1]),
+        (nn.GRU(4, 5, bias=False, bidirectional=True), lambda layer, x: layer(x.transpose(0, 1))[0].sum(0)),
+        (nn.LSTM(4, 9, 2, batch_first=True, bidirectional=True), lambda layer, x: layer(x)[1][1].sum(0)),
+        (nn.Conv1d(5, 6, 2, stride=2, padding=3, dilation=2), lambda layer, x: layer(x).tril(1).flatten(1)),
+        (nn.Conv1d(1, 6, 1), lambda layer, x: layer(x.flatten(1)[:, None]).triu().flatten(1)),
+    ],
+    ids=["GRU", "GRU both ways", "LSTM", "convolution", "pointwise convolution"],
+)
+@pytest.mark.filterwarnings("ignore:The tensor attributes")  # torch's own recurrent layers, as they are exported
+def test_it_takes_recurrent_layers_and_convolutions(tmp_path, layer, read):
+    model, x = Model(lambda m, x: read(m.layer, x), layer=layer).eval(), torch.randn(11, 5, 4)
+    loaded = load(save(tmp_path / "model.pt2", model, {"x": x[:3].clone()}), backend=BackendName.NATIVE)
+    assert backends(loaded) == {"native"}
+    assert_close(score(loaded, {"inputs": {"x": x.tolist()}})[0]["output"], model(x), 1e-5)
 
 
 def test_an_infinite_weight_stays_with_torch_where_zero_times_it_is_nan(tmp_path):

@@ -180,6 +180,37 @@ def test_a_linear_layer_of_any_shape_is_right_and_keeps_nan(zeros):
         torch.testing.assert_close(found, (x @ weight.T + bias).relu(), rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
+def test_a_sum_of_products_is_torchs_however_the_factors_broadcast():
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        shape, dims = rng.choice(SIZES[:9], 3), rng.permutation([1, 2, 3])[: rng.integers(1, 3)].tolist()
+        a, b, c = (normal(rng, 3, *np.where(rng.random(3) < 0.3, 1, shape)) for _ in range(3))
+        found = run(lambda writer, a, b, dims=dims: writer.sum(writer.apply("mul", a, b), dims), a, b)
+        torch.testing.assert_close(found, (a * b).sum(dims, keepdim=True), rtol=1e-4, atol=1e-4)
+        found = run(lambda writer, a, b, c: writer.apply("add", c, writer.apply("mul", a, b)[..., ::-1]), a, b, c)
+        torch.testing.assert_close(found, c + (a * b).flip(-1))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("candidates", [1, 20])
+def test_a_layer_over_a_history_and_its_product_with_a_candidate_is_torchs(order, candidates):
+    rng = np.random.default_rng(0)
+    history, candidate, weight, bias = (normal(rng, *x) for x in ((5, 20, 6), (5, candidates, 6), (9, 12), (9,)))
+
+    def write(writer, history, candidate):
+        joined = np.concatenate([history, writer.apply("mul", candidate, history)][::order], -1)
+        return writer.linear(joined, weight, bias, True)
+
+    expected = functional.linear(torch.cat([history, candidate * history][::order], -1), weight, bias).relu()
+    torch.testing.assert_close(run(write, history, candidate), expected)
+
+
+def test_a_softmax_keeps_shares_that_are_subnormal():
+    x = torch.tensor([[0.0, -80, -90, -95]])
+    found = run(lambda writer, x: writer.softmax(x), x)
+    torch.testing.assert_close(found.log(), x, rtol=1e-3, atol=0)
+
+
 def random_group(rng, tables):
     """Lookups of one kind, of which each reads a list of its own or some of the columns of `random_rows`."""
     pooling, lists = str(rng.choice(["sum", "mean", "max", "none"])), rng.random() < 0.6

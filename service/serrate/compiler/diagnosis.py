@@ -89,7 +89,7 @@ class Diagnosis:
             trial, router = Finding(name), Router(opened.programs, {name: recipe}, opened.device)
             try:
                 plans = [Plan.of(router.route(number, name)) for number in range(len(opened.programs))]
-                if (same := seen.setdefault(tuple(plan.routes[0].backends for plan in plans), name)) != name:
+                if (same := seen.setdefault(tuple(plan.routes[0].methods for plan in plans), name)) != name:
                     trial.detail = "; ".join(filter(None, [f"the same as {same}", router.refusals.get(name)]))
                 else:
                     self._try(trial, [Engine(plan, opened.device) for plan in plans])
@@ -101,7 +101,7 @@ class Diagnosis:
                 return
 
     def _try(self, trial: Finding, engines: list[Engine]) -> None:
-        trial.verdict, trial.detail = Verdict.RIGHT, ", then ".join(engines[0].plan.routes[0].backends)
+        trial.verdict, trial.detail = Verdict.RIGHT, ", then ".join(map(str, engines[0].plan.routes[0].methods))
         for engine, stored, batches in zip(engines, self._opened.checks, self._batches, strict=True):
             checks = [*(check for check in stored if check.slack is None), *batches]
             checks *= 2  # a graph is captured the first time, and only replayed the second

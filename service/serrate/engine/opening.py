@@ -93,7 +93,7 @@ class Opened:
                 self.checks, self._patched = self._tuner({EAGER: self._recipes.levels(False)[EAGER]}).rescored(), False
             plan, tuning = self._plan(compiled) if self.device == CPU else self._plan_on_gpu(compiled)
         precision = self.job.settings.precision.value  # of which `_moved` tells
-        fallbacks = {name: cause for name, cause in tuning.failures.items() if not name.startswith(precision)}
+        fallbacks = {name: cause for name, cause in tuning.failures.items() if name != precision}
         for name, cause in fallbacks.items():
             if name not in self.report.fallbacks:
                 log.warning("%s runs without %s: %s", self.job.archive, name, cause)

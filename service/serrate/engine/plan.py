@@ -31,15 +31,16 @@ class Plan:
                 first, last = (classes := list(run))[0], classes[-1]
                 end = None if last == SIZE_CLASSES - 1 else (1 << last) - 1
                 if route.program.shared == shared:
-                    found.append(RouteReport(1 << first - 1, end, route.backends, tuple(sorted(shared))))
+                    stages = tuple(map(str, route.methods))
+                    found.append(RouteReport(1 << first - 1, end, stages, tuple(sorted(shared))))
         return tuple(found)
 
     def sizes_using(self, backend: str, lookups: bool = False) -> str | None:
         """In words, the batches of which that back end runs some layers or, with `lookups`, any stage."""
 
         def uses(size_class: int) -> bool:
-            steps = self.routes[size_class].steps
-            return any(step.backend.split()[0] == backend and (lookups or not step.kernel.read) for step in steps)
+            methods = self.routes[size_class].methods
+            return any(method.backend == backend and (lookups or not method.is_lookup) for method in methods)
 
         runs = [list(run) for used, run in groupby(range(1, SIZE_CLASSES), uses) if used]
         if runs == [list(range(1, SIZE_CLASSES))]:

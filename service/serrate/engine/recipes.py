@@ -11,6 +11,7 @@ from serrate.engine.backends import Backend
 from serrate.engine.backends.eager import DeviceCopies, EagerBackend
 from serrate.engine.backends.inductor import InductorBackend
 from serrate.engine.backends.native.layers import NativeLayers
+from serrate.engine.backends.native.lines import NativeLines
 from serrate.engine.backends.native.lookups import NativeLookups
 from serrate.engine.backends.onnx.backend import OnnxBackend
 from serrate.engine.backends.reduced import layers_in
@@ -22,8 +23,6 @@ from serrate.engine.fallbacks import EAGER, GRAPHS, HOST_LOOKUPS, INDUCTOR, TRIT
 from serrate.engine.job import PrepareJob
 from serrate.engine.routing import Recipe
 from serrate.graph.tables.table import first_rows
-
-_SLICES = {"short": 1 << 16, "long": 1 << 18}  # numbers in a slice's largest tensor
 
 
 class Recipes:
@@ -78,13 +77,13 @@ class Recipes:
             return {forced.value: self.of(forced, without, reduced=True)}
         precision = self._settings.precision.value
         if self._on_cpu:
-            candidates = self.levels(False)
-            if (native := self.of(BackendName.NATIVE)) not in candidates.values():
-                candidates["native"] = native
-            candidates |= _whole_and_in_slices("onnx", self.of(BackendName.ONNX))
-            candidates["native and onnx"] = Recipe([*native.backends[:-1], *self._onnx, self.eager])
+            candidates = {EAGER: self.levels(False)[EAGER]}
+            if self._lookups:
+                native = self.of(BackendName.NATIVE)
+                candidates["native"] = native._replace(backends=[*native.backends[:-1], *self._onnx, self.eager])
+            candidates["onnx"] = self.of(BackendName.ONNX)
             if self._reduced:
-                candidates |= _whole_and_in_slices(precision, self.of(BackendName.ONNX, reduced=True))
+                candidates[precision] = self.of(BackendName.ONNX, reduced=True)
         else:
             candidates = dict([self.levels(False, without).popitem()])
             if self._reduced:
@@ -97,16 +96,12 @@ class Recipes:
         """That back end wherever it can run, with whatever else helps it."""
         backends = [*self._shards, *(backend for level, backend in self._lookups.items() if level not in without)]
         if name is BackendName.NATIVE and self._lookups and self._on_cpu:
-            backends.append(NativeLayers())
+            backends += [NativeLines(), NativeLayers()]
         if reduced and self._reduced and (name is BackendName.ONNX or not self._on_cpu):
             backends += self._reduced
         elif name is BackendName.ONNX:
             backends += self._onnx
         if name is BackendName.INDUCTOR and INDUCTOR not in without:
             backends.append(self.inductor)
-        return Recipe([*backends, self.eager], () if GRAPHS in without else self._buckets)
-
-
-def _whole_and_in_slices(name: str, recipe: Recipe) -> dict[str, Recipe]:
-    sliced = {f"{name} in {kind} slices": recipe._replace(slice_numbers=numbers) for kind, numbers in _SLICES.items()}
-    return {name: recipe} | sliced
+        buckets = () if GRAPHS in without else self._buckets
+        return Recipe([*backends, self.eager], buckets, main=backends[-1] if backends else None)

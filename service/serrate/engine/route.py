@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from serrate.core.rows import Array, Rows
+from serrate.core.settings import Precision
 from serrate.engine.backends import Blank, Kernel
 from serrate.engine.device import CPU, upload
 from serrate.engine.precision import TOLERANCES
@@ -20,9 +21,22 @@ from serrate.graph.nodes import INPUT, WEIGHT, value
 from serrate.graph.program import Program
 
 
+class Method(NamedTuple):
+    """How a stage runs."""
+
+    backend: str
+    precision: Precision = Precision.FP32
+    is_lookup: bool = False
+    in_cuda_graph: bool = False
+
+    def __str__(self) -> str:
+        precision = "" if self.precision is Precision.FP32 else f" {self.precision}"
+        return self.backend + precision + " lookup" * self.is_lookup + " in a CUDA graph" * self.in_cuda_graph
+
+
 class Step(NamedTuple):
     stage: Stage
-    backend: str
+    method: Method
     kernel: Kernel
 
 
@@ -79,8 +93,8 @@ class Route:
         self._results = [(self._places[node], node in self._arrays) for node in results]
 
     @property
-    def backends(self) -> tuple[str, ...]:
-        return tuple(step.backend for step in self.steps)
+    def methods(self) -> tuple[Method, ...]:
+        return tuple(step.method for step in self.steps)
 
     def read(self, rows: Rows) -> list[list[Any]]:
         """The host's share: what each reader takes from the rows."""

@@ -7,14 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from serrate.core.settings import Precision
 from serrate.engine.backends import Backend, Unsupported
 from serrate.engine.cuda_graphs import can_capture, is_capturable
 from serrate.engine.device import CPU
 from serrate.engine.launching import DeviceContext, DeviceRoute
 from serrate.engine.partition import partition
-from serrate.engine.route import Route, Step
-from serrate.engine.slices import in_slices, rows_in_a_slice
+from serrate.engine.route import Method, Route, Step
 from serrate.engine.stage import Stage
 from serrate.graph.lookup import lookup
 from serrate.graph.nodes import calls, value
@@ -29,8 +27,8 @@ class Recipe(NamedTuple):
     """In order of preference. The last takes any node."""
     buckets: tuple[int, ...] = ()
     """The batch sizes that run as CUDA graphs."""
-    slice_numbers: int = 0
-    """Run stages in slices of rows, whose largest tensors have about this many numbers."""
+    main: Backend | None = None
+    """The one whose refusals are worth reporting."""
 
 
 def stages_of(program: Program, recipe: Recipe) -> list[tuple[Stage, Backend]]:
@@ -48,7 +46,7 @@ class Router:
     def __init__(self, programs: Sequence[Program], recipes: Mapping[str, Recipe], device: torch.device) -> None:
         self.programs, self.recipes, self.device = programs, recipes, device
         self.refusals: dict[str, str] = {}
-        """For each recipe, the first reason why some of the layers fell to its last back end."""
+        """For each recipe, the first reason why its main back end left some of the layers to others."""
         self.context = None if device == CPU else DeviceContext(device)
         self._routes: dict[tuple[int, str], Route] = {}
 
@@ -56,10 +54,10 @@ class Router:
         """For one of the programs, by one of the recipes."""
         if (number, name) not in self._routes:
             program, recipe = self.programs[number], self.recipes[name]
-            if not number and len(recipe.backends) > 1:
+            if not number and recipe.main:
                 layers = [node for node in calls(program.graph) if node.target is not lookup and value(node).dtype]
                 pinned = (_PINNED for node in pinned_in(program.graph) if rounds(node))
-                if reason := next(filter(None, chain(map(recipe.backends[-2].refusal, layers), pinned)), None):
+                if reason := next(filter(None, chain(map(recipe.main.refusal, layers), pinned)), None):
                     self.refusals[name] = reason
             steps = [self._step(stage, backend, name) for stage, backend in stages_of(program, recipe)]
             self._routes[number, name] = (
@@ -76,14 +74,8 @@ class Router:
         except Unsupported as reason:
             self.refusals[name], backend = str(reason), recipe.backends[-1]
             kernel = backend.compile(stage)
-        label = backend.name if kernel.precision is Precision.FP32 else f"{backend.name} {kernel.precision}"
-        label += " lookup" if kernel.read else ""
+        method = Method(backend.name, kernel.precision, is_lookup=bool(kernel.read))
         if recipe.buckets and (kernel.capturable or kernel.on_host or not kernel.read) and is_capturable(stage):
-            label += "" if kernel.on_host else " in a CUDA graph"
-            return Step(stage, label, replace(kernel, capturable=True, holds_gil=False))
-        kernel = replace(kernel, capturable=False)
-        if kernel.read:
-            return Step(stage, label, kernel)
-        if recipe.slice_numbers and (rows := rows_in_a_slice(stage, recipe.slice_numbers)):
-            return Step(stage, f"{label} in slices of {rows}", in_slices(stage, kernel, rows))
-        return Step(stage, label, kernel)
+            method = method._replace(in_cuda_graph=not kernel.on_host)
+            return Step(stage, method, replace(kernel, capturable=True, holds_gil=False))
+        return Step(stage, method, replace(kernel, capturable=False))

@@ -14,7 +14,7 @@ from serrate.core.samples import fitted, sample_lengths, sample_rows, sharing
 from serrate.engine.engine import Engine
 from serrate.engine.fallbacks import EAGER
 from serrate.engine.plan import SHARED_FROM_ROWS, SIZE_CLASSES, Plan
-from serrate.engine.route import Route
+from serrate.engine.route import Method, Route
 from serrate.engine.routing import Router
 from serrate.errors import DeviceLost, LoadError
 from serrate.graph.scores import TOLERANCE, agree, largest_difference, within
@@ -60,7 +60,7 @@ class Tuning(msgspec.Struct):
     failures: dict[str, str]
     """Why a recipe or a level was dropped: it raised, or gave other scores."""
     refusals: dict[str, str] = {}
-    """Why a recipe leaves some layers to its last back end."""
+    """Why a recipe leaves some layers to other back ends than its main one."""
     difference: float | None = None
     """The most that a chosen route of lower precision moved a score, if one was chosen."""
 
@@ -153,10 +153,10 @@ class Tuner:
 
     def _working(self, number: int, failures: dict[str, str]) -> list[Choice]:
         """Those of a program's routes that are right, and differ from each other."""
-        found: dict[tuple[str, ...], Choice] = {}
+        found: dict[tuple[Method, ...], Choice] = {}
         for at, name in enumerate(self._router.recipes):
             try:
-                found.setdefault(self._checked(choice := Choice(number, name)).backends, choice)
+                found.setdefault(self._checked(choice := Choice(number, name)).methods, choice)
             except DeviceLost:
                 raise
             except Exception as error:
@@ -172,16 +172,13 @@ class Tuner:
         yielding = [
             choice for choice in candidates if not any(step.kernel.holds_gil for step in steps[choice])
         ] or candidates
-        # Up to its shortest slice, a route is the same as the one that takes a batch whole.
-        slices = {c: min(filter(None, (step.kernel.slice_rows for step in steps[c])), default=0) for c in candidates}
         chosen, beyond, reference = list[Choice](), candidates[0], candidates[0]
         for batches in self._batches(number, self._engine(reference)) if len(candidates) > 1 else ():
             count = len(batches[0].rows)
-            racing = [choice for choice in candidates if slices[choice] < count] or candidates
-            self._compare([choice for choice in racing if choice != reference], batches)
-            seconds = self._times(racing, [check.rows for check in batches])
-            brief = [c for c in racing if c in yielding or seconds[c] < _MAX_SECONDS_WITH_THE_GIL * len(batches)]
-            beyond = _fastest([choice for choice in racing if choice in yielding], seconds)
+            self._compare([choice for choice in candidates if choice != reference], batches)
+            seconds = self._times(candidates, [check.rows for check in batches])
+            brief = [c for c in candidates if c in yielding or seconds[c] < _MAX_SECONDS_WITH_THE_GIL * len(batches)]
+            beyond = _fastest([choice for choice in candidates if choice in yielding], seconds)
             chosen += [_fastest(brief, seconds)] * (count.bit_length() + 1 - len(chosen))
             if min(seconds.values()) > _LONG_ENOUGH_SECONDS * len(batches):
                 break

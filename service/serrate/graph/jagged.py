@@ -60,7 +60,8 @@ def jagged_to_padded_dense(
     slots, filled = _slots(offsets, max_lengths)
     # fbgemm casts the padding from a double, so one beyond the dtype's range is infinite, and no error.
     padding = values.new_full((1, *values.shape[1:]), padding_value, dtype=torch.float64).to(values.dtype)
-    return torch.cat([values, padding])[torch.where(filled, slots, len(values))]
+    picked = torch.cat([values, padding]).index_select(0, torch.where(filled, slots, len(values)).flatten())
+    return picked.view(*slots.shape, *values.shape[1:])
 
 
 @_operator
@@ -80,8 +81,8 @@ def dense_to_jagged_forward(dense: Tensor, x_offsets: Sequence[Tensor], total_L:
     depth = len(x_offsets) + 1
     slots, filled = _slots(x_offsets, dense.shape[1:depth])
     values = dense.new_zeros((int(x_offsets[-1][-1]) if total_L is None else total_L, *dense.shape[depth:]))
-    values[slots[filled]] = dense[filled]
-    return values
+    places = filled.flatten().nonzero()[:, 0]
+    return values.index_copy_(0, slots.flatten()[places], dense.flatten(0, depth - 1).index_select(0, places))
 
 
 @_operator

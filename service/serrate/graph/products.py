@@ -23,6 +23,14 @@ def tied_product(vectors: Tensor, table: Tensor | ChangingTable, first: int, cou
     return table.product(vectors, first, count, bias)
 
 
+def rectified_layer(node: fx.Node) -> fx.Node | None:
+    """Of a ReLU, the linear layer that it alone reads."""
+    layer = node.all_input_nodes[0] if node.target is aten.relu.default else None
+    return (
+        layer if layer and layer.target in (aten.linear.default, aten.addmm.default) and len(layer.users) == 1 else None
+    )
+
+
 class Product(NamedTuple):
     vectors: fx.Node
     matrix: fx.Node

@@ -1,6 +1,7 @@
 """Gives a graph dense numbers as one matrix, where it would take them one at a time and join them."""
 
 from bisect import bisect_right
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -9,9 +10,10 @@ from torch import Tensor, fx
 
 from serrate.compiler.analysis.analyse import first_columns
 from serrate.compiler.analysis.facts import facts
-from serrate.compiler.passes.editing import is_plain, linear_weights, replace_node, reshaped, sizes_of, unreshaped
+from serrate.compiler.passes.driver import rewrite
+from serrate.compiler.passes.editing import is_plain, joined, linear_weights, reshaped, sizes_of, unreshaped
 from serrate.graph.inputs import InputSpec
-from serrate.graph.nodes import INPUT, argument, aten, call_before, calls, packet, placeholder
+from serrate.graph.nodes import INPUT, argument, aten, call_before, packet, placeholder
 from serrate.graph.program import Draft, Program
 from serrate.graph.traits import Kind, kind_of
 from serrate.graph.values import ROW
@@ -35,24 +37,24 @@ class _Part(NamedTuple):
 
 
 def join_columns(program: Program) -> Program:
-    draft, changed = Draft(program), False
-    for node in reversed(calls(draft.graph)):  # so that operands are still as they were analysed
-        if not _joins_whole_rows(node):
-            continue
-        parts, tensors = {each: _part(each, program) for each in node.all_input_nodes}, argument(node, "tensors")
-        forms = {each: part.form for each, part in parts.items() if part}
-        runs = [(form, list(run)) for form, run in groupby(tensors, forms.get)]
-        if not any(form and len(run) > 1 for form, run in runs):
-            continue
-        sizes, pieces = [-1, -1, *sizes_of(node)[2:]], []
-        for form, run in runs:
-            read = [own for each in run if (own := parts[each])]
-            for members in [run] if form else [[each] for each in run]:
-                sizes[1] = sum(facts(each).shape[1] if packet(node) is not aten.stack else 1 for each in members)
-                pieces.append(_matrix(draft, node, read, sizes) if form else reshaped(node, members[0], sizes))
-        replace_node(node, pieces[0] if len(pieces) == 1 else call_before(node, aten.cat.default, pieces, 1))
-        changed = True
-    return draft.finish() if changed else program
+    return rewrite(program, partial(_joined_as_matrix, program), backwards=True)
+
+
+def _joined_as_matrix(program: Program, draft: Draft, node: fx.Node) -> fx.Node | None:
+    if not _joins_whole_rows(node):
+        return None
+    parts, tensors = {each: _part(each, program) for each in node.all_input_nodes}, argument(node, "tensors")
+    forms = {each: part.form for each, part in parts.items() if part}
+    runs = [(form, list(run)) for form, run in groupby(tensors, forms.get)]
+    if not any(form and len(run) > 1 for form, run in runs):
+        return None
+    sizes, pieces = [-1, -1, *sizes_of(node)[2:]], []
+    for form, run in runs:
+        read = [own for each in run if (own := parts[each])]
+        for members in [run] if form else [[each] for each in run]:
+            sizes[1] = sum(facts(each).shape[1] if packet(node) is not aten.stack else 1 for each in members)
+            pieces.append(_matrix(draft, node, read, sizes) if form else reshaped(node, members[0], sizes))
+    return joined(node, pieces, 1)
 
 
 def _joins_whole_rows(node: fx.Node) -> bool:

@@ -5,22 +5,23 @@ from typing import Any
 
 from torch import fx
 
-from serrate.compiler.passes.editing import replace_node
-from serrate.graph.nodes import argument, aten, call_before, calls, nodes_in, value
+from serrate.compiler.passes.driver import rewrite
+from serrate.graph.nodes import argument, aten, call_before, nodes_in, value
 from serrate.graph.program import Draft, Program
 from serrate.graph.values import ROW
 
 
 def spell_dots(program: Program) -> Program:
-    draft, changed = Draft(program), False
-    for node in calls(draft.graph):
-        operands = nodes_in(node.args)
-        if len(operands) == 2 and all(value(each).axis == ROW for each in operands) and _is_dot(node, *operands):
-            vectors = [_vector(node, each) for each in operands]
-            dot = call_before(node, aten.sum.dim_IntList, call_before(node, aten.mul.Tensor, *vectors), [1])
-            replace_node(node, call_before(node, aten.reshape.default, dot, [-1, *value(node).shape[1:]]))
-            changed = True
-    return draft.finish() if changed else program
+    return rewrite(program, _as_product_and_sum)
+
+
+def _as_product_and_sum(_: Draft, node: fx.Node) -> fx.Node | None:
+    operands = nodes_in(node.args)
+    if len(operands) != 2 or any(value(each).axis != ROW for each in operands) or not _is_dot(node, *operands):
+        return None
+    vectors = [_vector(node, each) for each in operands]
+    dot = call_before(node, aten.sum.dim_IntList, call_before(node, aten.mul.Tensor, *vectors), [1])
+    return call_before(node, aten.reshape.default, dot, [-1, *value(node).shape[1:]])
 
 
 def _is_dot(node: fx.Node, left: fx.Node, right: fx.Node) -> bool:

@@ -1,17 +1,20 @@
-"""Applies passes one after another, checks each against the unchanged graph, and undoes one that fails."""
+"""Applies rules to a graph's nodes, and passes to a Program. A pass that changes the scores is undone."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from torch import fx
+
 from serrate.compiler.analysis.analyse import analyse
 from serrate.compiler.analysis.sizes import OneIdPerRow
 from serrate.compiler.passes.checking import Reference
+from serrate.compiler.passes.editing import replace_node
 from serrate.compiler.passes.interface import select_outputs
 from serrate.core.report import Note
 from serrate.errors import LoadError
 from serrate.graph.nodes import calls, value
-from serrate.graph.program import Program
+from serrate.graph.program import Draft, Program
 from serrate.graph.scores import HALF_TOLERANCE, TOLERANCE, largest_difference
 from serrate.graph.traits import MOVES, Kind, kind_of
 
@@ -19,6 +22,21 @@ _SAME_KERNELS = 1e-6
 
 Observer = Callable[[str, Program], None]
 """Sees the Program after each step, with that step's name."""
+Rule = Callable[[Draft, fx.Node], fx.Node | None]
+"""Where it matches the node, it adds or finds one that gives the same result. Otherwise it changes nothing."""
+
+
+def rewrite(program: Program, *rules: Rule, backwards: bool = False) -> Program:
+    """Replaces each node that is read by what the first matching rule gives. Where none matches, it gives `program`.
+
+    Going `backwards`, a rule finds a node's operands as they were analysed.
+    """
+    draft, changed = Draft(program), False
+    for node in calls(draft.graph)[:: -1 if backwards else 1]:
+        if node.users and (made := next(filter(None, (rule(draft, node) for rule in rules)), None)):
+            replace_node(node, made)
+            changed = True
+    return draft.finish() if changed else program
 
 
 class Driver:
@@ -36,11 +54,11 @@ class Driver:
         self.tolerance = HALF_TOLERANCE if _computes_in_halves(program) else TOLERANCE
         return self._seen("read", program)
 
-    def apply(self, rewrite: Callable[..., Program], program: Program, *options: Any, exact: bool = True) -> Program:
+    def apply(self, change: Callable[..., Program], program: Program, *options: Any, exact: bool = True) -> Program:
         """A pass that is not `exact` changes the scores, and `difference` then says by how much."""
-        name = rewrite.__name__
+        name = change.__name__
         try:
-            changed = rewrite(program, *options)
+            changed = change(program, *options)
             if changed is program:
                 return self._seen(name, program.noting(Note(name, "found nothing to do")))
             changed = self._analysed(changed)

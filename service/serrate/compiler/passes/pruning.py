@@ -1,44 +1,44 @@
 """Leaves out the positions of a sequence that nothing reads, as where a transformer's last position is its result."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import fx
 
 from serrate.compiler.analysis.facts import facts
-from serrate.compiler.passes.editing import is_plain, replace_node, reshaped, sizes_of
+from serrate.compiler.passes.driver import rewrite
+from serrate.compiler.passes.editing import is_plain, reshaped, sizes_of
 from serrate.compiler.passes.positions import Narrowing, Picking, operand_dims, span_read_by
-from serrate.graph.nodes import VALUE, aten, call_before, calls
+from serrate.graph.nodes import VALUE, aten, call_before
 from serrate.graph.program import Draft, Program
 from serrate.graph.traits import Kind, kind_of
 from serrate.graph.values import ROW
 
 
 def prune_positions(program: Program) -> Program:
-    draft, gone = Draft(program), set[fx.Node]()
-    for node in reversed(calls(draft.graph)):
-        if node not in gone and (through := _fixed_span(draft, node) or _own_position(draft, node)):
-            gone |= through
-    return draft.finish() if gone else program
+    gone = set[fx.Node]()  # nodes that nothing reads any more
+    return rewrite(program, partial(_fixed_span, gone), partial(_own_position, gone), backwards=True)
 
 
-def _fixed_span(draft: Draft, node: fx.Node) -> set[fx.Node]:
-    """Rewrites `x[:, -1]`, and gives the nodes that it has made needless."""
-    if not (read := span_read_by(node)) or not (through := _read_only_by(node, read[0], lambda *_: True)):
-        return set()
-    _replace(node, Narrowing(draft, node, through, read[1]).part(node.all_input_nodes[0], read[0]))
-    return through
+def _fixed_span(gone: set[fx.Node], draft: Draft, node: fx.Node) -> fx.Node | None:
+    """`x[:, -1]`."""
+    read = None if node in gone else span_read_by(node)
+    if not read or not (through := _read_only_by(node, read[0], lambda *_: True)):
+        return None
+    gone |= through
+    return _shaped_as(node, Narrowing(draft, node, through, read[1]).part(node.all_input_nodes[0], read[0]))
 
 
-def _own_position(draft: Draft, node: fx.Node) -> set[fx.Node]:
-    """Likewise `x[arange(rows), last]`, and the `gather` that does the same."""
+def _own_position(gone: set[fx.Node], draft: Draft, node: fx.Node) -> fx.Node | None:
+    """`x[arange(rows), last]`, and the `gather` that does the same."""
     args: Any = node.args
     if node.target not in (aten.gather.default, aten.index.Tensor) or not _by_row(node) or not _by_row(args[0]):
-        return set()
+        return None
     wraps = node.target is aten.index.Tensor
     if wraps:
         if len(args[1]) != 2 or None in args[1] or facts(args[1][0]).row_numbers != (ROW, 1):
-            return set()
+            return None
         dim, index = 1, args[1][1]
         whole = len(facts(args[1][0]).shape) == len(facts(index).shape) == 1
     else:
@@ -46,20 +46,21 @@ def _own_position(draft: Draft, node: fx.Node) -> set[fx.Node]:
         index = index.all_input_nodes[0] if kind_of(index) is Kind.EXPAND else index
         whole = sizes_of(node) == [1 if at == dim else size for at, size in enumerate(sizes_of(args[0]))]
     if not whole or not _by_row(index) or facts(index).dtype != "int64" or set(facts(index).shape[1:]) - {1}:
-        return set()
-    if through := _read_only_by(node, dim, Picking.passes):
-        index = call_before(node, aten.remainder.Scalar, index, facts(args[0]).shape[dim]) if wraps else index
-        _replace(node, Picking(draft, node, through, index).part(args[0], dim))
-    return through
+        return None
+    if node in gone or not (through := _read_only_by(node, dim, Picking.passes)):
+        return None
+    gone |= through
+    index = call_before(node, aten.remainder.Scalar, index, facts(args[0]).shape[dim]) if wraps else index
+    return _shaped_as(node, Picking(draft, node, through, index).part(args[0], dim))
 
 
 def _by_row(node: fx.Node) -> bool:
     return VALUE in node.meta and is_plain(node) and facts(node).axis == ROW
 
 
-def _replace(node: fx.Node, part: fx.Node) -> None:
+def _shaped_as(node: fx.Node, part: fx.Node) -> fx.Node:
     same_rank = len(facts(node).shape) == len(facts(node.all_input_nodes[0]).shape)
-    replace_node(node, part if same_rank else reshaped(node, part, sizes_of(node)))
+    return part if same_rank else reshaped(node, part, sizes_of(node))
 
 
 def _read_only_by(reader: fx.Node, dim: int, passes: Callable[[fx.Node, dict[fx.Node, int]], bool]) -> set[fx.Node]:

@@ -1,13 +1,17 @@
 """Small rewrites that leave a graph's results as they are, and leave less for a back end to do or to understand."""
 
+import operator
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
 
 from serrate.compiler.analysis.facts import Facts, constant_of, facts
+from serrate.compiler.passes.driver import rewrite
 from serrate.compiler.passes.editing import is_plain, is_pointwise, replace_node, reshaped, sizes_of, unreshaped
 from serrate.compiler.passes.lookups import ids_read_by
+from serrate.graph import jagged
 from serrate.graph.lookup import lookup
 from serrate.graph.nodes import EFFECT, FLAG, VALUE, argument, aten, call_before, calls, packet
 from serrate.graph.private import is_operator, writes_in_place
@@ -16,6 +20,11 @@ from serrate.graph.traits import Kind, kind_of
 from serrate.graph.values import CONSTANT
 
 _LARGEST_FOLDED = 1 << 22  # elements, unless requests look up its rows
+_UNPADS = (
+    jagged.dense_to_jagged,
+    jagged.jagged_dense_elementwise_add_jagged_output,
+    jagged.jagged_dense_elementwise_mul,
+)
 _RANGE_HINTS = (aten.sym_constrain_range, aten.sym_constrain_range_for_size)
 
 
@@ -29,27 +38,17 @@ def simplify(program: Program) -> Program:
             draft.graph.erase_node(node)
         elif facts(node).axis == CONSTANT:
             _fold(draft, node)
-        elif (
-            simpler := _unchanged(node)
-            or _plain_reshape(node)
-            or _before_reshapes(node)
-            or _diagonal_as_mask(draft, node)
-            or _pairs_as_columns(draft, node)
-        ):
-            replace_node(node, simpler)
-    _merge_repeats(draft.graph)
-    return draft.finish()
+    rules = _unchanged, _plain_reshape, _before_reshapes, _diagonal_as_mask, _pairs_as_columns, _offsets_as_given
+    return rewrite(rewrite(draft.finish(), *rules), partial(_repeated, {}))
 
 
-def _merge_repeats(graph: fx.Graph) -> None:
+def _repeated(firsts: dict[tuple[Any, str], fx.Node], _: Draft, node: fx.Node) -> fx.Node | None:
     """One call stands for all that have the same arguments. A guard's flag says what it means, so each stays."""
-    firsts: dict[tuple[Any, str], fx.Node] = {}
-    for node in calls(graph):
-        known = kind_of(node) is not None or node.target is aten.sym_size.int
-        if known and node.target is not lookup and not (node.meta.get(EFFECT) or FLAG in node.meta):
-            first = firsts.setdefault((node.target, repr((node.args, node.kwargs))), node)
-            if first is not node:
-                node.replace_all_uses_with(first)
+    known = kind_of(node) is not None or node.target is aten.sym_size.int
+    if not known or node.target is lookup or node.meta.get(EFFECT) or FLAG in node.meta:
+        return None
+    first = firsts.setdefault((node.target, repr((node.args, node.kwargs))), node)
+    return None if first is node else first
 
 
 def _always_passes(node: fx.Node) -> bool:
@@ -83,7 +82,7 @@ def _whole_table(node: fx.Node) -> fx.Node | None:
     return table if whole else None
 
 
-def _unchanged(node: fx.Node) -> fx.Node | None:
+def _unchanged(_: Draft, node: fx.Node) -> fx.Node | None:
     """The operand of a cast to its own dtype, of `x[:]`, or of a reshape or a join that leaves it as it is."""
     sources, kind, known = node.all_input_nodes, kind_of(node), facts(node)
     if (
@@ -99,7 +98,7 @@ def _unchanged(node: fx.Node) -> fx.Node | None:
     return sources[0] if known.axis.batched and (lone or whole or kind is Kind.RESHAPE) else None
 
 
-def _plain_reshape(node: fx.Node) -> fx.Node | None:
+def _plain_reshape(_: Draft, node: fx.Node) -> fx.Node | None:
     """So a bare `squeeze()` no longer takes away a batch of one row, and `view` does not mind the strides."""
     known = facts(node)
     if kind_of(node) is not Kind.RESHAPE:
@@ -109,7 +108,7 @@ def _plain_reshape(node: fx.Node) -> fx.Node | None:
     return call_before(node, aten.reshape.default, *node.args) if packet(node) is aten.view else None
 
 
-def _before_reshapes(node: fx.Node) -> fx.Node | None:
+def _before_reshapes(_: Draft, node: fx.Node) -> fx.Node | None:
     """`tanh(reshape(x))` is `reshape(tanh(x))`, whose reshape the next one then absorbs."""
     known, sources = facts(node), {each: unreshaped(each) for each in node.all_input_nodes}
     if not is_pointwise(node) or known.dtype != "float32" or any(kind_of(n) is not Kind.RESHAPE for n in node.users):
@@ -151,3 +150,12 @@ def _pairs_as_columns(draft: Draft, node: fx.Node) -> fx.Node | None:
     columns = torch.arange(height * width).view(height, width)[pairs[0], pairs[1]]
     flat = call_before(node, aten.reshape.default, args[0], [-1, height * width])
     return call_before(node, aten.index_select.default, flat, 1, draft.add_weight(columns))
+
+
+def _offsets_as_given(_: Draft, node: fx.Node) -> fx.Node | None:
+    """fbgemm hands its offsets back beside jagged values, which would make them seem to follow from those floats."""
+    given: Any = node.args[0] if node.target is operator.getitem else None
+    if not given or given.target is not operator.getitem or given.args[1] != 1 or given.args[0].target not in _UNPADS:
+        return None
+    offsets: fx.Node = given.args[0].args[1][node.args[1]]
+    return offsets

@@ -54,8 +54,6 @@ class Kernel:
     """Whether the number of rows alone decides its shapes, and it never waits. Only lookups say so themselves."""
     holds_gil: bool = False
     precision: Precision = Precision.FP32
-    slice_rows: int = 0
-    """Where it runs a batch in slices, the most rows in one."""
 
 
 class Backend(Protocol):

@@ -25,7 +25,7 @@ from serrate.graph.tables.table import TableKind
 # torch's own functions for these take the same arguments as the operators, and half as long to call.
 _SHORTCUTS = (
     "add.Tensor addmm.default bmm.default cat.default div.Tensor flatten.using_ints index_select.default "
-    "matmul.default mm.default mul.Tensor narrow.default relu.default relu_.default reshape.default select.int "
+    "matmul.default mm.default mul.Tensor narrow.default relu.default reshape.default select.int "
     "sigmoid.default squeeze.dim stack.default sub.Tensor tanh.default transpose.int unsqueeze.default"
 )
 _BINDINGS: dict[Any, Callable[..., Any]] = {
@@ -75,9 +75,6 @@ class EagerBackend:
         if stage.nodes[0].target is lookup:
             return self._lookups(stage)
         device, graph = self._copies.device, stage.graph()
-        for node in graph.nodes:
-            if _reads_a_fresh_result(node):
-                node.target = aten.relu_.default
         run = partial(
             module_on(graph, device).forward, *starmap(partial(self._placed, stage.program), stage.weights.items())
         )
@@ -148,9 +145,3 @@ def host_operand(node: fx.Node) -> fx.Node | None:
     name = _ON_THE_HOST.get(packet(node))
     operand = argument(node, name) if name else None
     return operand if isinstance(operand, fx.Node) else None
-
-
-def _reads_a_fresh_result(node: fx.Node) -> bool:
-    """A ReLU that alone reads a layer's result needs no second tensor."""
-    layers, sources = (aten.linear.default, aten.batch_norm.default), node.all_input_nodes
-    return node.target is aten.relu.default and sources[0].target in layers and len(sources[0].users) == 1

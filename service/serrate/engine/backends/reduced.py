@@ -15,6 +15,7 @@ from serrate.engine.precision import is_worth_reducing
 from serrate.engine.stage import Stage
 from serrate.engine.tf32 import with_tf32
 from serrate.graph.nodes import argument, aten
+from serrate.graph.products import rectified_layer
 
 Run: TypeAlias = Callable[..., Sequence[Tensor]]
 
@@ -34,7 +35,7 @@ class ReducedLayers:
         self._precision, self._copies = precision, copies
 
     def refusal(self, node: fx.Node) -> str | None:
-        layer = node.all_input_nodes[0] if node.target is aten.relu.default else node
+        layer = rectified_layer(node) or node
         return None if is_worth_reducing(layer, self._precision) else "it takes only wide linear layers"
 
     def compile(self, stage: Stage) -> Kernel:

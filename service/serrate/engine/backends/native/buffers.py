@@ -1,6 +1,8 @@
 """Gives steps to the extension, and copies an operand only where it does not lie as the kernel reads it."""
 
 import math
+from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +24,7 @@ class Buffers:
         self._count = self._inputs = self._weight_bytes = 0
         self._constants: list[int] = []
         self._gathered: dict[bytes, Ints] = {}
+        self._layers: dict[Hashable, tuple[Any, Array]] = {}  # with its weight, whose address is then not reused
 
     def input(self, width: int, argument: int, owners: int | None) -> Ints:
         self.steps.input(width, argument, owners)
@@ -34,9 +37,11 @@ class Buffers:
         return self._add(values.size)
 
     def linear(self, x: Ints, weight: Array, bias: Array, relu: bool) -> Ints:
-        if not np.isfinite(self._counted(weight)).all():
-            raise Unsupported("a layer's weights are not all finite")
-        self.steps.linear(self._starts(x), weight, bias, relu)
+        if (key := (weight.ctypes.data, weight.shape, weight.strides, bias.tobytes(), relu)) not in self._layers:
+            if not np.isfinite(self._counted(weight)).all():
+                raise Unsupported("a layer's weights are not all finite")
+            self._layers[key] = extension.native.Linear(weight, bias, relu), weight
+        self.steps.linear(self._starts(x), self._layers[key][0])
         return self._add(len(x) * len(weight))
 
     def product(self, a: Ints, matrices: Ints, counts: Ints) -> Ints:
@@ -66,7 +71,7 @@ class Buffers:
 
     def apply(self, operation: str, *given: Ints) -> Ints:
         """Cuts the numbers into the longest lines in which each operand is a run of neighbours, or one number."""
-        count, operands = len(given[0]), [self._gather(x) if self._is_short_constant(x) else x for x in given]
+        count, operands = len(given[0]), [self._gather(x) if self._is_better_copied(x) else x for x in given]
         while (length := math.gcd(*(lengths := list(map(_line_length, operands))))) < min(count, _SHORTEST_LINE):
             worst = lengths.index(min(lengths))
             operands[worst] = self._gather(operands[worst])
@@ -74,7 +79,10 @@ class Buffers:
         self.steps.apply(operation, [x[::length] for x in operands], singles, length)
         return self._add(count)
 
-    def _is_short_constant(self, x: Ints) -> bool:
+    def _is_better_copied(self, x: Ints) -> bool:
+        """Where the copy costs nothing: another step has it made already, or it is of a constant in short lines."""
+        if x.tobytes() in self._gathered:
+            return True
         short = _line_length(x) < min(len(x), _SHORTEST_CONSTANT_LINE) and len(x) <= _MOST_REPEATED
         return short and bool(np.isin(x >> _COLUMN_BITS, self._constants).all())
 

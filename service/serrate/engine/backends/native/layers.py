@@ -18,18 +18,18 @@ from torch import Tensor, fx
 
 from serrate.core.rows import Array
 from serrate.engine.backends import Kernel, Unsupported
-from serrate.engine.backends.native.operators import COMPARISONS, ELEMENTWISE, LOGIC, RULES, has_rule
+from serrate.engine.backends.native.operators import COMPARISONS, ELEMENTWISE, LOGIC, RULES, TRIANGLES, has_rule
 from serrate.engine.backends.native.steps import Places, StepWriter
 from serrate.engine.stage import Stage
 from serrate.graph.nodes import WEIGHT, argument, aten, nodes_in, operator_of, packet, value
 from serrate.graph.operators import spread
 from serrate.graph.private import parameters
+from serrate.graph.products import rectified_layer
 from serrate.graph.traits import MOVES, Kind, kind_of
 from serrate.graph.values import Value
 
 _MOST_NUMBERS = 1 << 18  # in one row of one tensor
 _INTEGERS, _EXACT_INTEGERS = ("int64", "int32", "int16", "int8", "uint8"), 1 << 24
-_LAYERS = (aten.linear.default, aten.addmm.default)
 _ZEROS, _ONES = (aten.zeros, aten.new_zeros, aten.zeros_like), (aten.ones, aten.new_ones, aten.ones_like)
 _FILLS = (*_ZEROS, *_ONES, aten.full, aten.new_full, aten.full_like)
 
@@ -57,7 +57,7 @@ class NativeLayers:
     def compile(self, stage: Stage) -> Kernel:
         if any(value(node).dtype not in ("float32", "bool") for node in stage.outputs):
             raise Unsupported("it has a stage that gives more than floats and booleans")
-        lowering, values = _Lowering(stage), dict[fx.Node, Any](stage.weights)
+        lowering, values = Lowering(stage), dict[fx.Node, Any](stage.weights)
         spreads = {
             node: list(map(stage.inputs.index, node.all_input_nodes)) for node in stage.nodes if node.target is spread
         }
@@ -83,7 +83,7 @@ class NativeLayers:
 def _has_kernel(node: fx.Node) -> bool:
     kind, dtype, sources = kind_of(node), value(node).dtype, node.all_input_nodes
     if node.target in (spread, operator.getitem):
-        return node.target is spread or kind_of(sources[0]) in MOVES
+        return node.target is spread or kind_of(sources[0]) in MOVES or has_rule(sources[0])
     if packet(node) in _FILLS:
         return not nodes_in(argument(node, "fill_value"))
     if kind in (Kind.RESHAPE, Kind.EXPAND):
@@ -100,20 +100,20 @@ def _has_kernel(node: fx.Node) -> bool:
         return sum(value(each).dtype in _INTEGERS and WEIGHT not in each.meta for each in sources) < 2
     if node.target in LOGIC or (node.target is aten.sum.dim_IntList and dtype == "int64"):
         return all(value(each).dtype == "bool" for each in sources) and dtype in ("bool", "int64")
-    return dtype == "float32"
+    return node.target in TRIANGLES or all(value(each).dtype == "float32" for each in ([node] if dtype else node.users))
 
 
-class _Lowering:
+class Lowering:
     """A value is a weight, as a tensor, or the places of one row's numbers, as an array."""
 
     def __init__(self, stage: Stage) -> None:
-        self.writer, self._own = StepWriter(), set(stage.nodes)
+        self.writer, self._rectified = StepWriter(), set(map(rectified_layer, stage.nodes)) & set(stage.nodes)
 
     def call(self, node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
         if node.target is operator.getitem:
-            return value_of(node.all_input_nodes[0])[node.args[1]]
+            return value_of(node.all_input_nodes[0])[node.args[1]].reshape(_one_row(value(node)))
         kind = kind_of(node)
-        if not value(node).dtype and kind not in MOVES:  # a size
+        if not value(node).dtype and kind not in MOVES and node.target not in RULES:  # a size
             return None
         if packet(node) in _FILLS:
             filling: Any = 0 if packet(node) in _ZEROS else 1 if packet(node) in _ONES else argument(node, "fill_value")
@@ -123,13 +123,15 @@ class _Lowering:
             return self._move(node, *fx.map_arg((node.args, node.kwargs), value_of))
         if kind is Kind.CAST:
             return self._cast(node, self.writer.places(value_of(node.all_input_nodes[0])))
-        args: Any = fx.map_arg([argument(node, each.name) for each in parameters(node.target)], value_of)
-        return self._compute(node, list(args)).reshape(_one_row(value(node)))
+        result = self.compute(node, value_of)
+        return result.reshape(_one_row(value(node))) if value(node).dtype else result
 
-    def _compute(self, node: fx.Node, args: list[Any]) -> Places:
-        if node.target is aten.relu.default and self._takes_its_relu(node.all_input_nodes[0]):
+    def compute(self, node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Places:
+        """By the operator's rule. A linear layer that only a ReLU reads does both in one step."""
+        args: list[Any] = [fx.map_arg(argument(node, each.name), value_of) for each in parameters(node.target)]
+        if rectified_layer(node) in self._rectified:
             return self.writer.places(args[0])
-        if self._takes_its_relu(node):
+        if node in self._rectified:
             args.append(True)
         if node.target in COMPARISONS and any(value(each).dtype in _INTEGERS for each in node.all_input_nodes):
             constants = [torch.as_tensor(x).double() for x in args if not isinstance(x, np.ndarray)]
@@ -140,11 +142,6 @@ class _Lowering:
         if (mask := argument(node, "attn_mask")) and value(mask).dtype == "bool":
             args[3] = self.writer.apply("where", args[3], 0, -math.inf)
         return RULES[node.target](self.writer, *args)
-
-    def _takes_its_relu(self, node: fx.Node) -> bool:
-        """A linear layer that only a ReLU reads does both in one step."""
-        relus = [user.target is aten.relu.default and user in self._own for user in node.users]
-        return node in self._own and node.target in _LAYERS and relus == [True]
 
     def _cast(self, node: fx.Node, x: Places) -> Places:
         match value(node.all_input_nodes[0]).dtype, value(node).dtype:

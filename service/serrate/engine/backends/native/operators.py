@@ -5,18 +5,22 @@ Each rule takes a `StepWriter` and all of the operator's arguments, in the order
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import attrgetter
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, fx
 
 from serrate.engine.backends.native.steps import Operand, Places, StepWriter
 from serrate.graph.nodes import WEIGHT, argument, aten, nodes_in
 
 Rule: TypeAlias = Callable[..., Places]
+
+_MOST_CELLS = 512  # of a recurrent layer, each of which takes a few milliseconds to write
 
 
 def _rules(by_names: dict[str, Rule]) -> dict[Any, Rule]:
@@ -127,7 +131,8 @@ def _attention(writer: StepWriter, query: Any, key: Any, value: Any, mask: Any, 
 def _einsum(writer: StepWriter, equation: str, operands: Sequence[Any], _: Any) -> Places:
     """Of two operands, as a batch of matrix products."""
     a_names, b_names, names = _names_in(equation)
-    sizes = [dict(zip(own, x.shape, strict=True)) for own, x in zip((a_names, b_names), operands, strict=True)]
+    pairs = list(zip(operands, (a_names, b_names), strict=True))
+    sizes = [dict(zip(own, x.shape, strict=True)) for x, own in pairs]
     batch = [name for name in names if name in a_names and name in b_names]
     left, right = ([name for name in names if name not in other] for other in (b_names, a_names))
     summed = [name for name in a_names if name not in names]
@@ -140,9 +145,68 @@ def _einsum(writer: StepWriter, equation: str, operands: Sequence[Any], _: Any) 
         x = x.permute(order) if isinstance(x, Tensor) else x.transpose(order)
         return x.reshape(*x.shape[: len(batch)], math.prod(own[name] for name in rows), -1)
 
+    if not summed:
+        return writer.apply("mul", *[_spread_over(names, writer.places(x), own) for x, own in pairs])
     y = writer.matmul(matrices(0, left, summed), matrices(1, summed, right))
     y = y.reshape(*y.shape[: len(batch)], *[sizes[0][name] for name in left], *[sizes[1][name] for name in right])
     return y.transpose([(batch + left + right).index(name) for name in names])
+
+
+def _spread_over(names: str, x: Places, own: str) -> Places:
+    """With its dimensions in the order of `names`, and a 1 for each that it lacks."""
+    ordered = x.transpose([own.index(name) for name in names if name in own])
+    return ordered[tuple(slice(None) if name in own else None for name in names)]
+
+
+def _convolution(writer: StepWriter, x: Places, weight: Tensor, bias: Any, *settings: Any) -> Places:
+    """Along one dimension, as a product with its windows."""
+    (stride,), (padding,), (dilation,), _ = settings
+    margin = np.broadcast_to(writer.places(0), (*x.shape[:-1], padding))
+    span = (weight.shape[-1] - 1) * dilation + 1
+    windows = sliding_window_view(np.concatenate([margin, x, margin], -1), span, -1)[..., ::stride, ::dilation]
+    y = writer.matmul(weight.flatten(1), windows.swapaxes(-1, -2).reshape(*x.shape[:-2], -1, windows.shape[-2]))
+    return y if bias is None else writer.apply("add", y, bias[:, None])
+
+
+def _gru_cell(writer: StepWriter, given: Places, kept: Places, hidden: Places) -> list[Places]:
+    """`given` is the input's share of the gates, and `kept` is the hidden state's."""
+    gates, rest = np.s_[:, : 2 * hidden.shape[-1]], np.s_[:, 2 * hidden.shape[-1] :]
+    reset, update = np.split(writer.apply("sigmoid", writer.apply("add", given[gates], kept[gates])), 2, -1)
+    new = writer.apply("tanh", writer.apply("muladd", reset, kept[rest], given[rest]))
+    return [writer.apply("muladd", writer.apply("sub", hidden, new), update, new)]
+
+
+def _lstm_cell(writer: StepWriter, given: Places, kept: Places, _: Places, cell: Places) -> list[Places]:
+    gates = np.split(writer.apply("add", given, kept), 4, -1)
+    taken, forget, new, shown = map(writer.apply, ("sigmoid", "sigmoid", "tanh", "sigmoid"), gates)
+    cell = writer.apply("muladd", forget, cell, writer.apply("mul", taken, new))
+    return [writer.apply("mul", shown, writer.apply("tanh", cell)), cell]
+
+
+def _recurrent(
+    cell: Callable[..., list[Places]], writer: StepWriter, x: Places, first: Any, weights: list[Tensor], *settings: Any
+) -> Any:
+    """Unrolled. It gives the outputs, and then each part of the last state."""
+    has_biases, layers, _, _, bidirectional, batch_first = settings
+    firsts = [writer.places(each) for each in (first if isinstance(first, list | tuple) else [first])]
+    x, count, lasts = x.swapaxes(0, batch_first * 1), 4 if has_biases else 2, list[list[Places]]()
+    if len(weights) != layers * (1 + bidirectional) * count or len(x) * len(firsts[0]) > _MOST_CELLS:
+        raise ValueError("it has projections, or too many steps")
+    for _ in range(layers):
+        outputs = []
+        for direction in (1, -1)[: 1 + bidirectional]:
+            of_input, of_hidden, *biases = *weights[len(lasts) * count :][:count], None, None
+            states = [[each[len(lasts)] for each in firsts]]
+            for given in linear(writer, x, of_input, biases[0])[::direction]:
+                states.append(cell(writer, given, linear(writer, states[-1][0], of_hidden, biases[1]), *states[-1]))
+            outputs.append(np.stack([state[0] for state in states[1:]])[::direction])
+            lasts.append(states[-1])
+        x = np.concatenate(outputs, -1)
+    return [x.swapaxes(0, batch_first * 1), *map(np.stack, zip(*lasts, strict=True))]
+
+
+def _triangle(cut: Callable[[Tensor, int], Tensor]) -> Rule:
+    return lambda writer, x, diagonal: np.where(cut(torch.ones(x.shape[-2:]), diagonal).numpy(), x, writer.places(0))
 
 
 def _tensordot(writer: StepWriter, a: Any, b: Any, a_dims: Sequence[int], b_dims: Sequence[int]) -> Places:
@@ -195,7 +259,7 @@ ELEMENTWISE = _rules(
         "relu": lambda writer, x: writer.apply("max", x, 0),
         "clamp clamp_min hardtanh": _clamp,
         "clamp_max": _step("min"),
-        "silu": lambda writer, x: writer.apply("mul", x, writer.apply("sigmoid", x)),
+        "silu": _step("silu"),
         "gelu": _gelu,
         "pow.Tensor_Scalar": _power,
         "square": lambda writer, x: _power(writer, x, 2),
@@ -210,6 +274,9 @@ _OTHERS = _rules(
         "matmul mm bmm": StepWriter.matmul,
         "einsum": _einsum,
         "tensordot": _tensordot,
+        "conv1d": _convolution,
+        "gru.input": partial(_recurrent, _gru_cell),
+        "lstm.input": partial(_recurrent, _lstm_cell),
         "scaled_dot_product_attention": _attention,
         "sum.dim_IntList": lambda writer, x, dims, *_: writer.sum(x, dims),
         "mean.dim": _mean,
@@ -222,7 +289,14 @@ _OTHERS = _rules(
         "prelu": lambda writer, x, slopes: writer.apply("leaky", x, _by_channel(slopes, x)),
     }
 )
-RULES = COMPARISONS | LOGIC | ELEMENTWISE | _OTHERS
+TRIANGLES = _rules({"tril": _triangle(torch.tril), "triu": _triangle(torch.triu)})
+"""On any dtype."""
+RULES = COMPARISONS | LOGIC | ELEMENTWISE | TRIANGLES | _OTHERS
+
+
+def _are_weights(given: Any) -> bool:
+    return all(WEIGHT in node.meta for node in nodes_in(given))
+
 
 _ONLY_WITH: dict[Any, dict[str, Callable[[Any], bool]]] = {
     aten.addmm.default: dict.fromkeys(("alpha", "beta"), lambda factor: factor == 1),
@@ -234,11 +308,10 @@ _ONLY_WITH: dict[Any, dict[str, Callable[[Any], bool]]] = {
     aten.scaled_dot_product_attention.default: dict.fromkeys(("dropout_p", "enable_gqa"), lambda given: not given),
     aten.batch_norm.default: {
         "training": lambda training: not training,
-        **dict.fromkeys(
-            ("weight", "bias", "running_mean", "running_var"),
-            lambda given: all(WEIGHT in node.meta for node in nodes_in(given)),
-        ),
+        **dict.fromkeys(("weight", "bias", "running_mean", "running_var"), _are_weights),
     },
+    aten.conv1d.default: {"groups": lambda groups: groups == 1, "weight": _are_weights, "bias": _are_weights},
+    **{each: {"train": lambda train: not train, "params": _are_weights} for each in (aten.gru.input, aten.lstm.input)},
 }
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import permutations
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,6 +18,9 @@ Places: TypeAlias = Ints
 Operand: TypeAlias = Places | Tensor | float
 
 _THIN = 4  # a product with fewer rows or columns would leave most of a vector idle
+_CACHED = 1 << 15  # weights that each row can read anew
+_LONG = 16  # lines, which pay for a weight that is made for them alone
+_RECENT = 4  # multiplications, among which a sum looks for its terms
 
 
 class _Step(NamedTuple):
@@ -33,6 +37,7 @@ class StepWriter:
     def __init__(self) -> None:
         self._buffers, self._steps, self._count = Buffers(), list[_Step](), 0
         self._inputs: list[tuple[Places, int, int | None]] = []
+        self._products: list[tuple[Places, Sequence[Places]]] = []  # each multiplication's result, and its factors
 
     def input(self, shape: Sequence[int], argument: int, owners: int | None = None) -> Places:
         """With `owners`, the position of another argument, it has an entry for each request."""
@@ -49,8 +54,13 @@ class StepWriter:
     def apply(self, operation: str, *operands: Operand) -> Places:
         """One of the operations in `kernels.h`, number by number."""
         full = np.broadcast_arrays(*map(self.places, operands))
-        write = partial(self._buffers.apply, operation)
-        return self._by_line([x.ravel() for x in full], 1, write).reshape(full[0].shape)
+        for product, term in (full, full[::-1]) if operation == "add" else ():
+            if factors := self._factors(product):
+                return self.apply("muladd", *factors, term)
+        result = self._by_line([x.ravel() for x in full], 1, partial(self._buffers.apply, operation))
+        if operation == "mul":
+            self._products.append((result.ravel(), full))
+        return result.reshape(full[0].shape)
 
     def softmax(self, x: Places, safe: bool = False) -> Places:
         """Along the last dimension. A line that is all minus infinity gives NaN or, if `safe`, zeros."""
@@ -61,22 +71,24 @@ class StepWriter:
         outputs, inputs = weight.shape
         if outputs < _THIN and inputs >= 16:
             y = self._multiply(x.reshape(-1, inputs), self.places(weight).T)
-            y = y if bias is None else self.apply("add", y, bias)
-            y = self.apply("max", y, 0) if relu else y
+        elif (scaled := self._with_scaled_weights(x, weight)) is not None:
+            y = scaled
         else:
             added = np.broadcast_to(np.float32(0) if bias is None else bias.numpy(), outputs)
             write = partial(self._buffers.linear, weight=weight.numpy(), bias=added, relu=relu)
-            y = self._by_line([x.reshape(-1, inputs)], outputs, write)
-        return y.reshape(*x.shape[:-1], outputs)
+            return self._by_line([x.reshape(-1, inputs)], outputs, write).reshape(*x.shape[:-1], outputs)
+        y = y if bias is None else self.apply("add", y, bias)
+        return (self.apply("max", y, 0) if relu else y).reshape(*x.shape[:-1], outputs)
 
     def matmul(self, a: Places | Tensor, b: Places | Tensor) -> Places:
         """As torch's, except that a vector leaves a dimension of 1."""
         a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
         if isinstance(b, Tensor) and b.ndim == 2:
             return self.linear(self.places(a), b.T)
-        if isinstance(a, Tensor) and a.ndim == 2:
-            return self.linear(self.places(b).swapaxes(-1, -2), a).swapaxes(-1, -2)
-        return self._multiply(self.places(a), self.places(b))
+        b = self.places(b)
+        if isinstance(a, Tensor) and a.ndim == 2 and not (a.numel() <= _CACHED and b.shape[-1] >= 16 and _in_runs(b)):
+            return self.linear(b.swapaxes(-1, -2), a).swapaxes(-1, -2)
+        return self._multiply(self.places(a), b)
 
     def sum(self, x: Places, dims: Sequence[int], times: Places | None = None) -> Places:
         """Of `x` or of its products with `times`. It keeps the dimensions."""
@@ -89,8 +101,14 @@ class StepWriter:
 
         if times is not None:
             return self._dots(lines(x)[..., None, :], lines(times)[..., None]).reshape(shape)
-        factors = self.places(torch.ones(length, 1))
-        return self._multiply(lines(x), factors).reshape(shape)
+        if length > 1 and (factors := self._factors(x)):
+            a, b = map(lines, factors)
+            if _in_runs(a) and _in_runs(b):
+                return self.sum(factors[0], dims, factors[1])
+            for weights, vectors in ((a, b), (b, a)):  # as where attention pools a history
+                if kept[-1] >= _THIN and (weights == weights[..., :1, :]).all():
+                    return self._multiply(weights[..., :1, :], vectors.swapaxes(-1, -2)).reshape(shape)
+        return self._multiply(lines(x), self.places(torch.ones(length, 1))).reshape(shape)
 
     def finish(self, results: Sequence[Places]) -> Callable[..., Sequence[Any]]:
         """From the arguments to the results, as float32 arrays with the rows first."""
@@ -110,6 +128,24 @@ class StepWriter:
             addresses[step.result[kept].ravel()] = step.write(kept, *[addresses[x] for x in operands])
         self._buffers.steps.finish([addresses[result] for result in results])
         return self._buffers.steps.run
+
+    def _factors(self, x: Places) -> list[Places]:
+        """If one multiplication made all of it. A step that reads these in its place may leave that one unneeded."""
+        for result, factors in self._products[-_RECENT:]:
+            if result[0] <= x.min() and x.max() <= result[-1]:
+                return [np.asarray(each.ravel()[x - result[0]]) for each in factors]
+        return []
+
+    def _with_scaled_weights(self, x: Places, weight: Tensor) -> Places | None:
+        """`cat([h, t * h]) @ W` is `h @ (W1 + t W2)`: half the work, where a candidate `t` meets a history `h`."""
+        if x.ndim < 2 or x.shape[-2] < _LONG or x.shape[-1] % 2 or weight.numel() > _CACHED:
+            return None
+        halves = list(zip(np.split(x, 2, -1), weight.T.chunk(2), strict=True))
+        for (plain, first), (product, second) in (halves, halves[::-1]):
+            for scales, lines in permutations(self._factors(product), 2):
+                if np.array_equal(lines, plain) and (scales == scales[..., :1, :]).all():
+                    return self._product(plain, self.apply("muladd", scales[..., 0, :, None], second, first))
+        return None
 
     def _multiply(self, a: Places, b: Places) -> Places:
         """(..., m, k) by (..., k, n), whichever way suits how they lie."""

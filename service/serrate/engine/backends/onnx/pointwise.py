@@ -5,7 +5,6 @@ from typing import Any
 from torch.fx import Node
 
 from serrate.engine.backends.onnx.graph import DTYPES, OnnxGraph, dtype_of, shape_of
-from serrate.engine.backends.onnx.patterns import standardised
 from serrate.engine.backends.onnx.rules import name_of, require, rule
 
 _FUNCTIONS = "Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Relu Round Sign Sin Sqrt Tanh"
@@ -49,7 +48,7 @@ def _sum(graph: OnnxGraph, node: Node, a: Any, b: Any, alpha: Any = 1) -> str:
 
 @rule("div.Tensor div.Scalar true_divide")
 def _divide(graph: OnnxGraph, node: Node, a: Any, b: Any) -> str:
-    return standardised(graph, node, a, b) or graph.call("Div", _float(graph, a), _float(graph, b))
+    return graph.call("Div", _float(graph, a), _float(graph, b))
 
 
 @rule("remainder.Scalar floor_divide floordiv()")

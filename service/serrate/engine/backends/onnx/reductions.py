@@ -7,7 +7,6 @@ import numpy as np
 from torch.fx import Node
 
 from serrate.engine.backends.onnx.graph import DTYPES, OnnxGraph, dtype_of, shape_of
-from serrate.engine.backends.onnx.patterns import weighted_sum
 from serrate.engine.backends.onnx.rules import name_of, require, rule
 
 _REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "amax": "ReduceMax", "amin": "ReduceMin"}
@@ -30,8 +29,6 @@ def _extreme_of(graph: OnnxGraph, node: Node, x: Node, dims: Any, keep: bool) ->
 def _reduce(graph: OnnxGraph, node: Node, x: Node, dims: Any, keep: bool, *_: Any) -> str:
     # ONNX Runtime adds up integers as floats, which is exact only for small ones.
     require(dtype_of(node) == "float32" or (name_of(node), dtype_of(x)) == ("sum", "bool"))
-    if name_of(node) == "sum" and dims and (pooled := weighted_sum(graph, node, x, dims)):
-        return pooled
     if name_of(node) in ("amax", "amin"):
         return _extreme_of(graph, node, x, dims, keep)
     return _reduced(graph, _REDUCTIONS[name_of(node)], graph.of(x, dtype_of(node)), dims, keep)
