@@ -30,6 +30,7 @@ _OVERFLOWING = 1e18  # its square is at the end of float32, so the order of a su
 _CANCELLING = (aten.gelu, aten.elu, aten.selu, aten.celu, aten.sin, aten.cos, aten.hardswish, aten.hardsigmoid)
 """Near zero, these are only as exact as their operand's larger digits. A cosine near 1 rounds by its own size."""
 _LOGARITHMS_OF_SUMS = (aten.log_softmax, aten._log_softmax, aten.logsumexp)  # a sum near 1 rounds by its own size
+_GATED = (aten.gru, aten.lstm)  # a state is a sum of terms up to 1, which may cancel
 
 
 class Rounded(NamedTuple):
@@ -105,7 +106,7 @@ def _rounded(node: fx.Node, result: Any, own: dict[fx.Node, Any], seed: int) -> 
         query, key = (own[each].abs() for each in node.args[:2] if isinstance(each, fx.Node))
         largest = query.amax(-1, keepdim=True) * key.amax(tuple(range(min(1, key.dim() - 2), key.dim())), keepdim=True)
         result = result.where(largest < _OVERFLOWING**2, torch.nan)
-    if packet(node) in _LOGARITHMS_OF_SUMS:
+    if packet(node) in (*_LOGARITHMS_OF_SUMS, *_GATED):
         return result + _noise(result, seed) * (1 + result.abs())
     if node.target is lookup or kind_of(node) is Kind.BAG:  # the terms of its sums are out of reach
         return result + _noise(result, seed) * result.abs().amax(-1, keepdim=True)
