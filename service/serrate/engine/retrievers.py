@@ -10,6 +10,7 @@ from serrate.core import extension
 from serrate.core.digests import digest
 from serrate.core.host import size, usable_memory
 from serrate.core.items.stored import Items
+from serrate.core.settings import BackendName
 from serrate.engine.backends.eager import DeviceCopies, EagerBackend
 from serrate.engine.device import CPU, free_memory, make_current
 from serrate.engine.document import Prepared
@@ -45,7 +46,8 @@ class Retrievers:
         self._name, self._prepared, self._backend, self._device = name, prepared, backend, device
         self._limits = Limits(job.settings.max_rows, job.settings.max_ids)
         self._blocks, self._sides = ValueBlocks(job.cache_dir, device), cache(self._sides_for)
-        self._is_native = device == CPU and job.settings.native and not extension.NO_KERNELS
+        is_allowed = job.settings.native and job.settings.backend is not BackendName.EAGER
+        self._is_native = is_allowed and device == CPU and not extension.NO_KERNELS
         self._room: float | None = None
         self._pairs: PairRoutes | None = None
         self.trial: PairTrial | None = None

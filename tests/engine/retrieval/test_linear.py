@@ -22,6 +22,7 @@ LINEAR = {
     "scale for each user": lambda m, dot, user, item: (dot + m.item_bias(item)[:, 0]) / m.user_bias(user)[:, 0],
     "sigmoid": lambda m, dot, user, item: (dot[:, None] / 8 + m.item_bias(item)).sigmoid(),
     "saturated": lambda m, dot, user, item: (dot * 100).sigmoid(),
+    "bmm": lambda m, dot, user, item: torch.bmm(m.users(user)[:, None], m.items(item)[:, :, None])[:, 0],
     "no user": lambda m, dot, user, item: m.item_bias(item)[:, 0],
 }
 OTHERS = {

@@ -8,9 +8,11 @@ from torch.export import Dim
 
 import serrate
 from serrate.core import extension
+from serrate.core.settings import Settings
 from serrate.errors import InvalidRequest
 from tests import exports
 from tests.exports import assert_close
+from tests.repository.following import Following
 
 COUNT, HISTORY = 37, [0, 4, 9]
 WORDS = ["<pad>", *(f"sku-{at}" for at in range(1, COUNT))]
@@ -59,6 +61,8 @@ def assert_ranked(predictor, module, history=HISTORY):
 def test_its_columns_are_ranked_with_no_configuration_and_a_tied_table_takes_deltas(tmp_path, linear_scans, name):
     path = export(tmp_path, module := model((PRODUCTS | OTHERS)[name]))
     assert_ranked(predictor := serrate.load(path, device="cpu"), module)
+    if name == "softmax":  # so that torch's profiler sees its whole product
+        predictor = Following(path, Settings(device="cpu", native=False))
     with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
         predictor.predict(shared={"history": HISTORY}, items="all", top_k=1, filter={"item": [5, 6]})
     products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]

@@ -7,9 +7,11 @@ import torch
 import xxhash
 
 import serrate
+from serrate.core.settings import Settings
 from serrate.errors import IdOutOfRange, InvalidRequest, TooLarge
 from tests import exports
 from tests.exports import assert_close
+from tests.repository.following import Following
 from tests.repository.items import shop
 from tests.repository.items.shop import ITEMS, USER, eager
 
@@ -149,7 +151,9 @@ def test_retrieval_gives_the_eager_models_best_items(predictor, output, top_k):
 
 
 @pytest.mark.parametrize("output", ["dot", "cosine", "bmm"])
-def test_two_towers_cost_one_user_tower_and_one_matrix_product(predictor, output):
+def test_two_towers_cost_one_user_tower_and_one_matrix_product(archive, tmp_path, output):
+    """Without the extension, so that torch's profiler sees it all."""
+    predictor = Following(shop.write_shop(archive, tmp_path), Settings(device="cpu", native=False))
     with torch.profiler.profile(acc_events=True) as profile:
         predictor.predict(shared=USER, items="all", top_k=3, outputs=[output])
     calls = [event.name for event in profile.events()]

@@ -11,6 +11,7 @@ from torch import fx
 
 from serrate.graph.nodes import aten, value
 from serrate.graph.traits import Kind, kind_of
+from serrate.graph.values import ROW
 
 _MOST_TERMS = 16
 
@@ -46,7 +47,7 @@ def _score_of(node: fx.Node, known: Mapping[fx.Node, LinearScore]) -> LinearScor
         score = known.get(operand) if isinstance(operand, fx.Node) else None
         return score.terms if score and not score.has_sigmoid else ()
 
-    if kind_of(node) is Kind.RESHAPE:
+    if kind_of(node) is Kind.RESHAPE or (node.target is aten.select.int and value(node).axis == ROW):
         return known.get(node.all_input_nodes[0])
     if node.kwargs or not node.args or not all(operands := list(map(terms_of, node.args))):
         return None
