@@ -37,12 +37,14 @@ class PairTrial:
     tolerance: float
     must_gain: bool
 
-    def routes_for(self, towers: Towers, items: Items) -> PairRoutes | None:
-        """Only where the items' side has a layer. A graph that checks its own values is left whole."""
+    @staticmethod
+    def may_pay(towers: Towers) -> bool:
+        """Whether the items' side has a layer. A graph that checks its own values is left whole."""
         graph = towers.program.graph
         layers = {node for node in calls(graph) if kind_of(node) is Kind.PRODUCT}
-        if layers.isdisjoint(upstream(graph, towers.of_items)) or checks_of(towers.program) or not items.count:
-            return None
+        return not layers.isdisjoint(upstream(graph, towers.of_items)) and not checks_of(towers.program)
+
+    def routes_for(self, towers: Towers, items: Items) -> PairRoutes | None:
         try:
             if self._passes(routes := PairRoutes(towers, self.route), items):
                 log.info("candidates by key are scored from the items' held values")

@@ -74,7 +74,8 @@ class Retrievers:
         if has_product or items.count <= self._limits.max_rows:
             try:
                 blocks = self._blocks.of(sides, items, self._weights(overlays), sketched)
-                if trial and isinstance(sides, Towers):
+                if trial and items.count and isinstance(sides, Towers) and trial.may_pay(sides):
+                    self._tune(sides.user_tower)
                     self._pairs = trial.routes_for(sides, items)
                 pairs = self._pairs
                 candidates = Candidates(pairs, items, blocks) if pairs and pairs.towers is sides else None

@@ -5,7 +5,6 @@ The user's side then runs once for each request, the items' side not at all, and
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import fx
 
 from serrate.core.dense import with_blocks
@@ -17,7 +16,7 @@ from serrate.engine.retrieval.values import Block
 from serrate.engine.route import Route
 from serrate.graph.inputs import InputSpec
 from serrate.graph.nodes import INPUT, VALUE, placeholder, value
-from serrate.graph.program import Draft, Program, Results, set_results
+from serrate.graph.program import Draft, Program
 
 
 class PairRoutes:
@@ -25,20 +24,17 @@ class PairRoutes:
 
     def __init__(self, towers: Towers, route: Callable[[Program], Route]) -> None:
         self.towers, program = towers, towers.program
-        of_user = [node for node in towers.of_user if INPUT not in node.meta]
+        self._of_user = of_user = [node for node in towers.of_user if INPUT not in node.meta]
         self.places = [at for at, node in enumerate(towers.of_items) if INPUT not in node.meta]
         """Of the values that it reads, among those that are held."""
         self.shared = frozenset[str]().union(*(value(node).features for node in of_user))
-        self._user = route(_ending_in(program, of_user)) if of_user else None
         self.pairs = route(_beginning_with(program, [*of_user, *(towers.of_items[at] for at in self.places)]))
 
     def with_sides(self, rows: Rows, of_items: Sequence[Array]) -> Rows:
         """What `pairs` reads. `of_items` have an entry for each row."""
-        of_user: list[Array] = []
-        if self._user:
-            with torch.inference_mode():
-                found = self._user.run(self._user.read(rows.first_rows()))
-            of_user = [each.repeat(rows.requests or len(rows), 0) for each in found]
+        users = rows.first_rows()
+        found = self.towers.user_tower(len(users), lambda: users, {})
+        of_user = [found[node].numpy().repeat(rows.requests or len(rows), 0) for node in self._of_user]
         dense = with_blocks(rows.dense, [*of_user, *of_items])
         return Rows(rows.values, rows.weights, rows.lengths, rows.features, rows.index, dense)
 
@@ -73,13 +69,6 @@ class Candidates:
                 own[at] = values[places[at]]
             missing[at] = False
         return None if missing.any() else found
-
-
-def _ending_in(program: Program, results: Sequence[fx.Node]) -> Program:
-    draft = Draft(program)
-    copies = dict(zip(program.graph.nodes, draft.graph.nodes, strict=True))
-    set_results(draft.graph, Results(tuple(map(copies.__getitem__, results)), ()))
-    return draft.finish(outputs=())
 
 
 def _beginning_with(program: Program, given: Sequence[fx.Node]) -> Program:
