@@ -145,8 +145,8 @@ def test_the_bound_holds_where_all_the_rounding_goes_one_way(native, width):
     """Items with the same codes, whose rests lie along the user's vector or against it."""
     rng = np.random.default_rng(0)
     user = rng.choice([-1.0, 1.0], width)
-    items = rng.choice([-1, 0, 1], (4000, width)).astype(np.float32)  # so each centre is 0, and each spread 1
-    items[:40] = np.where(np.arange(width) < 8, 100 * user, 0)
-    items[:40, 8:] = rng.uniform(-0.79, 0.79, (40, 1)) * user[8:]  # a code is 100 * sqrt(8) / 176, or 1.6
+    items = rng.choice([-1, 0, 1], (12_000, width)).astype(np.float32)  # so each centre is 0, and each spread 1
+    items[:240] = np.where(np.arange(width) < 8, 100 * user, 0)
+    items[:240, 8:] = rng.uniform(-0.79, 0.79, (240, 1)) * user[8:]  # a code is 100 * sqrt(8) / 176, or 1.6
     found, _ = best_of(scan_of(native, items), user[None], 5)
     assert found[0].tolist() == (-(items @ user)).argsort()[:5].tolist()
