@@ -108,10 +108,7 @@ class _Model:
                 seconds = self._seconds([route for _, route in routes], batch)
                 winners[batch] = min(routes, key=lambda pair: seconds[pair[1]])
                 others = {f"recipe `{name}`": [r for n, r in routes if n != name] for name, _ in routes}
-                for backend in ("onnx",) if host else ("native", "onnx"):
-                    others[f"back end `{backend}`"] = [
-                        r for _, r in routes if all(m.backend != backend for m in r.methods)
-                    ]
+                others["back end `onnx`"] = [r for _, r in routes if all(m.backend != "onnx" for m in r.methods)]
                 for part, left in others.items():
                     ratios[part + host].append((min(map(seconds.__getitem__, left)) / min(seconds.values()), batch))
             yield from ((part, *max(own)) for part, own in ratios.items())
