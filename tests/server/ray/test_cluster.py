@@ -231,6 +231,8 @@ def test_a_local_cluster_keeps_to_loopback_and_leaves_nothing_behind(tmp_path):
             with suppress(psutil.NoSuchProcess):
                 addresses |= {end.ip for each in process.net_connections() for end in (each.laddr, each.raddr) if end}
         assert {address.removeprefix("::ffff:") for address in addresses} - {"::1"} == {"127.0.0.1"}
+        (raylet,) = (process for process in processes if is_alive(process) and process.name() == "raylet")
+        assert raylet.environ()["RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD"] == "0"
         server.process.terminate()
         assert server.process.wait(60) == 0
     wait_for(lambda: not any(map(is_alive, processes)), 30)

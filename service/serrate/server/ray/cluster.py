@@ -16,6 +16,9 @@ from serrate.errors import ConfigError
 
 LOCAL = "local"
 OBJECT_STORE_BYTES = 512 * 2**20  # it holds only large bodies and batches in transit; Ray would take 30% of the memory
+SERVE_OPTIONS = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
+"""Each spares a request two hops between threads. Serve's other options for throughput open more ports, or limit a
+message to 4 MB."""
 
 
 def require_ray() -> None:
@@ -30,6 +33,8 @@ def connect(address: str) -> Iterator[None]:
     with ExitStack() as stack:
         if address == LOCAL:
             stack.enter_context(confined())
+            import_module("ray.serve")  # before the options are set, since this process has no event loop for a router
+            stack.enter_context(_environment({name: os.getenv(name, value) for name, value in SERVE_OPTIONS.items()}))
         import ray
 
         stack.callback(ray.shutdown)
