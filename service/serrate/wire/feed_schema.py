@@ -78,7 +78,7 @@ class FeedSchema:
             if slot.feature.name in _user_features(each)
         }
         outputs = {entry["name"]: None for each in self._last for entry in _listed_outputs(each)}
-        return tensors_request_schema(inputs, outputs, self._rankable, self._conditions())
+        return tensors_request_schema(inputs, outputs, self._rankable, self._conditions(), retrieves=True)
 
     def infer_response(self) -> Schema:
         return any_distinct([infer_response_schema(each.tensors(), has_items=True) for each in self._last])

@@ -9,12 +9,11 @@ BEYOND_A_SCHEMA = re.compile(
     "|".join(
         [
             # One field against another.
-            r"rows, but|(must|to) give the number of rows|is also given at|is required, with shape",
+            r"rows, but|must give the number of rows|is also given at|is required, with shape",
             r"weights for \d+ values",
             r"expected a number from 0 to|cover \d+ values|offsets must|offsets for \d+ lengths|runs past the end",
             r"a KJT has no holes|divided evenly|strides add up|different strides|a list for each of the",
             r"'top_k' must be a whole number, 1 or more, not null",  # beside `rank_by`
-            r"^rank_by\S*: 'rank_by' must name an output with",  # Open Inference: which ones can depends on `items`
             r"^(indices|items): the model has no such output",  # they come with a parameter
             # The range of an id that is a string, or stands in a flat form.
             r"is outside feature|at most 64 bits|is not a finite",

@@ -33,14 +33,24 @@ SHAPE = array(SIZE, minItems=1, maxItems=MOST_DIMENSIONS)
 
 def infer_request_schema(tensors: Tensors, rules: Rules | None = None, items: Items | None = None) -> Schema:
     """`items` are those that the model can rank."""
-    rankable = list(dict.fromkeys([*tensors.rankable, *(items.outputs if items else ())]))
-    outputs = [*tensors.outputs, *[tensors.indices] * bool(tensors.rankable), *[tensors.items] * bool(items)]
     conditions = conditions_of(items, rules or {}) if items else None
-    return tensors_request_schema(tensors.inputs, outputs, rankable, conditions)
+    outputs = [*tensors.outputs, *[tensors.indices] * bool(tensors.rankable), *[tensors.items] * bool(items)]
+    rows = tensors_request_schema(tensors.inputs, outputs, tensors.rankable, conditions, retrieves=False)
+    if not items:
+        return rows
+    outputs, rankable = [*(items.outputs or tensors.outputs), tensors.items], items.outputs or tensors.rankable
+    retrieval = tensors_request_schema(tensors.inputs, outputs, rankable, conditions, retrieves=True)
+    parameters = retrieval["properties"]["parameters"]["properties"] | {"items": ALL_ITEMS, "top_k": TOP_K}
+    fields = retrieval["properties"] | {"parameters": _open(parameters, "items", "top_k")}
+    return any_of(rows, _open(fields, "inputs", "parameters"))
 
 
 def tensors_request_schema(
-    inputs: Iterable[str], outputs: Iterable[str], rankable: Sequence[str], conditions: dict[str, Schema] | None
+    inputs: Iterable[str],
+    outputs: Iterable[str],
+    rankable: Sequence[str],
+    conditions: dict[str, Schema] | None,
+    retrieves: bool,
 ) -> Schema:
     """`conditions` are a filter's, where there are items. A retrieval's user may need no tensor."""
     data = array({"type": ["number", "string", "boolean", "array"]}) | {"description": "Flat, or nested by shape."}
@@ -60,11 +70,12 @@ def tensors_request_schema(
         blend = JSON_TEXT | {"pattern": r"^\s*\{"}
         ranking |= {"top_k": or_null(TOP_K), "rank_by": any_of(rank_by_schema(rankable), blend)}
     if conditions:
-        ranking["items"] = or_null(ALL_ITEMS)
-        ranking |= {"filter": any_of(filter_schema(conditions), JSON_TEXT), "exclude": any_of(EXCLUDE, JSON_TEXT)}
+        ranking["filter"] = any_of(filter_schema(conditions), JSON_TEXT)
+    if retrieves:
+        ranking |= {"items": or_null(ALL_ITEMS), "exclude": any_of(EXCLUDE, JSON_TEXT)}
     fields = {
         "id": or_null(TEXT),
-        "inputs": array(_open(tensor, "name", "datatype", "shape"), minItems=0 if conditions else 1),
+        "inputs": array(_open(tensor, "name", "datatype", "shape"), minItems=0 if retrieves else 1),
         "outputs": or_null(array(_open(output, "name"))),
         "parameters": _parameters(binary_data_output={"type": "boolean"}, **ranking),
     }
