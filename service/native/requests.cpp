@@ -55,39 +55,33 @@ public:
         return decode(body.size(), [&](Columns& columns) { read_body(model_, body, json, columns); });
     }
 
-    // Those that have up to `most_rows` rows and no options are joined, and the others are read as `read` does.
-    py::tuple group(const std::vector<std::string_view>& bodies, bool json, size_t most_rows) const {
-        std::vector<Joined> kinds;
+    // `NativeReader.read_group` says which are joined. The others are read as `read` does.
+    py::tuple group(const std::vector<std::string_view>& bodies, bool json, const std::vector<std::string_view>& options,
+                    size_t own_rows, size_t batch_rows, size_t batch_ids) const {
+        std::vector<Joined> parts;
         py::list joined, alone;
         std::unique_ptr<Scratch> scratch = take_scratch();
-        auto& [columns, bound] = *scratch;
+        Columns& columns = scratch->columns;
+        Bound& bound = scratch->bound;
+        const auto may_join = [&](const auto& sent) { return std::count(options.begin(), options.end(), sent.first); };
+        const auto has_room = [&](const Joined& part) {
+            return part.columns.rows + columns.rows <= batch_rows &&
+                   part.bound.values.size() + bound.values.size() <= batch_ids && part.suits(columns, bound);
+        };
         for (size_t at = 0; at < bodies.size(); at++) {
-            try {
-                columns.reset(model_, bodies[at].size());
-                read_body(model_, bodies[at], json, columns);
-                bind_columns(model_, columns, bound);
-            } catch (const Unusual&) {
+            if (!is_valid(bodies[at], json, *scratch)) {
                 alone.append(py::make_tuple(at, py::none()));
-                continue;
-            } catch (const TooMany&) {
-                alone.append(py::make_tuple(at, py::none()));
-                continue;
-            }
-            const bool is_plain = columns.rest.empty() && !columns.retrieves && bound.unknown.empty();
-            if (!is_plain || !columns.rows || columns.rows > most_rows || !scratch->is_small()) {
+            } else if (!columns.rows || columns.rows > own_rows || columns.retrieves || !bound.unknown.empty() ||
+                       !std::all_of(columns.rest.begin(), columns.rest.end(), may_join)) {
                 alone.append(py::make_tuple(at, result(columns, bound)));
-                continue;
+            } else {
+                const auto part = std::find_if(parts.begin(), parts.end(), has_room);
+                (part == parts.end() ? parts.emplace_back() : *part).add(at, columns, bound);
             }
-            auto kind = kinds.begin();
-            while (kind != kinds.end() && !kind->suits(scratch->columns, scratch->bound)) kind++;
-            (kind == kinds.end() ? kinds.emplace_back() : *kind).add(at, columns, bound);
         }
         if (scratch->is_small()) kept_ = std::move(scratch);
-        for (Joined& kind : kinds) {
-            Columns all;
-            all.rows = kind.rows, all.had_unknown = kind.had_unknown;
-            joined.append(py::make_tuple(kind.members, kind.counts, result(all, kind.bound)));
-        }
+        for (Joined& part : parts)
+            joined.append(py::make_tuple(part.members, part.counts, result(part.columns, part.bound, part.members.size())));
         return py::make_tuple(joined, alone);
     }
 
@@ -131,6 +125,18 @@ private:
 
     static std::unique_ptr<Scratch> take_scratch() { return kept_ ? std::move(kept_) : std::make_unique<Scratch>(); }
 
+    bool is_valid(std::string_view body, bool json, Scratch& scratch) const {
+        try {
+            scratch.columns.reset(model_, body.size());
+            read_body(model_, body, json, scratch.columns);
+            bind_columns(model_, scratch.columns, scratch.bound);
+            return true;
+        } catch (const Unusual&) {
+        } catch (const TooMany&) {
+        }
+        return false;
+    }
+
     template <class Read>
     py::object decode(size_t bytes, Read read) const {
         std::unique_ptr<Scratch> scratch = take_scratch();
@@ -152,10 +158,10 @@ private:
         return found;
     }
 
-    py::object result(const Columns& columns, Bound& bound) const {
+    py::object result(const Columns& columns, Bound& bound, size_t requests = 1) const {
         const py::ssize_t rows = columns.rows, ids = bound.values.size();
         py::tuple blocks(bound.blocks.size());
-        for (size_t b = 0; b < blocks.size(); b++) blocks[b] = block(b, bound.blocks[b], rows);
+        for (size_t b = 0; b < blocks.size(); b++) blocks[b] = block(b, bound.blocks[b], rows, requests);
         py::tuple shared(bound.shared.size());
         for (size_t at = 0; at < shared.size(); at++) shared[at] = names_[bound.shared[at]];
         py::dict uses, rest;
@@ -191,13 +197,14 @@ private:
     }
 
     // A shared feature with a block of its own is one row, which all the rows of the array show.
-    py::array block(size_t b, Bound::Tensor& tensor, py::ssize_t rows) const {
+    // Of several requests it is a row for each, which Python repeats.
+    py::array block(size_t b, Bound::Tensor& tensor, py::ssize_t rows, py::ssize_t requests) const {
         const std::vector<size_t>& row = model_.features[model_.blocks[b].features[0]].shape;
-        std::vector<py::ssize_t> shape{tensor.repeats ? 1 : rows};
+        std::vector<py::ssize_t> shape{tensor.repeats ? requests : rows};
         if (model_.blocks[b].of_scalars || !row.empty()) shape.push_back(tensor.width);
         if (row.size() > 1) shape.insert(shape.end(), row.begin() + 1, row.end());
         const py::array array = array_of(tensor.bytes, dtypes_[b], shape);
-        if (!tensor.repeats) return array;
+        if (!tensor.repeats || requests > 1) return array;
         std::vector<py::ssize_t> strides(array.strides(), array.strides() + array.ndim());
         shape[0] = rows, strides[0] = 0;
         return py::array(dtypes_[b], shape, strides, array.data(), array);

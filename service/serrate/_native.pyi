@@ -17,7 +17,7 @@ class Reader:
 
     def read(self, body: bytes, json: bool, /) -> Decoded: ...
     def read_group(
-        self, bodies: Sequence[bytes], json: bool, most_rows: int, /
+        self, bodies: Sequence[bytes], json: bool, options: Sequence[str], own_rows: int, rows: int, ids: int, /
     ) -> tuple[list[tuple[list[int], list[int], Decoded]], list[tuple[int, Decoded]]]:
         """The requests that were joined, as their positions, their rows and the whole. Then each of the others."""
 

@@ -17,6 +17,7 @@ from serrate.core.settings import Settings
 from serrate.errors import NotReady, RequestError
 from serrate.repository.pipelines import PipelineStage
 from serrate.serving.local import Predictor, open_local
+from serrate.wire.options import Options
 from tests.callers import traffic, wait_for_more
 from tests.engine.retrieval import market
 from tests.engine.retrieval.conftest import archives  # noqa: F401
@@ -87,6 +88,35 @@ def test_serrate_load_runs_it(repository):
         with pytest.raises(RequestError) as caught:
             predictor.predict(**body() | wrong)
         assert (caught.value.status, caught.value.path) == (422, path)
+
+
+@pytest.mark.parametrize("changes", ["", "changed", "changed removed", "changed removed retrieval"])
+def test_stages_with_the_same_keys_hand_over_positions_and_look_up_only_what_deltas_moved(
+    archives,  # noqa: F811
+    tmp_path,
+    monkeypatch,
+    changes,
+):
+    rng, found = random.Random(1), list(FOUND)
+    ranked = {key: market.random_item(rng, RANKER, key) for key in range(1, 500)}
+    market.write_version(tmp_path / "retrieval/1", archives[NextItem], RETRIEVAL, found)
+    market.write_version(tmp_path / "ranker/1", archives[Towers], RANKER, list(ranked.values()))
+    write_pipeline(tmp_path / "home/1")
+    sent = body() | {"top_k": 60, "filter": {"in_stock": True, "price": {"max": 1e9}}}
+    monkeypatch.setitem(RANKED, "1", ranked)
+    first, second, third = expected(sent)[0]["items"][:3]
+    if "changed" in changes:
+        ranked[first] = market.random_item(rng, RANKER, first)
+        gone = [ranked.pop(second)["item"]] if "removed" in changes else None
+        serrate.export_delta(tmp_path / "ranker/1/deltas/1.delta", items=market.as_table([ranked[first]]), remove=gone)
+    if "retrieval" in changes:
+        serrate.export_delta(tmp_path / "retrieval/1/deltas/1.delta", items=market.as_table([found[third - 1]]))
+    predictor, looked_up, words_of = serrate.load(tmp_path / "home/1", device="cpu"), [], Options._words_of
+    monkeypatch.setattr(Options, "_words_of", lambda *given: looked_up.append(len(given[2])) or words_of(*given))
+    answer, _ = expected(sent)
+    scores = {name: array.tolist() for name, array in predictor.predict(**sent).items()}
+    assert scores == answer["outputs"] | {"items": answer["items"]}
+    assert looked_up[:1] == [len(changes.split())] * bool(changes)
 
 
 def test_a_stage_that_no_longer_fits_is_not_the_callers_fault(repository):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import struct
 from collections import Counter
 from dataclasses import replace
@@ -11,9 +12,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from serrate.core.collate import concatenate
 from serrate.core.items.join import only
 from serrate.core.items.stored import Items
 from serrate.core.items.table import Header, ItemTable
+from serrate.core.rows import Column
 from serrate.core.rules import FeatureRules, OutOfRange, UnknownFeatures
 from serrate.core.signature import DenseFeature, IdRange, Output, Signature, SparseFeature, Width
 from serrate.core.vocabulary import Vocabulary
@@ -21,8 +24,9 @@ from serrate.errors import RequestError
 from serrate.server.grpc.codec import CONTENTS_OF, decode_message
 from serrate.server.grpc.messages import MESSAGES
 from serrate.wire.decode import Decoder
+from serrate.wire.encode import encode_each, encode_scores
 from serrate.wire.oip.request import decode_request
-from serrate.wire.request import Encoding, Limits, Request
+from serrate.wire.request import Encoding, JoinLimits, Limits, Request
 from serrate.wire.tensors import DATATYPE_OF, Tensors
 from serrate.wire.words import word_of
 from tests.wire.spellings import encoded, meaning, packed
@@ -359,10 +363,7 @@ def outcome(decode, decoder, sent):
 def compare_group(native, python, bodies, encoding):
     """Asserts that `decode_group` gives each body what Python gives it alone, and counts the ways that they went."""
     expected, seen = [outcome(partial(by_route, encoding), python, body) for body in bodies], Counter()
-    try:
-        joined, alone = native.decode_group(bodies, encoding, 2)
-    except RequestError:  # the limit on ids, which they pass together
-        return seen
+    joined, alone = native.decode_group(bodies, encoding, JoinLimits(2, 7, 1000))
     assert sorted([at for positions, _ in joined for at in positions] + [at for at, _ in alone]) == [
         *range(len(bodies))
     ]
@@ -370,7 +371,16 @@ def compare_group(native, python, bodies, encoding):
         for place, at in enumerate(positions):
             rows, own = request.rows.take_requests([place]), expected[at]
             assert (repr(meaning(rows, native.signature)), rows.shared) == (own.rows, own.shared), bodies[at]
-            assert (len(rows) <= 2, request.had_unknown, own.outputs, own.keys) == (True, own.had_unknown, None, None)
+            assert (len(rows) <= 2, len(request.rows) <= 7, request.had_unknown) == (True, True, own.had_unknown)
+        members = sorted(random.Random(len(bodies[0])).sample(range(len(positions)), max(1, len(positions) - 1)))
+        singles = [python.decode(bodies[positions[place]], encoding) for place in members]
+        scores = [
+            {"score": Column(np.float32([hash((place, row)) % 3 for row in range(len(own.rows))]))}
+            for place, own in zip(members, singles, strict=True)
+        ]
+        answers = [encode_scores("m", "1", *pair, encoding) for pair in zip(scores, singles, strict=True)]
+        assert encode_each("m", "1", concatenate(scores), request, members, encoding) == answers
+        seen["ranked by key"] += len(members) > 1 and bool(request.ranking and request.ranking.keys)
         assert Counter(request.rule_uses) == sum((Counter(expected[at].rule_uses) for at in positions), Counter())
         seen.update(
             {"joined": len(positions) > 1, "shared": bool(request.rows.shared), "several kinds": len(joined) > 1}

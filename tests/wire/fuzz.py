@@ -133,9 +133,11 @@ def group_of(rng, feed, encoding):
     from tests.wire.spellings import encoded
 
     rows, shared, group = feed.rows, feed.shared, []
+    options = [{}, {"top_k": 1}, {"top_k": 2}, {"top_k": 0}, {"outputs": ["score"]}, {"explain": True}]
+    usual = rng.choice(options[:3])
     for _ in range(8):
         feed.rows, feed.shared = rng.choices(rows, k=rng.choice([1, 1, 2, 3])), rng.choice([shared, shared, {}])
-        body = encoded(feed.document() | rng.choice([{}, {}, {}, {}, {"top_k": 1}, {"outputs": ["score"]}]), encoding)
+        body = encoded(feed.document() | rng.choice([usual] * 6 + options), encoding)
         group.append(damaged(rng, body) if rng.random() < 0.15 else body)
     feed.rows, feed.shared = rows, shared
     return group

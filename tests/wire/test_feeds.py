@@ -57,10 +57,12 @@ def test_both_decoders_agree_on_damaged_requests_in_every_protocol():
 
 def test_a_group_gives_each_request_what_it_gets_alone():
     seen = Counter()
-    for seed in range(300):
+    for seed in range(700):
         feed, encoding = Feed(rng := random.Random(seed)), list(Encoding)[seed % 2]
         seen += compare_group(feed.decoder(), feed.decoder(native=False), group_of(rng, feed, encoding), encoding)
-    assert min(seen[kind] for kind in ("joined", "shared", "several kinds", "alone", "wrong")) > 30, seen
+    assert min(seen[kind] for kind in ("joined", "shared", "several kinds", "ranked by key", "alone", "wrong")) > 30, (
+        seen
+    )
 
 
 def test_an_arrow_table_gives_what_its_rows_do():

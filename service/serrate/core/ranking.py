@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import accumulate, pairwise
 from operator import add, mul
 from typing import Any, TypeVar, cast
 
@@ -36,6 +37,16 @@ class Ranking:
         if self.keys:
             which["items"] = self.keys(rows)
         return rows, which
+
+    def pick_each(self, scores: Scores, counts: list[int], firsts: Ints) -> tuple[Ints, dict[str, list[Any]]]:
+        """`pick` for joined requests, end to end. They have `counts` rows each, which were sent from `firsts` on."""
+        ranked, starts = blended(scores, self.rank_by), list(accumulate(counts, initial=0))
+        each = [best(ranked[start:end], self.top_k) for start, end in pairwise(starts)]
+        indices, kept = np.concatenate(each), list(map(len, each))
+        which = {"indices": indices.tolist()}
+        if self.keys:
+            which["items"] = self.keys(indices + firsts.repeat(kept))
+        return indices + np.repeat(starts[:-1], kept), which
 
 
 _Numbers = TypeVar("_Numbers")

@@ -78,6 +78,11 @@ class Rows:
             items=self.items and WholeItems(self.items.names, self.items.positions[rows]),
         )
 
+    def counts_of(self, chosen: Sequence[int]) -> list[int]:
+        """The numbers of rows of some of the requests that were joined, which are given in order."""
+        counts = self.requests or [len(self)]
+        return counts if len(chosen) == len(counts) else [counts[at] for at in chosen]
+
     def take_requests(self, chosen: Sequence[int]) -> "Rows":
         """Some of the requests that were joined, as if only those had been."""
         counts, at = np.array(self.requests or [len(self)]), list(chosen)
@@ -123,7 +128,7 @@ def join(parts: Sequence[Rows]) -> Rows:
     counts = [len(part.index) for part in parts]
     index += first_bags.repeat(counts)[:, None]
     shared = first.shared and first.shared.intersection(*[part.shared for part in parts])
-    requests: list[int] = []
+    requests, blocks = list[int](), zip(*[part.dense.blocks for part in parts], strict=True)
     for part, count in zip(parts, counts, strict=True):
         requests += part.requests or (count,)
     return Rows(
@@ -132,13 +137,16 @@ def join(parts: Sequence[Rows]) -> Rows:
         np.concatenate([part.lengths for part in parts]),
         np.concatenate([part.features for part in parts]),
         index,
-        DenseBlocks(
-            list(map(np.concatenate, zip(*[part.dense.blocks for part in parts], strict=True))), first.dense.layout
-        ),
+        DenseBlocks([_stacked(own, len(index)) for own in blocks], first.dense.layout),
         shared,
         requests=requests,
         items=first.items and _joined_items(first.items.names, parts),
     )
+
+
+def _stacked(blocks: Sequence[Array], rows: int) -> Array:
+    """Left to itself, NumPy would lay shared features out by column, which is slow to write and to read."""
+    return np.concatenate(blocks, out=np.empty((rows, *blocks[0].shape[1:]), blocks[0].dtype))
 
 
 def _joined_items(names: tuple[str, ...], parts: Sequence[Rows]) -> WholeItems | None:

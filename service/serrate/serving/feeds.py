@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Protocol, cast
 
+from serrate.core.items.stored import Kept
+from serrate.core.ranking import best, blended
 from serrate.core.rows import Scores
 from serrate.errors import NotReady
 from serrate.repository.item_sets import ranking_facts
@@ -31,13 +33,13 @@ class FeedPlan:
         self._options[0]["exclude"] = sent.pop("exclude", None)
         self._options[-1] |= sent
 
-    def request(self, at: int, model: StageModel, keys: Sequence[Any] | None) -> Request:
-        """For that stage on that version, among the keys that the one before kept."""
+    def request(self, at: int, model: StageModel, kept: Kept | None) -> Request:
+        """For that stage on that version, among the items that the one before kept."""
         user = self._users.get((at, model.decoder)) or self._feed.user(model)
         is_last, options = at == len(self._options) - 1, self._options[at]
         if not is_last and (blend := options["rank_by"]):  # it need compute no other output
             options = options | {"outputs": [blend] if isinstance(blend, str) else list(blend)}
-        return self._feed.request(model, user, options, keys, is_last)
+        return self._feed.request(model, user, options, kept, is_last)
 
     def _filter_of(self, column: object, models: Sequence[StageModel]) -> dict[Any, Any]:
         """That of the first stage whose items have the column."""
@@ -58,7 +60,9 @@ def require_fit(stages: Sequence[PipelineStage], models: Sequence[StageModel]) -
         raise NotReady(f"the pipeline can't run: {cause}")
 
 
-def kept_keys(request: Request, scores: Scores) -> list[Any]:
-    """Of a stage that has been scored, best first."""
+def kept_items(request: Request, scores: Scores) -> Kept:
+    """Of a stage that has been scored."""
     assert request.ranking
-    return request.ranking.pick(scores)[1]["items"]
+    assert request.stored
+    (items, positions), ranking = request.stored, request.ranking
+    return Kept(items, positions[best(blended(scores, ranking.rank_by), ranking.top_k)])

@@ -1,7 +1,7 @@
 """The small requests of one turn of the event loop, which take a `Call`'s steps together.
 
-Python then runs once for a batch, and not once for each request. A request that needs anything more than its scores,
-such as a ranking or an explanation of its mistake, leaves the group and goes on as a `Call` of its own.
+Python then runs once for a batch, and not once for each request. A request that needs steps of its own, such as a
+filter, a retrieval or an explanation of its mistake, leaves the group and goes on as a `Call` of its own.
 """
 
 import math
@@ -103,7 +103,7 @@ class CallGroup(ABC):
             return self.fail(model, members, error)
         start = perf_counter()
         try:
-            joined, alone = model.decoder.decode_group([m.body for m in members], self.sent_as, model.joined_rows)
+            joined, alone = model.decoder.decode_group([m.body for m in members], self.sent_as, model.join_limits)
         except Exception:  # only the request that is the cause meets it again
             joined, alone = [], [(at, None) for at in range(len(members))]
         for positions, request in joined:
@@ -131,7 +131,7 @@ class GroupJob:
     ) -> None:
         self._group, self._model, self._members, self._request = group, model, members, request
         self._decoding, self._decoded_for, self._decoder = decoding, model.info, model.decoder
-        self._counts, self._waiting = request.rows.requests or [len(request.rows)], len(members)
+        self._waiting = len(members)
         self._deadline = group.arrived + group.timeout if group.timeout < ENDLESS_SECONDS else math.inf
         for member in members:
             member.job = self
@@ -183,10 +183,9 @@ class GroupJob:
 
     def _answer(self, positions: Sequence[int], members: list[Member], scored: Scored, revision: str) -> None:
         group, model, request, start = self._group, self._model, self._request, perf_counter()
-        counts = self._counts if len(positions) == len(self._counts) else [self._counts[at] for at in positions]
         places: Sequence[int] = range(len(members))  # of each member among `positions`
         try:
-            bodies = encode_each(model.name, model.version, scored.scores, counts, group.answer_as)
+            bodies = encode_each(model.name, model.version, scored.scores, request, positions, group.answer_as)
         except Exception as error:
             return group.fail(model, members, internal_error(error))
         if len(members) < len(positions):
@@ -200,7 +199,7 @@ class GroupJob:
         request.rule_uses, each = None, list[Scores]()
         for listener in group.gateway.after_answer:
             for at in listener.sample(model, len(members)):
-                each, member = each or split(scored.scores, counts), members[at]
+                each, member = each or split(scored.scores, request.rows.counts_of(positions)), members[at]
                 sent = revision, member.request_id, member.body, self._decoder.decode(member.body, group.sent_as)
                 tell(listener, Answered(model, *sent, each[places[at]], stages, group.decode, group.columns))
         return None

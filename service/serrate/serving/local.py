@@ -18,7 +18,7 @@ from serrate.core.settings import Precision, Settings, TableDtype
 from serrate.errors import DeviceLost, IdOutOfRange, LoadError, ModelError, NotReady, RequestError
 from serrate.repository.pipelines import PIPELINE, PipelineStage
 from serrate.repository.steps import stage_archives
-from serrate.serving.feeds import FeedPlan, kept_keys, require_fit, why_models_unfit
+from serrate.serving.feeds import FeedPlan, kept_items, require_fit, why_models_unfit
 from serrate.serving.model import ModelInfo
 from serrate.serving.opening import open_here
 from serrate.wire.arrow import require_arrow
@@ -168,11 +168,11 @@ class Predictor:
     def _last_stage(self, feed: DocumentFeed) -> Request:
         """Runs those before it."""
         require_fit(self._stages, self._models)
-        plan, keys = FeedPlan(self._stages, self._models, feed), None
+        plan, kept = FeedPlan(self._stages, self._models, feed), None
         for at, model in enumerate(self._models[:-1]):
-            request = plan.request(at, model, keys)
-            keys = kept_keys(request, model.score_request(request))
-        return plan.request(len(self._models) - 1, self._models[-1], keys)
+            request = plan.request(at, model, kept)
+            kept = kept_items(request, model.score_request(request))
+        return plan.request(len(self._models) - 1, self._models[-1], kept)
 
     def __enter__(self) -> Self:
         return self

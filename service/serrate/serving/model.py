@@ -31,7 +31,7 @@ from serrate.serving.batching.scheduler import Scheduler
 from serrate.serving.telemetry.metrics import ModelMetrics
 from serrate.serving.traffic.recorder import Recorder
 from serrate.wire.decode import Decoder
-from serrate.wire.request import Limits, Request
+from serrate.wire.request import JoinLimits, Limits, Request
 from serrate.wire.tensors import Tensors
 
 if TYPE_CHECKING:
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
 
 INLINE_SCORES = 20_000
 """An answer with more takes milliseconds to encode, which is done off the event loop."""
-JOINED_ROWS = 8
 
 _keys = itertools.count()
 
@@ -117,6 +116,8 @@ class Scorer(Protocol):
     def wait(self) -> float: ...
     @property
     def cost(self) -> CostModel: ...
+    @property
+    def batch_limits(self) -> tuple[int, int]: ...
     def submit(self, rows: Rows, deadline: float, done: Done) -> Ticket: ...
     def submit_joined(self, rows: Rows, deadlines: list[float], done: SomeDone) -> GroupTicket: ...
     def flush(self) -> None: ...
@@ -138,8 +139,7 @@ class Model:
         self.load = Load()
         in_a_row = sum(abs(math.prod(output.shape)) for output in info.signature.outputs) or 1
         joins = not info.stages and not runs_alone(info.signature)
-        self.joined_rows = min(JOINED_ROWS, INLINE_SCORES // in_a_row) * joins
-        """The most rows of a request that is decoded and answered with the rest of its `CallGroup`."""
+        self._most_joined_rows = INLINE_SCORES // in_a_row * joins
         self.users = 0
         """Requests that hold this model. It stays loaded until the last has its answer."""
         self.thread = ThreadPoolExecutor(1, "serrate-wire")
@@ -181,6 +181,12 @@ class Model:
     @property
     def wait(self) -> float:
         return self.scheduler.wait
+
+    @property
+    def join_limits(self) -> JoinLimits:
+        """A `CallGroup` joins as much as one batch takes."""
+        rows, ids = self.scheduler.batch_limits
+        return JoinLimits(min(self._most_joined_rows, rows // 2), rows, ids)
 
     def require_ready(self) -> None:
         """Raises `NotReady` where it is loaded, and still can take no request."""

@@ -1,10 +1,10 @@
 """A pipeline is a Model that has no engine. It submits each request to its stages' models, one after another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
-from typing import Any
 
+from serrate.core.items.stored import Kept
 from serrate.core.report import Report
 from serrate.core.rows import Rows
 from serrate.core.settings import Settings
@@ -15,7 +15,7 @@ from serrate.serving.answered import Answered, internal_error, tell
 from serrate.serving.batching.cost import CostModel
 from serrate.serving.batching.jobs import Done, GroupTicket, Scored, SomeDone, Ticket
 from serrate.serving.catalogue import Catalogue
-from serrate.serving.feeds import FeedPlan, kept_keys, require_fit
+from serrate.serving.feeds import FeedPlan, kept_items, require_fit
 from serrate.serving.model import Model, ModelInfo, Scorer
 from serrate.serving.telemetry.metrics import ModelMetrics, Stages
 from serrate.wire.feed import FeedRequest
@@ -30,7 +30,7 @@ def pipeline_info(revision: Revision) -> ModelInfo:
 class NoQueue:
     """A pipeline's `Scorer`: its requests wait in its stages' queues."""
 
-    fault, depth, wait, cost = None, 0, 0.0, CostModel()
+    fault, depth, wait, cost, batch_limits = None, 0, 0.0, CostModel(), (0, 0)
 
     def __init__(self, _: ModelMetrics) -> None:
         pass
@@ -100,13 +100,13 @@ class _Run:
             self._ticket.cancel()
             self._release()
 
-    def _submit(self, at: int, keys: Sequence[Any] | None) -> None:
+    def _submit(self, at: int, kept: Kept | None) -> None:
         model, start = self._models[at], perf_counter()
         if start >= self._deadline:
             raise DeadlineExceeded(f"the request's time ran out before stage {at + 1} of the pipeline")
         try:
-            request = self._plan.request(at, model, keys)
-            scored = partial(self._scored, at, keys, request, model.info, start, perf_counter() - start)
+            request = self._plan.request(at, model, kept)
+            scored = partial(self._scored, at, kept, request, model.info, start, perf_counter() - start)
             self._ticket: Ticket = model.submit(request, self._deadline, scored, self._is_copy)
         except RequestError as error:
             self._count_failure(model, error, start)
@@ -115,7 +115,7 @@ class _Run:
     def _scored(
         self,
         at: int,
-        keys: Sequence[Any] | None,
+        kept: Kept | None,
         request: Request,
         info: ModelInfo,
         start: float,
@@ -128,15 +128,15 @@ class _Run:
                 self._count_failure(model, outcome, start)
                 return self._end(outcome)
             if (revision := model.revision_of(request, info)) is None:
-                return self._submit(at, keys)
+                return self._submit(at, kept)
             self._total = Scored(
                 outcome.scores, total.queue + outcome.queue, total.collate + outcome.collate, total.run + outcome.run
             )
             if not self._is_copy:
                 stages = Stages(decoding, outcome.queue, outcome.collate, outcome.run, 0.0)
-                self._record(at, keys, request, revision, stages, perf_counter() - start)
+                self._record(at, kept, request, revision, stages, perf_counter() - start)
             if at + 1 < len(self._models):
-                return self._submit(at + 1, kept_keys(request, outcome.scores))
+                return self._submit(at + 1, kept_items(request, outcome.scores))
         except Exception as error:
             refusal = error if isinstance(error, RequestError) else internal_error(error)
             drop_traceback(error)
@@ -145,7 +145,7 @@ class _Run:
         return self._end(self._total)
 
     def _record(
-        self, at: int, keys: Sequence[Any] | None, request: Request, revision: str, stages: Stages, seconds: float
+        self, at: int, kept: Kept | None, request: Request, revision: str, stages: Stages, seconds: float
     ) -> None:
         """To its own model a stage is a request like any other, with metrics, a log, a shadow and audits."""
         model, scores, sent, plan = self._models[at], self._total.scores, self._request, self._plan
@@ -155,7 +155,7 @@ class _Run:
         model.metrics.record_scores(scores)
         for listener in self._pipeline.catalogue.after_answer:
             if listener.sample(model, 1):
-                readers = lambda other, _: plan.request(at, other, keys), lambda other, _: sent.feed.columns(other)
+                readers = lambda other, _: plan.request(at, other, kept), lambda other, _: sent.feed.columns(other)
                 tell(listener, Answered(model, revision, sent.request_id, sent.body, request, scores, stages, *readers))
 
     def _count_failure(self, model: Model, error: RequestError, start: float) -> None:

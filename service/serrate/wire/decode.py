@@ -5,17 +5,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from serrate.core.items.stored import Items
+from serrate.core.items.stored import Items, Kept
 from serrate.core.rows import WholeItems
 from serrate.core.rules import Rules, UnknownFeatures
 from serrate.core.signature import Signature
+from serrate.errors import RequestError
 from serrate.wire.bind import Binder, Bound
 from serrate.wire.columns import Columns, Fault
 from serrate.wire.document import read_document
 from serrate.wire.native import Found, NativeReader
 from serrate.wire.options import Options
 from serrate.wire.parse import parse_request
-from serrate.wire.request import Encoding, Limits, Request
+from serrate.wire.request import Encoding, JoinLimits, Limits, Request
 from serrate.wire.spec import InputSpec
 
 R = TypeVar("R", bound=Request)
@@ -54,13 +55,18 @@ class Decoder:
         return self.finish(Request, *found) if found else None
 
     def decode_group(
-        self, bodies: Sequence[bytes], encoding: Encoding, most_rows: int
+        self, bodies: Sequence[bytes], encoding: Encoding, limits: JoinLimits
     ) -> tuple[list[tuple[list[int], Request]], list[tuple[int, Found | None]]]:
         """As `NativeReader.read_group`. The bodies that it could not join are left to `finish`, or to `decode`."""
-        if not self.native or not most_rows:
+        if not self.native or not limits.own_rows:
             return [], [(at, None) for at in range(len(bodies))]
-        joined, alone = self.native.read_group(bodies, encoding, most_rows)
-        return [(positions, self.finish(Request, bound, None)) for positions, bound in joined], alone
+        joined, (parts, alone) = [], self.native.read_group(bodies, encoding, limits)
+        for positions, found in parts:
+            try:
+                joined.append((positions, self.finish(Request, *found)))
+            except RequestError:  # in their options, or the limit on ids, which each may be under
+                alone += [(at, None) for at in positions]
+        return joined, alone
 
     def decode_objects(self, document: Any) -> Request:
         """A request that is already parsed. NumPy arrays may stand wherever a packed array may."""
@@ -86,10 +92,8 @@ class Decoder:
         found = {int(rows[at]): fault._replace(row=int(rows[at])) for at, fault in part.faults().items()}
         return dict(sorted((found | columns.faults()).items()))
 
-    def finish(
-        self, kind: type[R], bound: Bound, options: Mapping[str, Any] | None, among: Sequence[Any] | None = None
-    ) -> R:
-        """A retrieval may be `among` some keys only."""
+    def finish(self, kind: type[R], bound: Bound, options: Mapping[str, Any] | None, among: Kept | None = None) -> R:
+        """A retrieval may be `among` some items only."""
         rows, uses, had_unknown, retrieves, found = bound
         request = kind(rows, rule_uses=uses, had_unknown=had_unknown)
         if found and self.spec.items:

@@ -1,12 +1,14 @@
 """Scores and errors into bytes."""
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from serrate.core.ranking import take_scores
-from serrate.core.rows import Array, Column, Rows, Scores
+from serrate.core.rows import Array, Column, Rows, Scores, offsets_of
 from serrate.core.signature import Signature
 from serrate.errors import RequestError
 from serrate.wire.request import Encoding, Request
@@ -24,16 +26,25 @@ def encode_scores(model: str, version: str, scores: Scores, request: Request, en
     return encode({"model": model, "version": version, "outputs": outputs, **which}, encoding)
 
 
-def encode_each(model: str, version: str, scores: Scores, counts: list[int], encoding: Encoding) -> list[bytes]:
-    """`encode_scores`, for joined requests that have no options and that many rows each."""
-    write, outputs, bodies, start = _WRITERS[encoding], plain_outputs(scores).items(), [], 0
-    own: dict[str, list[Any]] = {}
-    document = {"model": model, "version": version, "outputs": own}
-    for end in accumulate(counts):
-        for name, entries in outputs:
-            own[name] = entries[start:end]
-        bodies.append(write(document))
-        start = end
+def encode_each(
+    model: str, version: str, scores: Scores, request: Request, members: Sequence[int], encoding: Encoding
+) -> list[bytes]:
+    """`encode_scores` for each of those of the requests that were joined. `scores` are theirs, end to end."""
+    counts, sent, which = request.rows.counts_of(members), request.rows.requests or [0], dict[str, list[Any]]()
+    asked = scores if request.outputs is None else {name: scores[name] for name in request.outputs}
+    if ranking := request.ranking:
+        chosen, which = ranking.pick_each(scores, counts, offsets_of(np.array(sent))[list(members)])
+        asked, counts = take_scores(asked, chosen), [min(count, ranking.top_k) for count in counts]
+    outputs: dict[str, Any] = {}
+    answer: dict[str, Any] = {"model": model, "version": version, "outputs": outputs}
+    fields = [(outputs, *field) for field in plain_outputs(asked).items()] + [
+        (answer, *field) for field in which.items()
+    ]
+    write, bodies = _WRITERS[encoding], []
+    for start, end in pairwise(accumulate(counts, initial=0)):
+        for owner, name, entries in fields:
+            owner[name] = entries[start:end]
+        bodies.append(write(answer))
     return bodies
 
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from serrate.core.items.stored import Kept
 from serrate.core.rows import with_lengths
 from serrate.core.signature import Signature
 from serrate.errors import InvalidRequest, RequestError, UnknownFeature
@@ -41,7 +42,7 @@ class Feed(Protocol):
     def columns(self, stage: Reader) -> Columns: ...
 
     def request(
-        self, stage: Reader, user: Bound, options: Mapping[str, Any], among: Sequence[Any] | None, is_last: bool
+        self, stage: Reader, user: Bound, options: Mapping[str, Any], among: Kept | None, is_last: bool
     ) -> Request:
         """The last stage's is of the kind that its protocol encodes."""
 
@@ -87,7 +88,7 @@ class DocumentFeed:
         return read_document(self._document(stage), stage.decoder.spec)
 
     def request(
-        self, stage: Reader, user: Bound, options: Mapping[str, Any], among: Sequence[Any] | None, is_last: bool
+        self, stage: Reader, user: Bound, options: Mapping[str, Any], among: Kept | None, is_last: bool
     ) -> Request:
         return stage.decoder.finish(Request, user, options, among)
 

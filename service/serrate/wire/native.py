@@ -17,12 +17,13 @@ from serrate.wire.bind import Binder, Bound
 from serrate.wire.document import OPTIONS
 from serrate.wire.items import RowItems
 from serrate.wire.parse import SMALL_BODY
-from serrate.wire.request import Encoding
+from serrate.wire.request import Encoding, JoinLimits
 from serrate.wire.spec import InputSpec
 from serrate.wire.tensors import Tensors
 from serrate.wire.values import ValueRules
 from serrate.wire.words import SURROGATE
 
+JOINED_OPTIONS = "outputs", "top_k", "rank_by"
 _MOST = 2**31  # the extension counts in 32 bits
 _PARSERS = {Encoding.JSON: msgspec.json.decode, Encoding.MSGPACK: msgspec.msgpack.decode}
 
@@ -69,20 +70,19 @@ class NativeReader:
         return self._bound(found, len(body), _PARSERS[encoding])
 
     def read_group(
-        self, bodies: Sequence[bytes], encoding: Encoding, most_rows: int
-    ) -> tuple[list[tuple[list[int], Bound]], list[tuple[int, Found | None]]]:
-        """Joins those that have up to `most_rows` rows and no options, where they agree in widths and shared features.
+        self, bodies: Sequence[bytes], encoding: Encoding, limits: JoinLimits
+    ) -> tuple[list[tuple[list[int], Found]], list[tuple[int, Found | None]]]:
+        """Joins those that agree in widths, shared features and options, and have no options but `JOINED_OPTIONS`.
 
-        Gives each such `Bound` with the positions of its bodies, and then the others by position, as `read` would.
+        Gives each joined whole with the positions of its bodies, and then the others by position, as `read` would.
         """
-        kinds, alone = self._reader.read_group(bodies, encoding is Encoding.JSON, most_rows)
-        joined = []
-        for positions, counts, whole in kinds:
-            found = self._bound(whole, 0, None)
+        parts, alone = self._reader.read_group(bodies, encoding is Encoding.JSON, JOINED_OPTIONS, *limits)
+        joined, parse = [], _PARSERS[encoding]
+        for positions, counts, whole in parts:
+            found = self._bound(whole, 0, parse, counts if len(counts) > 1 else None)
             assert found
-            found[0].rows.requests = counts if len(counts) > 1 else None
-            joined.append((positions, found[0]))
-        return joined, alone and [(at, self._bound(own, 0, _PARSERS[encoding])) for at, own in alone]
+            joined.append((positions, found))
+        return joined, alone and [(at, self._bound(own, 0, parse)) for at, own in alone]
 
     def read_objects(self, document: object) -> Bound | None:
         return (found := self._bound(self._reader.read_objects(document), 0, None)) and found[0]
@@ -99,7 +99,9 @@ class NativeReader:
         """The rows that hold every fault, if it can tell."""
         return self._reader.suspects(document)
 
-    def _bound(self, found: tuple[Any, ...] | None, size: int, parse: Any) -> Found | None:
+    def _bound(
+        self, found: tuple[Any, ...] | None, size: int, parse: Any, counts: list[int] | None = None
+    ) -> Found | None:
         if found is None:
             return None
         if len(found) == 2:  # a count has passed its limit; in a small body, Python may find an earlier mistake
@@ -107,8 +109,10 @@ class NativeReader:
                 getattr(self._spec, f"admit_{found[0]}")(found[1])
             return None
         values, weights, lengths, features, index, blocks, shared, uses, had_unknown, retrieves, items, rest = found
+        if counts and shared:  # such a feature's block comes with a row for each request
+            blocks = [block if len(block) == len(index) else block.repeat(counts, 0) for block in blocks]
         dense = DenseBlocks.of(blocks) if self._has_free_widths else DenseBlocks(blocks, self._layout)
-        rows = Rows(values, weights, lengths, features, index, dense, shared)
+        rows = Rows(values, weights, lengths, features, index, dense, shared, requests=counts)
         return Bound(rows, uses, had_unknown, retrieves, items and RowItems(*items)), rest and {
             name: parse(rest[name]) for name in rest
         }

@@ -9,7 +9,7 @@ import numpy as np
 
 from serrate.core.items.filters import candidates_passing, passing
 from serrate.core.items.join import Join
-from serrate.core.items.stored import Items
+from serrate.core.items.stored import Items, Kept
 from serrate.core.ranking import Ranking, rankable_outputs
 from serrate.core.rows import Ints
 from serrate.core.rules import NO_RULES
@@ -38,8 +38,8 @@ class Options:
         self._rankable = rankable_outputs(spec.signature)
         self._key_rules = spec.rules[items.key] if items and items.is_declared else NO_RULES
 
-    def apply(self, request: Request, sent: Mapping[str, Any], bound: Bound, among: Sequence[Any] | None) -> None:
-        """A retrieval may be `among` some keys only, of which it leaves out those that it does not have."""
+    def apply(self, request: Request, sent: Mapping[str, Any], bound: Bound, among: Kept | None) -> None:
+        """A retrieval may be `among` some items only, of which it leaves out those that it does not have."""
         for field in ("packed", "explain"):
             if (value := sent.get(field)) is not None and not isinstance(value, bool):
                 raise InvalidRequest(f"{field!r} must be true or false, not {shown(value)}", field)
@@ -134,7 +134,7 @@ class Options:
 
         ranking.keys = keys
 
-    def _retrieve(self, request: Request, sent: Mapping[str, Any], among: Sequence[Any] | None) -> None:
+    def _retrieve(self, request: Request, sent: Mapping[str, Any], among: Kept | None) -> None:
         spec, items, ranking, filter = self._spec, self._items, request.ranking, self._filter(sent)
         assert items
         assert ranking
@@ -144,13 +144,14 @@ class Options:
         exclude = list(listed(excluded))
         if not self._are_words(exclude):
             exclude = [self._word(key, f"exclude[{at}]") for at, key in enumerate(exclude)]
-        words, known, ranking.retrieves = None, NO_INTS, True
-        if among is not None:
-            known = items.positions_of(words := tuple(among if self._are_words(among) else self._readable(among)))
-            request.missing = len(among) - int(np.count_nonzero(items.ranked[known]) if items.outputs else len(known))
-        if self._searches and (words is None or not self._join):
+        known, ranking.retrieves = NO_INTS, True
+        if among:
+            known = self._positions_of(among)
+            found = np.count_nonzero(items.ranked[known]) if items.outputs else len(known)
+            request.missing = len(among.positions) - int(found)
+        if self._searches and not (among and self._join):
             spec.admit_rows(min(ranking.top_k, items.count), items.row_values)
-            filter += (Condition(items.key, words),) * (words is not None)
+            filter += (Condition(items.key, self._words_of(*among)),) if among else ()
             search = Search(
                 ranking.top_k, ranking.rank_by, request.outputs or self._outputs, filter, exclude, items.features
             )
@@ -158,7 +159,7 @@ class Options:
             return
         if not self._join:
             raise InvalidRequest("with its tables on shards, the model can't rank the columns of an output", "items")
-        if words is None:
+        if among is None:
             positions = np.flatnonzero(passing(items, filter))
         else:
             positions = known[candidates_passing(items, filter, known, {})] if filter else known
@@ -168,10 +169,28 @@ class Options:
                 f"the {len(positions)} stored items would each be a row, and the limit is {spec.limits.max_rows}: "
                 "filter them, send candidates by key, raise --max-rows, or export the model with serrate.export"
             )
-        positions = positions[items.order_of(positions).argsort()] if words is None else positions
+        positions = positions[items.order_of(positions).argsort()] if among is None else positions
         spec.admit_rows(len(positions), items.row_values)
         request.rows = self._join.for_one_row(request.rows, positions)
         request.rank_items(items, positions)
+
+    def _positions_of(self, kept: Kept) -> Ints:
+        """Of those that this model has. Only the items that lie elsewhere here are looked up by key."""
+        items, positions = self._items, kept.positions
+        assert items
+        if not len(moved := (~items.holds_in_place(kept)).nonzero()[0]):
+            return positions
+        found = items.positions_of(self._words_of(kept.items, positions[moved]))
+        if len(moved) == len(positions):
+            return found
+        if len(found) < len(moved):
+            return items.positions_of(self._words_of(*kept))
+        (positions := positions.copy())[moved] = found
+        return positions
+
+    def _words_of(self, items: Items, positions: Ints) -> tuple[Word, ...]:
+        keys = items.keys_at(positions)
+        return tuple(keys if self._are_words(keys) else self._readable(keys))
 
     def _are_words(self, keys: Sequence[Any]) -> bool:
         """Whether `_word` would plainly give each as it is, which is far quicker to tell for all at once."""

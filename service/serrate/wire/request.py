@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,12 @@ class Limits:
     max_rows: int = 100_000
     max_ids: int = 32_000_000
     max_depth: int = 32
+
+
+class JoinLimits(NamedTuple):
+    own_rows: int  # of a request that is joined to others
+    rows: int  # of them all, as are the ids
+    ids: int
 
 
 @dataclass(slots=True)

@@ -31,6 +31,7 @@ REQUESTS = [
     ("/predict", KEY | {"content-type": "text/csv"}, row(11)),
     ("/predict", KEY | {"x-timeout-ms": "soon"}, row(12)),
     ("/predict", KEY, {"shared": {"x": 13}, "inputs": {"items": [4, 5, 6]}}),
+    *[("/predict", KEY, {"shared": {"x": x}, "inputs": {"items": [x, 9, 6]}, "top_k": 2}) for x in (3, 7, 11)],
     ("/predict", KEY, {"instances": [{"x": 14, "items": "7"}]}),
     ("/predict", KEY, {"instances": [{"x": 15, "items": 100}]}),
     ("/predict", KEY, {"instances": []}),
@@ -107,7 +108,7 @@ def test_a_crowd_is_one_batch_whatever_its_headers_and_protocols(server):
 
 
 def test_pipelined_requests_are_answered_in_order_whether_scored_or_refused(server):
-    requests = [REQUESTS[at] for at in (0, 13, 1, 14, 2)]
+    requests = [REQUESTS[at] for at in (0, 16, 1, 17, 2)]
     last = ("/predict", KEY | {"connection": "close"}, row(3))
     with socket.create_connection(("127.0.0.1", server.port), 60) as connection, connection.makefile("rb") as file:
         connection.sendall(b"".join(on_the_wire(*request) for request in [*requests, last]))

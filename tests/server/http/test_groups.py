@@ -82,7 +82,9 @@ def test_members_share_their_steps_and_keep_their_own_ids_scores_and_log_records
 
 def test_each_member_goes_to_the_version_of_its_route_key_even_if_it_then_leaves(server):
     keys = [f"user{x}" for x in range(12)]
-    requests = [("/predict", {"x-route-key": key}, row(1, **[{}, {"top_k": 1}][x % 2])) for x, key in enumerate(keys)]
+    requests = [
+        ("/predict", {"x-route-key": key}, row(1, **[{}, {"explain": True}][x % 2])) for x, key in enumerate(keys)
+    ]
     with in_one_turn(server, requests) as sockets:
         versions = [json.loads(read(own)[2])["version"] for own in sockets]
     assert versions == [pick_version("toy", {"1": 0.5, "2": 0.5}, key.encode()) for key in keys]

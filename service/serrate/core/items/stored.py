@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -106,6 +106,14 @@ class Items:
         found = found[found >= 0]
         return found[self.alive[found]] if len(self.tables) > 1 else found
 
+    def holds_in_place(self, kept: "Kept") -> Array:
+        """(kept,) whether each has the same position here, as most do where two models read one file of items."""
+        ours, theirs = self.tables[0].header, kept.items.tables[0].header
+        if ours.keys_digest is None or ours.keys_digest != theirs.keys_digest:
+            return np.zeros(len(kept.positions), np.bool_)
+        in_file: Array = kept.positions < ours.count
+        return in_file if len(self.tables) == 1 else in_file & self.alive.take(kept.positions, mode="clip")
+
     def keys_at(self, positions: Ints) -> list[Word]:
         if len(self.tables) == 1:
             keys = self.tables[0].keys_at(positions)
@@ -141,3 +149,10 @@ class Items:
     @cached_property
     def _newest_first(self) -> list[tuple[ItemTable | NumberedTable, int]]:
         return list(zip(self.tables, self.starts.tolist(), strict=False))[::-1]
+
+
+class Kept(NamedTuple):
+    """The items that one stage of a pipeline passes to the next, best first."""
+
+    items: Items
+    positions: Ints

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from serrate.core.flat import FlatTable
 from serrate.core.rows import Array, Ints, Rows, offsets_of, ranges
@@ -33,6 +34,8 @@ class Header(msgspec.Struct):
     """The file's columns that a filter may name, but for the key."""
     next_order: int = 0
     """In a table of changes, the `order` that the next new item gets."""
+    keys_digest: int | None = None
+    """Two tables that agree in it have the same keys in the same rows."""
     columns: list[tuple[str, list[int]]] = []
     """Each dense feature's dtype and shape. An item has them all in one record, so that is one read from memory."""
     arrays: dict[str, tuple[int, str, list[int]]] = {}
@@ -84,6 +87,9 @@ class ItemTable(FlatTable):
         elif are_numbers and "order" not in more and 0 <= int(min(keys)) <= int(max(keys)) < _HOLES * len(keys) + 2**20:
             arrays["by id"] = np.full(int(max(keys)) + 1, -1, np.int32)
             arrays["by id"][np.array(keys)] = np.arange(len(keys))
+        header.keys_digest = xxh3_64_intdigest(
+            arrays["keys"].data, xxh3_64_intdigest(arrays.get("spelled", arrays["keys"][:0]).data)
+        )
         header.columns = [(column.dtype.str, list(column.shape[1:])) for column in parts[0].dense]
         records = np.zeros(sum(map(len, parts)), _record_of(header))
         for at in range(len(header.dense)):

@@ -85,7 +85,7 @@ class RemoteScheduler:
         self._outstanding, self._sent_wait, self._unsent_wait, self._engines_wait = 0, 0.0, 0.0, 0.0
         self.cost, self._search_seconds = CostModel(), 0.0
         budget = Budget(signature, settings)
-        self._limits = budget.rows, budget.ids
+        self.batch_limits = budget.rows, budget.ids
         self._most_rows = 0 if budget.alone else INLINE_CELLS // max(1, len(signature.sparse))  # that it joins
         self._unsent: list[_Joining] = []
         self._open: dict[object, _Joining] = {}  # those of them that may grow, by what their requests have in common
@@ -139,7 +139,7 @@ class RemoteScheduler:
 
     def on_answer(self, sent: Sent, members: Sequence[int], answer: Any, news: tuple[Any, ...] = ()) -> None:
         if news:
-            self._engines_wait, self._limits, self._search_seconds, self.cost = *news[:3], CostModel(*news[3:])
+            self._engines_wait, self.batch_limits, self._search_seconds, self.cost = *news[:3], CostModel(*news[3:])
         if not isinstance(answer, RequestError):
             columns, collate, run = answer
             scores = {name: Column(unpack(values), unpack(lengths)) for name, values, lengths in columns}
@@ -163,7 +163,7 @@ class RemoteScheduler:
 
     def _joining(self, kind: object, count: int, ids: int) -> _Joining:
         """Requests join while they fit in a batch. Only those that share the same features do, so they stay hoisted."""
-        found, (most_rows, most_ids) = self._open.get(kind), self._limits
+        found, (most_rows, most_ids) = self._open.get(kind), self.batch_limits
         if found and count and found.rows + count <= min(most_rows, self._most_rows) and found.ids + ids <= most_ids:
             return found
         if not self._unsent:

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from serrate.core.items.stored import Kept
 from serrate.core.rows import Array
 from serrate.errors import InvalidRequest
 from serrate.wire.bind import Bound
@@ -56,6 +57,6 @@ class TensorFeed:
         return read_tensors(stage.tensors, stage.decoder.spec, head, lambda at, *_: self._arrays[own[at]])
 
     def request(
-        self, stage: Reader, user: Bound, options: Mapping[str, Any], among: Sequence[Any] | None, is_last: bool
+        self, stage: Reader, user: Bound, options: Mapping[str, Any], among: Kept | None, is_last: bool
     ) -> Request:
         return finish(stage.tensors, stage.decoder, self._head if is_last else Head([]), user, options, among)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from serrate.core.items.stored import Kept
 from serrate.core.rows import Array
 from serrate.core.signature import DenseFeature
 from serrate.errors import InvalidRequest, MalformedBody, RequestError, UnknownFeature
@@ -175,7 +176,7 @@ def finish(
     head: Head,
     bound: Bound,
     options: Mapping[str, Any] | None = None,
-    among: Sequence[Any] | None = None,
+    among: Kept | None = None,
 ) -> InferRequest:
     """A pipeline's stage has its own `options`."""
     try:
