@@ -2,8 +2,10 @@
 
 from random import Random
 
-REFUSAL_SECONDS, SKIP_SECONDS_PER_BYTE = 50e-6, 0.4e-9
+REFUSAL_SECONDS, SKIP_SECONDS_PER_BYTE = 100e-6, 0.4e-9
 """About what it costs to refuse a request, and to read its body and throw it away."""
+GROUPED_SECONDS = 12e-6
+"""To refuse one with the rest of its group."""
 REFUSALS_SHARE = 0.1
 BURST_SECONDS = 0.5
 MEAN_PAUSE_SECONDS, PAUSE_SECONDS_PER_BYTE = 2.0, 1e-6
@@ -21,9 +23,9 @@ class Backoff:
         self._paid_at = 0.0  # when the refusals so far will have had no more than their share
         self._draw = Random(0)
 
-    def pause_after(self, body_bytes: int, now: float) -> float:
+    def pause_after(self, body_bytes: int, now: float, grouped: bool = False) -> float:
         """Seconds, which are 0 unless there is a flood."""
-        cost = REFUSAL_SECONDS + body_bytes * SKIP_SECONDS_PER_BYTE
+        cost = (GROUPED_SECONDS if grouped else REFUSAL_SECONDS) + body_bytes * SKIP_SECONDS_PER_BYTE
         longest = MEAN_PAUSE_SECONDS + body_bytes * PAUSE_SECONDS_PER_BYTE
         self._paid_at = min(max(self._paid_at, now - BURST_SECONDS) + cost / REFUSALS_SHARE, now + longest)
         return max(0.0, self._paid_at - now) * self._draw.uniform(0, 2)

@@ -208,12 +208,15 @@ class Connection(asyncio.Protocol):
         self._write(status, headers, b"" if exchange.method == b"HEAD" else body, keep_alive)
         if not keep_alive:
             self._close()
-        elif status == Overloaded.status and (pause := self._site.backoff.pause_after(exchange.size, self._heard)):
+        elif status == Overloaded.status and (pause := self._pause_after(exchange)):
             self._backing_off = True
             transport.pause_reading()
             self._loop.call_later(pause, self._go_on)
         elif unanswered or self._fault or not transport.is_reading():
             self._loop.call_soon(self._go_on)
+
+    def _pause_after(self, refused: Exchange) -> float:
+        return self._site.backoff.pause_after(refused.size, self._heard, grouped=not refused.started)
 
     def send_scores(self, answer: bytes) -> None:
         """`respond`, with a whole answer from a group."""
