@@ -200,6 +200,16 @@ def test_it_takes_recurrent_layers_and_convolutions(tmp_path, layer, read):
     assert_close(score(loaded, {"inputs": {"x": x.tolist()}})[0]["output"], model(x), 1e-5)
 
 
+@pytest.mark.parametrize(("hidden", "options"), [(2, {"num_layers": 2}), (3, {"proj_size": 2})])
+@pytest.mark.filterwarnings("ignore:The tensor attributes", "ignore:LSTM with projections")
+def test_a_recurrent_layer_that_it_cannot_unroll_leaves_it_the_other_layers(tmp_path, hidden, options):
+    layer, x = nn.LSTM(4, hidden, batch_first=True, bidirectional=True, **options), torch.randn(5, 130, 4)
+    model = Model(lambda m, x: m.head(m.layer(x)[0][:, -1]).relu(), layer=layer, head=nn.Linear(4, 8)).eval()
+    loaded = load(save(tmp_path / "model.pt2", model, {"x": x[:3].clone()}), backend=BackendName.NATIVE)
+    assert backends(loaded) > {"native"}
+    assert_close(score(loaded, {"inputs": {"x": x.tolist()}})[0]["output"], model(x), 1e-5)
+
+
 def test_an_infinite_weight_stays_with_torch_where_zero_times_it_is_nan(tmp_path):
     model = model_of(lambda m, x, pooled: {"top": interactions(m, x, pooled), "finite": x.sum(1)})
     model.top[4].weight.data[0, :] = model.top[4].weight.data[0, :].abs()

@@ -72,9 +72,12 @@ class Opened:
             for matrix in self._prepared.matrices.values():
                 page_in(matrix.data)
         plan, settings = self.tuned(), self.job.settings
-        is_free = settings.backend in (BackendName.AUTO, BackendName.NATIVE) and settings.precision is Precision.FP32
-        if self.job.has_items and is_free and not self._no_native():
-            route = partial(route_by, self._recipes.of(BackendName.NATIVE))
+        if (
+            (native := self.retrievers.recipes.get("native"))
+            and settings.precision is Precision.FP32
+            and self.job.has_items
+        ):
+            route = partial(route_by, native)
             self.retrievers.trial = PairTrial(plan, route, self.tolerance, settings.backend is BackendName.AUTO)
         return Engine(plan, self.device)
 

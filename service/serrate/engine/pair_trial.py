@@ -9,7 +9,7 @@ import numpy as np
 
 from serrate.core.items.join import Join
 from serrate.core.items.stored import Items
-from serrate.core.rows import Scores
+from serrate.core.rows import Scores, join
 from serrate.core.samples import sample
 from serrate.engine.engine import Engine
 from serrate.engine.plan import Plan
@@ -24,7 +24,7 @@ from serrate.graph.traits import Kind, kind_of
 
 log = logging.getLogger(__name__)
 
-_ROWS, _TURNS = 200, 5
+_ROWS, _USERS, _TURNS = 400, 2, 5
 _CLEAR_GAIN = 0.8  # a trial's values are in the processor's cache, and a request's are not
 
 
@@ -54,10 +54,11 @@ class PairTrial:
         return None
 
     def _passes(self, routes: PairRoutes, items: Items) -> bool:
-        """For a made-up user, with some of the items."""
+        """For a batch of a few made-up users, each with some of the items."""
         rng, signature = np.random.default_rng(0), routes.towers.program.signature
         positions = rng.choice(np.flatnonzero(items.alive), signature.shapes.nearest(_ROWS))
-        rows = Join(items, signature).for_one_row(sample(signature, rng, 1), positions)
+        of_user, parts = Join(items, signature).for_one_row, np.array_split(positions, min(_USERS, len(positions)))
+        rows = join([of_user(sample(signature, rng, 1), own) for own in parts])
         values = routes.towers.item_values(items, positions)
         held = [values[at].numpy() for at in routes.places]
         usual, cut = Engine(self.plan), Engine(Plan.of(routes.pairs))

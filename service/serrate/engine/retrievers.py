@@ -42,7 +42,7 @@ class Retrievers:
         self, job: PrepareJob, name: str, prepared: Prepared, backend: EagerBackend, device: torch.device
     ) -> None:
         self.recipes: dict[str, Recipe] = {}
-        """Those that may run a user tower. The first is eager torch's."""
+        """Those that may run a part of the model, since they passed for all of it. The first is eager torch's."""
         self._name, self._prepared, self._backend, self._device = name, prepared, backend, device
         self._limits = Limits(job.settings.max_rows, job.settings.max_ids)
         self._blocks, self._sides = ValueBlocks(job.cache_dir, device), cache(self._sides_for)
@@ -71,14 +71,14 @@ class Retrievers:
         has_product = any(sides.is_product([name]) for name in sides.outputs)
         if has_product:
             self._tune(sides.user_tower)
-        if has_product or items.count <= self._limits.max_rows:
+        if trial and items.count and isinstance(sides, Towers) and trial.may_pay(sides):
+            self._tune(sides.user_tower)
+            self._pairs = trial.routes_for(sides, items)
+        pairs = self._pairs if self._pairs and self._pairs.towers is sides else None
+        if has_product or pairs or items.count <= self._limits.max_rows:
             try:
                 blocks = self._blocks.of(sides, items, self._weights(overlays), sketched)
-                if trial and items.count and isinstance(sides, Towers) and trial.may_pay(sides):
-                    self._tune(sides.user_tower)
-                    self._pairs = trial.routes_for(sides, items)
-                pairs = self._pairs
-                candidates = Candidates(pairs, items, blocks) if pairs and pairs.towers is sides else None
+                candidates = pairs and Candidates(pairs, items, blocks)
                 linear = LinearScan(sides.linear, items, blocks) if sketched else None
                 return retriever(blocks, linear=linear, candidates=candidates)
             except (RequestError, RuntimeError, IndexError) as error:

@@ -11,7 +11,10 @@ import serrate
 from serrate.core import extension
 from serrate.core.rows import join
 from serrate.core.settings import Settings
+from serrate.engine.pair_trial import PairTrial
 from serrate.engine.retrieval.candidates import PairRoutes
+from serrate.engine.retrieval.towers import Towers
+from serrate.engine.tuner import Tuner
 from tests.exports import assert_close
 from tests.repository.following import Following
 from tests.repository.items import shop
@@ -78,6 +81,24 @@ def test_held_values_serve_only_whole_items_of_the_present_revision(archive, tmp
     following.rebuild()
     check(ITEMS, inputs=keys_of(ITEMS))
     assert_close(following.engine.score(parts[0])["dot"].values, eager()["dot"])  # it names the old file's rows
+
+
+def test_held_values_serve_a_catalogue_of_more_items_than_a_request_may_have_rows(archive, tmp_path, monkeypatch):
+    monkeypatch.setattr(Towers, "is_product", lambda *_: False)  # as with a ranker whose sides meet in an MLP
+    settings = Settings(device="cpu", backend="native", max_rows=len(ITEMS) - 1)
+    following = Following(shop.write_shop(archive, tmp_path, RULES), settings)
+    assert following.engine.retriever().candidates
+    assert_scores(following.predict(shared=USER, inputs=keys_of(ITEMS[1:])), eager(ITEMS[1:]))
+
+
+def test_held_values_are_not_used_once_the_native_engine_has_given_other_scores(archive, tmp_path, monkeypatch):
+    passes = Tuner._passes
+    monkeypatch.setattr(Tuner, "_passes", lambda *given: given[1].recipe != "native" and passes(*given))
+    monkeypatch.setattr(PairTrial, "_passes", lambda *_: True)
+    settings = Settings(device="cpu", cache_dir=tmp_path / "cache")
+    following = Following(shop.write_shop(archive, tmp_path, RULES), settings)
+    assert following.engine.retriever().candidates is None
+    assert_scores(following.predict(shared=USER, inputs=keys_of(ITEMS)), eager())
 
 
 @pytest.mark.slow

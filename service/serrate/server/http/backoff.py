@@ -7,7 +7,7 @@ REFUSAL_SECONDS, SKIP_SECONDS_PER_BYTE = 100e-6, 0.4e-9
 GROUPED_SECONDS = 12e-6
 """To refuse one with the rest of its group."""
 REFUSALS_SHARE = 0.1
-BURST_SECONDS = 0.5
+BURST_SECONDS = 1.0
 MEAN_PAUSE_SECONDS, PAUSE_SECONDS_PER_BYTE = 2.0, 1e-6
 """The most, for a flood from thousands of connections."""
 

@@ -16,7 +16,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, fx
 
 from serrate.engine.backends.native.steps import Operand, Places, StepWriter
-from serrate.graph.nodes import WEIGHT, argument, aten, nodes_in
+from serrate.graph.nodes import WEIGHT, argument, aten, nodes_in, value
 
 Rule: TypeAlias = Callable[..., Places]
 
@@ -190,8 +190,6 @@ def _recurrent(
     has_biases, layers, _, _, bidirectional, batch_first = settings
     firsts = [writer.places(each) for each in (first if isinstance(first, list | tuple) else [first])]
     x, count, lasts = x.swapaxes(0, batch_first * 1), 4 if has_biases else 2, list[list[Places]]()
-    if len(weights) != layers * (1 + bidirectional) * count or len(x) * len(firsts[0]) > _MOST_CELLS:
-        raise ValueError("it has projections, or too many steps")
     for _ in range(layers):
         outputs = []
         for direction in (1, -1)[: 1 + bidirectional]:
@@ -298,6 +296,15 @@ def _are_weights(given: Any) -> bool:
     return all(WEIGHT in node.meta for node in nodes_in(given))
 
 
+def _can_unroll(node: fx.Node) -> bool:
+    """Whether a recurrent layer has no projections, and few enough steps."""
+    cells = argument(node, "num_layers") * (1 + argument(node, "bidirectional"))
+    steps = value(argument(node, "input")).shape[int(argument(node, "batch_first"))]
+    weights = cells * (4 if argument(node, "has_biases") else 2)
+    return bool(len(argument(node, "params")) == weights and steps * cells <= _MOST_CELLS)
+
+
+_RECURRENT = aten.gru.input, aten.lstm.input
 _ONLY_WITH: dict[Any, dict[str, Callable[[Any], bool]]] = {
     aten.addmm.default: dict.fromkeys(("alpha", "beta"), lambda factor: factor == 1),
     aten.pow.Tensor_Scalar: {"exponent": lambda exponent: exponent in (-2, -1, -0.5, 0.5, 1, 2, 3)},
@@ -311,10 +318,12 @@ _ONLY_WITH: dict[Any, dict[str, Callable[[Any], bool]]] = {
         **dict.fromkeys(("weight", "bias", "running_mean", "running_var"), _are_weights),
     },
     aten.conv1d.default: {"groups": lambda groups: groups == 1, "weight": _are_weights, "bias": _are_weights},
-    **{each: {"train": lambda train: not train, "params": _are_weights} for each in (aten.gru.input, aten.lstm.input)},
+    **{each: {"train": lambda train: not train, "params": _are_weights} for each in _RECURRENT},
 }
 
 
 def has_rule(node: fx.Node) -> bool:
+    if node.target in _RECURRENT and not _can_unroll(node):
+        return False
     conditions = _ONLY_WITH.get(node.target, {})
     return node.target in RULES and all(holds(argument(node, name)) for name, holds in conditions.items())
