@@ -97,6 +97,20 @@ def test_a_body_over_the_limit_is_too_large_even_under_overload():
         admission().grow(Model(), None, 2 * MB + 1, 0.0)
 
 
+@pytest.mark.parametrize(
+    ("wait", "users", "timeout"), [(0, 0, math.inf), (0.7, 0, math.inf), (0, 0, 0.4), (0.1, 37, 9)]
+)
+def test_a_group_has_room_for_as_many_as_would_be_admitted_one_by_one(wait, users, timeout):
+    gate, model, seconds = admission(max_queue=20), Model(wait=wait, users=users), [0.011, 0.23, 0.0, 0.04] * 8
+    room, admitted = gate.room(model, seconds, timeout), 0
+    with pytest.raises(Overloaded):  # noqa: PT012
+        for own in seconds:
+            model.users += 1
+            gate.admit(model, 0, timeout, 0.0)
+            model.wait, admitted = model.wait + own, admitted + 1
+    assert room == admitted
+
+
 def test_only_a_flood_of_refusals_pauses_their_connections():
     backoff, gap = Backoff(), REFUSAL_SECONDS / REFUSALS_SHARE
     assert not any(backoff.pause_after(100, 10 + 1.1 * gap * at) for at in range(10_000))

@@ -39,6 +39,24 @@ def test_an_unknown_name_or_version_is_told_briefly_what_there_is(catalogue, ask
         catalogue.resolve(*asked)
 
 
+@pytest.mark.parametrize("tries", [1, 2])
+def test_freeing_a_version_is_tried_again_while_something_still_holds_it(monkeypatch, tries):
+    def release_memory():
+        releases.append(1)
+        if len(releases) == tries:
+            held.clear()
+
+    async def scenario():
+        Catalogue().discard(held[0])
+        await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()})
+
+    held, releases = [model("ads", "1")], []
+    monkeypatch.setattr("serrate.serving.catalogue.RELEASE_PAUSES", (0, 0, 0))
+    monkeypatch.setattr("serrate.serving.catalogue.release_memory", release_memory)
+    asyncio.run(scenario())
+    assert len(releases) == tries
+
+
 def test_draining_fails_readiness_but_a_request_that_was_on_its_way_is_served(catalogue):
     assert not catalogue.not_ready
     catalogue.draining = True

@@ -78,7 +78,7 @@ class Retrievers:
         if has_product or pairs or items.count <= self._limits.max_rows:
             try:
                 blocks = self._blocks.of(sides, items, self._weights(overlays), sketched)
-                candidates = pairs and Candidates(pairs, items, blocks)
+                candidates = Candidates(pairs, items, blocks) if pairs else None
                 linear = LinearScan(sides.linear, items, blocks) if sketched else None
                 return retriever(blocks, linear=linear, candidates=candidates)
             except (RequestError, RuntimeError, IndexError) as error:

@@ -1,8 +1,10 @@
 """Which requests are taken, judged by their heads alone. Pure logic: no I/O, and no clock of its own."""
 
 import math
+from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Protocol
 
 from serrate.core.settings import Settings
@@ -86,7 +88,7 @@ class Admission:
         if size > self.max_body_bytes:
             raise self._too_large()
         load = model.load
-        if wait := model.wait + load.undecoded * load.seconds_per_byte:  # an idle model tries anything
+        if wait := _wait_for(model):  # an idle model tries anything
             seconds = wait + size * load.seconds_per_byte
             if size > UNCOUNTED_BYTES and timeout < math.inf:
                 ahead = load.undecoded + sum(min(other, size) for other in load.queued.values())
@@ -101,11 +103,11 @@ class Admission:
         self._reserved.add(claim)
         return claim
 
-    def room(self, model: Admitting, seconds: float, timeout: float) -> int:
-        """How many small requests `admit` would take in a row, if each adds `seconds`. It has taken the first."""
-        wait = model.wait + model.load.undecoded * model.load.seconds_per_byte
-        spare = min(self._target, TIMEOUT_SHARE * timeout) - wait
-        return 1 + int(max(0.0, min(spare / seconds if seconds else math.inf, self._max_users - model.users)))
+    def room(self, model: Admitting, seconds: list[float], timeout: float) -> int:
+        """How many small requests `admit` would take in turn, if each adds those `seconds`. It has taken the first."""
+        waits = list(accumulate(seconds[:-1], initial=_wait_for(model)))
+        in_time = bisect_right(waits, min(self._target, TIMEOUT_SHARE * timeout))
+        return max(1, min(in_time, self._max_users - model.users))
 
     def reserve(self, size: int, received: int, now: float) -> Claim:
         """Room for a body whose model is not known yet. Together, those have the share of one more model."""
@@ -169,3 +171,7 @@ class Admission:
     def _too_large(self) -> TooLarge:
         limit = self.max_body_bytes
         return TooLarge(f"the body is over the limit of {limit} bytes; send fewer rows or raise --max-body-bytes")
+
+
+def _wait_for(model: Admitting) -> float:
+    return model.wait + model.load.undecoded * model.load.seconds_per_byte

@@ -36,10 +36,10 @@ class Answered(Struct, gc=False):
 class Listener(Protocol):
     """It runs on the event loop while the rest of the batch waits for its answers, so it only samples and hands on."""
 
-    def sample(self, model: Model, count: int) -> Sequence[int]:
+    def sample(self, model: Model, count: int, /) -> Sequence[int]:
         """Which of that many requests it wants."""
 
-    def on_answer(self, answered: Answered) -> None: ...
+    def on_answer(self, answered: Answered, /) -> None: ...
 
 
 def tell(listener: Listener, answered: Answered) -> None:

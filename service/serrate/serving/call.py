@@ -75,10 +75,9 @@ class Gateway:
 
     def _follow_catalogue(self) -> None:
         self.admission.models = len(self.catalogue)
-        if self._shadowing in self.after_answer:
-            self.after_answer.remove(self._shadowing)
+        self.after_answer[:] = [each for each in self.after_answer if each not in self._shadowing.listeners]
         if self.catalogue.shadows or any(model.audits for model in self.catalogue):
-            self.after_answer.append(self._shadowing)  # with no listener, a request costs a little less
+            self.after_answer += self._shadowing.listeners  # with no listener, a request costs a little less
 
 
 class Call(ABC, Generic[R, A]):

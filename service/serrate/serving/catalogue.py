@@ -1,6 +1,7 @@
 """Which models are being served, and which of them a request means."""
 
 import asyncio
+import weakref
 from collections.abc import Callable, Iterator
 from time import monotonic, time
 
@@ -16,6 +17,8 @@ from serrate.serving.telemetry.metrics import RequestMetrics, Snapshot, add_up
 
 KEEP_COUNTS_SECONDS = 900.0
 """A version's counters outlive it, so that its last requests are scraped, but not for ever."""
+RELEASE_PAUSES = 0.1, 2.0, 10.0
+"""Before each try to free a version. Its threads must end first, and the prediction log may still have its records."""
 
 
 class Catalogue:
@@ -167,9 +170,13 @@ class Catalogue:
         # Rounded, so that all workers forget at once: a sum that fell by one worker's part would read as a reset.
         forget_at = (monotonic() // KEEP_COUNTS_SECONDS + 2) * KEEP_COUNTS_SECONDS
         self._retired[model.name, model.version] = forget_at, counts
+        remains = weakref.ref(model)
         del model
-        await asyncio.sleep(0.1)  # for its threads to end
-        await asyncio.to_thread(release_memory)
+        for pause in RELEASE_PAUSES:
+            await asyncio.sleep(pause)
+            await asyncio.to_thread(release_memory)
+            if remains() is None:
+                break
 
 
 def _names(stage: PipelineStage, model: Model) -> bool:

@@ -6,7 +6,7 @@ filter, a retrieval or an explanation of its mistake, leaves the group and goes 
 
 import math
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Protocol
@@ -20,6 +20,7 @@ from serrate.serving.call import ENDLESS_SECONDS, Gateway, out_of_time
 from serrate.serving.model import Model
 from serrate.serving.telemetry.metrics import Stages
 from serrate.wire.columns import Columns
+from serrate.wire.decode import Alone, Joined
 from serrate.wire.encode import encode_each
 from serrate.wire.native import Found
 from serrate.wire.request import Encoding, Request
@@ -101,26 +102,38 @@ class CallGroup(ABC):
             self.gateway.admission.admit(model, 0, self.timeout, self.arrived)
         except RequestError as error:
             return self.fail(model, members, error)
-        start = perf_counter()
-        try:
-            joined, alone = model.decoder.decode_group([m.body for m in members], self.sent_as, model.join_limits)
-        except Exception:  # only the request that is the cause meets it again
-            joined, alone = [], [(at, None) for at in range(len(members))]
+        start, (joined, alone) = perf_counter(), self._read(model, members)
+        if len(members) > 1:
+            room = self.gateway.admission.room(model, _seconds(model, joined, alone, len(members)), self.timeout)
+            if room < len(members):
+                self.fail(model, members[room:], Overloaded("the model has no time for the request; try again shortly"))
+                joined, alone = self._read(model, members := members[:room])
+        decoding = perf_counter() - start
+        for at, found in alone:  # first, since each is admitted again, and the others would have taken its room
+            members[at].leave(model, found)
         for positions, request in joined:
             own = members if len(positions) == len(members) else [members[at] for at in positions]
-            self._queue(model, own, request, perf_counter() - start)
-        for at, found in alone:
-            members[at].leave(model, found)
+            GroupJob(self, model, own, request, decoding)
         return None
 
-    def _queue(self, model: Model, members: list[Member], request: Request, decoding: float) -> None:
-        rows, count = request.rows, len(members)
-        if count > 1:
-            seconds = model.scheduler.cost.seconds(len(rows), rows.lookups(model.signature)) / count
-            if (room := self.gateway.admission.room(model, seconds, self.timeout)) < count:
-                self.fail(model, members[room:], Overloaded("the model has no time for the request; try again shortly"))
-                members, request.rows = members[:room], rows.take_requests(range(room))
-        GroupJob(self, model, members, request, decoding)
+    def _read(self, model: Model, members: list[Member]) -> tuple[Joined, Alone]:
+        try:
+            return model.decoder.decode_group([member.body for member in members], self.sent_as, model.join_limits)
+        except Exception:  # only the request that is the cause meets it again
+            return [], [(at, None) for at in range(len(members))]
+
+
+def _seconds(model: Model, joined: Joined, alone: Alone, count: int) -> list[float]:
+    """What each request would add to the wait, where that is known."""
+    seconds, cost = [0.0] * count, model.scheduler.cost
+    parts = [(positions, request.rows) for positions, request in joined]
+    for positions, rows in parts + [([at], found[0].rows) for at, found in alone if found]:
+        each = cost.seconds(len(rows), rows.lookups(model.signature)) / len(positions)
+        if len(positions) == count:
+            return [each] * count
+        for at in positions:
+            seconds[at] = each
+    return seconds
 
 
 class GroupJob:
@@ -181,6 +194,9 @@ class GroupJob:
             if self._deadline != math.inf:
                 self._group.gateway.deadlines.discard(self._deadline, self._run_out_of_time)
 
+    def _alone(self, member: Member) -> Request:
+        return self._decoder.decode(member.body, self._group.sent_as)
+
     def _answer(self, positions: Sequence[int], members: list[Member], scored: Scored, revision: str) -> None:
         group, model, request, start = self._group, self._model, self._request, perf_counter()
         places: Sequence[int] = range(len(members))  # of each member among `positions`
@@ -194,12 +210,14 @@ class GroupJob:
         stages = Stages(self._decoding, scored.queue, scored.collate, scored.run, (now := perf_counter()) - start)
         group.answer(members, bodies, stages, revision)
         model.metrics.record_request(200, now - group.arrived, None, len(members))
-        model.metrics.record_answer(stages, request.rule_uses, request.had_unknown, len(members))
+        if (uses := request.rule_uses) and len(members) < len(self._members):
+            uses = sum((Counter(self._alone(member).rule_uses) for member in members), Counter())
+        model.metrics.record_answer(stages, uses, request.had_unknown, len(members))
         model.metrics.record_scores(scored.scores)
-        request.rule_uses, each = None, list[Scores]()
+        each = list[Scores]()
         for listener in group.gateway.after_answer:
             for at in listener.sample(model, len(members)):
                 each, member = each or split(scored.scores, request.rows.counts_of(positions)), members[at]
-                sent = revision, member.request_id, member.body, self._decoder.decode(member.body, group.sent_as)
+                sent = revision, member.request_id, member.body, self._alone(member)
                 tell(listener, Answered(model, *sent, each[places[at]], stages, group.decode, group.columns))
         return None

@@ -7,7 +7,7 @@ import asyncio
 import math
 import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter, thread_time
@@ -20,7 +20,7 @@ from serrate.core.settings import Settings
 from serrate.core.tasks import Tasks
 from serrate.errors import DeadlineExceeded, NotReady, Overloaded, RequestError, drop_traceback
 from serrate.serving.admission import UNCOUNTED_BYTES
-from serrate.serving.answered import Answered
+from serrate.serving.answered import Answered, Listener
 from serrate.serving.audit import Excerpt, Verdict, excerpt_of
 from serrate.serving.batching.jobs import Scored
 from serrate.serving.catalogue import Catalogue
@@ -76,8 +76,13 @@ class Allowance:
         self._due = now + seconds / cores
 
 
+class _Listener:
+    def __init__(self, sample: Callable[[Model, int], Sequence[int]], on_answer: Callable[[Answered], None]) -> None:
+        self.sample, self.on_answer = sample, on_answer
+
+
 class Shadowing:
-    """A `Listener`. The shadow reads the body itself, since its features and its rules may be others."""
+    """The shadow reads the body itself, since its features and its rules may be others."""
 
     def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
         self._catalogue, self._target = catalogue, settings.target_ms / 1000
@@ -86,23 +91,10 @@ class Shadowing:
         self._audit_cores = settings.audit_cores / (settings.workers or 1)
         self._allowances = defaultdict[str, Allowance](Allowance)  # by name, so that a quiet model has its turn too
         self._tasks = Tasks()
-
-    def sample(self, model: Model, count: int) -> Sequence[int]:
-        if model.name in self._catalogue.shadows:
-            return range(count)
-        return random.sample(range(count), 1) if self._audit_is_due(model) else ()
-
-    def on_answer(self, answered: Answered) -> None:
-        model, wanted = answered.model, self._catalogue.shadows.get(answered.model.name)
-        if wanted and wanted.version != model.version and random.random() < wanted.share:
-            self._shadow(answered)
-        if self._audit_is_due(model) and len(answered.request.rows) and random.random() < AUDIT_CHANCE:
-            self._allowances[model.name].begin()
-            if self._has_room(answered, model):
-                self._hold(model, answered)
-                self._tasks.start(self._audit(model, answered))
-            else:
-                self._charge(model, Verdict("shed"))
+        self.listeners: list[Listener] = [
+            _Listener(self._sample_for_shadow, self._shadow),
+            _Listener(self._sample_for_audit, self._begin_audit),
+        ]
 
     def _has_room(self, answered: Answered, scorer: Model) -> bool:
         wait = max(answered.stages.queue, answered.model.wait, scorer.wait)
@@ -118,8 +110,19 @@ class Shadowing:
 
     # Audits.
 
-    def _audit_is_due(self, model: Model) -> bool:
-        return model.audits is not None and self._allowances[model.name].is_due(perf_counter())
+    def _sample_for_audit(self, model: Model, count: int) -> Sequence[int]:
+        is_due = model.audits is not None and self._allowances[model.name].is_due(perf_counter())
+        return [random.randrange(count)] if is_due and random.random() < AUDIT_CHANCE * count else ()
+
+    def _begin_audit(self, answered: Answered) -> None:
+        if not len(answered.request.rows):
+            return
+        self._allowances[(model := answered.model).name].begin()
+        if self._has_room(answered, model):
+            self._hold(model, answered)
+            self._tasks.start(self._audit(model, answered))
+        else:
+            self._charge(model, Verdict("shed"))
 
     async def _audit(self, model: Model, answered: Answered) -> None:
         assert model.audits
@@ -137,6 +140,11 @@ class Shadowing:
         model.metrics.record_audit(verdict.outcome, seconds)
 
     # Shadow versions.
+
+    def _sample_for_shadow(self, model: Model, count: int) -> Sequence[int]:
+        if not (wanted := self._catalogue.shadows.get(model.name)) or wanted.version == model.version:
+            return ()
+        return [at for at in range(count) if random.random() < wanted.share]
 
     def _shadow(self, answered: Answered) -> None:
         catalogue, model = self._catalogue, answered.model

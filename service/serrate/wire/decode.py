@@ -1,7 +1,7 @@
 """A request into checked `Rows`: by the extension where it is valid, and otherwise by the Python that explains it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,10 @@ from serrate.wire.request import Encoding, JoinLimits, Limits, Request
 from serrate.wire.spec import InputSpec
 
 R = TypeVar("R", bound=Request)
+Joined: TypeAlias = list[tuple[list[int], Request]]
+"""Several requests as one, each time with their positions among a group's bodies."""
+Alone: TypeAlias = list[tuple[int, Found | None]]
+"""The other bodies' positions, with what the extension has read of each."""
 
 
 class Decoder:
@@ -54,9 +58,7 @@ class Decoder:
         found = self.native and self.native.read(body, encoding)
         return self.finish(Request, *found) if found else None
 
-    def decode_group(
-        self, bodies: Sequence[bytes], encoding: Encoding, limits: JoinLimits
-    ) -> tuple[list[tuple[list[int], Request]], list[tuple[int, Found | None]]]:
+    def decode_group(self, bodies: Sequence[bytes], encoding: Encoding, limits: JoinLimits) -> tuple[Joined, Alone]:
         """As `NativeReader.read_group`. The bodies that it could not join are left to `finish`, or to `decode`."""
         if not self.native or not limits.own_rows:
             return [], [(at, None) for at in range(len(bodies))]

@@ -119,6 +119,19 @@ def test_a_group_fills_the_queue_and_the_rest_of_it_is_refused(server):
     assert all(own in (x, 429) for x, own in enumerate(found))
 
 
+def test_admission_takes_the_first_of_a_group_whether_they_are_joined_or_leave(tmp_path):
+    kinds = [{}, {"explain": True}, *({"top_k": count} for count in range(1, 9))]
+    bodies = [{"shared": {"x": 5008 + x}, "inputs": {"items": [None] * 50}} | kinds[x % 10] for x in range(60)]
+    requests = [("/predict", {}, body) for body in bodies]  # of 5 ms each
+    with gated(tmp_path, "--target-ms", 100, env={"TEST_SECONDS_PER_ROW": "0.0001"}) as server:
+        server.reader = server.children()["worker-0"]
+        with in_one_turn(server, requests) as sockets:
+            found = list(map(outcome, sockets))
+    scored = [own for own in found if own != 429]
+    assert 2 <= len(scored) <= 45
+    assert scored == list(range(len(scored)))
+
+
 def test_a_request_that_follows_a_member_on_its_connection_is_answered_after_it(server):
     with ExitStack() as stack:
         with engine_held(server):

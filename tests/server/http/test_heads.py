@@ -72,6 +72,6 @@ def test_a_request_that_may_join_a_group_is_one_whole_request_to_httptools_too()
             heard = Heard(sent)
             assert (heard.ends, heard.body, *map(heard.headers.get, own)) == ([True], *parts[1:]), sent
             assert head.headers == {name: value for name, value in heard.headers.items() if name in _COMMON}, sent
-            assert _headers_in(sent[: -len(parts[1]) - 2]) == heard.headers, sent
+            assert _headers_in(sent.partition(b"\r\n\r\n")[0]) == heard.headers, sent
             assert heard.headers.keys().isdisjoint(_UNUSUAL), sent
     assert min(taken.values()) > 5000, taken

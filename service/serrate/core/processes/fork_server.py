@@ -32,6 +32,10 @@ class ForkServer:
         self._process: ChildProcess | None = None
         self._is_closed = False
 
+    @property
+    def pid(self) -> int | None:
+        return process.pid if (process := self._process) else None
+
     def fork(self, name: str, descriptors: list[int]) -> "_Adopted":
         """A `Launcher`. It blocks while a new fork server imports. Raises `OSError`."""
         with self._lock, _adopting_orphans():

@@ -65,7 +65,7 @@ class WholeExchange(Exchange):
 
     def leave(self, model: Model | None = None, outcome: Found | RequestError | None = None) -> None:
         self._model, self._outcome = model, outcome
-        self.headers = _headers_in(self._message[: -len(self.body) - 2])
+        self.headers = _headers_in(self._message.partition(b"\r\n\r\n")[0])
         self.chunks, self.submitted = [self.body], False
         self.caller.advance()
 

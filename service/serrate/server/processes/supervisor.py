@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from serrate.core.processes.fork_server import ForkServer
+from serrate.core.processes.fork_server import FORK_SERVER, ForkServer
 from serrate.core.settings import Settings
 from serrate.core.tasks import Tasks
 from serrate.errors import LoadError
@@ -254,4 +254,5 @@ class Supervisor:
     def _usage(self) -> list[Snapshot]:
         """Slow for large models, since the kernel walks every mapped page."""
         usage = [usage_of(child.spec.name, child.pid, child.restarts.total) for child in self._children]
+        usage += [usage_of(FORK_SERVER, pid, 0)] if (pid := self._forks.pid) else []
         return [usage_of("supervisor", os.getpid(), 0), *usage]
