@@ -22,7 +22,7 @@ import psutil
 from benchmarks.flattening import content_type, parse
 from benchmarks.memory import Memory, memory_of
 from benchmarks.stored import Stored
-from benchmarks.workloads import Workload, workloads_of
+from benchmarks.workloads import Workload
 from serrate.cli.replay.load import LoadTest, Watcher
 from serrate.cli.replay.outcome import Outcome
 from serrate.cli.replay.target import Target
@@ -174,8 +174,8 @@ class Serrate(Server):
     def is_settled(self) -> bool:
         """Ready, and done with compiling. It asks several times, since any one worker may answer."""
         CLIENT.get(f"{self.url}/health/ready").raise_for_status()
-        names = {workload.served or workload.model for workload in workloads_of(self.model.shape.name)}
-        engines = map(self._engine, list(names or [self.model.shape.name]) * 8)
+        names = {model["name"] for model in CLIENT.get(f"{self.url}/models").json()["models"]}
+        engines = map(self._engine, list(names) * 8)
         return all(engine.get("unused", {}).get("inductor") != "compiling" for engine in engines)
 
     def _engine(self, name: str) -> dict[str, Any]:
