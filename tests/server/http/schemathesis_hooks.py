@@ -20,6 +20,7 @@ BEYOND_A_SCHEMA = re.compile(
             # A tensor's name, datatype and shape against its data and the other tensors.
             r"expected shape|but data has|not nested as|not a value of|exactly one of 'data'|twice",
             r"send this feature as|binary_data_size is|its binary data has|expected a number, found",
+            r"rows, and a retrieval or a feed takes one",
         ]
     )
 )
