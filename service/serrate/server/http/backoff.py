@@ -4,7 +4,7 @@ from random import Random
 
 REFUSAL_SECONDS, SKIP_SECONDS_PER_BYTE = 100e-6, 0.4e-9
 """About what it costs to refuse a request, and to read its body and throw it away."""
-GROUPED_SECONDS = 12e-6
+GROUPED_SECONDS = 25e-6
 """To refuse one with the rest of its group."""
 REFUSALS_SHARE = 0.1
 BURST_SECONDS = 1.0
