@@ -98,7 +98,7 @@ class Settings:
     device: str = setting("auto", "Where models run: cpu, cuda:N, cuda (every GPU) or auto (cuda if there is one).")
     workers: int | None = setting(
         None,
-        "Processes that speak HTTP. By default one for each usable core (half as many, if split), up to 8.",
+        "Processes that speak HTTP, in all. By default one for each core (half as many, if split), up to 8 a device.",
         least=1,
         most=256,
     )
