@@ -13,6 +13,14 @@ def _scratch_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def gpu():
+    """For a test that is marked `gpu`: the device that `cuda` means."""
+    from serrate.engine.device import set_up
+
+    return set_up("cuda", None, ())
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and "tests.gpu.stand_in" not in sys.modules:  # as with `-p tests.gpu.stand_in`
         import torch

@@ -8,8 +8,8 @@ import numpy as np
 
 VARIABLE = "STAND_IN_COUNTS"
 """Names a file to count in, so that a test can read the counts of a server's engine."""
-KINDS = ("copies_in", "launches", "graph_launches", "copies_out", "waits", "captures")
-"""`launches` are of single operators and kernels, outside any graph."""
+KINDS = ("copies_in", "launches", "graph_launches", "copies_out", "waits", "spins", "captures")
+"""`launches` are of single operators and kernels, outside any graph. `spins` are waits for events that hold a core."""
 
 
 class Counts:

@@ -28,11 +28,6 @@ BAGS = [[1, 2], [], [7], [3, 3, 4]]
 
 
 @pytest.fixture
-def gpu():
-    return devices.set_up("cuda", None, ())
-
-
-@pytest.fixture
 def api(gpu):
     return torch.get_device_module(gpu)
 

@@ -1,5 +1,7 @@
 """These fail when torch changes a private API that serrate relies on."""
 
+from importlib.resources import files
+
 import torch
 
 from serrate.graph import private
@@ -25,3 +27,10 @@ def test_an_operator_tells_its_parameters():
 def test_an_operator_tells_whether_it_writes_in_place():
     assert private.writes_in_place(aten.relu_.default)
     assert not private.writes_in_place(aten.relu.default)
+
+
+def test_torch_has_the_functions_that_give_back_a_failed_captures_pool():
+    """Only a CUDA build has them, but every build declares them."""
+    declared = (files("torch") / "_C/__init__.pyi").read_text()
+    for name in ("_cuda_endAllocateToPool", "_cuda_releasePool"):
+        assert f"def {name}(device: _int, mempool_id:" in declared

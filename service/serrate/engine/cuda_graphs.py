@@ -4,13 +4,14 @@ import operator
 from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx
 
 from serrate.engine.device import CAPTURE_LOCK
 from serrate.engine.stage import Stage, has_fixed_shapes, is_fixed
-from serrate.graph import jagged
+from serrate.graph import jagged, private
 from serrate.graph.lookup import lookup
 from serrate.graph.nodes import argument, aten, nodes_in, packet, value
 from serrate.graph.operators import ARITHMETIC, guard, spread
@@ -18,6 +19,9 @@ from serrate.graph.quantised import dequantise
 from serrate.graph.traits import kind_of
 
 Values = dict[int, Any]
+
+_STREAMS_PER_PRIORITY = 32  # torch deals out these in turn, and makes no others
+_CAPTURE_PRIORITIES = (0, -2, -3)
 
 _NEVER_WAIT = {
     *(guard, spread, dequantise, lookup, operator.getitem, *ARITHMETIC.values()),
@@ -61,6 +65,61 @@ def is_capturable(stage: Stage) -> bool:
     return all(map(can_capture, stage.nodes))
 
 
+class GraphPool:
+    """Memory that some of one model's graphs share, and a stream on which no other pool's are captured.
+
+    cuBLAS has a workspace for each stream, and torch frees it with any graph that was captured there. A graph of
+    another pool would go on using the freed memory. Nothing ever runs on the stream.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._api = device, torch.get_device_module(device)
+        self._handle = self._api.graph_pool_handle()
+        priorities = (priority for priority in _CAPTURE_PRIORITIES for _ in range(_STREAMS_PER_PRIORITY))
+        streams = (self._api.Stream(device, priority=priority) for priority in priorities)
+        with CAPTURE_LOCK:
+            taken = {serving_stream(device), *_CAPTURE_STREAMS.values()}
+            self.stream: Any = next((stream for stream in streams if stream not in taken), None)
+            if self.stream is None:
+                raise RuntimeError(f"{device} has so many models that torch has no stream left to capture on")
+            _CAPTURE_STREAMS[self] = self.stream
+            self._reset_stream()
+
+    def capture(self, work: Callable[[], Values]) -> tuple[Any, Values]:
+        """torch's graph of `work`, and its results. After an error the pool is of no more use."""
+        graph = self._api.CUDAGraph()
+        with CAPTURE_LOCK, self._api.stream(self.stream):
+            graph.capture_begin(self._handle, capture_error_mode="thread_local")  # other models go on serving
+            try:
+                return graph, work()
+            finally:
+                try:
+                    graph.capture_end()
+                except RuntimeError:
+                    private.abandon_capture(graph, self._device, self._handle)
+                    self._reset_stream()
+                    raise
+
+    def _reset_stream(self) -> None:
+        """Captures a graph and drops it, which frees the workspace and ends a failed capture's hold on the RNG."""
+        graph = self._api.CUDAGraph()
+        with self._api.stream(self.stream), torch.inference_mode():
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                torch.zeros(1, device=self._device)  # torch warns of an empty graph
+            finally:
+                graph.capture_end()
+
+
+_CAPTURE_STREAMS: WeakKeyDictionary[GraphPool, Any] = WeakKeyDictionary()
+
+
+@cache
+def serving_stream(device: torch.device) -> Any:
+    """The one on which all of the device's models run."""
+    return torch.get_device_module(device).Stream(device, priority=-1)
+
+
 class CudaGraph:
     """Captures `work`, which reads and adds to values. What it gives holds until any graph of its pool runs again.
 
@@ -68,23 +127,12 @@ class CudaGraph:
     """
 
     def __init__(
-        self,
-        work: Callable[[Values], Values],
-        inputs: Values,
-        settled: Collection[int],
-        device: torch.device,
-        pool: Any,
+        self, work: Callable[[Values], Values], inputs: Values, settled: Collection[int], pool: GraphPool
     ) -> None:
         self._copied = {at for at, each in inputs.items() if isinstance(each, Tensor) and at not in settled}
         self._inputs = {at: each.clone() if at in self._copied else each for at, each in inputs.items()}
-        api = torch.get_device_module(device)
-        self._graph = api.CUDAGraph()
-        with CAPTURE_LOCK, api.stream(_capturing_stream(device)):
-            self._graph.capture_begin(pool, capture_error_mode="thread_local")  # other models go on serving
-            try:
-                self._outputs = work(dict(self._inputs))
-            finally:
-                self._graph.capture_end()
+        self._graph, self._outputs = pool.capture(lambda: work(dict(self._inputs)))
+        self._pool = pool  # whose stream is taken for as long as it lives
 
     def replay(self, values: Values) -> Values | None:
         """None if the inputs are not like those that it was captured with."""
@@ -96,9 +144,3 @@ class CudaGraph:
                 return None
         self._graph.replay()
         return self._outputs
-
-
-@cache
-def _capturing_stream(device: torch.device) -> Any:
-    """Nothing ever runs on it."""
-    return torch.get_device_module(device).Stream(device)

@@ -8,7 +8,7 @@ import logging
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from serrate.core.rows import Array, Rows
 from serrate.engine.buckets import bucket_of, padded
-from serrate.engine.cuda_graphs import CudaGraph, Values
+from serrate.engine.cuda_graphs import CudaGraph, GraphPool, Values, serving_stream
 from serrate.engine.device import is_lost
 from serrate.engine.route import Instruction, Route, Step
 from serrate.engine.stage import is_fixed
@@ -59,9 +59,9 @@ class DeviceContext:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.api = device, torch.get_device_module(device)
-        self.stream = _serving_stream(device)
+        self.stream = serving_stream(device)
         self.free: deque[_Slot] = deque()
-        self.pool: Any = None
+        self.pool: GraphPool | None = None
         self.recordings: dict[Any, _Recording] = {}
         self._inbox = torch.empty(0, dtype=torch.uint8)
 
@@ -72,17 +72,12 @@ class DeviceContext:
         return self._inbox
 
     def slot(self) -> _Slot:
-        return self.free.pop() if self.free else _Slot(*[self.api.Event(enable_timing=True) for _ in range(2)])
+        event = partial(self.api.Event, enable_timing=True, blocking=True)  # or else a wait spins on a core
+        return self.free.pop() if self.free else _Slot(event(), event())
 
     def forget_graphs(self) -> None:
         """Once no batch is in flight. A pool is of no more use when its last graph has gone."""
         self.recordings, self.pool = {}, None
-
-
-@cache
-def _serving_stream(device: torch.device) -> Any:
-    """torch hands streams out from a small pool for each priority, so one of the usual kind could be capturing."""
-    return torch.get_device_module(device).Stream(device, priority=-1)
 
 
 class PendingBatch(NamedTuple):
@@ -178,9 +173,9 @@ class DeviceRoute(Route):
             return recording
         recording = _Recording(context.inbox(packed.size), {})
         self._run(packed, sent, recording)  # libraries set themselves up at their first call, which can't be captured
-        context.pool = context.pool or context.api.graph_pool_handle()
         try:
-            self._run(packed, sent, recording, capture=True)
+            context.pool = context.pool or GraphPool(context.device)
+            self._run(packed, sent, recording, context.pool)
         except Exception as error:
             context.pool = None
             if isinstance(error, torch.OutOfMemoryError) or is_lost(context.device):
@@ -195,17 +190,16 @@ class DeviceRoute(Route):
         context.recordings[key] = recording
         return recording
 
-    def _run(self, packed: InputBuffer, sent: Tensor, recording: _Recording, capture: bool = False) -> Values:
+    def _run(self, packed: InputBuffer, sent: Tensor, recording: _Recording, pool: GraphPool | None = None) -> Values:
+        """With a `pool`, it first captures each graph."""
         inbox, graphs = recording
         inbox[: packed.size].copy_(sent, non_blocking=True)
         values: Values = {}
         settled: set[int] = set()
         for at, segment in enumerate(self._segments):
-            if capture and segment.captured:
+            if pool and segment.captured:
                 inputs = {place: values[place] for place in segment.inputs}
-                graphs[at] = CudaGraph(
-                    partial(segment.run, packed, inbox), inputs, settled, self.context.device, self.context.pool
-                )
+                graphs[at] = CudaGraph(partial(segment.run, packed, inbox), inputs, settled, pool)
                 settled |= segment.outputs
             replayed = graphs[at].replay(values) if at in graphs else None
             values |= replayed or segment.run(packed, inbox, dict(values))

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -49,6 +50,23 @@ def returns_view(target: Any) -> bool:
 
 def writes_in_place(target: Any) -> bool:
     return is_operator(target) and bool(target._schema.is_mutable)
+
+
+_FAILED_CAPTURES: list[Any] = []
+"""Kept for good, since torch 2.11's allocator of pinned memory still points to them. They hold no GPU memory."""
+
+
+def abandon_capture(graph: Any, device: torch.device, pool: Any) -> None:
+    """Gives back the pool of a CUDA graph whose `capture_end` raised, as torch itself does only from 2.14 on."""
+    if torch.__version__ >= "2.14":
+        return
+    try:
+        graph.pool()  # if it has one, the capture did end, and the graph will release it
+    except RuntimeError:
+        _FAILED_CAPTURES.append(graph)
+        with suppress(RuntimeError):  # before 2.13 it still records to the pool, and meanwhile frees no memory
+            torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
 
 
 def compile_ahead(exported: torch.export.ExportedProgram, inputs: tuple[Any, ...], path: Path) -> None:

@@ -14,7 +14,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 from serrate.engine import device as _product
 from serrate.engine.backends.triton import lookups
 from tests.gpu import lookup_twin
-from tests.gpu.stand_in import api, memory, tensors
+from tests.gpu.stand_in import api, memory, streams, tensors
 from tests.gpu.stand_in.streams import COUNTS
 from tests.gpu.stand_in.tensors import launch
 
@@ -24,6 +24,7 @@ _setup_privateuseone_for_python_backend(tensors.NAME, api)
 DEVICE = torch.device(tensors.NAME, 0)
 tensors.register()
 memory.offer_pinning()
+torch._C._cuda_endAllocateToPool, torch._C._cuda_releasePool = streams.end_allocating_to, streams.release_pool
 
 
 def _choose_device(name, *others, _real=_product.choose_device):

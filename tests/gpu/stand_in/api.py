@@ -8,13 +8,25 @@ from tests.gpu.stand_in.streams import (
     Stream,
     current_stream,
     default_stream,
+    empty_cache,
     graph_pool_handle,
+    memory_reserved,
     require_sound,
     set_stream,
     synchronize,
 )
 
-__all__ = ["CUDAGraph", "Event", "Stream", "current_stream", "default_stream", "graph_pool_handle", "synchronize"]
+__all__ = [
+    "CUDAGraph",
+    "Event",
+    "Stream",
+    "current_stream",
+    "default_stream",
+    "empty_cache",
+    "graph_pool_handle",
+    "memory_reserved",
+    "synchronize",
+]
 
 
 @contextmanager
@@ -37,10 +49,6 @@ def device(chosen):
 
 def set_device(chosen):
     """There is only one."""
-
-
-def empty_cache():
-    require_sound()
 
 
 def mem_get_info(device=None):

@@ -57,6 +57,10 @@ def require_kernel(operator, first):
         raise NotImplementedError(f'"{name_of(operator)}_cuda" not implemented for {first.dtype}')
 
 
+def uses_cublas(operator):
+    return name_of(operator) in _PRODUCTS
+
+
 def copies_host_tensor(operator, tensor, arguments):
     """Whether it first copies this host tensor to the device, or else reads it as a number. Most take neither."""
     name = name_of(operator)

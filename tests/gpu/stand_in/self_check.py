@@ -6,9 +6,9 @@ import torch
 from tests.gpu.stand_in import COUNTS, DEVICE, api
 
 
-def captured(work, pool=None):
+def captured(work, pool=None, stream=None):
     graph = api.CUDAGraph()
-    with api.stream(api.Stream(DEVICE)):
+    with api.stream(stream or api.Stream(DEVICE)):
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             return graph, work()
@@ -25,7 +25,7 @@ def copies_happen_only_when_waited_for():
         assert (done.query(), received.tolist()) == (False, [0, 0])
         done.synchronize()
     assert received.tolist() == [2, 2]
-    assert counted == {"copies_in": 1, "copies_out": 1, "waits": 1}
+    assert counted == {"copies_in": 1, "copies_out": 1, "waits": 1, "spins": 1}
 
 
 def streams_are_ordered_only_by_events():
@@ -63,6 +63,14 @@ def operators_with_no_cuda_kernel_are_refused():
             work()
 
 
+def a_graph_loses_a_workspace_that_another_pool_made_on_its_stream():
+    x, stream = torch.ones(2, 2, device=DEVICE), api.Stream(DEVICE)
+    first, second = (captured(lambda: x @ x, stream=stream)[0] for _ in range(2))
+    assert all(reference() for reference in second.borrowed)
+    del first
+    assert not all(reference() for reference in second.borrowed)
+
+
 def a_graph_of_freed_memory_faults_the_device_for_good():
     graph, _ = captured(torch.ones(1, device=DEVICE).neg)
     for work in (graph.replay, api.synchronize, lambda: torch.ones(1, device=DEVICE)):
@@ -76,4 +84,5 @@ if __name__ == "__main__":
     a_result_holds_from_its_replay_to_the_next_of_its_pool()
     what_waits_runs_but_is_not_captured()
     operators_with_no_cuda_kernel_are_refused()
+    a_graph_loses_a_workspace_that_another_pool_made_on_its_stream()
     a_graph_of_freed_memory_faults_the_device_for_good()

@@ -17,6 +17,7 @@ _POOL_SIZE = 32  # torch deals out so many streams for each priority, and then t
 _running = threading.RLock()
 _faults = []
 _captures = []
+_pools = []  # those that hold memory
 
 
 class _Thread(threading.local):
@@ -55,6 +56,8 @@ class _Queue:
 
     def __init__(self):
         self.tasks, self.graph = deque(), None
+        self.workspace = None
+        """cuBLAS's, made by the first product that is captured here, and dropped with any graph captured here."""
 
     def submit(self, task, kind=None):
         require_sound()
@@ -151,7 +154,7 @@ class _Mark:
 
 class Event:
     def __init__(self, enable_timing=False, blocking=False):
-        self._timed, self._mark = enable_timing, None
+        self._timed, self._blocking, self._mark = enable_timing, blocking, None
 
     def record(self, stream=None):
         queue = (stream or current_stream()).queue
@@ -169,6 +172,8 @@ class Event:
         self._require_uncaptured("a wait for an event")
         if self._mark:
             COUNTS.add("waits")
+            if not self._blocking:
+                COUNTS.add("spins")
             self._mark.reach()
 
     def query(self):
@@ -199,6 +204,7 @@ class _Pool:
 
     def __init__(self):
         self.order, self.written = itertools.count(), weakref.WeakSet()
+        self.users, self.is_recording = 0, False
 
     def note_replay(self, graph):
         for later in [other for other in self.written if other.place > graph.place]:
@@ -212,9 +218,42 @@ def graph_pool_handle():
     return _Pool()
 
 
+def end_allocating_to(device, pool):
+    if not pool.is_recording:
+        raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+    pool.is_recording = False
+
+
+def release_pool(device, pool):
+    if not pool.users:
+        fault("a pool was released more often than it was used")
+    pool.users -= 1
+
+
+def empty_cache():
+    """It frees nothing while the allocator believes that a capture is under way."""
+    require_sound()
+    if not any(pool.is_recording for pool in _pools):
+        in_use = [queue.workspace.pool for queue in list(_queues.values()) if queue.workspace]
+        _pools[:] = [pool for pool in _pools if pool.users or pool in in_use]
+
+
+def memory_reserved(device=None):
+    """Only graphs' pools count."""
+    return len(_pools) * (2 << 20)
+
+
+class _Workspace:
+    def __init__(self, pool):
+        self.pool = pool
+
+
 class CUDAGraph:
+    """A failed capture is left as torch 2.11 leaves it: its pool is in use, and is still being recorded to."""
+
     def __init__(self):
         self.queue = self.ruined = None
+        self._ended = False
         self.tasks, self.copies, self.made = [], [], []
         self.borrowed = set()
         """Weak references to the allocations that it uses and did not make. A graph keeps none of them alive."""
@@ -227,8 +266,24 @@ class CUDAGraph:
         if self.queue or queue.graph:
             raise RuntimeError("This graph already holds a capture, or its stream is capturing another.")
         self._pool, self._mode, self._thread = pool or _Pool(), capture_error_mode, threading.get_ident()
+        if self._pool.is_recording or (self._pool in _pools and not self._pool.users):
+            raise RuntimeError("The pool is being recorded to, or its last graph has gone.")
         self.queue, self.place, queue.graph = queue, next(self._pool.order), self
+        self._pool.users, self._pool.is_recording = self._pool.users + 1, True
+        _pools.extend({self._pool} - {*_pools})
         _captures.append(self)
+
+    def use_workspace(self):
+        """One in its own pool lasts as long as it does. One in another's lasts only as long as the stream keeps it."""
+        self.queue.workspace = workspace = self.queue.workspace or _Workspace(self._pool)
+        if workspace.pool is not self._pool:
+            self.borrowed.add(weakref.ref(workspace))
+
+    def __del__(self):
+        if self._ended or (self.queue and torch.__version__ >= "2.14"):  # which also cleans up after a failure
+            self._pool.is_recording &= self._ended
+            self._pool.users -= 1
+            self.queue.workspace = None
 
     def forbids_waits(self):
         return self._mode == "global" or (self._mode == "thread_local" and self._thread == threading.get_ident())
@@ -240,13 +295,16 @@ class CUDAGraph:
         self.queue.graph = None
         if self.ruined:
             raise RuntimeError(f"CUDA error: operation failed due to a previous error during capture: {self.ruined}")
+        self._ended, self._pool.is_recording = True, False
         COUNTS.add("captures")
 
     def pool(self):
+        if not self._ended:
+            raise RuntimeError("Called CUDAGraph::pool() without a preceding successful capture.")
         return self._pool
 
     def replay(self):
-        if not self.queue or self.ruined or self in _captures:
+        if not self._ended:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
         if not all(reference() for reference in self.borrowed):
             fault("a graph uses memory that has been freed since its capture")

@@ -106,6 +106,8 @@ def _compute(operator, arguments, options):
     held = _held((arguments, options))
     if queue.graph:
         results = _record(operator, held, tensors)
+        if rules.uses_cublas(operator):
+            queue.graph.use_workspace()
     else:
         queue.run()
         COUNTS.add("launches")
