@@ -246,7 +246,7 @@ def test_integers_beyond_float32s_digits_stay_exact(tmp_path, graph, native):
     )
     program = loaded.engine.plan.routes[1].program
     try:
-        stages = partition(program, [NativeLayers(), eager := EagerBackend(DeviceCopies(CPU), {}, {})])
+        stages = partition(program, [NativeLayers(), eager := EagerBackend(DeviceCopies(CPU))])
         whole = all(backend is not eager and backend.compile(stage) for stage, backend in stages)
     except Unsupported:
         whole = False

@@ -109,10 +109,12 @@ def test_a_float16_mean_may_round_another_way_than_on_the_cpu(tmp_path):
 def test_room_is_measured_on_the_gpu_for_a_version_and_for_the_compiler(tmp_path, api, monkeypatch):
     path = with_a_table(tmp_path)[1]
     monkeypatch.setattr(api, "mem_get_info", lambda _: (258_000_000, 16 << 30))
-    with pytest.raises(LoadError, match=r"needs 4 MB on .*room for 2 MB"):
+    served = load(path, **ON_A_GPU)
+    assert served.report.where.endswith("and 4 MB of tables on the host")
+    assert served.report.unfused_bytes == 9 * 4  # the head
+    with monkeypatch.context() as full, pytest.raises(LoadError, match=r"need 36 B on .*room for 10 B"):  # noqa: PT012
+        full.setattr(api, "mem_get_info", lambda _: (256_000_010, 16 << 30))
         load(path, **ON_A_GPU)
-    served = load(path, tables_on_host=True, table_dtype="fp16", **ON_A_GPU)
-    assert served.opened.unfused_bytes == 9 * 4  # the head
     monkeypatch.setattr(compiling, "missing_tools", lambda _: None)
     monkeypatch.setattr(compiling, "usable_memory", lambda: 1 << 40)
     assert str(served.opened.device) in compiling.Compilation(*served).obstacle()

@@ -12,6 +12,7 @@ from serrate import __version__
 from serrate.cli.inspection import aligned
 from serrate.compiler.diagnosis import Diagnosis, Finding, Verdict
 from serrate.compiler.fetching import fetch
+from serrate.compiler.load import open_placed
 from serrate.core import extension
 from serrate.core.host import size, usable_cpus, usable_memory
 from serrate.core.settings import BackendName, Settings
@@ -31,7 +32,7 @@ def examine(archive: Path, settings: Settings) -> str | None:
     print(f"Checking {printable(str(archive))} on {device}", end="\n\n", flush=True)
     entry = fetch(job)
     with explaining(archive):
-        diagnosis = Diagnosis(opened := Opened(job, entry, device))
+        diagnosis = Diagnosis(opened := open_placed(job, entry, device))
     asked = device != CPU if settings.compile is None else settings.compile
     wanted = settings.backend is BackendName.INDUCTOR or (settings.backend is BackendName.AUTO and asked)
     obstacle = _compile(opened) if wanted else None

@@ -30,7 +30,7 @@ def inspection(model: Model) -> str:
         ("path", f"{report.path}: {report.reason}"),
         *[("route", _route(route)) for route in report.routes],
         *[("unused", f"{backend}: {reason}") for backend, reason in report.unused.items()],
-        ("weights", f"{size(report.weight_bytes)} on {report.device}"),
+        ("weights", report.where),
         ("batches", batches(signature)),
         *[("", f"{span(b.min, b.max)} ids in {b.argument}") for b in signature.shapes.id_counts],
         *[("warning", warning) for warning in report.warnings],

@@ -9,7 +9,6 @@ from urllib.parse import quote
 
 from serrate.core import extension
 from serrate.core.collate import runs_alone
-from serrate.core.host import size
 from serrate.core.settings import Settings
 from serrate.core.signature import DenseFeature, Output, Signature, SparseFeature
 from serrate.repository.pipelines import PipelineStage
@@ -54,7 +53,7 @@ def _facts(info: ModelInfo) -> list[tuple[str, str]]:
         *([("rules", origin)] if origin else []),
         *([("items", f"{items.count:,} by {items.key}")] if (items := info.stored_items) else []),
         *([("deltas", f"{info.delta.number}, up to {info.delta.name}")] if info.delta else []),
-        ("weights", f"{size(report.weight_bytes)} on {report.device}"),
+        ("weights", report.where),
         ("path", f"{report.path}: {report.reason}"),
         ("batches", batches(signature)),
         *[("warning", warning) for warning in report.warnings],

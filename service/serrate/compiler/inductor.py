@@ -58,7 +58,7 @@ class Compilation:
             return missing
         if usable_memory() - opened.report.weight_bytes < _MEMORY_NEEDED:
             return "there is too little memory beside the model; run serrate compile elsewhere"
-        if opened.device != CPU and free_memory(opened.device) - opened.unfused_bytes < _GPU_MEMORY_NEEDED:
+        if opened.device != CPU and free_memory(opened.device) - opened.report.unfused_bytes < _GPU_MEMORY_NEEDED:
             return f"{opened.device} has too little memory for the compiler; run serrate compile before serving"
         return None
 

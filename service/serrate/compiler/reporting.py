@@ -1,7 +1,7 @@
 """Puts what the passes found into a Report."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -11,7 +11,7 @@ from serrate.compiler.passes.lookups import NotFused, ids_read_by, lookup_for
 from serrate.compiler.passes.pipeline import Optimised
 from serrate.core.bounds import ranges_of
 from serrate.core.host import size
-from serrate.core.report import Report, TableReport
+from serrate.core.report import Read, Report, TableReads, TableReport
 from serrate.core.settings import Batching, TableDtype
 from serrate.core.signature import Signature
 from serrate.engine.job import PrepareJob
@@ -20,6 +20,7 @@ from serrate.graph.nodes import WEIGHT, aten, calls, value
 from serrate.graph.products import tied_product
 from serrate.graph.program import Program
 
+_USUAL_IDS = 10  # in a list
 _FOLDED = "it is read only at fixed positions, so that is done once, at load"
 
 
@@ -42,7 +43,27 @@ def report_on(read: Program, optimised: Optimised, job: PrepareJob, torch_versio
         suggested_ids=_suggested_ids(program),
         mixing=optimised.mixing,
         notes=notes,
+        reads=() if job.settings.shards else tuple(_reads(program)),
+        unfused_bytes=sum(held[name] for name in others if _is_copied_whole(name, optimised.programs)),
     )
+
+
+def _reads(program: Program) -> Iterator[TableReads]:
+    signature, reads = program.signature, defaultdict[str, list[Read]](list)
+    for spec in program.lookups:
+        for source in spec.sources:
+            most = (spec.pad_to or signature.sparse[source.feature].max_length) if spec.reads_lists else 1
+            reads[spec.table.name].append(Read(source.name(signature), min(most or _USUAL_IDS, _USUAL_IDS)))
+    whole = set(program.graph_weights)
+    for table in program.tables:
+        yield TableReads(table.name, table.bytes, tuple(reads[table.name]), table.name in whole)
+
+
+def _is_copied_whole(name: str, programs: Sequence[Program]) -> bool:
+    """To a device, as a weight of the graph. A product with a fused table reads it where it lies."""
+    nodes = (node for program in programs for node in program.graph.nodes if node.meta.get(WEIGHT) == name)
+    is_exact_table = any(table.name == name and table.format == "exact" for table in programs[0].tables)
+    return not is_exact_table or any(user.target is not tied_product for node in nodes for user in node.users)
 
 
 def _weights_of(program: Program) -> list[str]:

@@ -1,6 +1,9 @@
 """What loading found out about a model. Plain data, from which the prose for people is rendered."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from serrate.core.host import size
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,26 @@ class TableReport:
     """Why some read of it is not fused."""
     frozen: str | None = None
     """Why it takes no deltas."""
+
+
+class Read(NamedTuple):
+    """Of one list, or one column of ids."""
+
+    feature: str
+    usual_ids: float
+    """In a row, where no profile says."""
+
+
+@dataclass(frozen=True)
+class TableReads:
+    """What decides where a fused table is placed."""
+
+    name: str
+    bytes: int
+    """As it is held."""
+    reads: tuple[Read, ...]
+    is_read_whole: bool
+    """By a layer that is tied to it."""
 
 
 @dataclass(frozen=True)
@@ -79,3 +102,15 @@ class Report:
     routes: tuple[RouteReport, ...] = ()
     fallbacks: dict[str, str] = field(default_factory=dict)
     """Each level that failed its check and was dropped, and why."""
+    reads: tuple[TableReads, ...] = ()
+    unfused_bytes: int = 0
+    """Of the weights that go to the device wherever the fused tables are."""
+    tables_on_host: tuple[str, ...] = ()
+    """Of a model on a GPU."""
+
+    @property
+    def where(self) -> str:
+        """Its weights are, in words."""
+        on_host = sum(table.bytes for table in self.reads if table.name in self.tables_on_host)
+        beside = f", and {size(on_host)} of tables on the host" if self.tables_on_host else ""
+        return f"{size(self.weight_bytes - on_host)} on {self.device}{beside}"

@@ -126,7 +126,7 @@ class Settings:
     table_dtype: TableDtype = setting(
         TableDtype.EXACT, "How fused tables are held. Smaller ones change scores a little."
     )
-    tables_on_host: bool = setting(False, "Keep fused tables in host memory, and only the rest on the GPU.")
+    tables_on_host: bool = setting(False, "Keep all fused tables on the host, even those that the GPU has room for.")
     shards: int | None = setting(
         None, "Spread fused tables over this many Ray actors, for a model that no node can hold.", least=1, most=1024
     )

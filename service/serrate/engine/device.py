@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from serrate.core.host import CACHES
+from serrate.engine.placement import Memory
 from serrate.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -88,22 +89,29 @@ def make_current(device: torch.device) -> None:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Blocks until the copy is complete. A large tensor goes in pinned chunks, between which batches can pass."""
-    if device == CPU:
+    """Blocks until the copy is complete."""
+    if device == CPU or not tensor.is_cpu:
         return tensor
+    api = torch.get_device_module(device)
+    with api.device(device), api.stream(api.default_stream(device)):
+        return upload_into(torch.empty_like(tensor, device=device), tensor)
+
+
+def upload_into(target: Tensor, source: Tensor) -> Tensor:
+    """Likewise. A large tensor goes in pinned chunks, between which batches can pass."""
+    device = target.device
     api = torch.get_device_module(device)
     # No engine serves or captures on the default stream. A new one is from a small pool, and may be an engine's too.
     with api.device(device), api.stream(stream := api.default_stream(device)):
-        if tensor.nbytes <= _CHUNK_BYTES or not tensor.is_contiguous():
-            copy = tensor.to(device)
+        if source.nbytes <= _CHUNK_BYTES or not source.is_contiguous():
+            target.copy_(source)
             stream.synchronize()
-            return copy
-        copy, count = torch.empty(tensor.shape, dtype=tensor.dtype, device=device), _CHUNK_BYTES // tensor.itemsize
-        pinned = torch.empty(count, dtype=tensor.dtype, pin_memory=True)
-        for source, target in zip(tensor.view(-1).split(count), copy.view(-1).split(count), strict=True):
-            target.copy_(pinned[: len(source)].copy_(source), non_blocking=True)
+            return target
+        pinned = torch.empty(count := _CHUNK_BYTES // source.itemsize, dtype=source.dtype, pin_memory=True)
+        for part, place in zip(source.view(-1).split(count), target.view(-1).split(count), strict=True):
+            place.copy_(pinned[: len(part)].copy_(part), non_blocking=True)
             stream.synchronize()
-        return copy
+        return target
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
@@ -132,6 +140,16 @@ def free_memory(device: torch.device) -> int:
     _empty_cache(device)
     used, total = gpu_memory(device)
     return total - used
+
+
+def memory_of(device: torch.device) -> Memory:
+    return Memory(free_memory(device), gpu_memory(device)[1])
+
+
+def has_room(device: torch.device, needed: int) -> bool:
+    """It has torch give memory back only where it must, since that holds up the batches that run."""
+    used, total = gpu_memory(device)
+    return needed <= Memory(total - used, total).room_for_tables() or needed <= memory_of(device).room_for_weights
 
 
 def _empty_cache(device: torch.device) -> None:

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from serrate.engine.patching import changes_to, rows_by_table
 from serrate.graph.nodes import WEIGHT, argument, aten, call_before, packet, value
 from serrate.graph.private import parameters
 from serrate.graph.program import Draft, Program
 from serrate.graph.tables.matrices import Matrix
-from serrate.graph.tables.overlay import Overlay, TablePlace
+from serrate.graph.tables.overlay import Overlay, TablePlace, changes_to, rows_by_table
 from serrate.graph.traits import Kind, kind_of
 
 MAX_NUMBERS = 1 << 24

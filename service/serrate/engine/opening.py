@@ -12,7 +12,7 @@ import torch
 
 from serrate.core import extension
 from serrate.core.cache.entries import Entry
-from serrate.core.host import size, usable_memory
+from serrate.core.host import size
 from serrate.core.settings import BackendName, Precision
 from serrate.engine.auditing import Auditor
 from serrate.engine.backends import Backend
@@ -22,7 +22,7 @@ from serrate.engine.engine import Engine
 from serrate.engine.fallbacks import EAGER, GRAPHS, FallbackChain
 from serrate.engine.job import PrepareJob
 from serrate.engine.pair_trial import PairTrial
-from serrate.engine.patching import Patch, changes_to, differing_places, patch_for
+from serrate.engine.placement import ITEM_VALUES, Placement
 from serrate.engine.plan import Plan
 from serrate.engine.precapture import capture_all
 from serrate.engine.precision import TOLERANCES
@@ -31,28 +31,41 @@ from serrate.engine.retrievers import Retrievers
 from serrate.engine.routing import Recipe, Router, route_by, stages_of
 from serrate.engine.shards.start import StartShards, start_shards
 from serrate.engine.stage import Stage
+from serrate.engine.tables import PlacedTables
 from serrate.engine.tuner import OTHER_SCORES, Tuner, Tuning
 from serrate.errors import LoadError
-from serrate.graph.tables.matrices import page_in
 from serrate.graph.tables.overlay import Overlay
 
 log = logging.getLogger(__name__)
 
+_WAITING = "it runs on the CPU until its other versions have left the GPU, which has no room for both"
 _NO_FASTER = "it measured no faster"
 
 
 class Opened:
-    """A prepared model in the process that runs it. `start` must be given under `--shards`."""
+    """A prepared model in the process that runs it. `start` must be given under `--shards`.
 
-    def __init__(self, job: PrepareJob, entry: Entry, device: torch.device, start: StartShards | None = None) -> None:
-        self.job, self.entry, self.device = job, entry, device
+    With no `placement`, all the tables go to the device, or with `--tables-on-host` none.
+    """
+
+    def __init__(
+        self,
+        job: PrepareJob,
+        entry: Entry,
+        device: torch.device,
+        start: StartShards | None = None,
+        placement: Placement | None = None,
+    ) -> None:
+        self.job, self.entry, self.device, self.placement = job, entry, device, placement
         self._prepared = prepared = Prepared.read(entry.document, entry.memory)
         document, settings = prepared.document, job.settings
-        self.signature, self.programs, self.padding = document.signature, prepared.programs, document.padding
+        self.signature, self.programs = document.signature, prepared.programs
         self.checks, self.tolerance = prepared.checks, document.tolerance
-        self.report = replace(document.report, device=str(device))
-        self.unfused_bytes = self.report.weight_bytes - sum(m.data.nbytes for m in prepared.matrices.values())
-        """Of the weights that go to the device wherever the fused tables are."""
+        left_out = placement.on_host if placement else frozenset()
+        on_host = {table.name for table in document.tables} if settings.tables_on_host else left_out
+        self._tables = tables = PlacedTables(document.tables, prepared.matrices, device, on_host)
+        beside = () if device == CPU else tuple(sorted(tables.on_host))
+        self.report = replace(document.report, device=str(device), tables_on_host=beside)
         shards: list[Backend] = []
         if document.remote and document.tables:
             assert start is not None
@@ -60,17 +73,17 @@ class Opened:
             backend, count = start_shards(job.archive, document.remote, document.tables, settings.shards, start)
             shards, moved = [backend], size(sum(table.bytes for table in document.tables))
             self.report = replace(self.report, reason=f"{self.report.reason}; {moved} of tables sharded {count} ways")
-        self._recipes = Recipes(job, entry, prepared, device, shards)
-        self.retrievers = Retrievers(job, entry.ref.key, prepared, self._recipes.eager, device)
+        self._recipes = Recipes(job, entry, prepared, device, shards, tables)
+        self.retrievers = Retrievers(
+            job, entry.ref.key, prepared, self._recipes.eager, device, tables, ITEM_VALUES not in left_out
+        )
         self._tuning, self._patched = threading.Lock(), False
         self.overlays: Sequence[Overlay] = ()
         """The changed rows that lookups now read."""
 
     def engine(self) -> Engine:
         """Ready to serve."""
-        if self._recipes.tables_in_memory and self.report.weight_bytes < usable_memory() / 2:
-            for matrix in self._prepared.matrices.values():
-                page_in(matrix.data)
+        self._tables.page_in()
         plan, settings = self.tuned(), self.job.settings
         if (
             (native := self.retrievers.recipes.get("native"))
@@ -110,30 +123,24 @@ class Opened:
         unused = {"native": self._why_not_native(plan, tuning)}
         if (compiled or forced is BackendName.INDUCTOR) and not plan.sizes_using("inductor"):
             unused["inductor"] = tuning.failures.get("inductor", _NO_FASTER)
+        is_waiting = bool(self.placement and self.placement.is_waiting)
         self.report = replace(
             self.report,
             unused={name: reason for name, reason in unused.items() if reason},
             routes=plan.report(),
             fallbacks=fallbacks,
-            warnings=(*self._prepared.document.report.warnings, *self._moved(tuning)),
+            warnings=(*self._prepared.document.report.warnings, *self._moved(tuning), *[_WAITING] * is_waiting),
         )
         return plan
 
     @contextmanager
     def switching(self, overlays: Sequence[Overlay]) -> Iterator[Callable[[], None]]:
         """Yields the call that lays these over the tables in place of the present ones. It is for between batches."""
-        matrices, patches = list(self._prepared.matrices.values()), list[Patch]()
-        if not self._recipes.tables_in_memory:
-            make_current(self.device)
-            for at, places in differing_places(self.overlays, overlays).items():
-                host = replace(matrices[at], changed=changes_to(at, overlays))
-                patches.append(patch_for(self._recipes.copies.of(host.data), host, places))
+        make_current(self.device)
+        switch_tables = self._tables.switch(self.overlays, overlays)
 
         def switch() -> None:
-            for patch in patches:
-                patch.write()
-            for at, matrix in enumerate(matrices if self._recipes.tables_in_memory else ()):
-                matrix.changed[:] = changes_to(at, overlays)
+            switch_tables()
             self._patched, self.overlays = self._patched or bool(overlays or self.overlays), overlays
 
         with self._tuning:

@@ -14,6 +14,7 @@ from serrate.engine.backends.native.layers import NativeLayers
 from serrate.engine.backends.native.lines import NativeLines
 from serrate.engine.backends.native.lookups import NativeLookups
 from serrate.engine.backends.onnx.backend import OnnxBackend
+from serrate.engine.backends.placed import lookup_backends
 from serrate.engine.backends.reduced import layers_in
 from serrate.engine.backends.triton import lookups as triton
 from serrate.engine.buckets import buckets_for
@@ -22,20 +23,25 @@ from serrate.engine.document import Prepared
 from serrate.engine.fallbacks import EAGER, GRAPHS, HOST_LOOKUPS, INDUCTOR, TRITON
 from serrate.engine.job import PrepareJob
 from serrate.engine.routing import Recipe
-from serrate.graph.tables.table import first_rows
+from serrate.engine.tables import PlacedTables
 
 
 class Recipes:
     """`shards` holds the back end for sharded tables, if there is one. `without` names levels that were dropped."""
 
     def __init__(
-        self, job: PrepareJob, entry: Entry, prepared: Prepared, device: torch.device, shards: list[Backend]
+        self,
+        job: PrepareJob,
+        entry: Entry,
+        prepared: Prepared,
+        device: torch.device,
+        shards: list[Backend],
+        tables: PlacedTables,
     ) -> None:
         self._settings = settings = job.settings
         self._on_cpu, self._shards, document = device == CPU, shards, prepared.document
-        firsts, copies = first_rows(document.tables), DeviceCopies(device)
-        self.copies = copies
-        self.eager = EagerBackend(copies, prepared.matrices, firsts, settings.tables_on_host)
+        self._tables, copies = tables, DeviceCopies(device)
+        self.eager = EagerBackend(copies, tables)
         self.inductor = InductorBackend(copies, job.cache_dir / "compiled")
         self._onnx: list[Backend] = [OnnxBackend(entry.note, torch.get_num_threads())] if self._on_cpu else []
         layers = layers_in(settings.precision, copies)
@@ -43,19 +49,16 @@ class Recipes:
         """What runs the layers under `--precision`."""
         if self._on_cpu and settings.precision is Precision.INT8:
             self._reduced = [OnnxBackend(entry.note, torch.get_num_threads(), Precision.INT8)]
-        self.tables_in_memory = (self._on_cpu or settings.tables_on_host) and not document.remote
         self._lookups: dict[str, Backend] = {}
         self.missing: dict[str, str] = {}
         """Why a level is not on this host."""
-        if settings.backend is BackendName.EAGER or document.remote:
-            pass
-        elif self.tables_in_memory:
-            if settings.native and not extension.NO_KERNELS:
-                self._lookups[HOST_LOOKUPS] = NativeLookups(prepared.matrices, firsts)
-        elif document.tables and (cause := triton.missing()):
-            self.missing[TRITON] = cause
-        elif document.tables:
-            self._lookups[TRITON] = triton.TritonLookups(copies, prepared.matrices, firsts)
+        if settings.backend is not BackendName.EAGER and not document.remote:
+            if tables.device.matrices and (cause := triton.missing()):
+                self.missing[TRITON] = cause
+            elif tables.device.matrices:
+                self._lookups[TRITON] = triton.TritonLookups(copies, *tables.device)
+            if (self._on_cpu or tables.on_host) and settings.native and not extension.NO_KERNELS:
+                self._lookups[HOST_LOOKUPS] = NativeLookups(*tables.host)
         signature = document.signature
         pads = signature.shapes.rows_independent and not document.report.mixing and not signature.free_widths
         graphs = settings.cuda_graphs and not self._on_cpu and pads
@@ -64,7 +67,8 @@ class Recipes:
     def levels(self, compiled: bool, without: Collection[str] = ()) -> dict[str, Recipe]:
         """A GPU's fallback chain, from the bottom."""
         levels = {EAGER: Recipe([*self._shards, self.eager])}
-        levels |= {name: self.of(BackendName.AUTO, (*without, GRAPHS)) for name in self._lookups}
+        for at, name in enumerate(names := list(self._lookups), 1):
+            levels[name] = self.of(BackendName.AUTO, (*without, *names[at:], GRAPHS))
         if self._buckets:
             levels[GRAPHS] = self.of(BackendName.AUTO, without)
         if compiled or self._settings.backend is BackendName.INDUCTOR:
@@ -94,7 +98,7 @@ class Recipes:
 
     def of(self, name: BackendName, without: Collection[str] = (), reduced: bool = False) -> Recipe:
         """That back end wherever it can run, with whatever else helps it."""
-        backends = [*self._shards, *(backend for level, backend in self._lookups.items() if level not in without)]
+        backends = [*self._shards, *self._for_lookups(without)]
         if name is BackendName.NATIVE and self._lookups and self._on_cpu:
             backends += [NativeLines(), NativeLayers()]
         if reduced and self._reduced and (name is BackendName.ONNX or not self._on_cpu):
@@ -105,3 +109,9 @@ class Recipes:
             backends.append(self.inductor)
         buckets = () if GRAPHS in without else self._buckets
         return Recipe([*backends, self.eager], buckets, main=backends[-1] if backends else None)
+
+    def _for_lookups(self, without: Collection[str]) -> list[Backend]:
+        own = {level: backend for level, backend in self._lookups.items() if level not in without}
+        if not (own and self._tables.on_host and self._tables.device.matrices):
+            return list(own.values())
+        return lookup_backends(self._tables.on_host, own.get(HOST_LOOKUPS, self.eager), own.get(TRITON, self.eager))

@@ -1,22 +1,21 @@
 """Makes a model's `Retriever` for each of its revisions."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache, partial
 
 import torch
 
 from serrate.core import extension
+from serrate.core.cache.entries import Entry
 from serrate.core.digests import digest
 from serrate.core.host import size, usable_memory
 from serrate.core.items.stored import Items
 from serrate.core.settings import BackendName
 from serrate.engine.backends.eager import DeviceCopies, EagerBackend
-from serrate.engine.device import CPU, free_memory, make_current
+from serrate.engine.device import CPU, gpu_memory, make_current
 from serrate.engine.document import Prepared
 from serrate.engine.job import PrepareJob
 from serrate.engine.pair_trial import PairTrial
-from serrate.engine.patching import changes_to, rows_by_table
 from serrate.engine.retrieval.candidates import Candidates, PairRoutes
 from serrate.engine.retrieval.columns import OutputColumns
 from serrate.engine.retrieval.linear_scan import LinearScan, places_in
@@ -26,10 +25,10 @@ from serrate.engine.retrieval.towers import Towers
 from serrate.engine.retrieval.values import ValueBlocks, Weights, unheld_blocks
 from serrate.engine.routing import Recipe
 from serrate.engine.subgraph import Subgraph
+from serrate.engine.tables import PlacedTables
 from serrate.engine.user_tower import tune_user_tower
 from serrate.errors import LoadError, RequestError
-from serrate.graph.tables.overlay import Overlay
-from serrate.graph.tables.table import first_rows
+from serrate.graph.tables.overlay import Overlay, rows_by_table
 from serrate.wire.request import Limits
 
 _VALUES_SHARE = 0.4  # of the memory; while an items file is replaced, there are two
@@ -39,16 +38,24 @@ class Retrievers:
     """One thread at a time may use it. `name` is the prepared model's in the cache."""
 
     def __init__(
-        self, job: PrepareJob, name: str, prepared: Prepared, backend: EagerBackend, device: torch.device
+        self,
+        job: PrepareJob,
+        name: str,
+        prepared: Prepared,
+        backend: EagerBackend,
+        device: torch.device,
+        tables: PlacedTables,
+        holds_values: bool,
     ) -> None:
         self.recipes: dict[str, Recipe] = {}
         """Those that may run a part of the model, since they passed for all of it. The first is eager torch's."""
-        self._name, self._prepared, self._backend, self._device = name, prepared, backend, device
+        self._name, self._prepared, self._tables, self._device = name, prepared, tables, device
         self._limits = Limits(job.settings.max_rows, job.settings.max_ids)
-        self._blocks, self._sides = ValueBlocks(job.cache_dir, device), cache(self._sides_for)
+        self._blocks = ValueBlocks(job.cache_dir, device if holds_values else CPU)
+        self._sides = cache(partial(_sides_for, prepared, backend, device))
         is_allowed = job.settings.native and job.settings.backend is not BackendName.EAGER
         self._is_native = is_allowed and device == CPU and not extension.NO_KERNELS
-        self._room: float | None = None
+        self._room = _VALUES_SHARE * max(usable_memory(), 0 if device == CPU else gpu_memory(device)[1])
         self._pairs: PairRoutes | None = None
         self.trial: PairTrial | None = None
         """For the first revision, after which it is None."""
@@ -60,8 +67,6 @@ class Retrievers:
         trial, self.trial = self.trial, None
         if not (sides := self._sides(items.features, items.outputs)):
             return None
-        if self._room is None:
-            self._room = _VALUES_SHARE * (usable_memory() if self._device == CPU else free_memory(self._device))
         retriever = partial(Retriever, sides, items, limits=self._limits)
         sketched = places_in(sides.linear) if self._is_native else []
         needed = (sides.item_bytes + sides.item_bytes // 4 * bool(sketched)) * len(items.alive)
@@ -86,14 +91,6 @@ class Retrievers:
                     raise LoadError(f"the model fails on one of its stored items: {error!s:.300}") from None
         return retriever(unheld_blocks(items))
 
-    def _sides_for(self, features: frozenset[str], outputs: tuple[str, ...]) -> Sides | None:
-        prepared = self._prepared
-        if outputs and not prepared.document.remote:
-            return OutputColumns(prepared.programs[0], outputs, self._backend, self._device)
-        if outputs or prepared.for_retrieval is None:
-            return None
-        return Towers(prepared.for_retrieval, features, self._backend, self._device)
-
     def _tune_user_tower(self, tower: Subgraph) -> None:
         tune_user_tower(tower, self.recipes, self._prepared.checks[0], self._prepared.document.tolerance)
 
@@ -107,6 +104,25 @@ class Retrievers:
 
     def _on_host(self, overlays: Sequence[Overlay]) -> EagerBackend:
         """It shares nothing that changes with the back end that serves."""
-        held = enumerate(self._prepared.matrices.items())
-        matrices = {kind: replace(matrix, changed=changes_to(at, overlays)) for at, (kind, matrix) in held}
-        return EagerBackend(DeviceCopies(CPU), matrices, first_rows(self._prepared.document.tables))
+        return EagerBackend(DeviceCopies(CPU), self._tables.under(overlays))
+
+
+def value_bytes(entry: Entry, items: Items | None) -> int:
+    """What a retrieval would hold for a prepared model's items."""
+    if not (items and items.is_declared):
+        return 0
+    prepared = Prepared.read(entry.document, entry.memory)
+    backend = EagerBackend(DeviceCopies(CPU), PlacedTables(prepared.document.tables, prepared.matrices))
+    sides = _sides_for(prepared, backend, CPU, items.features, items.outputs)
+    is_scanned = sides and any(sides.is_product([name]) for name in sides.outputs)
+    return sides.item_bytes * len(items.alive) if sides and is_scanned else 0
+
+
+def _sides_for(
+    prepared: Prepared, backend: EagerBackend, device: torch.device, features: frozenset[str], outputs: tuple[str, ...]
+) -> Sides | None:
+    if outputs and not prepared.document.remote:
+        return OutputColumns(prepared.programs[0], outputs, backend, device)
+    if outputs or prepared.for_retrieval is None:
+        return None
+    return Towers(prepared.for_retrieval, features, backend, device)

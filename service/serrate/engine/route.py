@@ -10,13 +10,13 @@ from torch import Tensor, fx
 
 from serrate.core.rows import Array, Rows
 from serrate.core.settings import Precision
-from serrate.engine.backends import Blank, Kernel
+from serrate.engine.backends import Kernel
+from serrate.engine.backends.placed import sending
 from serrate.engine.device import CPU, upload
 from serrate.engine.precision import TOLERANCES
 from serrate.engine.stage import Stage, is_fixed
 from serrate.graph.inputs import InputSpec, lay_out
 from serrate.graph.interpreter import as_array
-from serrate.graph.lookup import group_of
 from serrate.graph.nodes import INPUT, WEIGHT, value
 from serrate.graph.program import Program
 
@@ -73,13 +73,9 @@ class Route:
             elif WEIGHT in node.meta and node in results:
                 weight = upload(program.weights[node.meta[WEIGHT]], device)
                 self._add_first([node], lambda _: [], partial(_as_given, weight), False, True)
-        for stage, _, kernel in steps:
-            if kernel.read and kernel.fills and not on_cpu:
-                self._add_first(stage.nodes, partial(_blanks, stage, kernel), _as_given, False, kernel.capturable)
-            elif kernel.read and kernel.on_host and not on_cpu:
-                run: Any = partial(_from_bytes, [getattr(torch, str(value(node).dtype)) for node in stage.nodes])
-                self._add_first(stage.nodes, partial(_on_host, kernel), run, False, kernel.capturable)
-            elif kernel.read:
+        for stage, _, own in steps:
+            kernel = sending(stage, own) if own.on_host and not on_cpu else own
+            if kernel.read:
                 run = _with_tensors(kernel.run) if on_cpu and not kernel.numpy else kernel.run
                 self._add_first(stage.nodes, kernel.read, run, kernel.numpy, kernel.capturable)
         for stage, _, kernel in (step for step in steps if not step.kernel.read):
@@ -135,20 +131,3 @@ def _with_tensors(run: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[A
 
 def _with_arrays(run: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
     return lambda *given: run(*[each.numpy() if isinstance(each, Tensor) else each for each in given])
-
-
-def _blanks(stage: Stage, kernel: Kernel, rows: Rows) -> list[Blank]:
-    pairs = zip(stage.nodes, kernel.fills, strict=True)
-    return [Blank((len(rows), group_of(node).width), np.dtype(np.float32), partial(fill, rows)) for node, fill in pairs]
-
-
-def _on_host(kernel: Kernel, rows: Rows) -> list[Array]:
-    """As bytes, since NumPy has no bfloat16."""
-    assert kernel.read
-    results = (kernel.run if kernel.numpy else _with_tensors(kernel.run))(*kernel.read(rows))
-    tensors = map(torch.as_tensor, results)  # an empty array has strides of 0, with which torch takes no such view
-    return [(each if each.numel() else each.new_empty(each.shape)).view(torch.uint8).numpy() for each in tensors]
-
-
-def _from_bytes(dtypes: list[torch.dtype], *sent: Tensor) -> list[Tensor]:
-    return list(map(Tensor.view, sent, dtypes))

@@ -39,7 +39,7 @@ def constant_of(program: Program, node: fx.Node) -> Tensor:
     """A value that no request changes, on the host."""
     if WEIGHT in node.meta:
         return cast(Tensor, program.weights[node.meta[WEIGHT]])
-    part = Subgraph(program, [node], (), EagerBackend(DeviceCopies(CPU), {}, {}), CPU)
+    part = Subgraph(program, [node], (), EagerBackend(DeviceCopies(CPU)), CPU)
     return cast(Tensor, part(0, cast(Any, None), {})[node])
 
 

@@ -121,6 +121,11 @@ class Revision:
         return digest(self.base_key, self.id, self.deltas.layers, self.deltas.item_layers, last)
 
     @property
+    def item_entries(self) -> list[EntryRef]:
+        """The items file's table, and then those of the deltas."""
+        return [self.items.entry, *(layer.entry for layer in self.deltas.item_layers)] if self.items else []
+
+    @property
     def base_entries(self) -> list[EntryRef]:
         return [self.prepared, *(part.entry for part in (self.rules, self.items) if part)]
 

@@ -37,6 +37,8 @@ class Catalogue:
         self.draining = False
         """Its process takes no new connections, but still answers those that it has."""
         self.watchers: list[Callable[[], None]] = []
+        self.on_release: Callable[[], None] = lambda: None
+        """Hears that a model's memory has been given back."""
         self.after_answer: list[Listener] = []
         self.unrouted = RequestMetrics()
         """Counts the requests that reached no model."""
@@ -177,6 +179,7 @@ class Catalogue:
             await asyncio.to_thread(release_memory)
             if remains() is None:
                 break
+        self.on_release()
 
 
 def _names(stage: PipelineStage, model: Model) -> bool:

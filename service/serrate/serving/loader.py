@@ -1,17 +1,19 @@
 """A worker's side of the plan: opens revisions from the cache, and puts those that serve in its catalogue."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from serrate.core.cache.entries import EntryMissing
 from serrate.core.host import release_memory
 from serrate.core.settings import Settings
 from serrate.core.tasks import Tasks, in_thread
+from serrate.engine.placement import Placement
 from serrate.errors import DeviceLost, LoadError, SerrateError
 from serrate.repository.plan import OpenFailure, Plan, Shadow, WorkerReport
 from serrate.repository.revision import Revision
@@ -22,6 +24,11 @@ from serrate.serving.opening import check_entries, import_torch, open_revision, 
 from serrate.serving.pipelines import NoQueue, PipelineModel, pipeline_info
 from serrate.serving.updates import Staged, Updates
 
+if TYPE_CHECKING:
+    from serrate.compiler.load import Loaded
+
+log = logging.getLogger(__name__)
+
 PATIENCE_SECONDS = 5.0
 """Models are opened one at a time, but none waits for longer than this for one that is slow or hung."""
 
@@ -31,9 +38,16 @@ class _Open:
     """A loaded model, and the revisions that it can switch to."""
 
     model: Model
-    updates: Updates | None
+    updates: Updates | None = None
     """None for a pipeline, whose every revision is another model."""
+    loaded: "Loaded | None" = None
+    may_move: bool = False
+    """Whether memory has been freed since it was placed, so that a GPU may hold more of it."""
     staged: dict[Revision, Staged] = field(default_factory=dict)
+
+    @property
+    def placement(self) -> Placement | None:
+        return self.loaded.opened.placement if self.loaded else None
 
     def is_at(self, revision: Revision) -> bool:
         return self.updates is None or revision == self.updates.revision
@@ -53,6 +67,7 @@ class Loader:
         self._failed: dict[str, OpenFailure] = {}
         self._reported = WorkerReport()
         self._is_ready = self._is_replacement = False
+        catalogue.on_release = self._offer_room
 
     def follow(self, plan: Plan) -> None:
         self._plan = plan
@@ -79,7 +94,9 @@ class Loader:
         for revision in (each for each in wanted if each.model_key not in self._busy and each.key not in self._failed):
             if (own := self._open.get(revision.model_key)) is None:
                 if revision.stages or self._may_open(revision in serving):
-                    self._start(revision, partial(self._load, revision, asyncio.get_running_loop()))
+                    others = (each.placement for each in self._open.values() if each.model.name == revision.name)
+                    held = sum(placement.held_bytes for placement in others if placement)
+                    self._start(revision, partial(self._load, revision, asyncio.get_running_loop(), held))
             elif own.updates and not own.has(revision):
                 self._start(revision, partial(own.updates.stage, revision))
             elif own.updates and revision in serving and not own.is_at(revision):
@@ -87,11 +104,19 @@ class Loader:
                     _between_requests, asyncio.get_running_loop(), own.model, own.updates, self._catalogue
                 )
                 self._start(revision, partial(own.updates.commit, own.staged[revision], between))
+            elif own.may_move and own.loaded and revision in serving and own.model in list(self._catalogue):
+                own.may_move = False
+                self._start(revision, partial(self._move, revision, asyncio.get_running_loop(), own.loaded))
         self._tell(wanted)
         if self._catalogue.lost and not self._is_ready:
             raise DeviceLost(self._catalogue.lost)
         if self._is_replacement and not self._is_ready and not plan.busy:
             self._give_up_if_hopeless(serving)
+
+    def _offer_room(self) -> None:
+        for own in self._open.values():
+            own.may_move = own.placement is not None
+        self._due.set()
 
     def _give_up_if_hopeless(self, serving: list[Revision]) -> None:
         """What is missing from the cache is built again. If that has failed, the plan lists it."""
@@ -142,13 +167,31 @@ class Loader:
         del self._busy[revision.model_key]
         self._due.set()
 
-    def _load(self, revision: Revision, loop: asyncio.AbstractEventLoop) -> _Open:
+    def _load(
+        self, revision: Revision, loop: asyncio.AbstractEventLoop, held: int, placement: Placement | None = None
+    ) -> _Open:
         if revision.stages:
-            return _Open(PipelineModel(pipeline_info(revision), NoQueue, self._settings, self._catalogue), None)
+            return _Open(PipelineModel(pipeline_info(revision), NoQueue, self._settings, self._catalogue))
         if self._is_replacement and not self._is_ready:
             check_entries(revision)
-        opened = open_revision(revision, self._settings)
-        return _Open(start_model(opened, partial(loop.call_soon_threadsafe, self._catalogue.notify)), opened.updates)
+        opened = open_revision(revision, self._settings, held, placement)
+        model = start_model(opened, partial(loop.call_soon_threadsafe, self._catalogue.notify))
+        return _Open(model, opened.updates, opened.loaded, may_move=opened.loaded.opened.placement is not None)
+
+    def _move(self, revision: Revision, loop: asyncio.AbstractEventLoop, loaded: "Loaded") -> _Open | None:
+        """A second copy, with more of it on the GPU. It takes over as a new version does, or else the first stays."""
+        try:
+            if not (placement := loaded.better_placement()):
+                return None
+            moved = self._load(revision, loop, 0, placement)
+        except Exception as error:
+            if isinstance(error, DeviceLost) or isinstance(error.__cause__, DeviceLost):
+                raise
+            log.warning("%r, version %s stays where it is: %s", revision.name, revision.version, error)
+            return None
+        log.info("%r, version %s now has %s", revision.name, revision.version, moved.model.report.where)
+        moved.may_move = False  # until the first has gone
+        return moved
 
     def _publish(self, serving: list[Revision]) -> None:
         """A model's traffic moves once this worker has all of its versions. It is ready once it has every model."""

@@ -3,6 +3,7 @@
 import gc
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -11,8 +12,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from serrate.core.cache.cache import Cache, cache_dir_of
 from serrate.core.host import usable_memory
+from serrate.core.profile import Profile
 from serrate.core.report import Report
 from serrate.core.settings import Settings
+from serrate.engine.placement import Placement
+from serrate.engine.summary import summary_of
+from serrate.errors import ConfigError
 from serrate.repository.building import prepare_job
 from serrate.repository.item_sets import items_of
 from serrate.repository.mapping import map_config
@@ -22,7 +27,7 @@ from serrate.serving.audit import Auditing
 from serrate.serving.model import Model, ModelInfo
 from serrate.serving.telemetry.metrics import Snapshot
 from serrate.serving.updates import Updates
-from serrate.serving.warmup import profile_batches, warm_up, warm_up_searches
+from serrate.serving.warmup import profile_batches, profile_of, warm_up, warm_up_searches
 
 if TYPE_CHECKING:
     from serrate.compiler.load import Loaded
@@ -49,22 +54,32 @@ def import_torch(settings: Settings) -> None:
     gc.freeze()  # torch's objects live for good, and every full collection would walk them, mid-request
 
 
-def open_revision(revision: Revision, settings: Settings) -> OpenRevision:
-    """It reads only the cache. Raises a `SerrateError`."""
-    from serrate.compiler.load import load
+def open_revision(
+    revision: Revision, settings: Settings, predecessor_bytes: int = 0, placement: Placement | None = None
+) -> OpenRevision:
+    """It reads only the cache. The last two are as in an `Outlook`. Raises a `SerrateError`."""
+    from serrate.compiler.load import Outlook, load
+
+    def profile() -> Profile | None:
+        with suppress(ConfigError):  # the warm-up says what is wrong with it
+            return profile_of(revision.profile, revision.name, settings)
+        return None
 
     config = map_config(revision.rules)
     job = prepare_job(revision.archive, config, replace(settings, cache_dir=Path(revision.prepared.cache_dir)))
     shards = import_module("serrate.engine.shards.ray").RayShards if settings.shards else None
-    loaded = load(job, revision.prepared.open(), shards)
-    signature, rules = config.apply(loaded.signature, settings.out_of_range)
+    summary = summary_of(entry := revision.prepared.open())
+    signature, rules = config.apply(summary.signature, settings.out_of_range)
+    items_in = partial(items_of, config, signature, rules, summary.padding)
+    outlook = Outlook(profile, partial(items_in, revision.item_entries), predecessor_bytes, placement)
+    loaded = load(job, entry, shards, outlook)
     info = ModelInfo(
         *(revision.name, revision.version, signature, loaded.report, rules),
         unknown_features=job.settings.unknown_features,
         rules_origin=revision.rules and revision.rules.origin,
         changes=revision.changes,
     )
-    updates = Updates(loaded, revision, partial(items_of, config, signature, rules, loaded.opened.padding))
+    updates = Updates(loaded, revision, items_in)
     return OpenRevision(updates.shown_in(info), loaded, updates)
 
 

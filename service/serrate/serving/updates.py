@@ -66,9 +66,7 @@ class Updates:
         current, log = self._current, revision.deltas
         known = dict(zip(current.revision.deltas.layers, current.overlays, strict=True))
         overlays = [known.get(layer) or open_layer(layer) for layer in log.layers]
-        items = self._items_in(
-            [revision.items.entry, *(layer.entry for layer in log.item_layers)] if revision.items else []
-        )
+        items = self._items_in(revision.item_entries)
         if not items:
             return Staged(revision, overlays, None, lambda: None)
         named = [(layer.entry.key, overlay) for layer, overlay in zip(log.layers, overlays, strict=True)]

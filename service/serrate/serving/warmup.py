@@ -66,18 +66,22 @@ def warm_up_searches(info: ModelInfo, engine: "Engine") -> SearchCosts:
     return costs
 
 
+def profile_of(shipped: tuple[str, bytes] | None, name: str, settings: Settings) -> Profile | None:
+    """The revision's, or else the one being recorded. Raises `ConfigError`."""
+    if shipped:
+        return parse_profile(*shipped)
+    recorded = settings.profile_dir and settings.profile_dir / (name + PROFILE_SUFFIX)
+    is_there = recorded and os.path.isfile(recorded)  # noqa: PTH113  # unlike `Path.is_file`, it never raises
+    return read_profile(recorded) if recorded and is_there else None
+
+
 def profile_batches(
     shipped: tuple[str, bytes] | None, info: ModelInfo, settings: Settings
 ) -> tuple[Iterable[Rows], list[str]]:
-    """Batches and warnings, from the revision's profile or the one being recorded. None can stop a load."""
-    recorded = settings.profile_dir and settings.profile_dir / (info.name + PROFILE_SUFFIX)
+    """Batches and warnings, from the profile. None can stop a load."""
     batches: Iterable[Rows] = ()
     try:
-        if shipped:
-            profile = parse_profile(*shipped)
-        elif recorded and os.path.isfile(recorded):  # noqa: PTH113  # unlike `Path.is_file`, it never raises
-            profile = read_profile(recorded)
-        else:
+        if not (profile := profile_of(shipped, info.name, settings)):
             return (), []
     except ConfigError as error:
         warnings = [f"{error}; the warm-up goes without it"]

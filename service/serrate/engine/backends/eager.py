@@ -1,6 +1,6 @@
 """The eager back end: torch's own operators, one after another. It takes any node."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import starmap
 from operator import attrgetter
@@ -12,15 +12,16 @@ from torch import Tensor, fx
 from serrate.core.rows import Rows
 from serrate.engine.backends import Kernel
 from serrate.engine.backends.bags import MatrixRead, reader
+from serrate.engine.backends.placed import placed_kernel
 from serrate.engine.device import CPU, upload
 from serrate.engine.stage import Stage
+from serrate.engine.tables import Held, PlacedTables
 from serrate.engine.tf32 import with_tf32
 from serrate.graph.lookup import LookupGroup, group_of, lookup
 from serrate.graph.nodes import WEIGHT, argument, aten, packet
 from serrate.graph.products import tied_product
 from serrate.graph.program import Program, copy_of
 from serrate.graph.tables.matrices import Matrix, TableInMatrix
-from serrate.graph.tables.table import TableKind
 
 # torch's own functions for these take the same arguments as the operators, and half as long to call.
 _SHORTCUTS = (
@@ -55,25 +56,18 @@ class DeviceCopies:
 
 
 class EagerBackend:
-    """With `tables_on_host` the lookups run on the CPU, and only their results go to the device."""
-
     name = "eager"
 
-    def __init__(
-        self,
-        copies: DeviceCopies,
-        matrices: Mapping[TableKind, Matrix],
-        first_rows: Mapping[str, int],
-        tables_on_host: bool = False,
-    ) -> None:
-        self._copies, self._matrices, self._first_rows, self._on_host = copies, matrices, first_rows, tables_on_host
+    def __init__(self, copies: DeviceCopies, tables: PlacedTables | None = None) -> None:
+        self._copies, self._tables = copies, tables or PlacedTables()
 
     def refusal(self, node: fx.Node) -> None:
         return None
 
     def compile(self, stage: Stage) -> Kernel:
         if stage.nodes[0].target is lookup:
-            return self._lookups(stage)
+            host, there = partial(_lookups, self._tables.host, True), partial(_lookups, self._tables.device, False)
+            return placed_kernel(stage, self._tables.on_host, {True: host, False: there})
         device, graph = self._copies.device, stage.graph()
         run = partial(
             module_on(graph, device).forward, *starmap(partial(self._placed, stage.program), stage.weights.items())
@@ -83,13 +77,7 @@ class EagerBackend:
     def table(self, program: Program, name: str) -> TableInMatrix | None:
         """As lookups now read it. None unless it is fused, and held as it was exported."""
         table = next((each for each in program.tables if each.name == name and each.format == "exact"), None)
-        if table is None or table.kind not in self._matrices:
-            return None
-        return TableInMatrix(self._matrix(table.kind), self._first_rows[name])
-
-    def _matrix(self, kind: TableKind) -> Matrix:
-        matrix = self._matrices[kind]
-        return matrix if self._on_host or self._copies.device == CPU else Matrix(self._copies.of(matrix.data), kind)
+        return self._tables.where(table).table(table) if table and table.kind in self._tables.host.matrices else None
 
     def _placed(self, program: Program, node: fx.Node, weight: Tensor | fx.Graph) -> Any:
         if all(user.target is tied_product and user.args[1] is node for user in node.users):
@@ -98,20 +86,21 @@ class EagerBackend:
             return module_on(weight, self._copies.device).forward
         return weight if all(host_operand(user) is node for user in node.users) else self._copies.of(weight)
 
-    def _lookups(self, stage: Stage) -> Kernel:
-        groups = list(map(group_of, stage.nodes))
-        readers = [reader(group, stage.program, self._first_rows) for group in groups]
-        matrices = [self._matrix(group.lookups[0].table.kind) for group in groups]
-        fields = len(MatrixRead._fields)
 
-        def run(*tensors: Any) -> list[Tensor]:
-            return [_vectors(matrices[at], group, *tensors[at * fields :][:fields]) for at, group in enumerate(groups)]
+def _lookups(held: Held, on_host: bool, stage: Stage) -> Kernel:
+    groups = list(map(group_of, stage.nodes))
+    readers = [reader(group, stage.program, held.first_rows) for group in groups]
+    matrices = [held.matrices[group.lookups[0].table.kind] for group in groups]
+    fields = len(MatrixRead._fields)
 
-        def read(rows: Rows) -> list[Any]:
-            return [array for own in readers for array in own(rows)]
+    def run(*tensors: Any) -> list[Tensor]:
+        return [_vectors(matrices[at], group, *tensors[at * fields :][:fields]) for at, group in enumerate(groups)]
 
-        fixed = not any(first.reads_lists or first.skipped_row is not None for first in (g.lookups[0] for g in groups))
-        return Kernel(run, read, on_host=self._on_host, capturable=fixed)
+    def read(rows: Rows) -> list[Any]:
+        return [array for own in readers for array in own(rows)]
+
+    fixed = not any(first.reads_lists or first.skipped_row is not None for first in (g.lookups[0] for g in groups))
+    return Kernel(run, read, on_host=on_host, capturable=fixed)
 
 
 def _vectors(matrix: Matrix, group: LookupGroup, ids: Tensor, offsets: Any, weights: Any, bags: Any) -> Tensor:

@@ -57,7 +57,7 @@ class OutputColumns:
     """An item's values are its column's number, its row of each head's matrix, and its entry of each bias."""
 
     def __init__(self, program: Program, outputs: tuple[str, ...], backend: EagerBackend, device: torch.device) -> None:
-        self.outputs, self._program, self._backend, self._device = outputs, program, backend, device
+        self.outputs, self._program, self._backend, self.device = outputs, program, backend, device
         self._specs = {output.name: output for output in program.outputs if output.name in outputs}
         self._results = {name: program.results.tensors[spec.values] for name, spec in self._specs.items()}
         singles = (name for name, node in self._results.items() if value(node).dtype == "float32")
@@ -95,7 +95,7 @@ class OutputColumns:
         for tied, matrix in zip_longest((head.tied for head in self._heads.values()), self._matrices):
             table = tied and (host or self._backend).table(self._program, tied[0])
             values.append(table.take(ids + tied[1]) if table and tied else matrix[ids])
-        return values if host else [upload(tensor, self._device) for tensor in values]
+        return values if host else [upload(tensor, self.device) for tensor in values]
 
     def as_held(self, items: Items) -> list[Tensor] | None:
         ids = cast(Ints, items.tables[0].ids)
@@ -113,7 +113,7 @@ class OutputColumns:
         return self._user
 
     def scorer(self, items: Items, users: Rows, values: Any, chosen: Ints, names: tuple[str, ...]) -> Scorer:
-        index, places = upload(torch.from_numpy(chosen), self._device), {n: at for at, n in enumerate(self._heads, 1)}
+        index, places = upload(torch.from_numpy(chosen), self.device), {n: at for at, n in enumerate(self._heads, 1)}
 
         def of_users(node: fx.Node) -> Tensor:
             return cast(Tensor, values[node]).reshape(len(users), -1)[index].T

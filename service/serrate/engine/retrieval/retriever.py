@@ -16,6 +16,7 @@ from serrate.core.items.stored import Items
 from serrate.core.ranking import is_one_output, weighted_sum
 from serrate.core.rows import Array, Column, Ints, Rows, Scores
 from serrate.core.search import POSITIONS, Blend, Filter, Search
+from serrate.engine.device import upload
 from serrate.engine.retrieval.candidates import Candidates
 from serrate.engine.retrieval.linear_scan import LinearScan
 from serrate.engine.retrieval.scan import BestItems, Found, Wanted
@@ -139,11 +140,9 @@ class Retriever:
             if block.values is None:
                 return computed[at]
             held = block.values[at]
-            return (
-                held[places]
-                if isinstance(places, slice)
-                else held.index_select(0, torch.from_numpy(places).to(held.device))
-            )
+            if isinstance(places, slice):
+                return upload(held[places], self._sides.device)
+            return upload(held.index_select(0, torch.from_numpy(places).to(held.device)), self._sides.device)
 
         computed = self._sides.item_values(self._items, positions()) if block.values is None else []
         return scorer(chunk, positions, places.stop - places.start if isinstance(places, slice) else len(places))

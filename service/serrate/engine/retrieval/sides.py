@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol, TypeAlias
 
+import torch
 from torch import Tensor
 
 from serrate.core.items.stored import Items
@@ -19,6 +20,7 @@ Scorer: TypeAlias = Callable[[ChunkValues, Callable[[], Ints], int], list[Tensor
 
 
 class Sides(Protocol):
+    device: torch.device
     outputs: tuple[str, ...]
     """Those that it can rank by."""
     shapes: Mapping[str, tuple[int, ...]]

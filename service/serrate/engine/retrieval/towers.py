@@ -39,7 +39,7 @@ class Towers:
     def __init__(self, program: Program, features: frozenset[str], backend: EagerBackend, device: torch.device) -> None:
         """`features` are the stored ones."""
         signature = program.signature
-        self.program, self._features, self._device = program, features, device
+        self.program, self._features, self.device = program, features, device
         self._anybody, self.outputs = sample(signature, np.random.default_rng(0), 1), tuple(rankable_outputs(signature))
         self._specs = {output.name: output for output in program.outputs}
         ranked = (each for each in signature.outputs if each.name in self.outputs and self._is_single(each.name))
@@ -71,7 +71,7 @@ class Towers:
 
     def item_values(self, items: Items, positions: Ints, host: EagerBackend | None = None) -> list[Tensor]:
         part = self._items if host is None else Subgraph(self.program, self._item_targets, (), host, CPU)
-        join, device = Join(items, self.program.signature), self._device if host is None else CPU
+        join, device = Join(items, self.program.signature), self.device if host is None else CPU
         with torch.inference_mode():
             values = [_row_of(node, len(positions), device) for node in self.of_items]
             for span, chosen in self._chunks(len(positions), part):
@@ -182,7 +182,7 @@ class Towers:
             yield slice(start, stop), np.arange(start, max(stop, start + least)).clip(max=stop - 1)
 
     def _index(self, places: Ints) -> Tensor:
-        return upload(torch.from_numpy(places), self._device)
+        return upload(torch.from_numpy(places), self.device)
 
     def _reads(self, table: ItemTable, spec: Lookup, rows: Ints) -> Array:
         """(items,) which of them that lookup reads any of those rows for."""

@@ -22,7 +22,7 @@ from serrate.core.digests import digest
 from serrate.core.items.stored import Items
 from serrate.core.rows import Array, Ints
 from serrate.engine.backends.eager import EagerBackend
-from serrate.engine.device import upload
+from serrate.engine.device import CPU, has_room, upload
 from serrate.engine.retrieval.sides import Sides
 from serrate.graph.tables.matrices import page_in
 from serrate.graph.tables.store import Location, StoreWriter
@@ -49,7 +49,10 @@ class Block:
     rows: Ints | None
     """Theirs in the table, ascending. None for all."""
     values: list[Tensor] | None
-    """None where they are not held, and each retrieval computes those that it needs."""
+    """None where they are not held, and each retrieval computes those that it needs.
+
+    Where a GPU has no room for them they are on the host, and each retrieval sends them to it, chunk by chunk.
+    """
     current: Array
     """(items,) False for one that is not ranked, or has its values in a later block."""
     sketch: Array | None = None
@@ -96,7 +99,9 @@ class ValueBlocks:
             rows = None if is_whole else found.numpy()
             for tensor in values:
                 page_in(tensor)
-        return Block(0, rows, [upload(tensor, self._device) for tensor in values], np.empty(0, np.bool_))
+        if self._device != CPU and has_room(self._device, sum(tensor.nbytes for tensor in values)):
+            values = [upload(tensor, self._device) for tensor in values]
+        return Block(0, rows, values, np.empty(0, np.bool_))
 
     def _with_sketch(self, key: str, block: Block, places: Sequence[int]) -> Block:
         matrices, key = as_matrices(block.values or (), places), f"values-{digest(key, tuple(places))}"

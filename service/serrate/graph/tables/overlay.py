@@ -66,6 +66,34 @@ def merged(overlays: Iterable[Mapping[int, Sequence[Any]]]) -> Overlay:
     return {matrix: ChangedRows.of(own) for matrix, own in parts.items()}
 
 
+def changes_to(matrix: int, overlays: Sequence[Overlay]) -> list[ChangedRows]:
+    return [overlay[matrix] for overlay in overlays if matrix in overlay]
+
+
+def differing_places(before: Sequence[Overlay], after: Sequence[Overlay]) -> dict[int, Ints]:
+    """By matrix, all the places whose rows may differ. Overlays that both start with count for nothing."""
+    pairs = zip(before, after, strict=False)
+    common = next((at for at, (old, new) in enumerate(pairs) if old is not new), min(len(before), len(after)))
+    others = [*before[common:], *after[common:]]
+    matrices = {matrix for overlay in others for matrix in overlay}
+    return {at: _united([changed.places for changed in changes_to(at, others)]) for at in matrices}
+
+
+def _united(places: Sequence[Ints]) -> Ints:
+    """`np.unique` hashes them, which holds up the event loop for a tenth of a second where this takes milliseconds."""
+    ordered = np.sort(np.concatenate(places))
+    return ordered[np.diff(ordered, prepend=-1) > 0]
+
+
+def rows_by_table(places: Mapping[int, Ints], tables: Sequence[TablePlace]) -> dict[str, Ints]:
+    found = {}
+    for table in (table for table in tables if table.matrix in places):
+        start, end = places[table.matrix].searchsorted([table.first_row, table.first_row + table.rows])
+        if start < end:
+            found[table.name] = places[table.matrix][start:end] - table.first_row
+    return found
+
+
 def laid_out(overlay: Overlay) -> tuple[bytes, list[Any]]:
     """An entry's document, and the chunks of its data."""
     document, chunks, size = {}, list[Any](), 0
