@@ -113,6 +113,29 @@ def test_wild_rows_undo_a_pass_that_cancels_large_terms(tmp_path, monkeypatch):
     assert "the pass split_layers was undone, as it gave other scores" in [note.text for note in notes]
 
 
+def test_a_delta_may_not_make_a_folded_difference_large(tmp_path):
+    def forward(m, a, b):
+        first, second = m.table(a), m.table(b)
+        return m.layer(torch.cat([first, second, first - second], 1)) + m.other(a)
+
+    def scores_after(table, number):
+        rows = torch.full((2, 8), float(number))
+        serrate.export_delta(tmp_path / "deltas/1", {f"{table}.weight": ([0, 1], rows)}, base=path)
+        getattr(model, table).weight.data[:2] = rows
+        return serrate.load(path, device="cpu").predict(inputs={name: ids.tolist() for name, ids in given.items()})
+
+    torch.manual_seed(0)
+    model = exports.Model(forward, table=nn.Embedding(9, 8), other=nn.Embedding(9, 8), layer=nn.Linear(24, 8))
+    model.layer.weight.data[:, :16] *= 1e-9
+    path = exports.save(tmp_path / "model.pt2", model, given := {"a": torch.arange(3), "b": torch.arange(3) + 1})
+    exported = model.other.weight.data.clone()
+    exports.assert_close(scores_after("other", 1e8)["output"], model(**given))
+    model.other.weight.data = exported
+    exports.assert_close(scores_after("table", 100)["output"], model(**given))
+    with pytest.raises(LoadError, match="takes none beyond 256"):
+        scores_after("table", 1e8)
+
+
 def test_wild_rows_drop_a_route_that_loses_tiny_probabilities(tmp_path, monkeypatch):
     monkeypatch.setitem(rules._RULES, "sigmoid", lambda graph, node, x: graph.call("Sigmoid", graph.of(x)))
     with pytest.raises(LoadError, match="it gave other scores"):

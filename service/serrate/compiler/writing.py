@@ -11,6 +11,7 @@ from torch import Tensor
 from serrate.compiler.auditable import is_auditable, shrunk_tables
 from serrate.compiler.eager_checks import stored_checks, stored_magnitudes
 from serrate.compiler.passes.driver import Observer
+from serrate.compiler.passes.magnitudes import MOST_IN_A_DELTA
 from serrate.compiler.passes.pipeline import Optimised, optimise
 from serrate.compiler.reading.program import read_program
 from serrate.compiler.reporting import report_on
@@ -137,6 +138,7 @@ def _laid_out(job: PrepareJob, work: _Work) -> tuple[bytes, StoreWriter]:
             kinds.index(each.kind),
             firsts[each.name],
             work.archive.aliases_of(each.name),
+            MOST_IN_A_DELTA if any(each.name in program.small_tables for program in programs) else None,
         )
         for each in (() if remote else tables)
     ]

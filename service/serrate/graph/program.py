@@ -36,6 +36,8 @@ class Program:
     notes: tuple[Note, ...] = ()
     example_rows: int = 0
     """The size of the batch that its values' shapes are for."""
+    small_tables: frozenset[str] = frozenset()
+    """Those whose values a pass has counted on to be small."""
 
     @property
     def results(self) -> Results:

@@ -115,6 +115,11 @@ def _packed(tables: Mapping[str, TableRows], summary: Summary) -> Iterator[tuple
             raise LoadError(f"table {name!r} has width {table.width}, and these rows have {rows.shape[1]}")
         if len(ids) and ids.max() >= table.rows:
             raise LoadError(f"table {name!r} has rows 0 to {table.rows - 1}, and no row {ids.max()}")
+        if table.largest and (largest := np.abs(rows).max(initial=0)) > table.largest:
+            raise LoadError(
+                f"table {name!r} was exported with small values, which the optimised graph relies on, so it takes "
+                f"none beyond {table.largest:g}, and these reach {largest:g}: export the model again with them"
+            )
         if len(ids):
             yield table.matrix, (ids + table.first_row, _as_held(rows, table))
 

@@ -14,6 +14,8 @@ from serrate.graph.tables.formats import FORMATS
 from serrate.graph.traits import Kind, kind_of
 
 _SMALL = 16
+MOST_IN_A_DELTA = 16 * _SMALL
+"""For a table that was found small. It leaves room for training to go on, and costs four bits at the most."""
 _ROWS_AT_ONCE = 1 << 14  # since a table may be larger than the memory
 _SQUASHING = (aten.sigmoid, aten.tanh, aten.softmax, aten._softmax, aten.gru, aten.lstm)
 _NORMS = (aten.layer_norm, aten.rms_norm)

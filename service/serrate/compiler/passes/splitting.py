@@ -26,7 +26,8 @@ from serrate.compiler.passes.editing import (
 from serrate.compiler.passes.layers import linear
 from serrate.compiler.passes.magnitudes import small_values
 from serrate.compiler.passes.positions import Narrowing, Span, operand_dims, span_read_by
-from serrate.graph.nodes import argument, aten, call_before, calls
+from serrate.graph.lookup import lookups_in
+from serrate.graph.nodes import argument, aten, call_before, calls, upstream
 from serrate.graph.program import Draft, Program
 from serrate.graph.sensitivity import pinned_in
 from serrate.graph.traits import Kind, kind_of
@@ -38,7 +39,7 @@ _LEAST_SHARED_INPUTS = 32  # fewer cost less to multiply than their result does 
 
 def split_layers(program: Program, shared: frozenset[str] = frozenset()) -> Program:
     """`linear(cat([a, b]))` becomes `linear(a) + linear(b)`, where one of the two repeats."""
-    draft, changed = Draft(program), False
+    draft, changed, small_tables = Draft(program), False, program.small_tables
     pinned, small = pinned_in(draft.graph), partial(small_values, program)
     for node in reversed(calls(draft.graph)):
         if node in pinned or not (weights := linear_weights(node)):
@@ -57,6 +58,8 @@ def split_layers(program: Program, shared: frozenset[str] = frozenset()) -> Prog
         full = tuple(sizes_of(source)[:-1])
         if (len(groups) == 1 and len(terms) == len(parts)) or all(leading != full for leading, _ in groups):
             continue
+        folded = [part for part in parts if part.target in _SIGNS and part not in terms]
+        small_tables |= {each.table.name for source in upstream(draft.graph, folded) for each in lookups_in(source)}
         layers: list[fx.Node] = []
         for leading, is_shared in sorted(
             groups, key=lambda key: (not key[1], -math.prod(key[0]))
@@ -68,7 +71,7 @@ def split_layers(program: Program, shared: frozenset[str] = frozenset()) -> Prog
         total = reduce(partial(call_before, node, aten.add.Tensor), reversed(layers))
         replace_node(node, total if list(full) == sizes_of(node)[:-1] else reshaped(node, total, sizes_of(node)))
         changed = True
-    return draft.finish() if changed else program
+    return draft.finish(small_tables=small_tables) if changed else program
 
 
 def _parts(node: fx.Node, flat: bool | None = None) -> list[fx.Node]:

@@ -27,6 +27,8 @@ class TablePlace(NamedTuple):
     matrix: int
     first_row: int
     aliases: tuple[str, ...] = ()
+    largest: float | None = None
+    """The most that a changed value may be, either way, where the graph is exact only for small ones."""
 
 
 class ChangedRows(NamedTuple):
