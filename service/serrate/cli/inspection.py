@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from serrate.cli.summary import batches, span
+from serrate.core.bounds import ranges_of
 from serrate.core.config_files.toml import dotted_key
 from serrate.core.host import size
 from serrate.core.report import Report, RouteReport, TableReport
@@ -112,11 +113,13 @@ def _ranges(ranges: Sequence[IdRange | None]) -> str:
 
 
 def _suggestions(model: Model) -> list[str]:
-    """Paragraphs that are valid TOML, for features that share a table and have no `ids` rule."""
+    """Paragraphs that are valid TOML, for features that share a table and that nothing keeps to their own rows."""
     shapes = {feature.name: feature.shape for feature in model.signature.dense}
     tables = []
     for name, counts in model.report.suggested_ids.items():
-        if model.rules.get(name, NO_RULES).ids is None and any(counts):
+        ranges = zip(counts, ranges_of(model.signature.features[name]), strict=False)
+        overruns = any(count and ids and ids.max >= count for count, ids in ranges)
+        if overruns and model.rules.get(name, NO_RULES).ids is None:
             columns = np.array([count or False for count in counts], object).reshape(shapes.get(name, ()))
             ids = counts[0] if len(set(counts)) == 1 else columns.tolist()
             tables.append(f"[{dotted_key(('features', name))}]\nids = {json.dumps(ids)}")

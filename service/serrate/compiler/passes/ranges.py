@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,7 @@ class _Limits:
         self._columns: dict[int, list[IdRange]] = defaultdict(list)
         self._lengths: dict[int, list[int]] = defaultdict(list)
         self._id_columns: set[int] = set()
+        self._field_sizes: dict[int, list[int]] = defaultdict(list)
 
     def cover(self, index: Facts, valid: IdRange, positional: bool) -> bool:
         """Note what `index` needs of the request, and say whether that is all that it needs."""
@@ -84,7 +86,10 @@ class _Limits:
         if index.cells:
             kinds = np.unique(torch.stack(index.cells).flatten(1).numpy(), axis=1).T.tolist()
             covered += [column and _note(self._columns[column], valid, *rest) for column, *rest in kinds]
-            self._id_columns |= set() if positional else {column for column, *_ in kinds}
+            if not positional:
+                self._id_columns |= {column for column, *_ in kinds}
+                for column, size in _field_sizes(kinds, valid.max + 1).items():
+                    self._field_sizes[column].append(size)
         return bool(covered) and all(covered)
 
     def applied_to(self, signature: Signature) -> Signature:
@@ -92,7 +97,9 @@ class _Limits:
         for feature, first, end in zip(signature.dense, firsts := first_columns(signature), firsts[1:], strict=False):
             ranges = [_common(self._columns[at], feature.name) for at in range(first, end)]
             positional = any(self._columns[at] and at not in self._id_columns for at in range(first, end))
-            dense.append(replace(feature.with_ranges(ranges), positional=positional))
+            sizes = tuple(min(self._field_sizes[at], default=None) for at in range(first, end))
+            feature = replace(feature, positional=positional, field_sizes=sizes if any(sizes) else ())
+            dense.append(feature.with_ranges(ranges))
         sparse = tuple(self._limited(feature, at) for at, feature in enumerate(signature.sparse))
         return replace(signature, sparse=sparse, dense=tuple(dense))
 
@@ -108,6 +115,20 @@ def _note(ranges: list[IdRange], valid: IdRange, offset: int, modulus: int) -> b
         return valid.min <= offset and offset + modulus - 1 <= valid.max
     ranges.append(IdRange(valid.min - offset, valid.max - offset))
     return True
+
+
+def _field_sizes(kinds: list[list[int]], rows: int) -> dict[int, int]:
+    """By column, where one lookup reads `columns + offsets`: each field's ids end where the next one's begin.
+
+    An offset that is one above another is a shift past a padding row, and so starts no field. Nor is it clear where
+    fields start if a column is read at two offsets, or if the least offset is not 0.
+    """
+    offsets = {column: offset for column, offset, modulus in kinds if column and not modulus}
+    starts = sorted({offset for column, offset, _ in kinds if column})
+    ends = [after for before, after in pairwise(starts) if after - before > 1]
+    if not ends or starts[0] or len(offsets) < sum(bool(column and not modulus) for column, _, modulus in kinds):
+        return {}
+    return {column: next((end for end in ends if end > start), rows) - start for column, start in offsets.items()}
 
 
 def _common(ranges: list[IdRange], name: str) -> IdRange | None:

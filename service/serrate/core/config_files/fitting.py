@@ -58,6 +58,16 @@ def narrowed(feature: F, counts: int | tuple[int | None, ...]) -> F:
     return replace(feature, min_id=least, ids=most + 1)
 
 
+def within_fields(feature: F) -> F:
+    """With no id that would read another field's row of a shared table."""
+    if isinstance(feature, SparseFeature) or not feature.field_sizes or feature.width:
+        return feature
+    pairs = zip(feature.ranges, feature.field_sizes, strict=True)
+    return feature.with_ranges(
+        [overlap(ids, IdRange(0, size - 1)) if ids and size and ids.min <= 0 else ids for ids, size in pairs]
+    )
+
+
 def fit(entry: FeatureEntry, vocabulary: Vocabulary | None, feature: Feature, for_all: OutOfRange) -> FeatureRules:
     ranges = ranges_of(feature)
     if (entry.hash or vocabulary or entry.base) and "int" not in feature.dtype:

@@ -11,7 +11,16 @@ from typing import TypeAlias
 import msgspec
 
 from serrate.core.config_files.entries import PLACEHOLDER, FeatureEntry, Misfit, check_together, keys_by_feature
-from serrate.core.config_files.fitting import F, check_length, differs_by_place, fit, id_counts, in_step, narrowed
+from serrate.core.config_files.fitting import (
+    F,
+    check_length,
+    differs_by_place,
+    fit,
+    id_counts,
+    in_step,
+    narrowed,
+    within_fields,
+)
 from serrate.core.config_files.source import ConfigSource
 from serrate.core.config_files.toml import did_you_mean, mistake, parse_toml
 from serrate.core.config_files.vocabularies import read_vocabulary
@@ -103,7 +112,7 @@ class ModelConfig:
         return key.name
 
     def apply(self, signature: Signature, out_of_range: OutOfRange = OutOfRange.REJECT) -> tuple[Signature, Rules]:
-        """The signature as `ids` rules narrow it, and the rules, which fit that one.
+        """The signature as `ids` rules and shared tables' fields narrow it, and the rules, which fit that one.
 
         `out_of_range` goes to each feature that can follow it and has no policy of its own.
         """
@@ -130,7 +139,7 @@ class ModelConfig:
             name, entry = feature.name, entries.get(feature.name, FeatureEntry())
             with blaming(name):
                 counts = None if entry.ids is None else id_counts(entry.ids, feature)
-                feature = feature if counts is None else narrowed(feature, counts)
+                feature = within_fields(feature) if counts is None else narrowed(feature, counts)
                 words = vocabulary(entry.vocabulary, entry.base)
                 rules[name] = replace(fit(entry, words, feature, out_of_range), ids=counts)
                 if entry.length_of is not None:
