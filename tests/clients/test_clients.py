@@ -95,9 +95,14 @@ class Scripted(BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers["Content-Length"]))
         self.server.seen.append({"path": self.path, "port": self.client_address[1], **self.headers})
         step = self.server.script.pop(0)
-        self.close_connection = step in ("drop", "cut", "hang", "trickle")
+        self.close_connection = step in ("drop", "cut", "hang", "trickle", "slow head")
         if step == "hang":
             self.server.over.wait()
+        elif step == "slow head":
+            with suppress(OSError):
+                self.wfile.write(b"HTTP/1.1 200 OK\r\nX-Slow: ")
+                while not self.server.over.wait(0.01):
+                    self.wfile.write(b".")
         elif step != "drop":
             self.send_response({"cut": 200, "trickle": 200, "later": 429}.get(step, step))
             self.send_header("Retry-After", "3600" if step == "later" else "0.02")
@@ -168,7 +173,7 @@ def test_a_port_where_nothing_listens_is_named(connect):
             connect(f"http://user:password@{address}", retries=1)(ROW)
 
 
-@pytest.mark.parametrize("step", ["hang", "trickle"])
+@pytest.mark.parametrize("step", ["hang", "trickle", "slow head"])
 def test_the_deadline_holds_when_the_server_ignores_it(stub, connect, step):
     stub.script = [200, step, 200]
     predict = connect(stub.url, max_connections=1, timeout=60)

@@ -4,7 +4,7 @@ import asyncio
 import ssl
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any, Literal, Self
 
 import httpx
@@ -12,6 +12,7 @@ import httpx
 from serrate_client.answers import Prediction
 from serrate_client.bodies import Inputs, encode_body
 from serrate_client.calls import Call
+from serrate_client.deadlines import within
 from serrate_client.errors import ConnectionFailed, SerrateError, UnexpectedResponse
 from serrate_client.retries import Budget
 
@@ -75,13 +76,9 @@ class Client:
 
     def _attempt(self, call: Call) -> Prediction:
         request = self._http.build_request("POST", call.route, content=call.body, headers=call.headers())
-        request.extensions["timeout"] = _Countdown(call.budget)
-        chunks = []
-        with _own_errors(call, request.url), closing(self._http.send(request, stream=True)) as response:
-            for chunk in response.iter_bytes():
-                call.budget.seconds_left()  # a trickling answer never trips the socket's timeout
-                chunks.append(chunk)
-        return call.read(response.status_code, response.headers, b"".join(chunks))
+        with _own_errors(call, request.url), within(call.budget, request):
+            response = self._http.send(request)
+        return call.read(response.status_code, response.headers, response.content)
 
     def close(self) -> None:
         self._http.close()
@@ -154,20 +151,6 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
-
-
-class _Countdown(dict[str, float | None]):
-    """httpx times each phase of a request apart, and looks its limit up as it starts. This gives it what is left."""
-
-    def __init__(self, budget: Budget) -> None:
-        super().__init__()
-        self._budget = budget
-
-    def get(self, phase: str, default: Any = None, /) -> Any:
-        try:
-            return self._budget.seconds_left()
-        except SerrateError:
-            return 1e-6  # httpx must time out by itself, to put its pool in order
 
 
 def _pool_options(url: str, api_key: str | None, tls: ssl.SSLContext | None, max_connections: int) -> dict[str, Any]:
