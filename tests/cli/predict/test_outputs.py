@@ -44,7 +44,8 @@ def test_a_name_that_promises_another_format_is_refused(score, source, name):
 
 @pytest.mark.parametrize("name", ["out.csv", "out.tsv"])
 def test_text_never_becomes_a_formula(score, tmp_path, name):
-    formulas, others = ["=1+1", "@SUM(1,1)", "+1+1", "-2+3", " =A1", "\t1"], ["-1.5", "a=b"]
+    formulas = ["=1+1", "@SUM(1,1)", "+1+1", "-2+3", " =A1", "\t1", "-a|b!c", "-a\n=1"]
+    others = ["-1.5", "-1e+5", "a=b", "-Xy3_a-Q", "+447700900123", "@ann.lee", "-"]
     table = pa.Table.from_pylist([KEYED[0] | {"key": key} for key in formulas + others])
     kept = {"key": table["key"], "=coded": table["key"].dictionary_encode(), "bytes": table["key"].cast(pa.binary())}
     pq.write_table(pa.table({name: table[name] for name in table.column_names} | kept), tmp_path / "in.parquet")

@@ -18,7 +18,7 @@ from serrate.errors import ConfigError
 from serrate.wire.arrow.columns import score_column
 
 _FORMULA = r"^([\t\r\n]|[\s\x{a0}]*[-=+@\x{ff0b}\x{ff0d}\x{ff1d}\x{ff20}])"  # the last four are of full width
-_NEGATIVE_NUMBER = r"^-[0-9]*[.,]?[0-9]+([eE][+-]?[0-9]+)?$"
+_SIGNED_WORD = r"^([-+@][\w.,@-]*|-[0-9]*[.,]?[0-9]+[eE]\+[0-9]+)$"  # an id, a handle or a number, which calls nothing
 _ANY_TYPE = "write to .jsonl or .csv, which take any values"
 _CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
@@ -126,7 +126,7 @@ def _for_csv(column: pa.ChunkedArray, name: str) -> Any:
 
 def _as_text_cells(texts: Any) -> Any:
     """What a spreadsheet would run as a formula gets an apostrophe before it."""
-    is_formula = pc.and_not(*(pc.match_substring_regex(texts, pattern) for pattern in (_FORMULA, _NEGATIVE_NUMBER)))
+    is_formula = pc.and_not(*(pc.match_substring_regex(texts, pattern) for pattern in (_FORMULA, _SIGNED_WORD)))
     if not pc.any(is_formula).as_py():
         return texts
     return pc.if_else(is_formula, pc.utf8_replace_slice(texts, 0, 0, "'"), texts)
