@@ -80,14 +80,14 @@ def test_a_pipeline_is_shown_by_its_stages_and_its_example_is_fetched_where_thei
     assert len(answer_to(printed, 1)["items"]) == 3
 
 
-def test_replay_sends_a_pipeline_a_file_and_makes_up_nothing(demo, tmp_path):
-    (line,) = run("replay", demo.url, "--model", "feed").stderr.splitlines()
-    assert "is a pipeline" in line
+def test_replay_sends_a_pipeline_made_up_users_or_a_file(demo, tmp_path):
     (tmp_path / "feeds.jsonl").write_bytes(demo.client.get("/models/feed/example").content)
-    before = demo.metric("serrate_requests_total", model="feed", status="200")
-    result = run("replay", demo.url, "--model", "feed", "--file", tmp_path / "feeds.jsonl", "--seconds", 0.3)
-    assert result.returncode == 0, result.stderr
-    demo.wait_for(lambda: demo.metric("serrate_requests_total", model="feed", status="200") > before)
+    for source in (["--packed"], ["--file", tmp_path / "feeds.jsonl"]):
+        before = demo.metric("serrate_requests_total", model="feed", status="200")
+        result = run("replay", demo.url, "--model", "feed", *source, "--seconds", 0.3, "--json")
+        assert result.returncode == 0, result.stderr
+        assert json.loads(result.stdout)["errors"].keys() <= {"overloaded"}
+        demo.wait_for(lambda before=before: demo.metric("serrate_requests_total", model="feed", status="200") > before)
 
 
 @pytest.mark.parametrize("command", ["serve", "inspect", "predict", "compile", "doctor"])

@@ -38,6 +38,8 @@ def _document(rows: Rows, model: Described, packed: bool) -> dict[str, Any]:
 
     if not len(rows):
         return {"instances": []}
+    if model.feed_options:
+        rows.shared = frozenset(model.signature.features)
     inputs: dict[str, Any] = {}
     shared: dict[str, Any] = {}
     offsets, bags = offsets_of(rows.lengths).tolist(), pairwise([*rows.index[0].tolist(), len(rows.lengths)])
@@ -56,4 +58,6 @@ def _document(rows: Rows, model: Described, packed: bool) -> dict[str, Any]:
             shared[dense.name] = spell(dense.name, np.asarray(array[0]))
         else:
             inputs[dense.name] = spell(dense.name, array)
+    if model.feed_options:
+        return {"shared": shared} | model.feed_options
     return {"inputs": inputs} | ({"shared": shared} if shared else {}) | ({} if inputs else {"rows": len(rows)})

@@ -61,14 +61,13 @@ def replay(
     picture, recorded = Plot(plot) if plot else None, read_profile(profile) if profile else None
     target = Target(url, model, api_key and api_key.split(",")[0], ca_file)  # a server's variable may hold several
     described = target.describe()
-    if described.is_pipeline and not file:
-        raise ConfigError(
-            f"{described.name!r} is a pipeline, whose requests can't be made up; "
-            f"give some with --file, such as the one at /models/{described.name}/example"
-        )
+    if described.feed_options:
+        if rows:
+            raise ConfigError(f"{described.name!r} is a pipeline, which finds its own rows; leave --rows out")
+        rows = 1  # the user's
     rate = rate or (recorded and recorded.rate and float(f"{min(recorded.rate, 1e6):.3g}")) or DEFAULT_RATE
     if recorded:
-        names = _names(described)
+        names = set(described.signature.features)
         if not (known := names & {*recorded.sparse, *recorded.dense}):
             raise ConfigError(f"{profile} has no feature of the model {described.name!r}; is it another model's?")
         if known != names:
@@ -145,7 +144,7 @@ def _search(load: "LoadTest", start: float, p99_ms: float, as_json: bool, pictur
 def _read_bodies(path: Path, model: "Described") -> list[bytes]:
     from serrate.cli.lines import is_row, read_lines
 
-    bodies, size, names = [], 0, _names(model)
+    bodies, size, names = [], 0, model.signature.features
     try:
         with path.open("rb") as file:
             for number, text in (line for lines in read_lines(file.read, MOST_FILE_BYTES) for line in lines):
@@ -155,7 +154,7 @@ def _read_bodies(path: Path, model: "Described") -> list[bytes]:
                 try:
                     if text:
                         bodies.append(
-                            b'{"instances":[%s]}' % text if not model.is_pipeline and is_row(text, names) else text
+                            b'{"instances":[%s]}' % text if not model.feed_options and is_row(text, names) else text
                         )
                 except RequestError as error:
                     raise ConfigError(f"{path}, line {number}: {error}") from None
@@ -164,10 +163,6 @@ def _read_bodies(path: Path, model: "Described") -> list[bytes]:
     if not bodies:
         raise ConfigError(f"{path} holds no request")
     return bodies
-
-
-def _names(model: "Described") -> set[str]:
-    return {feature.name for feature in model.signature.sparse} | {feature.name for feature in model.signature.dense}
 
 
 def _warn(text: str) -> None:

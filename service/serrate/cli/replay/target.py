@@ -2,6 +2,7 @@
 
 import re
 import ssl
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
@@ -18,6 +19,7 @@ from serrate.wire.request import Limits
 
 ROUTE = re.compile(r"(.*?)(?:/models/([^/]+)(?:/versions/([^/]+))?)?(?:/predict)?/*", re.DOTALL)
 TIMEOUT_SECONDS = 10
+FEED_ITEMS = 20
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class Described:
     """For each feature that takes no plain ids, a word of its vocabulary, or None where ids go as hexadecimal."""
     ends: dict[str, tuple[float | None, float | None]]
     """The rules `min` and `max`, of each feature that has either."""
-    is_pipeline: bool = False
+    feed_options: dict[str, Any] | None = None
+    """For a pipeline, the fields that its requests have beside the user. Its `signature` has the user's features."""
 
 
 class Target:
@@ -83,7 +86,8 @@ class Target:
                 has = ", ".join(f"{page['name']} (version {page['version']})" for page in served)
                 version = f" of version {self._version!r:.80}" if self._version else ""
                 raise ConfigError(f"the server has no model {name!r:.80}{version}; it has {has:.500}")
-            return described(max(pages, key=lambda page: page["traffic_share"]))
+            page = _busiest(pages)
+            return _described_pipeline(page, served) if page.get("stages") else described(page)
         except (msgspec.DecodeError, LookupError, TypeError, AttributeError):
             raise ConfigError(f"{self._root}{self._prefix}/models does not answer as a serrate server does") from None
 
@@ -135,7 +139,30 @@ def described(page: dict[str, Any]) -> Described:
     shapes = Shapes(batch["min_rows"], batch["max_rows"], tuple(bounds), batch["rows_independent"])
     signature = Signature(tuple(sparse), tuple(dense), shapes=shapes)
     limits = msgspec.convert(page["limits"], Limits)
-    return Described(page["name"], signature, limits, words, ends, bool(page.get("stages")))
+    return Described(page["name"], signature, limits, words, ends)
+
+
+def _busiest(pages: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    return max(pages, key=lambda page: page["traffic_share"])
+
+
+def _described_pipeline(page: dict[str, Any], served: list[dict[str, Any]]) -> Described:
+    """Each of the user's features is as the strictest stage takes it."""
+    if not (example := page["example"]):
+        raise ConfigError(f"a stage of the pipeline {page['name']!r} does not serve yet; see /models")
+    stages = [
+        _busiest(each for each in served if each["name"] == own["model"] and own["version"] in (None, each["version"]))
+        for own in page["stages"]
+    ]
+    features = {}
+    for name in example["shared"]:
+        entries = [stage["features"][name] for stage in stages if name in stage["features"]]
+        features[name] = dict(min(entries, key=lambda entry: (entry["kind"] == "sparse", entry.get("weighted", False))))
+        for limit in ("ids", "max_length"):
+            features[name][limit] = min(filter(None, (entry.get(limit) for entry in entries)), default=None)
+    options = {"top_k": page["stages"][-1]["top_k"] or FEED_ITEMS, "rank_by": example.get("rank_by")}
+    user = page | {"features": features, "example": {"instances": [example["shared"]]}}
+    return replace(described(user), feed_options=options)
 
 
 def _features_in(argument: str, sparse: list[SparseFeature]) -> tuple[int, ...]:
