@@ -129,10 +129,17 @@ class Call(ABC, Generic[R, A]):
 
     # What it calls.
 
-    def begin(self, name: str | None, version: str | None, size: int, drawn: Model | None = None) -> None:
+    def begin(
+        self,
+        name: str | None,
+        version: str | None,
+        size: int,
+        drawn: Model | None = None,
+        failure: RequestError | None = None,
+    ) -> None:
         """Check the key, find the model, and admit the request. `size` is its body's, or 0 if that is not known.
 
-        One that has left a group keeps the version that was `drawn` for it.
+        One that has left a group keeps the version that was `drawn` for it, and ends in its `failure` there.
         """
         gateway, now = self._gateway, self._arrived
         try:
@@ -140,11 +147,12 @@ class Call(ABC, Generic[R, A]):
                 self._key_name = gateway.keys.require(self.headers)
             self._model = model = drawn or gateway.catalogue.resolve(name, version, self.headers.get(ROUTE_KEY))
             model.users += 1
+            if failure:
+                raise failure
             timeout = self.timeout()
             self._claim = gateway.admission.admit(model, size, timeout, now)
             if timeout < ENDLESS_SECONDS:
-                self._deadline = now + timeout
-                gateway.deadlines.add(self._deadline, self._run_out_of_time)
+                self._end_within(timeout)
         except Exception as error:
             self.fail(error)
 
@@ -194,12 +202,9 @@ class Call(ABC, Generic[R, A]):
         self.request_id = self.request_id or (
             secrets.token_hex(8).encode() if self._gateway.settings.prediction_log else None
         )
+        feed, key = self.feed(model, body), self.headers.get(ROUTE_KEY)
         return FeedRequest(
-            NO_ROWS,
-            feed=self.feed(model, body),
-            body=body,
-            route_key=self.headers.get(ROUTE_KEY),
-            request_id=self.request_id,
+            NO_ROWS, feed=feed, body=body, route_key=key, request_id=self.request_id, timeout=feed.timeout
         )
 
     def _decode_large(self, model: Model, body: bytes, start: float) -> tuple[Model, Request, float, float]:
@@ -214,6 +219,8 @@ class Call(ABC, Generic[R, A]):
         if model.info.items is not self._decoded_for.items:
             return self.submit(self._body)
         self._request, self._decoding = request, perf_counter() - start
+        if request.timeout < ENDLESS_SECONDS:
+            self._end_within(request.timeout)
         if self._claim:
             cost = model.scheduler.cost.seconds(len(request.rows), request.rows.lookups(model.signature))
             self._gateway.admission.note_decoded(self._claim, work + cost)
@@ -266,6 +273,14 @@ class Call(ABC, Generic[R, A]):
 
         self._waiting_for = working = asyncio.get_running_loop().run_in_executor(thread, work)
         working.add_done_callback(resume)
+
+    def _end_within(self, timeout: float) -> None:
+        """Of its arrival. The earliest deadline holds."""
+        if (deadline := self._arrived + timeout) < self._deadline:
+            if self._deadline != math.inf:
+                self._gateway.deadlines.discard(self._deadline, self._run_out_of_time)
+            self._deadline = deadline
+            self._gateway.deadlines.add(deadline, self._run_out_of_time)
 
     def _run_out_of_time(self) -> None:
         self.fail(out_of_time(self._deadline - self._arrived))

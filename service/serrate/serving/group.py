@@ -119,7 +119,8 @@ class CallGroup(ABC):
     def _read(self, model: Model, members: list[Member]) -> tuple[Joined, Alone]:
         try:
             return model.decoder.decode_group([member.body for member in members], self.sent_as, model.join_limits)
-        except Exception:  # only the request that is the cause meets it again
+        except Exception as error:  # only the request that is the cause meets it again
+            internal_error(error)
             return [], [(at, None) for at in range(len(members))]
 
 

@@ -1,5 +1,6 @@
 """A request to a pipeline: one user, whom each stage reads by its own features and rules."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -34,6 +35,7 @@ class Feed(Protocol):
     """Its methods raise only `RequestError`."""
 
     options: Mapping[str, Any]
+    timeout: float
 
     def require_known(self, stages: Sequence[Reader]) -> None:
         """That each feature is some stage's."""
@@ -59,6 +61,8 @@ class FeedRequest(Request):
 
 class DocumentFeed:
     """In serrate's own spelling."""
+
+    timeout = math.inf
 
     def __init__(self, document: object) -> None:
         if not isinstance(document, dict):

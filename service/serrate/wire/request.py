@@ -1,6 +1,7 @@
 """A decoded request, and what bounds it."""
 
 import enum
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ class Request:
     stored: tuple[Items, Ints] | None = field(default=None, kw_only=True)  # each row's item among those, or -1
     explain: Signature | None = field(default=None, kw_only=True)  # the model's, where its inputs are to be shown
     missing: int = field(default=0, kw_only=True)  # keys from a pipeline's earlier stage that this one does not have
+    timeout: float = field(default=math.inf, kw_only=True)  # seconds, where the body itself gives a limit
 
     def found(self, items: Items, scores: Scores) -> None:
         """Its search has ended with those scores, from which it takes the `POSITIONS`."""

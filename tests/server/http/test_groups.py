@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from serrate.serving.routing import pick_version
-from tests.server.http.gated import HOLD, copy_toy, gated
+from tests.server.http.gated import FAIL, HOLD, copy_toy, gated
 from tests.server.http.test_crowds import on_the_wire, read, row
 
 pytestmark = pytest.mark.slow
@@ -112,6 +112,18 @@ def test_a_group_runs_out_of_time_while_the_engine_is_busy(server):
     assert server.metric("serrate_requests_total", status="504") - before == 3
 
 
+def test_tritons_timeout_parameter_is_a_deadline_in_microseconds(server):
+    def infer(timeout):
+        tensors = [{"name": "x", "datatype": "FP32", "shape": [1], "data": [5009]}]
+        return "/v2/models/toy/versions/1/infer", {}, {"inputs": tensors, "parameters": {"timeout": timeout}}
+
+    with ExitStack() as stack:
+        with engine_held(server):
+            sockets = stack.enter_context(in_one_turn(server, list(map(infer, [300_000, "soon", 0, 60_000_000]))))
+            assert [read(own)[0] for own in sockets[:2]] == [504, 422]
+        assert [read(own)[0] for own in sockets[2:]] == [200, 200]
+
+
 def test_a_group_fills_the_queue_and_the_rest_of_it_is_refused(server):
     with in_one_turn(server, [(FIRST, {}, row(x)) for x in range(40)]) as sockets:
         found = list(map(outcome, sockets))
@@ -119,7 +131,19 @@ def test_a_group_fills_the_queue_and_the_rest_of_it_is_refused(server):
     assert all(own in (x, 429) for x, own in enumerate(found))
 
 
-def test_admission_takes_the_first_of_a_group_whether_they_are_joined_or_leave(tmp_path):
+def failure_while_overloaded(server):
+    """The status of a member that the model fails on, once an announced upload has used up the latency target."""
+    with ExitStack() as stack:
+        with engine_held(server):
+            (member,) = stack.enter_context(in_one_turn(server, [(FIRST, {}, row(FAIL))]))
+            server.wait_for(lambda: server.metric("serrate_queue_depth") == 1)
+            upload = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), 60))
+            upload.sendall(b"POST /predict HTTP/1.1\r\nexpect: 100-continue\r\ncontent-length: 30000000\r\n\r\n")
+            assert upload.recv(100).startswith(b"HTTP/1.1 100")
+        return outcome(member)
+
+
+def test_admission_takes_the_first_of_a_group_and_does_not_judge_them_again(tmp_path):
     kinds = [{}, {"explain": True}, *({"top_k": count} for count in range(1, 9))]
     bodies = [{"shared": {"x": 5008 + x}, "inputs": {"items": [None] * 50}} | kinds[x % 10] for x in range(60)]
     requests = [("/predict", {}, body) for body in bodies]  # of 5 ms each
@@ -127,6 +151,7 @@ def test_admission_takes_the_first_of_a_group_whether_they_are_joined_or_leave(t
         server.reader = server.children()["worker-0"]
         with in_one_turn(server, requests) as sockets:
             found = list(map(outcome, sockets))[:-1]  # epoll may list it first, as it was the last to be read
+        assert failure_while_overloaded(server) == 500
     scored = [own for own in found if own != 429]
     assert 2 <= len(scored) <= 45
     assert scored == list(range(len(scored)))

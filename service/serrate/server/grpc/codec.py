@@ -92,8 +92,8 @@ def encode_message(model: Model, tensors: Tensors, scores: Scores, request: Infe
 
 def _head(message: Any, inputs: list[Input] | None = None) -> Head:
     outputs, given = [RequestedOutput(each.name, _parameters(each)) for each in message.outputs], message.parameters
-    ranking = {name: _value(given[name]) for name in RANKING if name in given} if given else {}
-    return Head(inputs or [], outputs, message.id, Parameters(**ranking))
+    known = {name: _value(given[name]) for name in (*RANKING, "timeout") if name in given} if given else {}
+    return Head(inputs or [], outputs, message.id, Parameters(**known))
 
 
 def _parse(body: bytes) -> Any:

@@ -18,9 +18,9 @@ from uvicorn.server import ServerState
 
 from serrate.errors import MalformedBody, Overloaded, RequestError, TooLarge, UploadTimeout
 from serrate.server.http.backoff import Backoff
-from serrate.server.http.exchange import Exchange, answer_of
+from serrate.server.http.exchange import Exchange, first_lines
 from serrate.server.http.groups import Gatherer
-from serrate.server.http.replies import Headers, error_reply
+from serrate.server.http.replies import Headers, closed, error_reply
 from serrate.serving.call import Gateway
 
 KEEP_ALIVE_SECONDS = 75  # above the usual load balancer's 60, so that it is the one to close an idle connection
@@ -218,15 +218,14 @@ class Connection(asyncio.Protocol):
     def _pause_after(self, refused: Exchange) -> float:
         return self._site.backoff.pause_after(refused.size, self._heard, grouped=not refused.started)
 
-    def send_scores(self, answer: bytes) -> None:
-        """`respond`, with a whole answer from a group."""
+    def send_scores(self, first_lines: bytes, headers: Headers, body: bytes) -> None:
+        """A quicker `respond`, for a member of a group."""
         transport = self._transport
         if self._closing or self._fault or len(self._unanswered) != 1 or transport.is_closing():
-            head, _, body = answer.partition(b"\r\n\r\n")
-            self.respond(200, head.split(b"\r\n", 2)[2] + b"\r\n", body)
+            self.respond(200, headers, body)
         else:
             self._unanswered.clear()
-            transport.write(answer)
+            transport.write(b"".join((first_lines, headers, b"\r\n", body)))
             self._heard = monotonic()
 
     def _go_on(self) -> None:
@@ -236,7 +235,8 @@ class Connection(asyncio.Protocol):
         self.advance()
 
     def _write(self, status: int, headers: Headers, body: bytes, keep_alive: bool) -> None:
-        self._transport.write(answer_of(status, headers, body, keep_alive)[self._sent_early :])
+        last = b"\r\n" if keep_alive else b"connection: close\r\n\r\n"
+        self._transport.write(b"".join((first_lines(status), headers, last, body))[self._sent_early :])
         self._heard, self._sent_early = monotonic(), 0
 
     def _decline_upgrade(self, rest: bytes) -> None:
@@ -260,7 +260,7 @@ class Connection(asyncio.Protocol):
             return
         if not (self._arriving and self._arriving.answered):
             status, headers, body = error_reply(error, None)
-            self._write(status, b"%bcontent-length: %d\r\n" % (headers, len(body)), body, keep_alive=False)
+            self._write(status, closed(headers, body), body, keep_alive=False)
         self._close()
 
     def _close(self) -> None:

@@ -83,9 +83,8 @@ def _route_of(url: bytes) -> Endpoint | None:
     return route_of(path_of(url))
 
 
-def answer_of(status: int, headers: Headers, body: bytes, keep_alive: bool) -> bytes:
-    last = b"\r\n" if keep_alive else b"connection: close\r\n\r\n"
-    return b"".join((_STATUS_LINES[status], _date(time() // 1), headers, last, body))
+def first_lines(status: int) -> bytes:
+    return _STATUS_LINES[status] + _date(time() // 1)
 
 
 @lru_cache(maxsize=1)

@@ -9,9 +9,9 @@ import httptools
 
 from serrate.core import extension
 from serrate.errors import RequestError
-from serrate.server.http.exchange import Exchange, answer_of, path_of
+from serrate.server.http.exchange import Exchange, first_lines, path_of
 from serrate.server.http.predict import TIMEOUT, Endpoint, PredictCall, Respond, route_of, scored_headers, timeout_in
-from serrate.server.http.replies import CONTENT_TYPE, Headers, error_reply
+from serrate.server.http.replies import CONTENT_TYPE, Headers, closed, error_reply
 from serrate.serving.admission import UNCOUNTED_BYTES
 from serrate.serving.call import REQUEST_ID, ROUTE_KEY, Gateway, printable_id
 from serrate.serving.group import CallGroup, GroupJob, Member
@@ -29,7 +29,7 @@ _UNUSUAL = b"content-encoding", b"transfer-encoding", b"expect", b"upgrade", b"p
 class Caller(Protocol):
     """A connection, whose first unanswered request is in a group."""
 
-    def send_scores(self, answer: bytes) -> None: ...
+    def send_scores(self, first_lines: bytes, headers: Headers, body: bytes) -> None: ...
     def respond(self, status: int, headers: Headers, body: bytes) -> None: ...
     def advance(self) -> None: ...
 
@@ -75,9 +75,7 @@ class WholeExchange(Exchange):
         self.call = call = PredictCall(gateway, self.headers, self._arrived)
         if model and isinstance(outcome, tuple):
             call.found = model.decoder, outcome
-        call.start(head.route, self.method, respond, model)
-        if isinstance(outcome, RequestError):
-            call.fail(outcome)
+        call.start(head.route, self.method, respond, model, outcome if isinstance(outcome, RequestError) else None)
         return True
 
     def abandon(self) -> None:
@@ -93,16 +91,14 @@ class _PredictGroup(CallGroup):
         self.head = head
 
     def answer(self, members: Sequence[Member], bodies: list[bytes], stages: Stages, revision: str) -> None:
-        start = answer_of(200, scored_headers(CONTENT_TYPE[self.answer_as], stages, revision), b"", True)[:-2]
+        first, headers = first_lines(200), scored_headers(CONTENT_TYPE[self.answer_as], stages, revision)
         for member, body in zip(cast(Sequence[WholeExchange], members), bodies, strict=True):
-            own = start + _id_line(member) if member.sent_id else start
-            member.caller.send_scores(b"%bcontent-length: %d\r\n\r\n%b" % (own, len(body), body))
+            member.caller.send_scores(first, closed(headers, body, member.sent_id and member.request_id), body)
 
     def refuse(self, members: Sequence[Member], error: RequestError) -> None:
         status, headers, body = error_reply(error, self.head.headers.get(b"accept"))
-        length = b"content-length: %d\r\n" % len(body)
         for member in cast(Sequence[WholeExchange], members):
-            member.caller.respond(status, headers + _id_line(member) + length, body)
+            member.caller.respond(status, closed(headers, body, member.request_id), body)
 
 
 class Gatherer:
@@ -155,7 +151,3 @@ def _head_of(common: bytes) -> Head | None:
 def _headers_in(head: bytes) -> dict[bytes, bytes]:
     """The extension has checked its lines."""
     return {name.lower(): value for name, _, value in [line.partition(b": ") for line in head.splitlines()[1:]]}
-
-
-def _id_line(member: WholeExchange) -> Headers:
-    return b"x-request-id: %b\r\n" % member.request_id if member.request_id else b""

@@ -9,7 +9,7 @@ from serrate.core.rows import Scores
 from serrate.errors import CutShort, InvalidRequest, MalformedBody, MethodNotAllowed, RequestError
 from serrate.server.http.open_inference import BINARY, PREFIX
 from serrate.server.http.openapi import MILLISECONDS
-from serrate.server.http.replies import CONTENT_TYPE, Headers, error_reply, server_timing
+from serrate.server.http.replies import CONTENT_TYPE, Headers, closed, error_reply, server_timing
 from serrate.serving.call import Call, Gateway, R
 from serrate.serving.model import Model
 from serrate.serving.telemetry.metrics import Stages
@@ -38,10 +38,17 @@ class HttpCall(Call[R, Encoded]):
     overrun = False
     """Whether bytes that are no request followed the body."""
 
-    def start(self, route: "Endpoint", method: bytes, respond: Respond, drawn: Model | None = None) -> None:
+    def start(
+        self,
+        route: "Endpoint",
+        method: bytes,
+        respond: Respond,
+        drawn: Model | None = None,
+        failure: RequestError | None = None,
+    ) -> None:
         self._respond = respond
         if method == b"POST":
-            self.begin(route.name, route.version, declared_size(self.headers), drawn)
+            self.begin(route.name, route.version, declared_size(self.headers), drawn, failure)
         else:
             self.ended = True
             self.refuse(MethodNotAllowed("send rows to this route with POST"))
@@ -58,9 +65,7 @@ class HttpCall(Call[R, Encoded]):
         self._send(status, headers + b"allow: POST\r\n" if status == 405 else headers, body)
 
     def _send(self, status: int, headers: Headers, body: bytes) -> None:
-        if self.request_id:
-            headers += b"x-request-id: %b\r\n" % self.request_id
-        self._respond(status, b"%bcontent-length: %d\r\n" % (headers, len(body)), body)
+        self._respond(status, closed(headers, body, self.request_id), body)
 
     def _explained(self, error: RequestError) -> RequestError:
         """A body that is cut short is most often the fault of its header."""

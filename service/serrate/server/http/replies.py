@@ -28,6 +28,13 @@ def server_timing(stages: Stages) -> Headers:
     return SERVER_TIMING % (decode * 1e3, queue * 1e3, collate * 1e3, run * 1e3, encode * 1e3)
 
 
+def closed(headers: Headers, body: bytes, request_id: bytes | None = None) -> Headers:
+    """With the last lines, which differ from one request to the next."""
+    if request_id:
+        headers += b"x-request-id: %b\r\n" % request_id
+    return b"%bcontent-length: %d\r\n" % (headers, len(body))
+
+
 def error_reply(error: RequestError, accept: bytes | None) -> Reply:
     encoding = response_encoding(accept, Encoding.JSON)
     return Reply(error.status, CONTENT_TYPE[encoding] + _ADVICE.get(error.status, b""), encode_error(error, encoding))

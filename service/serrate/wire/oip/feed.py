@@ -21,6 +21,7 @@ from serrate.wire.oip.request import (
     options_in,
     paths_in_messages,
     read_tensors,
+    timeout_in,
 )
 from serrate.wire.request import Request
 from serrate.wire.spec import InputSpec
@@ -34,6 +35,7 @@ class TensorFeed:
         spec.admit_values(sum(math.prod(map(int, tensor.shape)) for tensor in head.inputs))
         with paths_in_messages():
             self.options: Mapping[str, Any] = options_in(head)
+            self.timeout = timeout_in(head)
             for position, tensor in enumerate(head.inputs):
                 if tensor.datatype not in DATATYPES:
                     message = f"datatype is {shown(tensor.datatype)}; use one of {', '.join(DATATYPES)}"

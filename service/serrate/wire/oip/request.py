@@ -48,6 +48,7 @@ class Parameters(Struct):
     items: Any = None
     filter: Any = None
     exclude: Any = None
+    timeout: Any = None
 
 
 class Input(Struct):
@@ -182,6 +183,7 @@ def finish(
     try:
         request = decoder.finish(InferRequest, bound, options or (options_in(head) if head.parameters else None), among)
         request.id, request.wanted = head.id, _wanted(head, tensors, request)
+        request.timeout = timeout_in(head)
     except RequestError as error:
         raise _with_its_path(error) from None
     if request.rows.search and head.outputs:  # it computes only the outputs that are asked for
@@ -201,6 +203,15 @@ def options_in(head: Head) -> dict[str, Any]:
             except RequestError as error:
                 raise InvalidRequest(f"as a string, this parameter must be JSON: {error}", name) from None
     return options
+
+
+def timeout_in(head: Head) -> float:
+    """In seconds. Triton's parameter is in microseconds, and 0 sets no limit."""
+    if (timeout := (head.parameters or NO_PARAMETERS).timeout) is None:
+        return math.inf
+    if type(timeout) not in (int, float) or not timeout >= 0:
+        raise InvalidRequest(f"'timeout' must be a number of microseconds, not {shown(timeout)}", "timeout")
+    return timeout / 1e6 if 0 < timeout < 2**64 else math.inf
 
 
 def _retrieves(head: Head) -> bool:

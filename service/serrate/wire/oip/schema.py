@@ -28,6 +28,7 @@ from serrate.wire.tensors import Tensors
 TEXT: Schema = {"type": "string"}
 JSON_TEXT: Schema = {"type": "string", "contentMediaType": "application/json", "description": "The same, as JSON."}
 SIZE: Schema = {"type": "integer", "minimum": 0, "maximum": MOST_SIZE}
+TIMEOUT: Schema = {"type": "number", "minimum": 0, "description": "In microseconds, or 0 for no limit."}
 SHAPE = array(SIZE, minItems=1, maxItems=MOST_DIMENSIONS)
 
 
@@ -77,7 +78,7 @@ def tensors_request_schema(
         "id": or_null(TEXT),
         "inputs": array(_open(tensor, "name", "datatype", "shape"), minItems=0 if retrieves else 1),
         "outputs": or_null(array(_open(output, "name"))),
-        "parameters": _parameters(binary_data_output={"type": "boolean"}, **ranking),
+        "parameters": _parameters(binary_data_output={"type": "boolean"}, timeout=or_null(TIMEOUT), **ranking),
     }
     return _open(fields, "inputs")
 
