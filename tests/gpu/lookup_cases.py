@@ -91,6 +91,8 @@ def random_group(rng, variant, prefix=""):
             picked = rng.integers(len(columns), size=rng.choice([0, 2, 6]))
             sources = [source(feature, 0), *[source(*columns[at]) for at in picked]]
         weights[name] = torch.from_numpy(rng.normal(size=(30, variant.width))).to(getattr(torch, variant.dtype))
+        if variant.pooling == "max" and variant.format in ("exact", "fp16"):
+            weights[name][::4, 0] = torch.nan  # torch keeps one only where it is a bag's first
         weights[f"{name}.positions"] = torch.from_numpy(rng.random(LONGEST, np.float32))
         spec = Lookup(Table(name, 30, variant.width, variant.dtype, variant.format), tuple(sources), variant.pooling)
         if variant.pooling != "none":
@@ -168,7 +170,8 @@ def assert_means_the_same(found, group, rows, weights):
 
 def assert_close(found, expected):
     step = torch.finfo(expected.dtype).eps
-    torch.testing.assert_close(found.cpu(), expected, rtol=max(2 * step, 1e-5), atol=max(step / 8, 1e-4))
+    rtol, atol = max(2 * step, 1e-5), max(step / 8, 1e-4)
+    torch.testing.assert_close(found.cpu(), expected, rtol=rtol, atol=atol, equal_nan=True)
 
 
 def check(variant, rng, device, rows_before=0):

@@ -126,9 +126,9 @@ def test_under_the_interpreter_the_kernel_matches_the_operator_and_its_twin():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", ["75", "80", "89", "90", "100"])
-def test_the_kernel_compiles_once_for_any_batch_with_wide_loads_and_no_spills(capability, tmp_path):
-    with_triton("-m", "tests.gpu.with_triton", "compiled", capability, TRITON_CACHE_DIR=str(tmp_path))
+def test_the_kernel_compiles_once_for_any_batch_with_wide_loads_few_registers_and_no_spills(tmp_path):
+    capabilities = "75", "80", "89", "90", "100"
+    with_triton("-m", "tests.gpu.with_triton", "compiled", *capabilities, TRITON_CACHE_DIR=str(tmp_path))
 
 
 @pytest.mark.gpu

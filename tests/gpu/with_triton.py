@@ -41,12 +41,17 @@ def interpreted():
         lookup_cases.check(variant, rng, "cpu", rows_before)
 
 
-def compiled(capability):
+def compiled(*capabilities):
+    for capability in map(int, capabilities):
+        compiled_for(capability)
+
+
+def compiled_for(capability):
     """Through Triton's own launch path, up to the launch, so that it is specialised as on a GPU."""
-    target, rng, made = GPUTarget("cuda", int(capability), 32), np.random.default_rng(0), set()
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
-    )
+    target, rng, made = GPUTarget("cuda", capability, 32), np.random.default_rng(0), set()
+    driver = SimpleNamespace(get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    driver.get_current_device = lambda: capability  # Triton keeps a target for each device
+    triton.runtime.driver.set_active(driver)
 
     def compile_only(group, ids, out):
         grid, arguments = lookups.launch_arguments(group, ids, out)
@@ -54,13 +59,14 @@ def compiled(capability):
 
     lookups.launch = compile_only
     for variant in [*VARIANTS, Variant("columns", "sum", 8, "float16", weights="position", hashed=True)]:
-        print(variant, flush=True)
+        print(variant, "for", capability, flush=True)
         group, weights = lookup_cases.random_group(rng, variant)
         kernel = lookup_cases.compiled([group], weights, "cpu")
         for count in (1, 2, 16, 17):
             kernel.run(*lookup_cases.sent(kernel.read(lookup_cases.random_rows(rng, count)), "cpu", skew=count % 2))
         assert len(made) == 1, "a batch's size or address caused a compilation"
-        assert_lean(made.pop(), variant)
+        assert f".target sm_{capability}" in (built := made.pop()).asm["ptx"]
+        assert_lean(built, variant)
 
 
 def assert_lean(kernel, variant):
@@ -69,6 +75,11 @@ def assert_lean(kernel, variant):
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
     assert re.search(r"STACK:0 .*LOCAL:0 ", usage), f"it spills registers: {usage}"
+    registers = int(re.search(r"REG:(\d+)", usage)[1])
+    assert kernel.metadata.num_warps > 1, "a multiprocessor holds only half as many blocks as warps"
+    assert registers <= (96 if variant.hashed else 64 if variant == VARIANTS[0] else 80), (
+        f"too few warps fit, with {registers} registers a thread"
+    )
     if variant.width % 8 == 0:
         # 16 bytes of floats at a time, and 8 or more quantised numbers, which for int4 are one word.
         loads = set(re.findall(r"ld\.global\.(\S+)", kernel.asm["ptx"]))

@@ -2,7 +2,7 @@
 # ruff: noqa: ANN001, ANN201, ANN202
 """The Triton kernel for a group of lookups. Triton reads annotations as code, so only constants have them.
 
-A program is one warp. It works out one slot of the result for a tile of neighbouring rows, in float32.
+A program works out one slot of the result for a tile of neighbouring rows, in float32.
 """
 
 import math
@@ -10,18 +10,23 @@ import math
 import triton
 import triton.language as tl
 
-OPTIONS = {"num_warps": 1, "maxnreg": 255}  # with no limit stated, ptxas spills a few registers to fit in more warps
-
 # Where a batch's tensors start and how many rows it has must not cause a compilation.
 _VARYING = ["slots", "sources", "position_weights", "ids", "id_count", "index", "lengths", "ends"]
 _SIZES = ["row_count", "row_stride", "slot_count"]
 
 
-def tiling(width: int) -> dict[str, int]:
-    """A program's share: so many rows, and so many numbers of each one's vector."""
+def tiling(width: int, held: str, hashed: bool) -> dict[str, int]:
+    """A program's warps and its share: TILE rows, BLOCK numbers of each one's vector, and DEPTH ids at a time.
+
+    Each thread makes one load for an id, of up to 16 bytes. That takes few registers, so many warps fit on the GPU.
+    """
     block = min(max(triton.next_power_of_2(width), 2), 128)
-    per_load = math.gcd(width, 4)  # more than four loads to a thread in each step would spill registers
-    return {"TILE": min(max(32 * 4 * per_load // block, 2), 32 if block == 8 else 16), "BLOCK": block}
+    per_load = math.gcd(width, 4 if held == "float32" else 8)
+    warps = 4 if block >= 8 * per_load else 2  # a tile of many rows would wait too often for its longest bag
+    depth = 2 if hashed or held in ("int8", "int4") else 4  # their arithmetic needs the registers
+    registers = 96 if hashed else 64 if held == "float32" else 80  # with fewer, some kernels spill
+    tile = max(32 * warps * per_load // block, 2)
+    return {"TILE": tile, "BLOCK": block, "DEPTH": depth, "num_warps": warps, "maxnreg": registers}
 
 
 @triton.jit(do_not_specialize=_VARYING + _SIZES)
@@ -46,6 +51,7 @@ def lookup_kernel(
     HASHED: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
 ):
     """`lookups.launch` describes the arguments. `row_stride` is that of `index` or, without one, of `ids`."""
     slot = tl.program_id(0) % slot_count
@@ -74,13 +80,13 @@ def lookup_kernel(
     else:
         # Each lane can pool its own row's bag, or all can pool one distinct bag after another. The second way takes
         # fewer steps where bags are shared or a few are long.
-        steps_apart = (tl.max(sizes) + 3) // 4
-        steps_together = tl.sum(tl.where(repeated, 0, (sizes + 4 * TILE - 1) // (4 * TILE)))
+        steps_apart = (tl.max(sizes) + DEPTH - 1) // DEPTH
+        steps_together = tl.sum(tl.where(repeated, 0, (sizes + DEPTH * TILE - 1) // (DEPTH * TILE)))
         reads = (matrix, ids, source, fields)
-        if steps_apart < steps_together:
+        if POOLING == "max" or steps_apart < steps_together:  # a maximum depends on which id is first
             result, counts = _pool(
                 reads, index, id_count, position_weights, starts, sizes, lanes * 0, 1,
-                WIDTH, HELD, DTYPE, POOLING, HASHED, TILE, BLOCK,
+                WIDTH, HELD, DTYPE, POOLING, HASHED, TILE, BLOCK, DEPTH,
             )  # fmt: skip
         else:
             result, counts = tl.zeros([TILE, BLOCK], tl.float32), tl.zeros([TILE], tl.int32)
@@ -91,15 +97,12 @@ def lookup_kernel(
                 size = tl.max(tl.where(sharers, sizes, 0))
                 parts, part_counts = _pool(
                     reads, index, id_count, position_weights, start + lanes * 0, size + lanes * 0, lanes, TILE,
-                    WIDTH, HELD, DTYPE, POOLING, HASHED, TILE, BLOCK,
+                    WIDTH, HELD, DTYPE, POOLING, HASHED, TILE, BLOCK, DEPTH,
                 )  # fmt: skip
-                pooled = tl.max(parts, 0) if POOLING == "max" else tl.sum(parts, 0)
-                result = tl.where(sharers[:, None], pooled[None, :], result)
+                result = tl.where(sharers[:, None], tl.sum(parts, 0)[None, :], result)
                 counts = tl.where(sharers, tl.sum(part_counts), counts)
                 waiting = tl.where(sharers, -1, waiting)
                 start = tl.max(waiting)
-        if POOLING == "max":
-            result = tl.where(counts[:, None] > 0, result, 0.0)
         if POOLING == "mean":  # torch on a CPU rounds both the sum and the count
             divisors = _rounded(tl.maximum(counts, 1).to(tl.float32), DTYPE)
             result = tl.div_rn(_rounded(result, DTYPE), tl.broadcast_to(divisors[:, None], [TILE, BLOCK]))
@@ -131,15 +134,16 @@ def _pool(
     HASHED: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
 ):
     """Each lane's sum or maximum over every STEPth id of its bag from `places` on, and how many ids counted."""
     matrix, ids, source, fields = reads
     skipped_row, longest = tl.load(fields + 4), tl.max(sizes)
-    pooled = tl.full([TILE, BLOCK], float("-inf") if POOLING == "max" else 0.0, tl.float32)
+    pooled = tl.zeros([TILE, BLOCK], tl.float32)
     counts = tl.zeros([TILE], tl.int32)
     done = longest * 0
     while done < longest:
-        for turn in tl.static_range(4):  # so that four reads of the matrix are in flight
+        for turn in tl.static_range(DEPTH):  # so that several reads of the matrix are in flight
             at = places + done + turn * STEP
             matrix_rows = _matrix_rows(ids, index, source, starts, at, at < sizes, HASHED)
             counted = (at < sizes) & (matrix_rows != skipped_row)
@@ -150,12 +154,12 @@ def _pool(
             elif id_count is not None:
                 after_ids = (ids + tl.load(id_count)).to(tl.pointer_type(tl.float32))
                 vectors *= _rounded(tl.load(after_ids + starts + at, counted, other=0.0), DTYPE)[:, None]
-            if POOLING == "max":
-                pooled = tl.where(counted[:, None], tl.maximum(pooled, vectors), pooled)
+            if POOLING == "max":  # as in torch, a NaN stays if it is the bag's first, and is passed over if not
+                pooled = tl.where(counted[:, None] & ((counts == 0)[:, None] | (vectors > pooled)), vectors, pooled)
             else:
                 pooled += vectors
             counts += counted.to(tl.int32)
-        done += 4 * STEP
+        done += DEPTH * STEP
     return pooled, counts
 
 

@@ -100,9 +100,11 @@ def launch(group: PackedGroup, ids: PackedIds, out: Tensor) -> None:
 
 def launch_arguments(group: PackedGroup, ids: PackedIds, out: Tensor) -> tuple[tuple[int, int], dict[str, Any]]:
     """The kernel's grid, and its arguments by name."""
-    from serrate.engine.backends.triton.kernels import OPTIONS, tiling
+    from serrate.engine.backends.triton.kernels import tiling
 
-    kind, tile, slots = group.kind, tiling(group.kind.width), len(group.slots)
+    kind, slots = group.kind, len(group.slots)
+    held = {"exact": kind.dtype, "fp16": "float16"}.get(kind.format, kind.format)
+    tile = tiling(kind.width, held, group.hashed)
     return (-(-len(out) // tile["TILE"]) * slots, -(-kind.width // tile["BLOCK"])), {
         "out": out,
         "matrix": group.matrix,
@@ -114,12 +116,11 @@ def launch_arguments(group: PackedGroup, ids: PackedIds, out: Tensor) -> tuple[t
         "row_stride": (ids.ids if ids.index is None else ids.index).shape[1],
         "slot_count": slots,
         "WIDTH": kind.width,
-        "HELD": {"exact": kind.dtype, "fp16": "float16"}.get(kind.format, kind.format),
+        "HELD": held,
         "DTYPE": kind.dtype,
         "POOLING": group.pooling,
         "HASHED": group.hashed,
         **tile,
-        **OPTIONS,
     }
 
 
