@@ -177,6 +177,7 @@ def test_deltas_that_come_faster_than_they_are_applied_still_serve(start):
 )
 def test_removing_a_delta_beside_a_broken_file_takes_effect_or_is_listed(start, broken, left, problems):
     world = start()
+    ship(world, 1, {"model.toml": 'drops = ["old_deltas"]\n' + whole()["model.toml"]})
     ship(world, 1, {f"deltas/{number}": ramps.delta({1: number}) for number in (1, 2)})
     world.settle()
     ship(world, 1, broken)
@@ -184,6 +185,30 @@ def test_removing_a_delta_beside_a_broken_file_takes_effect_or_is_listed(start, 
     world.source.remove("m/1/deltas/1")
     world.settle()
     assert (applied(world), len(world.plan.problems)) == (left, problems)
+
+
+@pytest.mark.parametrize("mend", ["restore", "drop"])
+def test_clearing_out_old_deltas_reverts_no_row_unless_that_is_meant(start, mend):
+    def rows():
+        return dict(contents_of(next(world.plan.serving))[3])
+
+    world, files = start(), {f"deltas/{row}": ramps.delta({row: 100 + row}) for row in range(5)}
+    ship(world, 1, files)
+    world.settle()
+    for newer in ("m/1/deltas/4", "m/1/deltas/2"):
+        world.source.remove(newer)
+        world.settle()
+    assert (rows(), world.plan.problems) == ({0: 100, 1: 101, 3: 103}, ())
+    world.source.remove("m/1/deltas/0")
+    for _ in range(2):
+        world.settle()
+        assert rows() == {0: 100, 1: 101, 3: 103}
+        assert "its oldest delta, 0, is gone" in world.plan.problems[0].error
+        world.restart()
+    meant = {"model.toml": 'drops = ["old_deltas"]\n' + whole()["model.toml"]}
+    ship(world, 1, meant if mend == "drop" else {"deltas/0": files["deltas/0"]})
+    world.settle()
+    assert (rows(), world.plan.problems) == ({1: 101, 3: 103} | ({} if mend == "drop" else {0: 100}), ())
 
 
 @pytest.mark.parametrize("has_rules", [True, False])

@@ -15,6 +15,7 @@ from serrate.engine.summary import summary_of
 from serrate.errors import ConfigError, LoadError
 from serrate.graph.tables import overlay
 from serrate.repository.deltas import Inspected, layers_to_merge
+from serrate.repository.losses import why_pruned
 from serrate.repository.policy import by_number
 from serrate.repository.revision import AppliedDelta, DeltaLog, Layer, Revision
 from serrate.repository.sources import File, LocalFile, Source, SourceError
@@ -65,35 +66,32 @@ class Applier:
         prepared, *_ = map(self._cache.open, base.base_entries)
         if base.stages:
             return Finished(base)
-        tables, items = (
-            digest(base.archive.weights, summary_of(prepared).places, overlay.FORMAT),
-            base.items and base.items.entry.key,
-        )
+        tables = digest(base.archive.weights, summary_of(prepared).places, overlay.FORMAT)
         is_same = bool(last and (last.version, last.archive.weights) == (base.version, base.archive.weights))
         log = last.deltas if last and is_same else DeltaLog()
         layers = log.layers if log.tables == tables and self._are_whole(log.layers) else ()
-        item_layers = log.item_layers if log.items == items and self._are_whole(log.item_layers) else ()
-        is_held = (layers, item_layers) == (log.layers, log.item_layers)
+        has_same_items = log.items == self._beneath_items(log.applied)
+        item_layers = log.item_layers if has_same_items and self._are_whole(log.item_layers) else ()
+        is_held = layers == log.layers and bool(item_layers) == any(map(base.changes_items, log.applied))
         found = self._sort(files or (), log, last)
         accepted, skipped, broken = found.accepted, self._why_skipped(found.foreign), found.broken
         if [delta.content for delta, _ in accepted[: len(log.applied)]] != [delta.content for delta in log.applied]:
-            if found.is_whole and not only_add and files is not None:
+            pruned = why_pruned(base, log.applied, [delta for delta, _ in accepted])
+            broken = broken or pruned
+            if found.is_whole and not pruned and not only_add and files is not None:
                 is_held, layers, item_layers = False, (), ()
             elif is_held:
                 skipped += (_WAITING,) * (only_add and files is not None and not broken)
-                return Finished(replace(base, deltas=log), broken, skipped)
+                return Finished(replace(base, deltas=log._replace(item_layers=item_layers)), broken, skipped)
             else:
                 raise LoadError(broken or "its deltas are gone from the cache, and can't be read again")
         overwritten = {file for _, file in found.foreign}
         if not is_held and any(file in overwritten for _, file in accepted):  # so its changes can't be had
-            accepted, layers, item_layers = (
-                [(delta, file) for delta, file in accepted if file not in overwritten],
-                (),
-                (),
-            )
+            accepted = [(delta, file) for delta, file in accepted if file not in overwritten]
+            layers = item_layers = ()
         while True:
             try:
-                item_layers = self._with_items(item_layers, [pair for pair in accepted if pair[0].has_items])
+                item_layers = self._with_items(item_layers, [pair for pair in accepted if base.changes_items(pair[0])])
                 break
             except _Misfit as error:
                 file, cause = error.args
@@ -106,7 +104,7 @@ class Applier:
                     raise LoadError(broken) from None  # no revision may lack a delta that has served
         layers = self._with_rows(layers, tables, [pair for pair in accepted if pair[0].has_rows], found.sizes)
         applied, foreign = (tuple(delta for delta, _ in pairs) for pairs in (accepted, found.foreign))
-        log = DeltaLog(applied, layers, tables, foreign, item_layers, items or "")
+        log = DeltaLog(applied, layers, tables, foreign, item_layers, self._beneath_items(applied))
         return Finished(replace(base, deltas=log), broken, skipped)
 
     def _with_last_items(
@@ -120,6 +118,9 @@ class Applier:
             f"fit it: {cause}; remove the deltas whose changes the new file includes"
         )
         return found._replace(skipped=(waiting, *found.skipped))
+
+    def _beneath_items(self, deltas: Sequence[AppliedDelta]) -> str:
+        return digest(self._base.items and self._base.items.entry.key, self._base.outdated(deltas))
 
     def _are_whole(self, layers: Sequence[Layer]) -> bool:
         with suppress(EntryMissing):
@@ -156,7 +157,8 @@ class Applier:
         readable = next((at for at, each in enumerate(fetched) if isinstance(each, str)), len(files))
         found: list[Inspected | str] = []
         if pairs := list(zip(files[:readable], fetched, strict=False)):
-            arguments, size = (pairs, self._base.archive, self._base.prepared), sum(file.size for file in files)
+            base, size = self._base, sum(file.size for file in files)
+            arguments = pairs, base.archive, base.prepared, base.items.content if base.items else ""
             found = self._preparer.run(_INSPECT, *arguments, size=size, linger=LINGER_SECONDS)
         return found + [each for each in fetched[readable:][:1] if isinstance(each, str)]
 
@@ -190,14 +192,8 @@ class Applier:
         tables = [*([base.items.entry] if base.items else []), *(layer.entry for layer in layers)]
 
         def write(folder: Path, key: str, kept: int, files: list[tuple[AppliedDelta, LocalFile]], size: int) -> None:
-            arguments = (
-                folder,
-                key,
-                (base.prepared, base.rules, settings),
-                tables[: kept + 1],
-                tables[kept + 1 :],
-                files,
-            )
+            model = base.prepared, base.rules, settings
+            arguments = folder, key, model, tables[: kept + 1], tables[kept + 1 :], files
             if misfit := self._preparer.run(_WRITE_CHANGES, *arguments, size=size, linger=ITEMS_LINGER_SECONDS):
                 raise _Misfit(deltas[misfit[0] - len(files)][1], misfit[1])
 

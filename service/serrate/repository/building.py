@@ -118,6 +118,7 @@ class Builder:
         return Revision(
             *(name, version, archive, prepared.ref, made_for(self._settings), summary.report.weight_bytes, interface),
             has=frozenset(has),
+            drops=chosen.file.drops,
             rules=rules,
             items=items,
             changes=tuple(changes(before.main.interface, interface)) if before.main else (),
@@ -210,7 +211,7 @@ class Builder:
         key = f"items-{digest(content, features, rules.entry.key, settings.out_of_range, settings.unknown_features)}"
         arguments = key, local, prepared.ref, rules, settings
         entry = self._cache.get(key, lambda to: self._preparer.run(_WRITE_ITEMS, to, *arguments, size=file.size))
-        return ItemsFacts(entry.ref, content, map_items(entry.ref).header.count)
+        return ItemsFacts(entry.ref, content, map_items(entry.ref).header.count, file.modified)
 
     def _hold_to(
         self,

@@ -1,7 +1,7 @@
 """A model never loses its rules, a vocabulary, its items or a column of them, unless it `drops` them."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -13,9 +13,10 @@ from serrate.core.items.stored import Items
 from serrate.core.signature import Signature
 from serrate.errors import ConfigError
 from serrate.repository.mapping import map_config, map_items
-from serrate.repository.revision import Revision
+from serrate.repository.policy import by_number
+from serrate.repository.revision import AppliedDelta, Revision
 
-RULES, ITEMS = "rules", "items"
+RULES, ITEMS, OLD_DELTAS = "rules", "items", "old_deltas"
 
 
 def declared_in(file: File) -> set[str]:
@@ -50,6 +51,25 @@ def require_same_kinds(earlier: Revision, items: Items, file: File, path: str) -
                     f"{earlier.version}, so filters on it would fail: mend its values or, if that is meant, put "
                     f"drops = {json.dumps([*file.drops, f'{ITEMS}.{name}'])} at the top of {path}"
                 )
+
+
+def why_pruned(base: Revision, applied: Sequence[AppliedDelta], present: Sequence[AppliedDelta]) -> str | None:
+    """Deleting a delta undoes it. But if the oldest goes and later ones stay, a job may be clearing out old files."""
+
+    def counts(delta: AppliedDelta) -> bool:
+        """One that names no items file is meant to be deleted when a new file includes it."""
+        is_current = delta.origin.time is not None or (base.items and base.items.content == delta.origin.file)
+        return delta.has_rows or bool(is_current and base.changes_items(delta))
+
+    oldest = next(filter(counts, applied), None)
+    if OLD_DELTAS in base.drops or not oldest or not present or by_number(present[-1].name) < by_number(oldest.name):
+        return None
+    if any(oldest.name == delta.name or oldest.content == delta.content for delta in present):
+        return None
+    return (
+        f"its oldest delta, {oldest.name}, is gone while later ones remain, so its changes stay and new deltas wait: "
+        f"restore it or, to undo it, put drops = {json.dumps([*base.drops, OLD_DELTAS])} at the top of its TOML file"
+    )
 
 
 def require_no_loss(

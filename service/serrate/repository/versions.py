@@ -29,7 +29,7 @@ class Step(NamedTuple):
 class _Deltas(NamedTuple):
     """The inputs of a step that applies deltas."""
 
-    base_key: str
+    base: Hashable
     files: tuple[File, ...] | None
     only_add: bool
 
@@ -116,7 +116,8 @@ class VersionState:
             return
         built, applying = self._usable(self._base.outcome.revision), None
         if base := built or self._usable(self.live) or self._usable(self.good if self.is_reusable else None):
-            applying = Step(_Deltas(base.base_key, files.deltas if files else None, not built), files, base, not built)
+            inputs = _Deltas((base.base_key, base.items, base.drops), files.deltas if files else None, not built)
+            applying = Step(inputs, files, base, not built)
             if opening and opening != self.live and opening.base_key == base.base_key and self._usable(opening):
                 self.target = opening  # or deltas that keep coming would never let one serve
                 return

@@ -167,8 +167,8 @@ def parse_rules(source: ConfigSource) -> File:
         cause = "attributes are columns of a file" if file.items.attributes else "this key is required without `output`"
         raise mistake(source.path, ("items", "file"), cause)
     for name in file.drops:
-        if not re.fullmatch(r"rules|items|(features|items)\..+", name):
-            expected = '"rules", "items", "features.NAME" or "items.COLUMN"'
+        if not re.fullmatch(r"rules|items|last_items|old_deltas|(features|items)\..+", name):
+            expected = '"rules", "items", "last_items", "old_deltas", "features.NAME" or "items.COLUMN"'
             raise mistake(source.path, ("drops",), f"expected {expected}; found {name!r:.80}")
     return file
 
