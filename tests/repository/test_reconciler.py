@@ -16,7 +16,7 @@ from serrate.repository.versions import Outcome
 from serrate.serving.local import LocalModel, Predictor
 from serrate.serving.opening import open_revision
 from tests import exports
-from tests.repository import ramps
+from tests.repository import ramps, simulation
 from tests.repository.ramps import ITEMS, VOCABULARY
 from tests.repository.simulation import DANGLING, MemorySource, Simulation
 
@@ -112,13 +112,84 @@ def test_nothing_is_lost_until_the_files_say_that_it_is_meant(start, version, ch
     assert before not in world.plan.serving
 
 
-def test_a_server_with_an_empty_cache_waits_for_the_rules_too(start):
-    world = start()
-    ship(world, 2, {"model.pt2": whole()["model.pt2"]})
+def start_elsewhere(world):
     world.source.location += " on another host"
     world.restart()
-    world.settle()
+    world.settle(20)
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_server_with_an_empty_cache_waits_for_the_rules_too(start, is_stored):
+    world = start()
+    if is_stored:
+        world.source.remove("m/1")
+        ship(world, 1, {"model.pt2": ramps.archive(rules=VOCABULARY).read_bytes()})
+    ship(world, 2, {"model.pt2": whole()["model.pt2"]})
+    start_elsewhere(world)
     assert state(world) == (["1"], ["2"])
+
+
+def catalogue(keys, price="2.5"):
+    rules = ITEMS.replace("parquet", "csv") + 'attributes = ["price"]'
+    return {"model.toml": rules, "items.csv": "item,price\n" + "".join(f"{key},{price}\n" for key in keys)}
+
+
+def vocabulary(words):
+    return {"model.toml": VOCABULARY, "ids.txt": "\n".join(map(str, words))}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "drops"),
+    [
+        (whole(), whole() | {"model.toml": VOCABULARY}, "items"),
+        (whole(), whole() | {"model.toml": '[features.item]\nout_of_range = "modulo"\n' + ITEMS}, "features.item"),
+        (whole(), whole() | {"ids.txt": "5\n6"}, "features.item"),
+        (whole(), whole() | {"items.parquet": ramps.items(item=[5])}, "items.tags"),
+        (whole(), whole(2.0, WORDS[1], 2), None),
+        (vocabulary(range(19)), vocabulary(range(50, 40, -1)), "features.item"),
+        (vocabulary(range(19)), vocabulary(range(50, 32, -1)), None),
+        (vocabulary(range(15)), vocabulary(range(50, 40, -1)), None),
+        (catalogue(range(20)), catalogue(range(12)), "last_items"),
+        (catalogue(range(18)), catalogue([19, 0, 1, 3, 4, 5]), "last_items"),
+        (catalogue(range(20)), catalogue(range(0, 20, 2)), None),
+        (catalogue(range(20)), catalogue([*range(10, 19), 3]), None),
+        (catalogue(range(10)), catalogue([*range(5), 15]), None),
+        (catalogue(range(9)), catalogue(range(9), "ask"), "items.price"),
+    ],
+)
+def test_a_server_with_an_empty_cache_holds_back_what_the_others_do(start, old, new, drops):
+    world, archive = start(), {"model.pt2": whole()["model.pt2"]}
+    world.source.remove("m/1")
+    ship(world, 1, archive | old)
+    start_elsewhere(world)
+    ship(world, 2, archive | new)
+    world.settle()
+    for _ in range(2):
+        assert state(world) == ((["1"], ["2"]) if drops else (["2"], []))
+        assert all(f'put drops = ["{drops}"]' in problem.error for problem in world.plan.problems)
+        start_elsewhere(world)
+    if drops:
+        ship(world, 2, {"model.toml": f'drops = ["{drops}"]\n' + new["model.toml"]})
+        world.settle()
+        assert state(world) == (["2"], [])
+
+
+@pytest.mark.parametrize("old", [catalogue(range(9), "ask"), {"model.toml": "["}, {"model.pt2": "junk"}])
+def test_a_fault_in_the_version_before_it_holds_no_version_back(start, old):
+    world, new = start(), {"model.pt2": whole()["model.pt2"]} | catalogue(range(9))
+    ship(world, 1, new | old)
+    ship(world, 2, new)
+    start_elsewhere(world)
+    assert state(world) == (["2"], [])
+
+
+def test_an_upgrade_forgets_no_loss(start, monkeypatch):
+    world = start()
+    ship(world, 1, {"items.parquet": ramps.items(item=[5])})
+    monkeypatch.setattr(simulation, "made_for", lambda _: "other code")
+    world.restart()
+    world.settle()
+    assert (state(world), "the item column 'tags'" in world.plan.problems[0].error) == (([], ["1"]), True)
 
 
 @pytest.mark.parametrize("place", ["m/model.toml", "m/2/rules.toml", "m/2/config/model.toml", "m/2/MODEL.TOML"])

@@ -158,8 +158,8 @@ class Feed:
 
         def table(rows, stand_in=None, **changes):
             header = Header("key", [f.name for f in stored.sparse], [f.name for f in stored.dense], len(rows))
-            header.stand_in, own = stand_in, [words[row] for row in rows]
-            return ItemTable(ItemTable.laid_out(header, [part.take(np.array(rows))], own, own, b"", **changes))
+            header.stand_in, own = stand_in, Vocabulary.of([words[row] for row in rows])
+            return ItemTable(ItemTable.laid_out(header, [part.take(np.array(rows))], own, (), b"", **changes))
 
         tables = [table([0, 1, 2], 1 if self.rules["key"].out_of_range in (FALLBACK, DROP) else None)]
         if self.rng.random() < 0.5:  # a delta has changed one, and may have removed another

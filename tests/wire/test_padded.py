@@ -262,7 +262,7 @@ def test_a_row_gives_both_of_two_stored_lists_that_are_aligned_or_neither(name):
     signature = model(DenseFeature("key", (), "int64"), HISTORY, DenseFeature("t", (4,)))
     rules, item = {"h": RIGHT, "t": FeatureRules(pad="right", aligned_with="h")}, {"key": 1, "h": [1], "t": [2]}
     stored = Decoder(signature, Limits(), rules).decode_objects({"instances": [item]}).rows
-    table = ItemTable(ItemTable.laid_out(Header("key", [], list(item), 1), [stored], [1], [1], b""))
+    table = ItemTable(ItemTable.laid_out(Header("key", [], list(item), 1), [stored], Vocabulary.of([1]), (), b""))
     decoder = Decoder(signature, Limits(), rules, items=Items((table,)))
     assert decoder.decode_objects({"instances": [{"key": 1}, item]}).rows.dense[2].tolist() == [[2, 0, 0, 0]] * 2
     for document in ({"instances": [{"key": 1, name: [3]}]}, {"shared": {name: [3]}, "inputs": {"key": [1]}}):

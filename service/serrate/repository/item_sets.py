@@ -12,7 +12,7 @@ from serrate.core.signature import Signature
 from serrate.repository.mapping import map_items
 from serrate.repository.pipelines import RankingFacts
 
-_SPECIAL_IDS = 2  # that a table of items may have beyond an output's columns, such as one to pad and one to mask
+SPECIAL_IDS = 2  # that a table may have beyond its words or an output's columns, such as to pad and to mask
 
 
 def items_of(
@@ -26,7 +26,7 @@ def items_of(
         return Items(files, names) if files else None
     count = counts[output]
     outputs = tuple(dict.fromkeys([output, *(name for name in counts if counts[name] == count)]))
-    alike = [name for name, feature in signature.features.items() if 0 <= (feature.ids or 0) - count <= _SPECIAL_IDS]
+    alike = [name for name, feature in signature.features.items() if 0 <= (feature.ids or 0) - count <= SPECIAL_IDS]
     padded = {name: int(own.pad_id) for name, own in rules.items() if own.pad}
     unused = frozenset(ids[name] for ids in (padding, padded) for name in ([key] if key else alike) if name in ids)
     if files:

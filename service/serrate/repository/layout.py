@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from pathlib import PurePosixPath
 from posixpath import dirname, join
 from typing import TypeAlias
@@ -42,8 +43,8 @@ class VersionFiles:
     profile: File | None = None
     others: tuple[File, ...] = ()
     """The rest of its folder, which must lie still too before a new archive is taken up."""
-    earlier_rules: File | None = None
-    """The rules file of the version before it."""
+    earlier: "VersionFiles | None" = None
+    """The version before it, with the files that this one's watched names stand for there."""
 
     @property
     def is_pipeline(self) -> bool:
@@ -141,7 +142,7 @@ class _Scanner:
         ignored = tuple(
             f"{source.place(join(name, folder))} is ignored: {_VERSION_NAMES}"
             for folder in folders
-            if folder not in numbered and (found := source.stat(join(name, folder, ARCHIVE))) and not found.error
+            if folder not in numbered and (file := source.stat(join(name, folder, ARCHIVE))) and not file.error
         )
         strays = [entry for entry in entries if _toml_stem(entry) not in (None, "versions", "version")]
         if not numbered and any(entry.name == ARCHIVE for entry in entries):
@@ -150,10 +151,12 @@ class _Scanner:
             return ModelFiles({"1": VersionFiles(pipeline)}, ignored=ignored)
         policy_file, policy = self._policy(entries)
         expected = {*numbered[-1:], *(policy.named if isinstance(policy, Policy) else ())}
-        versions, earlier = {}, None
-        for version in numbered:
-            files = self._version(name, version, strays, version in expected)
-            versions[version], earlier = replace(files, earlier_rules=earlier), files.rules
+        found = {version: self._version(name, version, strays, version in expected) for version in numbered}
+        versions = dict(found)
+        for earlier, version in pairwise(numbered):
+            with suppress(SourceError):
+                named = self._named(join(name, earlier), self._watched.get((name, version), ()))
+                versions[version] = replace(found[version], earlier=replace(found[earlier], named=named))
         is_new = not entries and name.rpartition(".")[2] != deltas.FOLDER
         return (
             ModelFiles(versions, policy, policy_file, ignored) if versions or policy_file or ignored or is_new else None
@@ -189,7 +192,7 @@ class _Scanner:
         rules = source.stat(key) if (key := join(folder, f"{path.stem}.toml")) != archive else None
         watched, own_deltas = self._watched.get((name, version)), join(folder, deltas.folder_beside(path.name))
         try:
-            named = {spelled: tuple(self._matching(folder, spelled).items()) for spelled in watched or ()}
+            named = self._named(folder, watched or ())
         except SourceError as error:
             return VersionFiles(File(archive), error=str(error), deltas=self._deltas(own_deltas))
         found = source.stat(archive) or File(archive, error="there is no such file")
@@ -223,6 +226,9 @@ class _Scanner:
             return file, parse_policy(self._source.fetch(file).read(), self._source.label(file.key))
         except SerrateError as error:
             return file, str(error)
+
+    def _named(self, folder: str, watched: Collection[str]) -> dict[str, tuple[tuple[str, File], ...]]:
+        return {spelled: tuple(self._matching(folder, spelled).items()) for spelled in watched}
 
     def _matching(self, folder: str, spelled: str) -> dict[str, File]:
         """By their names as the rules would spell them."""

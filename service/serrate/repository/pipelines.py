@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
@@ -38,11 +38,12 @@ class RankingFacts(NamedTuple):
 
 class _File(msgspec.Struct):
     stage: list[Any]
+    drops: tuple[Literal["stages"], ...] = ()
 
 
-def parse_pipeline(data: bytes, path: Path) -> tuple[PipelineStage, ...]:
-    """Raises `ConfigError`."""
-    tables = parse_toml(data, path, _File).stage
+def parse_pipeline(data: bytes, path: Path, earlier: Sequence[PipelineStage] = ()) -> tuple[PipelineStage, ...]:
+    """Raises `ConfigError`, also where it ends before the `earlier` stages do, as a file that is cut short would."""
+    tables = (file := parse_toml(data, path, _File)).stage
     if not tables:
         raise ConfigError(f"{path} has no [[stage]]")
     stages = tuple(convert_table(table, PipelineStage, path, ("stage", str(at))) for at, table in enumerate(tables, 1))
@@ -52,6 +53,12 @@ def parse_pipeline(data: bytes, path: Path) -> tuple[PipelineStage, ...]:
         weights = stage.rank_by.values() if isinstance(stage.rank_by, dict) else [1.0]
         if not any(weights) or not all(map(math.isfinite, weights)):
             raise mistake(path, ("stage", str(number), "rank_by"), "weights must be finite, and not all 0")
+    models, had = ([stage.model for stage in each] for each in (stages, earlier))
+    if len(models) < len(had) and models == had[: len(models)] and not file.drops:
+        raise ConfigError(
+            f"{path} ends before the stage {had[len(models)]!r}, which the pipeline has had: finish copying it or, if "
+            'that is meant, put drops = ["stages"] at its top'
+        )
     return stages
 
 

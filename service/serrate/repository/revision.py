@@ -98,6 +98,8 @@ class Revision:
     interface: Interface
     has: frozenset[str] = frozenset()
     """What a later revision may lack only if its rules say that it `drops` it."""
+    filled: frozenset[str] = frozenset()
+    """The features whose vocabulary has a word for nearly every id."""
     drops: tuple[str, ...] = ()
     rules: RulesFacts | None = None
     items: ItemsFacts | None = None
@@ -115,9 +117,8 @@ class Revision:
     def id(self) -> str:
         """The same on every host, for the same archive, rules, vocabularies, items and deltas."""
         parts = self.archive.content, self.rules and self.rules.content, self.items and self.items.content
-        return digest(*parts, [delta.content for delta in self.deltas.applied], *self.outdated(self.deltas.applied))[
-            :16
-        ]
+        applied = self.deltas.applied
+        return digest(*parts, [delta.content for delta in applied], *self.outdated(applied))[:16]
 
     def changes_items(self, delta: AppliedDelta) -> bool:
         return delta.has_items and not (self.items and self.items.replaces(delta.origin))

@@ -46,15 +46,19 @@ class ListedRules(ConfigSource):
 class ArchivedRules(NamedTuple):
     """The rules in an archive, which are read only where they are needed: their vocabularies may be large."""
 
+    source: ConfigSource
+    """Without the files that it names."""
     archive: Path
     identity: str
-    label: Path
+    content: str
+    archive_size: int
 
     def load(self) -> ConfigSource:
+        label = self.source.path.parent
         with open_zip(self.archive) as (file, zipped):
             if identify(file, zipped).identity != self.identity:
-                raise Changed(f"{self.label} changed while it was read")
-            source = stored_source(self.label, members_of(zipped, MEMBERS))
+                raise Changed(f"{label} changed while it was read")
+            source = stored_source(label, members_of(zipped, MEMBERS))
         assert source
         return source
 
@@ -65,9 +69,21 @@ class ChosenRules(NamedTuple):
     file: RulesFile
     """With the `drops` of the file beside the archive, whichever rules count."""
     is_beside: bool
+    stored: ArchivedRules | None
+    """Whether they count or not."""
+
+    @property
+    def vocabularies(self) -> set[str]:
+        """Their files beside the archive, as the rules spell them."""
+        return {own.vocabulary for own in self.file.features.values() if self.is_beside and own.vocabulary is not None}
+
+    @property
+    def named(self) -> set[str]:
+        """Those, and the items file."""
+        return self.vocabularies if self.file.items.file is None else {*self.vocabularies, self.file.items.file}
 
 
-def choose_rules(beside: ConfigSource | None, stored: ConfigSource | None) -> ChosenRules:
+def choose_rules(beside: ConfigSource | None, stored: ArchivedRules | None) -> ChosenRules:
     """A file beside the archive wins, unless all that it says is what the version drops. Raises `ConfigError`."""
     drops: tuple[str, ...] = ()
     if beside:
@@ -75,9 +91,9 @@ def choose_rules(beside: ConfigSource | None, stored: ConfigSource | None) -> Ch
             raise ConfigError(f"{beside.path} is empty, as a failed write leaves it: write it again, or delete it")
         drops = (file := parse_rules(beside)).drops
         if not stored or not drops or "rules" in drops or file != RulesFile(drops=drops):
-            return ChosenRules(beside, file, True)
-    file = parse_rules(stored) if stored else RulesFile()
-    return ChosenRules(stored, msgspec.structs.replace(file, drops=(*file.drops, *drops)), False)
+            return ChosenRules(beside, file, True, stored)
+    source, file = (stored.source, parse_rules(stored.source)) if stored else (None, RulesFile())
+    return ChosenRules(source, msgspec.structs.replace(file, drops=(*file.drops, *drops)), False, stored)
 
 
 def refuse_stray(stray: LocalFile, expected: str, stored: ConfigSource | None) -> None:

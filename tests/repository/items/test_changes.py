@@ -81,7 +81,8 @@ def test_a_newer_file_replaces_earlier_changes_on_every_host_and_keeps_their_row
     serrate.export_delta(folder / "deltas/3", remove=[9])
     following.apply_deltas()  # as while the new file is broken
     assert count(following) == len(ITEMS) - 2
-    assert not following.follow((after := copy("after")).revision).broken
+    after = copy("after")
+    assert not following.follow(after.revision).broken
     for model in (following, after):
         assert_serves(model, item)
         assert (count(model), model.revision.id) == (len(ITEMS) - 1, after.revision.id)

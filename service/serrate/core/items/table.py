@@ -28,6 +28,7 @@ class Header(msgspec.Struct):
     count: int
     unsigned: bool = False
     """Whether integer keys are spelled from 0 to 2^64."""
+    is_csv: bool = False
     stand_in: int | None = None
     """The row for an unknown key, if the key's rule gives one. It may be one more row, after all the items."""
     kinds: dict[str, ColumnKind] = {}
@@ -68,12 +69,12 @@ class ItemTable(FlatTable):
 
     @staticmethod
     def laid_out(
-        header: Header, parts: Sequence[Rows], keys: Sequence[Word], spelled: Sequence[Word], file: Any, **more: Ints
+        header: Header, parts: Sequence[Rows], keys: Vocabulary, spelled: Sequence[Word], file: Any, **more: Ints
     ) -> bytes:
-        """`keys` are distinct. Answers have them as they are `spelled`. `more` are `ids`, `hidden` and `order`."""
+        """Answers have hexadecimal keys as they are `spelled`. `more` are `ids`, `hidden` and `order`."""
         bags = [(part, part.index.ravel()) for part in parts]
         arrays: dict[str, Array] = {
-            "keys": np.frombuffer(Vocabulary.of(keys).table, np.uint8),
+            "keys": np.frombuffer(keys.table, np.uint8),
             "file": np.frombuffer(file, np.uint8),
             "offsets": offsets_of(np.concatenate([part.lengths[own] for part, own in bags])),
             "values": np.concatenate([part.values[part.positions(own)] for part, own in bags]),
@@ -81,12 +82,13 @@ class ItemTable(FlatTable):
         }
         if weights := [part.weights[part.positions(own)] for part, own in bags if part.weights is not None]:
             arrays["weights"] = np.concatenate(weights)
-        are_numbers = bool(keys) and isinstance(keys[0], int)
-        if are_numbers and isinstance(spelled[0], str):
+        if spelled:
             arrays["spelled"] = np.frombuffer(Vocabulary.of(spelled).table, np.uint8)
-        elif are_numbers and "order" not in more and 0 <= int(min(keys)) <= int(max(keys)) < _HOLES * len(keys) + 2**20:
-            arrays["by id"] = np.full(int(max(keys)) + 1, -1, np.int32)
-            arrays["by id"][np.array(keys)] = np.arange(len(keys))
+        elif keys.integers and "order" not in more:
+            ids = keys.as_integers()
+            if ids.min() >= 0 and ids.max() < _HOLES * len(ids) + 2**20:
+                arrays["by id"] = np.full(ids.max() + 1, -1, np.int32)
+                arrays["by id"][ids] = np.arange(len(ids))
         header.keys_digest = xxh3_64_intdigest(
             arrays["keys"].data, xxh3_64_intdigest(arrays.get("spelled", arrays["keys"][:0]).data)
         )

@@ -58,7 +58,7 @@ def _size(table: ItemTable) -> int:
 def _table_of(delta: Delta, items: Items, layout: ItemLayout) -> ItemTable:
     stored = _stored_schema(items)
     given = _given(delta.items, stored, layout) if delta.items else stored.empty_table()
-    words, spelled = layout.words(given, _PATH)
+    words, spelled = layout.keys(given, _PATH)
     positions = np.array([-1 if at is None else at for at in map(items.find, words)], np.int64)
     is_new, lacking = positions < 0, [name for name in stored.names if name not in given.column_names]
     if lacking and is_new.any():

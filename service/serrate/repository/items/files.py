@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path, PurePath
 from typing import BinaryIO
 
@@ -26,17 +27,18 @@ def write_items(
     cache_dir: Path,
     name: str,
     items: LocalFile,
-    prepared: EntryRef,
-    rules: RulesFacts,
-    settings: Settings,
+    model: tuple[EntryRef, RulesFacts, Settings],
+    only_columns: bool,
     progress: Progress | None,
 ) -> None:
-    """What the preparing process does. Raises `ConfigError`."""
-    layout, path = ItemLayout(prepared, rules, settings), items.place
+    """What the preparing process does. With `only_columns`, Parquet's first rows will do. Raises `ConfigError`."""
+    layout, path = ItemLayout(*model), items.place
     with items.open() as file:
         is_parquet = file.read(4) == b"PAR1" or format_of(PurePath(path)).kind == "parquet"
         file.seek(0)
-        table, delimiter = (_read_parquet if is_parquet else _read_csv)(file, path, layout)
+        table, delimiter = (
+            _read_parquet(file, path, layout, only_columns) if is_parquet else _read_csv(file, path, layout)
+        )
     if not len(table):
         raise ConfigError(f"{path} has no rows")
     data = layout.laid_out(table, path, delimiter)
@@ -64,13 +66,14 @@ def columns_to_store(
     return columns
 
 
-def _read_parquet(file: BinaryIO, path: str, layout: ItemLayout) -> tuple[pa.Table, None]:
+def _read_parquet(file: BinaryIO, path: str, layout: ItemLayout, only_start: bool) -> tuple[pa.Table, None]:
     """The columns to store, by their names."""
     parquet = open_parquet(file, path)
     columns = columns_to_store(
         [(name, name) for name in column_names(parquet.schema_arrow)], path, layout, layout.attributes
     )
-    return _joined(read_parquet(parquet, path, PART_ROWS, list(columns)), columns), None
+    parts = read_parquet(parquet, path, PART_ROWS, list(columns))
+    return _joined(islice(parts, 1 if only_start else None), columns), None
 
 
 def _read_csv(file: BinaryIO, path: str, layout: ItemLayout) -> tuple[pa.Table, str]:

@@ -19,7 +19,7 @@ from serrate.core.rows import Ints, Rows, with_lengths
 from serrate.core.rules import NO_RULES, FeatureRules, OutOfRange, Rules, UnknownFeatures
 from serrate.core.settings import Settings
 from serrate.core.signature import Signature
-from serrate.core.vocabulary import PackedKeys, Word, key_of
+from serrate.core.vocabulary import PackedKeys, Vocabulary, Word, key_of
 from serrate.datafiles.csv_cells import CellReader
 from serrate.datafiles.rows import Failure
 from serrate.datafiles.tables import TableRows
@@ -47,12 +47,8 @@ class ItemLayout:
         key, entry = config.item_key(self.signature), config.items
         assert key
         assert entry
-        self.key, self.key_rules, self.attributes, self.output = (
-            key,
-            self._rules.get(key, NO_RULES),
-            entry.attributes,
-            entry.output,
-        )
+        self.key, self.key_rules = key, self._rules.get(key, NO_RULES)
+        self.attributes, self.output = entry.attributes, entry.output
         self.is_lenient = config.over(settings).unknown_features is UnknownFeatures.IGNORE
         """Whether a column that is neither a feature nor an attribute is left out."""
 
@@ -66,15 +62,15 @@ class ItemLayout:
     def is_feature(self, name: str) -> bool:
         return self.output is None and name in self.signature.features
 
-    def words(self, table: pa.Table, path: str) -> tuple[Sequence[Word], Sequence[Word]]:
-        """Its keys, which are distinct, as a table finds them and as answers spell them."""
-        keys = _Cells(_keys(table[self.key], path, self.key))
-        are_text = self.key_rules.takes_words and self.key_rules.base != 16  # then each key is its own word
-        words = keys if are_text else list(self._checked(keys, path))
-        if repeat := PackedKeys(map(key_of, self._checked(keys, path) if are_text else words)).first_repeat():
+    def keys(self, table: pa.Table, path: str) -> tuple[Vocabulary, "_Cells"]:
+        """Its keys, which are distinct, as a table finds them and as the file spells them."""
+        cells = _Cells(_require_one(table[self.key], path, self.key))
+        packed = PackedKeys(map(key_of, self._checked(cells, path)))
+        if repeat := packed.first_repeat():
             row, first = repeat
-            raise ConfigError(f"{path}, row {row + 1}: {self.key} {keys[row]!r:.80} is also in row {first + 1}")
-        return words, keys if self.key_rules.base == 16 else words
+            raise ConfigError(f"{path}, row {row + 1}: {self.key} {cells[row]!r:.80} is also in row {first + 1}")
+        are_integers = not self.key_rules.takes_words or self.key_rules.base == 16
+        return Vocabulary(packed.table(are_integers and len(cells) > 0)), cells
 
     def laid_out(
         self, table: pa.Table, path: str, delimiter: str | None = None, next_order: int = 0, **changes: Ints
@@ -85,12 +81,10 @@ class ItemLayout:
         decoder = Decoder(
             stored, NO_LIMITS, {name: own for name, own in self._rules.items() if name in stored.features}
         )
-        _keys(table[self.key], path, self.key)  # for a missing key, this says more than the decoder would
-        parts, others = (
-            [with_lengths(stored, np.zeros((len(table), len(stored.sparse)), np.int64))],
-            table.drop_columns(names),
-        )
+        parts = [with_lengths(stored, np.zeros((len(table), len(stored.sparse)), np.int64))]
         if names and len(table):
+            _require_one(table[self.key], path, self.key)  # for a missing key, this says more than the decoder would
+            others = table.drop_columns(names)
             rows = TableRows(
                 decoder, table.select(names), CellReader(decoder, names, delimiter, self.key) if delimiter else None
             )
@@ -99,13 +93,10 @@ class ItemLayout:
             parts = [_decoded(rows, np.arange(start, min(start + PART_ROWS, len(rows))), path) for start in starts]
             table = rows.typed()
             table = pa.table([*table.columns, *others.columns], [*table.column_names, *others.column_names])
-        words, spelled = self.words(table, path)
-        header = Header(
-            self.key, [f.name for f in stored.sparse], [f.name for f in stored.dense], len(words), next_order=next_order
-        )
-        header.unsigned = not self.key_rules.takes_words and pa.types.is_unsigned_integer(
-            _keys(table[self.key], path, self.key).type
-        )
+        keys, spelled = self.keys(table, path)
+        header = Header(self.key, [f.name for f in stored.sparse], [f.name for f in stored.dense], len(keys))
+        header.next_order, header.is_csv = next_order, bool(delimiter)
+        header.unsigned = not self.key_rules.takes_words and pa.types.is_unsigned_integer(spelled.column.type)
         for field in (field for field in table.schema if field.name != self.key):
             if kind := kind_of_column(field.type):
                 header.kinds[field.name] = kind
@@ -115,12 +106,13 @@ class ItemLayout:
                     "truth values, times and lists of those"
                 )
         if self.output is not None:
-            changes["ids"] = self._columns_of(spelled, path, may_be_none=bool(changes))
+            words = spelled if self.key_rules.takes_words else list(self._checked(spelled, path))
+            changes["ids"] = self._columns_of(words, path, may_be_none=bool(changes))
         elif not changes:
-            _add_stand_in(header, parts, words, decoder, self.key_rules)
+            _add_stand_in(header, parts, keys, decoder, self.key_rules)
         stream = as_stream(table)
         pa.default_memory_pool().release_unused()  # Arrow keeps what it frees, which by now is twice the table
-        return ItemTable.laid_out(header, parts, words, spelled, stream, **changes)
+        return ItemTable.laid_out(header, parts, keys, spelled if self.key_rules.base == 16 else (), stream, **changes)
 
     def _checked(self, keys: Sequence[object], path: str) -> Iterator[Word]:
         for row, key in enumerate(keys):
@@ -132,11 +124,8 @@ class ItemLayout:
     def _columns_of(self, keys: Sequence[Word], path: str, may_be_none: bool) -> Ints:
         """An item that the model does not know is never scored as another. Where the key's rule allows, it has -1."""
         assert self.output is not None
-        count, ids, uses = (
-            column_counts(self.signature)[self.output],
-            np.full(len(keys), -1),
-            Counter[tuple[str, str]](),
-        )
+        count, ids = column_counts(self.signature)[self.output], np.full(len(keys), -1)
+        uses = Counter[tuple[str, str]]()
         is_lenient = self.key_rules.out_of_range in (OutOfRange.DROP, OutOfRange.FALLBACK)
         strict = replace(self.key_rules, out_of_range=OutOfRange.REJECT) if is_lenient else self.key_rules
         rules = ValueRules(self.signature.features[self.key], strict)
@@ -156,17 +145,17 @@ class _Cells(Sequence[Word]):
     """A column whose cells become Python objects a part at a time. All at once would take far more memory."""
 
     def __init__(self, column: pa.ChunkedArray) -> None:
-        self._column = column
+        self.column = column
 
     def __len__(self) -> int:
-        return len(self._column)
+        return len(self.column)
 
     def __getitem__(self, row: Any) -> Any:
-        return self._column[row].as_py()
+        return self.column[row].as_py()
 
     def __iter__(self) -> Iterator[Word]:
         for start in range(0, len(self), PART_ROWS):
-            yield from self._column.slice(start, PART_ROWS).to_pylist()
+            yield from self.column.slice(start, PART_ROWS).to_pylist()
 
 
 def _stored(columns: list[str], path: str, signature: Signature, rules: Rules) -> Signature:
@@ -183,7 +172,8 @@ def _stored(columns: list[str], path: str, signature: Signature, rules: Rules) -
     return only(signature, names | {name for name, own in rules.items() if own.length_of in names})
 
 
-def _keys(column: pa.ChunkedArray, path: str, key: str) -> pa.ChunkedArray:
+def _require_one(column: pa.ChunkedArray, path: str, key: str) -> pa.ChunkedArray:
+    """The keys, out of any lists of one."""
     wrong = column.is_null()
     if pa.types.is_nested(column.type):
         wrong = pc.not_equal(pc.list_value_length(column), 1).fill_null(True)
@@ -208,16 +198,14 @@ def _refuse_first(failures: dict[int, Failure], path: str) -> None:
         raise ConfigError(f"{path}, row {row + 1}, {(failure.place or '').partition('[')[0]}: {failure.message}")
 
 
-def _add_stand_in(
-    header: Header, parts: list[Rows], keys: Sequence[Word], decoder: Decoder, rules: FeatureRules
-) -> None:
+def _add_stand_in(header: Header, parts: list[Rows], keys: Vocabulary, decoder: Decoder, rules: FeatureRules) -> None:
     """The item with the fallback id or, failing that, one with only the key's rule and the other features' defaults."""
     if rules.out_of_range not in (OutOfRange.FALLBACK, OutOfRange.DROP):
         return
     cell: object = []
     if rules.out_of_range is OutOfRange.FALLBACK:
-        word = key_of(word_of(cell := fallback_key(decoder.signature.features[header.key], rules), header.key, rules))
-        header.stand_in = next((row for row, key in enumerate(keys) if key_of(key) == word), None)
+        cell = fallback_key(decoder.signature.features[header.key], rules)
+        header.stand_in = keys.find(word_of(cell, header.key, rules))
     if header.stand_in is None:
         with suppress(RequestError):  # a stored feature has no default, so an unknown key gets an error
             parts.append(decoder.decode_document({"instances": [{header.key: cell}]}).rows)

@@ -73,6 +73,8 @@ class Source(ABC):
     """Where the source is one archive: its key."""
     lists_beside_archive = True
     """Whether the folder of that archive may be listed."""
+    is_local = True
+    """Whether a fetch costs nothing."""
 
     def refresh(self) -> None:  # noqa: B027
         """Comes before each pass over the files. Raises `SourceError`."""

@@ -35,7 +35,7 @@ class BucketSource(Source):
     A repository is listed whole, once for each pass. Beside one archive, each file is asked for by its name.
     """
 
-    lists_beside_archive = False
+    lists_beside_archive = is_local = False
 
     def __init__(self, url: str, cache_dir: Path) -> None:
         scheme, _, rest = url.partition("://")
