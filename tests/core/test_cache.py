@@ -5,7 +5,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -119,20 +118,6 @@ def test_an_entry_is_checked_in_full_and_built_again_if_it_is_damaged(tmp_path):
     zero_a_page(first.folder / cache.DATA)
     second = get(Cache(tmp_path))
     assert (second.memory[:], second.ref != first.ref) == (DATA, True)
-
-
-def test_one_that_is_larger_than_memory_is_checked_in_the_background(tmp_path, monkeypatch):
-    checksum, go_on = files.checksum, threading.Event()
-    monkeypatch.setattr(getting, "usable_memory", lambda: len(DATA) - 1)
-    monkeypatch.setattr(files, "checksum", lambda descriptor: go_on.wait(60) and checksum(descriptor))
-    zero_a_page(write(tmp_path) / cache.DATA)
-    entry = get(Cache(tmp_path, in_background=True))
-    assert not entry.is_damaged
-    go_on.set()
-    while entry.folder.exists():
-        time.sleep(0.01)
-    assert entry.is_damaged
-    assert get(Cache(tmp_path, {entry.ref: entry})).memory[:] == DATA
 
 
 def test_a_private_temporary_folder_stands_in_for_a_cache_that_cannot_be_written(tmp_path, monkeypatch):

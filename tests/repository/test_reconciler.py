@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -379,17 +380,13 @@ def test_a_version_that_a_worker_cannot_open_is_a_problem_while_deltas_go_on(sta
     assert state(world) == (["1"], ["2"])
 
 
-def test_a_damaged_entry_that_shows_late_stops_serving_and_is_built_again(start):
+def test_an_entry_that_is_removed_serves_on_and_is_built_again(start):
     world = start()
     (before,) = world.plan.serving
-    entry = before.items.entry.open()
-    with (entry.folder / "data.bin").open("r+b") as file:
-        file.write(b"damage")
-    os.utime(entry.folder / "data.bin", ns=(0, int(entry.ref.serial.partition("-")[2])))
-    assert not entry.check()
-    world.reconciler.entry_lost(entry.ref, is_damaged=True)
+    shutil.rmtree((entry := before.items.entry.open()).folder)
+    world.reconciler.entry_lost(entry.ref)
     world.poll()
-    assert not list(world.plan.serving)
+    assert list(world.plan.serving) == [before]
     world.settle()
     (after,) = world.plan.serving
     assert (after.id, after != before) == (before.id, True)

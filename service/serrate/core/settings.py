@@ -171,8 +171,11 @@ class Settings:
     hang_seconds: float = setting(
         30.0, "How long a batch may run before its process is restarted.", least=0.5, most=86400
     )
-    lame_duck_seconds: float = setting(
-        0.0, "How long after SIGTERM requests are still taken, while readiness already fails.", least=0, most=86400
+    lame_duck_seconds: float | None = setting(
+        None,
+        "How long after SIGTERM requests are still taken, while readiness already fails. By default 5 in Kubernetes.",
+        least=0,
+        most=86400,
     )
     drain_seconds: int = setting(25, "How long accepted requests may then take to finish.", least=1, most=86400)
 

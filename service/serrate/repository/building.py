@@ -200,14 +200,12 @@ class Builder:
         with local.open(), explaining(local.place), open_zip(local.path) as (file, zipped):
             identity, format_ = identify(file, zipped).identity, format_of(zipped)
             toml = stored_source(self._label, members_of(zipped, SMALL_MEMBERS), with_files=False)
-            stored = toml and ArchivedRules(
-                toml, local.path, identity, content_digest(zipped, f"serrate/{MEMBERS}"), size
-            )
+            content = content_digest(zipped, f"serrate/{MEMBERS}")
             digests = content_digest(zipped), weights_digest(zipped)
         for stray in (stray for stray in files.strays if stray.size <= MOST_STRAY_BYTES):
             refuse_stray(self._fetch(stray), self._rules_place, toml)
         archive = ArchiveFacts(str(local.path), files.archive.stamp, identity, *digests, format_, size)
-        return archive, choose_rules(beside, stored)
+        return archive, choose_rules(beside, ArchivedRules(toml, local.path, identity, content, size) if toml else None)
 
     def _write_rules(self, chosen: ChosenRules) -> RulesFacts | None:
         source, stored, overrides = chosen.source, chosen.stored, False

@@ -145,13 +145,13 @@ class Follower:
         return [revision.archive.path for revision in self._reconciler.revisions]
 
     async def _tick(self) -> None:
-        """For what time alone brings about, and for entries that were checked in the background or removed."""
+        """For what time alone brings about, and for entries that were removed."""
         while True:
             await asyncio.sleep(TICK_SECONDS)
             for ref, entry in list(self._checked.items()):
-                if entry.is_damaged or not entry.is_in_cache:
+                if not entry.is_in_cache:
                     del self._checked[ref]
-                    self._reconciler.entry_lost(ref, entry.is_damaged)
+                    self._reconciler.entry_lost(ref)
             self._reconcile()
 
     async def _keep_record(self) -> None:
@@ -185,7 +185,7 @@ class Follower:
     async def _build(self, build: Build, cancelled: threading.Event, no_room: str | None) -> None:
         niceness = 0 if self.plan.starting else NICENESS_WHILE_SERVING
         preparer = Preparer(self._settings, niceness, _progress(build), cancelled)
-        cache = Cache(self._cache_dir, self._checked, in_background=True)
+        cache = Cache(self._cache_dir, self._checked)
 
         def work() -> Outcome:
             with suppress(OSError):

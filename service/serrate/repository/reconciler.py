@@ -128,13 +128,12 @@ class Reconciler:
             for revision in (each for each in (state.live, state.target) if each and each in suspects):
                 state.refuse(revision, Refusal(suspects[revision]))
 
-    def entry_lost(self, entry: EntryRef, is_damaged: bool) -> None:
-        """It is built again. What is made of a damaged one stops serving at once; a removed one is still mapped."""
+    def entry_lost(self, entry: EntryRef) -> None:
+        """It is built again. What serves still has it mapped."""
         for state in self._states():
             if any(entry in revision.entries for revision in state.revisions):
                 state.rebuild()
                 state.target = None
-                state.live = None if is_damaged and state.live and entry in state.live.entries else state.live
 
     # What it says.
 

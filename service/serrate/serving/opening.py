@@ -93,7 +93,7 @@ def open_here(archive: Path, settings: Settings, lenient: bool = False) -> OpenR
 
 
 def check_entries(revision: Revision) -> None:
-    """Reads in full those that fit in memory. Raises `EntryMissing`."""
+    """Reads those that fit in memory again. All were checked before they first served. Raises `EntryMissing`."""
     for ref in revision.entries:
         ref.open(check=len(ref.open().memory) <= usable_memory())
 

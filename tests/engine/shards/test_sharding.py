@@ -127,6 +127,30 @@ def test_one_wrong_bit_in_a_split_table_is_found(archive, tmp_path):
     assert shards.discarded
 
 
+@pytest.mark.filterwarnings("ignore:No complete tensor")
+def test_a_table_that_is_a_slice_of_a_larger_tensor_is_checked_too(tmp_path):
+    class MisreadingShards(LocalShards):
+        def __call__(self, plans):
+            path.write_bytes(damaged)
+            super().__call__(plans)
+            path.write_bytes(whole)
+            return self
+
+    model = bag_model()
+    model.bag.weight = nn.Parameter(torch.randn(6000, 8)[500:5500])
+    whole = (path := save(tmp_path / "model.pt2", model, EXAMPLE)).read_bytes()
+    assert len(whole) > 6000 * 8 * 4
+    found = score(sharded(path), {"inputs": {"f": [[3500]]}})[0]["output"]
+    assert_close(found, model.bag.weight[3500:3501].detach())
+    damaged = bytearray(whole)
+    damaged[whole.index(model.bag.weight[3500].detach().numpy().tobytes())] ^= 1
+    with pytest.raises(LoadError, match="fails its checksum"):
+        sharded(path, 3, MisreadingShards())
+    path.write_bytes(damaged)
+    with pytest.raises(LoadError, match="fails its checksum"):
+        sharded(path)
+
+
 def test_a_compressed_archive_is_refused(archive, tmp_path):
     with (
         zipfile.ZipFile(archive) as plain,

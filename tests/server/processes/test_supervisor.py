@@ -11,6 +11,8 @@ import httpx
 import psutil
 import pytest
 
+from serrate.core.settings import Settings
+from serrate.server.processes.supervisor import lame_duck_seconds
 from tests.callers import traffic, wait_for_more
 from tests.server.http.gated import HOLD, LOSE, copy_toy, gated
 from tests.server.http.test_predict import answer, row, scored, start
@@ -57,6 +59,17 @@ def test_metrics_count_exactly_the_requests_sent_to_two_workers_and_no_child_out
                 while child.status() != psutil.STATUS_ZOMBIE:
                     assert time.monotonic() < deadline
                     time.sleep(0.02)
+
+
+@pytest.mark.parametrize(
+    ("is_pod", "address", "given", "seconds"),
+    [(True, "::", None, 5), (True, "127.0.0.1", None, 0), (False, "0.0.0.0", None, 0), (True, "0.0.0.0", 0.0, 0)],
+)
+def test_a_pod_is_a_lame_duck_for_a_while_by_default(monkeypatch, is_pod, address, given, seconds):
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    if not is_pod:
+        monkeypatch.delenv("KUBERNETES_SERVICE_HOST")
+    assert lame_duck_seconds(Settings(lame_duck_seconds=given), address) == seconds
 
 
 @layouts

@@ -142,6 +142,16 @@ class TestTheCommandOnTwoNodes:
         assert reply.headers["x-request-id"] == "abc"
         assert server.client.get("/nowhere").json()["code"] == "route_not_found"
 
+    def test_one_scrape_counts_every_replicas_requests(self, server):
+        def counted():
+            return server.metric("serrate_requests_total", model="movielens", status="200")
+
+        before, body = counted(), {"instances": shared_export("movielens")[1]["cases"][0]["instances"]}
+        for _ in range(30):
+            server.client.post("/models/movielens/predict", json=body).raise_for_status()
+        assert [counted() - before for _ in range(4)] == [30] * 4
+        assert len(set(re.findall(r'replica="(\w+)"', server.client.get("/metrics").text))) == 2
+
     def test_each_node_has_a_replica_and_a_killed_one_is_replaced_with_no_wrong_score(self, server, cluster):
         seen = set()
 

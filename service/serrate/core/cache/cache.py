@@ -4,14 +4,12 @@ import logging
 import os
 import stat
 import tempfile
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from serrate.core.cache.entries import Entry, EntryMissing, EntryRef, building, open_entry
-from serrate.core.host import usable_memory
 from serrate.core.settings import Settings
 from serrate.errors import LoadError
 
@@ -39,15 +37,11 @@ def cache_dirs(preferred: Path) -> Iterator[Path]:
 class Cache:
     """Each entry that it gives has been checked in full, and is kept from eviction for as long as `entries` has it.
 
-    Those in `checked` are not read again. With `in_background`, one that is larger than memory is given at once, and
-    gets `is_damaged` later if it is.
+    Those in `checked` are not read again.
     """
 
-    def __init__(
-        self, folder: Path, checked: Mapping[EntryRef, Entry] | None = None, in_background: bool = False
-    ) -> None:
-        self._folder, self._in_background = folder, in_background
-        self._checked = dict(checked or {})
+    def __init__(self, folder: Path, checked: Mapping[EntryRef, Entry] | None = None) -> None:
+        self._folder, self._checked = folder, dict(checked or {})
         self.entries: dict[EntryRef, Entry] = {}
 
     def get(self, key: str, build: Callable[[Path], object]) -> Entry:
@@ -78,15 +72,9 @@ class Cache:
         raise LoadError(f"what was written to {folder} can't be read back: use another --cache-dir")
 
     def _find(self, folder: Path, key: str) -> Entry | None:
-        if not (entry := open_entry(folder, key, check=False)):
-            return None
-        if known := self._checked.get(entry.ref):
-            return None if known.is_damaged else self._keep(known)
-        if self._in_background and len(entry.memory) > usable_memory():
-            threading.Thread(target=entry.check, name="serrate-check", daemon=True).start()
-        elif not entry.check():
-            return None
-        return self._keep(entry)
+        found = open_entry(folder, key, check=False)
+        entry = found and (self._checked.get(found.ref) or open_entry(folder, key))
+        return entry and self._keep(entry)
 
     def _keep(self, entry: Entry) -> Entry:
         self.entries[entry.ref] = self._checked[entry.ref] = entry

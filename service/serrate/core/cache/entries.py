@@ -48,21 +48,12 @@ class Entry:
         self.memory = files.map_file(data)
         """The whole data file. Writes to it stay in this process."""
         self.ref = EntryRef(str(folder.parents[1]), folder.name, _serial(os.fstat(data)))
-        self.is_damaged = False
 
     @property
     def is_in_cache(self) -> bool:
         with suppress(OSError):
-            return not self.is_damaged and _serial((self.folder / DATA).stat()) == self.ref.serial
+            return _serial((self.folder / DATA).stat()) == self.ref.serial
         return False
-
-    def check(self) -> bool:
-        """Reads all of the data, and says whether it is whole. If it is not, the entry is removed."""
-        with suppress(FileNotFoundError), files.opened(self.folder) as folder, files.opened(self.folder / DATA) as data:
-            if _serial(os.fstat(data)) == self.ref.serial and not _is_whole(data, self._checksums):
-                self.is_damaged = True
-                _discard(self.folder, folder)
-        return not self.is_damaged
 
     def read_note(self, name: str) -> bytes | None:
         """A small side file, or None if it is missing or damaged."""
@@ -143,23 +134,14 @@ def _opened(folder: Path, check: bool) -> Entry | None:
     try:
         with files.locked(folder / DATA, fcntl.LOCK_SH) as data:
             document, checksums = (folder / DOCUMENT).read_bytes(), (folder / CHECKSUMS).read_bytes()
-            if checksums != _checksums(document, os.fstat(data).st_size, int(checksums[:16], 16)):
+            if checksums != _checksums(document, os.fstat(data).st_size, checksum := int(checksums[:16], 16)):
                 return None
-            return Entry(folder, document, checksums, data) if not check or _is_whole(data, checksums) else None
+            return Entry(folder, document, checksums, data) if not check or files.checksum(data) == checksum else None
     except ValueError:
         return None
     except OSError as error:
         if error.errno in _DAMAGE:
             return None
-        raise
-
-
-def _is_whole(data: int, checksums: bytes) -> bool:
-    try:
-        return files.checksum(data) == int(checksums[:16], 16)
-    except OSError as error:
-        if error.errno in _DAMAGE:
-            return False
         raise
 
 

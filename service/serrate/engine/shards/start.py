@@ -62,8 +62,8 @@ def start_shards(
         for plan, checksums in zip(plans, shards.checksums, strict=True)
         for extent, checksum in zip(plan.extents, checksums, strict=True)
     ]
-    for name, (_, entry) in remote.spans.items():
-        if entry and is_damaged(entry, read):
+    for entry, name in {entry: name for name, (_, entry) in remote.spans.items() if entry}.items():
+        if is_damaged(path, entry, read):
             shards.discard()
             raise LoadError(f"it is damaged ({name!r} fails its checksum): copy it again")
     directories = {kind: _directory(at, placed, plans, firsts) for at, kind in enumerate(kinds)}

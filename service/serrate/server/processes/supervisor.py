@@ -11,6 +11,7 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from ipaddress import ip_address
 from typing import Any
 
 from serrate.core.processes.fork_server import FORK_SERVER, ForkServer
@@ -48,6 +49,7 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 SCRAPE_PATIENCE_SECONDS = 2.0
+KUBERNETES_LAME_DUCK_SECONDS = 5.0
 
 
 class Supervisor:
@@ -102,7 +104,7 @@ class Supervisor:
         self._tell_health()
         if self._ever_ready:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._hurry.wait(), self._settings.lame_duck_seconds)
+                await asyncio.wait_for(self._hurry.wait(), lame_duck_seconds(self._settings, port.getsockname()[0]))
         listener.close()
         await dealing
         self._server.drain()
@@ -256,3 +258,11 @@ class Supervisor:
         usage = [usage_of(child.spec.name, child.pid, child.restarts.total) for child in self._children]
         usage += [usage_of(FORK_SERVER, pid, 0)] if (pid := self._forks.pid) else []
         return [usage_of("supervisor", os.getpid(), 0), *usage]
+
+
+def lame_duck_seconds(settings: Settings, address: str) -> float:
+    """Kubernetes goes on sending a pod connections for a few seconds after SIGTERM."""
+    if settings.lame_duck_seconds is not None:
+        return settings.lame_duck_seconds
+    is_behind_a_service = "KUBERNETES_SERVICE_HOST" in os.environ and not ip_address(address).is_loopback
+    return KUBERNETES_LAME_DUCK_SECONDS if is_behind_a_service else 0.0

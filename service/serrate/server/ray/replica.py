@@ -3,15 +3,16 @@
 import asyncio
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import ray
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
-from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 from ray import serve
+from ray.serve.exceptions import RayServeException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serrate.core.settings import Settings
@@ -27,9 +28,12 @@ from serrate.serving.loader import Loader
 from serrate.serving.model import ModelInfo
 from serrate.serving.opening import gpu_snapshot
 from serrate.serving.telemetry.logs import configure_logs
-from serrate.serving.telemetry.prometheus import exposition
+from serrate.serving.telemetry.metrics import Snapshot
+from serrate.serving.telemetry.prometheus import Families
 from serrate.serving.telemetry.tracing import start_tracing
 from serrate.serving.telemetry.usage import usage_of
+
+SCRAPE_SECONDS = 3.0
 
 
 class Replica:
@@ -66,13 +70,25 @@ class Replica:
     async def infos(self) -> list[ModelInfo]:
         return [model.info.for_another_host() for model in self._catalogue]
 
-    async def _metrics(self) -> bytes:
+    async def snapshot(self) -> tuple[str, Snapshot]:
+        """This replica's id and metrics."""
         snapshot = self._catalogue.snapshot()
         snapshot["serrate_ready",] = [not self._catalogue.not_ready]
         if self._settings.device.startswith("cuda") and not self._catalogue.not_ready:
             snapshot |= gpu_snapshot(self._settings.device)
         snapshot |= await asyncio.to_thread(usage_of, "replica", os.getpid(), 0)
-        return generate_latest(_Labelled(exposition(snapshot).decode(), self._id))
+        return self._id, snapshot
+
+    async def _metrics(self) -> bytes:
+        """Any replica may get the scrape, so it answers for all that respond in time."""
+        context, answers = serve.get_replica_context(), []
+        with suppress(TimeoutError, RayServeException):
+            asked = serve.get_deployment_handle(context.deployment, context.app_name).broadcast("snapshot")
+            answers = await asked.results_async(timeout_s=SCRAPE_SECONDS, return_exceptions=True)
+        snapshots = dict[str, Snapshot](
+            answer for answer in (*answers, await self.snapshot()) if isinstance(answer, tuple)
+        )
+        return await asyncio.to_thread(generate_latest, _ByReplica(snapshots))
 
 
 @dataclass(frozen=True)
@@ -93,13 +109,16 @@ class _BehindProxy:
 
 
 @dataclass(frozen=True)
-class _Labelled(Collector):
-    """Any replica may answer a scrape. Without a label, their counters would read as one that jumps about."""
+class _ByReplica(Collector):
+    """Without the label, a counter would fall whenever a replica went away."""
 
-    text: str
-    replica: str
+    snapshots: dict[str, Snapshot]
 
     def collect(self) -> Iterator[Metric]:
-        for family in text_string_to_metric_families(self.text):
-            family.samples = [each._replace(labels=each.labels | {"replica": self.replica}) for each in family.samples]
-            yield family
+        for families in zip(*(Families(snapshot).collect() for snapshot in self.snapshots.values()), strict=True):
+            families[0].samples = [
+                sample._replace(labels=sample.labels | {"replica": replica})
+                for replica, family in zip(self.snapshots, families, strict=True)
+                for sample in family.samples
+            ]
+            yield families[0]

@@ -25,7 +25,7 @@ MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 def exposition(snapshot: Snapshot) -> bytes:
     """What `/metrics` shows."""
-    return generate_latest(_Families(snapshot))
+    return generate_latest(Families(snapshot))
 
 
 @cache
@@ -33,7 +33,7 @@ def _build() -> dict[str, str]:
     return {"serrate": __version__, "torch": version("torch"), "python": platform.python_version()}
 
 
-class _Families(Collector):
+class Families(Collector):
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
 
