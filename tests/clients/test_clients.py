@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import multiprocessing
 import socket
 import subprocess
 import sys
@@ -183,6 +184,19 @@ def test_the_deadline_holds_when_the_server_ignores_it(stub, connect, step):
     stub.script = [200, 200]
     stub.over.set()
     assert predict(ROW).model == "stub"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_does_not_share_its_parents_connection(stub):
+    stub.script = [200] * 3
+    with sc.Client(stub.url, timeout=60) as client:
+        client.predict(ROW)
+        child = multiprocessing.get_context("fork").Process(target=client.predict, args=(ROW,))
+        child.start()
+        child.join()
+        client.predict(ROW)
+    before, forked, after = (request["port"] for request in stub.seen)
+    assert (child.exitcode, before == after, before == forked) == (0, True, False)
 
 
 def test_calls_reuse_a_connection_and_keep_the_urls_prefix(stub, connect):

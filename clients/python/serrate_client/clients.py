@@ -1,6 +1,7 @@
 """The two clients. They only move bytes and sleep: `Call` decides everything."""
 
 import asyncio
+import os
 import ssl
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,7 +36,8 @@ class Client:
         max_connections: int = 64,
     ) -> None:
         self._timeout, self._retries = timeout, retries
-        self._http = httpx.Client(**_pool_options(url, api_key, tls, max_connections))
+        self._options = _pool_options(url, api_key, tls, max_connections)
+        self._http, self._pid = httpx.Client(**self._options), os.getpid()
 
     def predict(
         self,
@@ -75,6 +77,8 @@ class Client:
                 time.sleep(call.pause_after(error))
 
     def _attempt(self, call: Call) -> Prediction:
+        if self._pid != os.getpid():  # on its parent's connections, a forked process could read the parent's answers
+            self._http, self._pid = httpx.Client(**self._options), os.getpid()
         request = self._http.build_request("POST", call.route, content=call.body, headers=call.headers())
         with _own_errors(call, request.url), within(call.budget, request):
             response = self._http.send(request)
