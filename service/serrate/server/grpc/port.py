@@ -10,8 +10,7 @@ from importlib.util import find_spec
 
 from serrate.core.settings import Settings
 from serrate.errors import ConfigError
-
-BACKLOG = 4096
+from serrate.server.http.server import BACKLOG, listen
 
 
 @contextmanager
@@ -23,16 +22,12 @@ def reserved_port(settings: Settings) -> Iterator[int | None]:
         return
     if not all(map(find_spec, ("grpc", "google", "google.protobuf"))):
         raise ConfigError("--grpc-port needs gRPC: in serrate's folder, run pip install '.[grpc]'")
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
-        try:
-            # First alone. With SO_REUSEPORT it would join any other gRPC server there, and take some of its callers.
-            with socket.create_server((host, port), family=holder.family) as alone:
-                port = alone.getsockname()[1]
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
-            holder.bind((host, port))
-        except OSError as error:
-            cause = str(error.strerror).partition(" (while")[0]
-            raise ConfigError(f"can't listen on {host!r}, port {port}: {cause}; choose another --grpc-port") from None
+    # First alone. With SO_REUSEPORT it would join any other gRPC server there, and take some of its callers.
+    with listen(host, port, "--grpc-port") as alone:
+        port, family = alone.getsockname()[1], alone.family
+    with socket.socket(family) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+        holder.bind((host, port))
         yield port
 
 
