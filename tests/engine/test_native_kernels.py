@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from serrate.core import extension
-from serrate.core.dense import NO_DENSE, DenseBlocks
+from serrate.core.dense import DenseBlocks
 from serrate.core.rows import Rows
 from serrate.engine.backends.native.lookups import NativeLookups
 from serrate.engine.backends.native.operators import RULES
@@ -286,7 +286,7 @@ def test_a_lookup_never_reads_outside_its_arrays(values, lengths, index):
     table = Table("a", 3, 2, "float32")
     pool = pooling_of(LookupGroup((Lookup(table, (Source(0),), "sum"),)), [table], {"a": torch.ones(3, 2)})
     with pytest.raises(IndexError):
-        pool(Rows(np.array(values), None, np.array(lengths), np.array([0]), np.array([[index]]), NO_DENSE))
+        pool(Rows(np.array(values), None, np.array(lengths), np.array([0]), np.array([[index]]), DenseBlocks.of(())))
 
 
 @pytest.mark.parametrize("into", [np.zeros(3, np.float32), np.zeros(2), np.zeros(4, np.float32)[::2]])
@@ -294,4 +294,4 @@ def test_a_lookup_writes_only_into_a_buffer_that_fits(into):
     table = Table("a", 3, 2, "float32")
     pool = pooling_of(LookupGroup((Lookup(table, (Source(0),), "sum"),)), [table], {"a": torch.ones(3, 2)})
     with pytest.raises(ValueError, match="buffer"):
-        pool(Rows(np.array([1]), None, np.array([1]), np.array([0]), np.array([[0]]), NO_DENSE), into)
+        pool(Rows(np.array([1]), None, np.array([1]), np.array([0]), np.array([[0]]), DenseBlocks.of(())), into)

@@ -8,7 +8,7 @@ from serrate.repository.plan import Problem
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model, ModelInfo
 from serrate.wire.request import Encoding
-from tests.serving.batching.toy import REPORT, ToyEngine, toy_signature
+from tests.serving.batching.toy import REPORT, ToyEngine, outcome_of, toy_signature
 
 
 def model(name, version):
@@ -29,7 +29,7 @@ def catalogue():
 def test_a_request_is_answered_by_the_model_that_it_names(catalogue, asked, found):
     body = b'{"instances": [{"x": 1, "history": [4]}]}'
     model = catalogue.resolve(*asked)
-    scored = asyncio.run(model.score(model.decoder.decode(body, Encoding.JSON)))
+    scored = asyncio.run(outcome_of(model, model.decoder.decode(body, Encoding.JSON)))
     assert (model.name, model.version, scored.scores["score"].values.tolist()) == (*found, [6])
 
 

@@ -64,14 +64,12 @@ class Batch:
                 outcomes.append(flag or scores)
         return outcomes
 
-    def score_one(self, engine: Scoring, first: int = 0) -> Scores:
-        """For a batch of one part, which begins at that row of its request."""
+    def score_one(self, engine: Scoring) -> Scores:
+        """For a batch of one request."""
         (outcome,) = self.outcomes(engine, engine.prepare(self.rows))
-        if isinstance(outcome, list):
-            at, flag = next((at, own) for at, own in enumerate(outcome) if isinstance(own, Flag))
-            raise flag.error(first + sum((self.requests[0] or [])[:at]))
         if isinstance(outcome, Flag):
-            raise outcome.error(first)
+            raise outcome.error()
+        assert not isinstance(outcome, list)
         return outcome
 
 

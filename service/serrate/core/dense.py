@@ -82,9 +82,6 @@ class DenseBlocks:
         return DenseBlocks(list(map(change, self.blocks)), self.layout)
 
 
-NO_DENSE = DenseBlocks.of(())
-
-
 def with_blocks(dense: DenseBlocks, more: Sequence[Array]) -> DenseBlocks:
     """With further features after its own."""
     return DenseBlocks([*dense.blocks, *more], layout_named(dense.layout.key + f" {_OWN_BLOCK}" * len(more)))

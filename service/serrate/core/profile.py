@@ -11,9 +11,9 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from serrate.core.bounds import Feature, ranges_of
+from serrate.core.bounds import ranges_of
 from serrate.core.samples import Magnitudes, magnitudes_of
-from serrate.core.signature import Signature
+from serrate.core.signature import Signature, SparseFeature
 from serrate.core.writing import replacing
 from serrate.errors import ConfigError
 
@@ -147,11 +147,9 @@ def _merge_sparse(a: Sparse, b: Sparse) -> Sparse:
 
 def misfits(profile: Profile, signature: Signature) -> list[str]:
     """A sentence for each feature whose recorded ids the model's tables lack."""
-    features: list[tuple[Feature, Sparse | Dense | None]] = []
-    features += [(feature, profile.sparse.get(feature.name)) for feature in signature.sparse]
-    features += [(feature, profile.dense.get(feature.name)) for feature in signature.dense]
     found = []
-    for feature, seen in features:
+    for feature in signature.features.values():
+        seen = (profile.sparse if isinstance(feature, SparseFeature) else profile.dense).get(feature.name)
         ranges = ranges_of(feature)
         # A profile has one range for all of a feature's columns, which says nothing if some are plain numbers.
         if not (ranges and all(ranges)) or not seen or seen.smallest is None or seen.largest is None:

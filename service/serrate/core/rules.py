@@ -1,7 +1,6 @@
 """What each feature does with ids out of range, strings, lists and gaps. Plain data that can be pickled."""
 
 import enum
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -54,10 +53,6 @@ class FeatureRules:
     def takes_words(self) -> bool:
         """Whether it takes strings, and no numbers."""
         return self.hash is not None or self.base == 16 or (self.vocabulary is not None and self.base is None)
-
-    @property
-    def takes_nan(self) -> bool:
-        return any(map(math.isnan, self.default or ()))
 
 
 NO_RULES = FeatureRules()

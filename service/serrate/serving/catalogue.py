@@ -130,6 +130,14 @@ class Catalogue:
     def not_ready(self) -> str | None:
         return self.fault or ("the server is shutting down" if self.draining else self.unavailable)
 
+    def require_live(self) -> None:
+        if self.not_live:
+            raise NotReady(self.not_live)
+
+    def require_ready(self) -> None:
+        if reason := self.leaving or self.not_ready:
+            raise NotReady(reason)
+
     def snapshot(self) -> Snapshot:
         now, present = monotonic(), {(model.name, model.version) for model in self}
         self._retired = {key: kept for key, kept in self._retired.items() if key in present or kept[0] > now}

@@ -1,6 +1,5 @@
 """One loaded version of a model: its decoder, its queue and its metrics."""
 
-import asyncio
 import itertools
 import math
 from collections.abc import Callable
@@ -209,15 +208,6 @@ class Model:
         if self.recorder:
             self.recorder.offer(request.rows)
         return self.scheduler.submit_joined(request.rows, deadlines, done)
-
-    async def score(self, request: Request) -> Scored | RequestError:
-        """`submit`, for a coroutine that has no deadline and is never cancelled."""
-        ended: asyncio.Future[Scored | RequestError] = asyncio.get_running_loop().create_future()
-        try:
-            self.submit(request, math.inf, ended.set_result)
-        except RequestError as error:
-            return error
-        return await ended
 
     def close(self) -> None:
         self.thread.shutdown(wait=False)

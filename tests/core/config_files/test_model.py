@@ -357,7 +357,11 @@ def test_a_pattern_gives_each_match_its_own_vocabulary_and_a_name_wins_over_it(t
     (tmp_path / "C1.txt").write_text("ff\n0A\n")
     text = '[features]\n"C*" = {vocabulary = "{feature}.txt", base = 16}\nC2.hash = "xxh64"\n"I?".default = nan'
     rules = patterned(tmp_path, text)
-    assert (dict(rules["C1"].vocabulary), rules["C2"].hash, rules["I1"].takes_nan) == ({255: 0, 10: 1}, "xxh64", True)
+    assert (dict(rules["C1"].vocabulary), rules["C2"].hash, str(rules["I1"].default[0])) == (
+        {255: 0, 10: 1},
+        "xxh64",
+        "nan",
+    )
     assert "D1" not in rules
 
 

@@ -20,7 +20,7 @@ from serrate.serving.call import INLINE_BODY_BYTES, Gateway
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model, ModelInfo
 from serrate.wire.request import Request
-from tests.serving.batching.toy import REPORT, ToyEngine, toy_rows, toy_signature
+from tests.serving.batching.toy import REPORT, ToyEngine, outcome_of, toy_rows, toy_signature
 
 GOOD, BAD_ID = ({"instances": [{"x": 1, "items": [item]}]} for item in (1, 100))
 BAD_TENSOR = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]}
@@ -148,7 +148,7 @@ def test_a_request_that_a_busy_engine_never_runs_is_freed(layout, status, others
         async with serving_toy(layout, lambda rows: holding.set() or release.wait(60)) as (routes, model):
             ahead = []
             for queued in range(others):  # the first holds the engine, and the second fills the queue
-                ahead.append(asyncio.create_task(model.score(Request(toy_rows(model.signature, 1)))))
+                ahead.append(asyncio.create_task(outcome_of(model, Request(toy_rows(model.signature, 1)))))
                 await until(lambda queued=queued: holding.is_set() and model.scheduler.depth == queued)
             try:
                 assert await status_of(routes, GOOD, headers) == status

@@ -1,5 +1,7 @@
 """A NumPy engine that is as strict about shapes as an export, and rows for it."""
 
+import asyncio
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +32,12 @@ def toy_rows(signature, count, history=0, items=0, x=0.0):
     rows = with_lengths(signature, np.tile([history, items], (count, 1)))
     rows.dense[0][:] = x
     return rows
+
+
+async def outcome_of(model, request):
+    ended = asyncio.get_running_loop().create_future()
+    model.submit(request, math.inf, ended.set_result)
+    return await ended
 
 
 def random_rows(signature, rng):

@@ -119,10 +119,8 @@ class Reference:
 
 def _takes_any_numbers(program: Program) -> bool:
     """False where a dense number may be a count or an offset, so that a wild one could exhaust the memory or crash."""
-    dense = [
-        node for node in program.graph.nodes if INPUT in node.meta and node.meta[INPUT].part in ("dense", "columns")
-    ]
-    reached = set(dense)
+    inputs = (node for node in program.graph.nodes if INPUT in node.meta)
+    reached = {node for node in inputs if node.meta[INPUT].part in ("dense", "columns")}
     for node in program.graph.nodes:
         if node.op != "call_function" or packet(node) is aten.sym_size or reached.isdisjoint(node.all_input_nodes):
             continue

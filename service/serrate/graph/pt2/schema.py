@@ -59,7 +59,6 @@ class Node(Struct):
     inputs: list[NamedArgument]
     outputs: list[Union]
     metadata: dict[str, str] = {}
-    is_hop_single_tensor_return: bool | None = None
 
 
 class Graph(Struct):
@@ -67,7 +66,6 @@ class Graph(Struct):
     outputs: list[Union]
     nodes: list[Node]
     tensor_values: dict[str, TensorMeta]
-    is_single_tensor_return: bool = False
 
 
 class GraphSignature(Struct):

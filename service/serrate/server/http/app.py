@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serrate import __version__
-from serrate.errors import MethodNotAllowed, NotReady, RequestError, RouteNotFound
+from serrate.errors import MethodNotAllowed, RequestError, RouteNotFound
 from serrate.server.http.open_inference import PREFIX, add_open_inference
 from serrate.server.http.openapi import OPEN_ROUTES, complete
 from serrate.server.http.replies import error_reply, to_pairs
@@ -74,15 +74,13 @@ def _add_operations(api: FastAPI, catalogue: Catalogue, fetch: Metrics) -> None:
     @api.get("/health/live", tags=["operations"])
     async def live() -> dict[str, str]:
         """200 even while it loads; 503 once restarting its own processes has not helped."""
-        if catalogue.not_live:
-            raise NotReady(catalogue.not_live)
+        catalogue.require_live()
         return {"status": "live"}
 
     @api.get("/health/ready", tags=["operations"])
     async def ready() -> dict[str, str]:
         """200 once the model is loaded and warm; 503 before that, while draining, and if the device is lost."""
-        if reason := catalogue.leaving or catalogue.not_ready:
-            raise NotReady(reason)
+        catalogue.require_ready()
         return {"status": "ready"}
 
     @api.get("/metrics", tags=["operations"], response_class=PlainTextResponse)

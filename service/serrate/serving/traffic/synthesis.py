@@ -31,8 +31,7 @@ class Synthesizer:
         ]
         if rows is not None:
             kinds = [RequestKind(kind.shared, {rows: sum(kind.rows.values())}) for kind in kinds]
-        names = {feature.name for feature in signature.sparse} | {feature.name for feature in signature.dense}
-        self._shared = [frozenset(kind.shared) & names for kind in kinds]
+        self._shared = [frozenset(kind.shared).intersection(signature.features) for kind in kinds]
         self._kinds = _Draws([{at: sum(kind.rows.values()) for at, kind in enumerate(kinds)}])
         self._rows = _Draws([kind.rows for kind in kinds])
 

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -14,12 +14,10 @@ from serrate.wire.oip.request import InferRequest
 from serrate.wire.tensors import DATATYPE_OF, Tensors
 
 
-class Answer(NamedTuple):
-    body: bytes
-    json_size: int | None  # where binary tensors follow the JSON
-
-
-def encode_response(tensors: Tensors, model: str, version: str, scores: Scores, request: InferRequest) -> Answer:
+def encode_response(
+    tensors: Tensors, model: str, version: str, scores: Scores, request: InferRequest
+) -> tuple[bytes, int | None]:
+    """With the size of the JSON, where binary tensors follow it."""
     outputs, buffers = [], []
     for (output, array), binary in zip(output_tensors(tensors, scores, request), request.wanted.values(), strict=True):
         if binary:
@@ -30,7 +28,7 @@ def encode_response(tensors: Tensors, model: str, version: str, scores: Scores, 
         outputs.append(output)
     echoed = {} if request.id is None else {"id": request.id}
     head = msgspec.json.encode({"model_name": model, "model_version": version, **echoed, "outputs": outputs})
-    return Answer(b"".join([head, *buffers]), len(head) if buffers else None)
+    return b"".join([head, *buffers]), len(head) if buffers else None
 
 
 def output_tensors(tensors: Tensors, scores: Scores, request: InferRequest) -> Iterator[tuple[dict[str, Any], Array]]:
