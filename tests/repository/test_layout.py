@@ -44,6 +44,13 @@ def test_a_scan_finds_versions_and_lone_archives_but_no_copy_in_progress(root):
     assert found == {"ads": ["1", "v2.1"], "feed": ["2026-03-01T0900"], "flat": ["1"], "lone": ["1"]}
 
 
+def test_a_mount_that_is_lost_amid_a_scan_does_not_seem_to_have_lost_only_some_models(root):
+    settler, whole = Settler(), look(root)
+    listings = [whole, whole, {"ads": whole["ads"]}, {}, {}]
+    seen = [set(settler.settle(listing, now, 1)) for now, listing in enumerate(listings)]
+    assert seen[2:] == [set(whole), set(whole), set()]
+
+
 def test_a_lone_file_is_named_after_its_stem_or_its_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     paths = ("ranker.pt2", f"{tmp_path}/model.pt2", "model.pt2", "/model.pt2")

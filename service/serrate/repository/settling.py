@@ -24,7 +24,8 @@ class Settler:
         self._before, self._since, self._now, self._seconds = self._since, {}, now, seconds
         gone = {name: last for name, last in self._settled.items() if name not in listing}
         self._settled = {name: self._model(name, found, self._settled.get(name)) for name, found in listing.items()}
-        self._settled |= {name: last for name, last in gone.items() if not self._is_steady(("gone", name))}
+        if not self._is_steady(("gone", frozenset(gone))):  # together, since a mount may be lost amid a scan
+            self._settled |= gone
         return self._settled
 
     def _is_steady(self, *facts: Hashable, seconds: float = 0.0) -> bool:
