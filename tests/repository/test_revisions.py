@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -30,7 +29,7 @@ class Site:
         self.stop()
         flags = "--workers", 2, "--device", "cpu", "--poll-seconds", 0.05, "--cache-dir", self._cache
         flags += "--import", fault_operator.__name__
-        env = {"PYTHONPATH": str(Path(__file__).parents[2])}
+        env = {"PYTHONPATH": f"{Path(__file__).parents[2]}:{os.environ.get('PYTHONPATH', '')}".rstrip(":")}
         self.server = self._stack.enter_context(
             serving(self.models, *flags, command=(sys.executable, "-m", "serrate"), env=env)
         )
@@ -93,19 +92,19 @@ def test_an_archive_waits_for_its_rules_and_its_items(site):
     assert site.expect("late", 5, "2", 1005) == first  # it has the same content
 
 
-def test_a_pin_takes_effect_while_another_version_hangs_whose_process_then_ends(site):
+def test_a_pin_takes_effect_while_another_version_hangs_whose_process_then_ends(site, tmp_path):
     def preparing():
         children = psutil.Process(site.server.process.pid).children()
-        return [each for each in children if "preparing" in (each.as_dict(["cmdline"])["cmdline"] or ())]
+        return [each for each in children if each.as_dict(["name"])["name"] == "preparing"]
 
     site.put("hung", {"1/model.pt2": archive(), "2/model.pt2": archive(2.0)})
     site.expect("hung", 5, "2", 10)
     idle = preparing()
     for each in idle:
         each.kill()
-    site.put("hung", {"3/model.pt2": archive(7.0)})
+    model = exports.Model(lambda m, item: torch.ops.serrate_tests.fault(item.float(), "hang"))
+    site.put("hung", {"3/model.pt2": exports.save(tmp_path / "model.pt2", model, {"item": torch.arange(3)})})
     (stalled,) = site.server.wait_for(lambda: [each for each in preparing() if each not in idle])
-    stalled.send_signal(signal.SIGSTOP)
     site.put("hung", {"versions.toml": "pin = 1"})
     site.expect("hung", 5, "1", 5)
     site.server.wait_for(lambda: not stalled.is_running())

@@ -36,11 +36,13 @@ class ForkServer:
     def pid(self) -> int | None:
         return process.pid if (process := self._process) else None
 
-    def fork(self, name: str, descriptors: list[int]) -> "_Adopted":
+    def fork(self, name: str, descriptors: list[int], may_start: bool = True) -> "_Adopted":
         """A `Launcher`. It blocks while a new fork server imports. Raises `OSError`."""
         with self._lock, _adopting_orphans():
             if self._process and self._process.has_exited():
                 self._end()
+            if not (self._process or may_start):
+                raise ConnectionError("no fork server is running")
             seconds = FORK_SECONDS if self._process else IMPORT_SECONDS
             self._process = self._process or ChildProcess(self._module, FORK_SERVER)
             (channel,) = self._process.sockets
@@ -112,7 +114,9 @@ def serve_forks(preload: Callable[[], None]) -> None:
     `preload` must start no thread, and use neither CUDA nor torch's thread pool: none of them survives a fork.
     """
     (channel,) = join_parent()
+    gc.disable()  # imports leave little garbage, and looking for it would take a tenth of their time
     preload()
+    gc.enable()
     gc.collect()
     gc.freeze()  # or a child's collections would write to every object, and so copy its page
     trim_heap()

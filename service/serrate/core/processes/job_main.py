@@ -5,7 +5,6 @@ Each request names a function of this module. Any number of `PROGRESS` replies f
 
 import os
 import pickle
-import socket
 import sys
 import threading
 import traceback
@@ -20,6 +19,7 @@ from serrate.core.processes.channel import frame, read_frame
 from serrate.core.processes.child import join_parent
 from serrate.errors import SerrateError
 
+PREPARING = "preparing"
 PROGRESS, DONE, RAISED, FAILED = "progress", "done", "raised", "failed"
 
 Progress = Callable[[int, int], None]
@@ -46,7 +46,8 @@ def call(function: str, arguments: Sequence[object], progress: Progress | None) 
     return getattr(import_module(module), name)(*arguments, progress=progress)
 
 
-def _serve(channel: socket.socket) -> None:
+def main() -> None:
+    (channel,) = join_parent()
     incoming, sending = channel.makefile("rb"), threading.Lock()
 
     def send(data: bytes) -> None:
@@ -76,4 +77,4 @@ def _reply(read: Callable[[int], bytes], progress: Progress) -> bytes:
 
 
 if __name__ == "__main__":
-    _serve(*join_parent())
+    main()

@@ -1,6 +1,7 @@
 """Runs a function in a child process, with limits on its time and memory.
 
-Importing torch takes seconds, so a child that ends a job well lingers, and takes the next job of its niceness.
+Importing torch takes seconds, so a child is forked where a fork server has done that already. One that ends a job well
+lingers, and takes the next job of its niceness.
 """
 
 import atexit
@@ -9,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +18,8 @@ from serrate.core.host import size
 from serrate.core.processes import job_main
 from serrate.core.processes.channel import frame, read_frame
 from serrate.core.processes.child import ChildProcess, describe_exit
-from serrate.core.processes.job_main import DONE, PROGRESS, RAISED, Progress
+from serrate.core.processes.fork_server import ForkServer
+from serrate.core.processes.job_main import DONE, PREPARING, PROGRESS, RAISED, Progress
 from serrate.errors import LoadError, SerrateError
 
 log = logging.getLogger(__name__)
@@ -25,6 +28,9 @@ LINGER_SECONDS = 2.0
 PRELOAD_SECONDS = 300.0
 """The limit on a child's imports, unless the job's own limit is longer."""
 _POLL_SECONDS = 0.05
+
+fork_server: ForkServer | None = None
+"""Set by a process that has one. Its module must call `job_main.main` in a child called `PREPARING`."""
 
 
 class Killed(LoadError):
@@ -81,10 +87,10 @@ def dismiss() -> None:
 class _JobProcess:
     """A child that runs one job at a time."""
 
-    def __init__(self, niceness: int) -> None:
+    def __init__(self, niceness: int, preloads: bool) -> None:
         self.niceness = niceness
         try:
-            self._process = ChildProcess(job_main.__name__, "preparing")
+            self._process = _launch(preloads)
         except OSError as error:
             raise LoadError(f"can't start a process to prepare the model: {error}") from None
         (self._channel,) = self._process.sockets
@@ -134,6 +140,14 @@ class _JobProcess:
                 raise Killed(f"preparing took more than {size(memory)} of memory; raise --prepare-bytes for more")
 
 
+def _launch(preloads: bool) -> ChildProcess:
+    """A job never starts the fork server, which would pass this thread's niceness on to the workers."""
+    if preloads and fork_server:
+        with suppress(OSError):
+            return ChildProcess(partial(fork_server.fork, may_start=False), PREPARING)
+    return ChildProcess(job_main.__name__, PREPARING)
+
+
 def _anonymous_bytes(pid: int) -> int:
     """A process's resident memory, less mapped files, which the kernel can take back."""
     with suppress(OSError, IndexError):
@@ -157,7 +171,7 @@ def _ready_child(niceness: int, preload: Sequence[str], limits: _Limits) -> _Job
     if idle := _take_idle(niceness):
         with suppress(LoadError, OSError):
             return ready(idle)
-    return ready(_JobProcess(niceness))
+    return ready(_JobProcess(niceness, bool(preload)))
 
 
 def _error(kind: str, value: Any) -> Exception:

@@ -31,7 +31,7 @@ class ProcessSpec:
     @property
     def is_forked(self) -> bool:
         """Whether it comes from the fork server. A front has no torch to share, and CUDA gets a fresh process."""
-        return self.role == "worker" and not self.settings.device.startswith("cuda")
+        return self.role != "front" and not self.settings.device.startswith("cuda")
 
 
 def lay_out(settings: Settings, cpus: int, gpus: int) -> list[ProcessSpec]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import uvloop
 
+from serrate.core.processes import job_main
 from serrate.core.processes.channel import Channel
 from serrate.core.processes.child import join_parent
 from serrate.core.processes.fork_server import FORK_SERVER, serve_forks
@@ -216,6 +217,9 @@ async def _main(messages: socket.socket, sockets: socket.socket) -> None:
 if __name__ == "__main__":
     if sys.argv[1] == FORK_SERVER:
         serve_forks(import_engine)
+    if sys.argv[1] == job_main.PREPARING:
+        job_main.main()
+        sys.exit()
     sys.setswitchinterval(GIL_SWITCH_SECONDS)
     gc.set_threshold(20_000)  # by default, every batch of requests would set off several collections
     uvloop.run(_main(*join_parent()))

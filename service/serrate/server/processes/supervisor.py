@@ -14,6 +14,7 @@ from contextlib import suppress
 from ipaddress import ip_address
 from typing import Any
 
+from serrate.core.processes import jobs
 from serrate.core.processes.fork_server import FORK_SERVER, ForkServer
 from serrate.core.settings import Settings
 from serrate.core.tasks import Tasks
@@ -67,7 +68,7 @@ class Supervisor:
             require_writable(settings.prediction_log, "--prediction-log")
         self._settings, self._on_ready = settings, on_ready
         self._files = CredentialFiles(settings)
-        self._forks = ForkServer(MAIN)
+        self._forks = jobs.fork_server = ForkServer(MAIN)
         self._children = [Child(spec, self._forks, self._files, self._on_message) for spec in specs]
         self._loaders = {child.spec.name: child for child in self._children if child.spec.role != "front"}
         engine_settings = next(iter(self._loaders.values())).spec.settings
