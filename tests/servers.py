@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ httpx = pytest.importorskip("httpx")  # a GPU host may have little but torch
 PYTHON = os.environ.get("SERRATE_TEST_PYTHON") or sys.executable
 PATIENCE = float(os.environ.get("SERRATE_TEST_PATIENCE", 180))
 SERRATE = (PYTHON, "-m", "serrate")
+_ENDS_WITH_US = ("setpriv", "--pdeathsig=TERM") if shutil.which("setpriv") else ()
 
 
 class Server:
@@ -86,7 +88,11 @@ def serving(*arguments, env=None, command=SERRATE, ready=True):
         log = Path(folder, "log")
         with log.open("wb") as file:
             words = [*command, "serve", *map(str, arguments), "--port", "0"]
-            process = subprocess.Popen(words, stdout=file, stderr=file, env=os.environ | (env or {}))
+            # Linux shares the cores equally among sessions. In the tests' session, the other tests would starve
+            # whatever the server does at a low priority.
+            process = subprocess.Popen(
+                [*_ENDS_WITH_US, *words], stdout=file, stderr=file, env=os.environ | (env or {}), start_new_session=True
+            )
         try:
             server = Server(process, log)
             with server.client:

@@ -1,5 +1,7 @@
 """Real archives that replace each other under load."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -19,16 +21,22 @@ def request(number):
 
 
 def export(folder, seed):
-    """An archive's bytes, and the eager model's scores for each request."""
+    """An archive, and the eager model's scores for each request."""
     torch.manual_seed(seed)
     members = {"table": torch.nn.Embedding(IDS, 64), "head": torch.nn.Linear(64, 1)}
     model = exports.Model(lambda m, item: m.head(m.table(item)).squeeze(-1), **members)
-    return exports.save(folder / "model.pt2", model, {"item": ITEMS[0]}).read_bytes(), model(ITEMS).detach()
+    return exports.save(folder / f"{seed}.pt2", model, {"item": ITEMS[0]}), model(ITEMS).detach()
 
 
-def ship(model, version, data):
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    return [export(folder, seed) for seed in range(4)]
+
+
+def place(model, version):
     (model / str(version)).mkdir(parents=True, exist_ok=True)
-    (model / str(version) / "model.pt2").write_bytes(data)
+    return model / str(version) / "model.pt2"
 
 
 def mapped_tables(server):
@@ -42,32 +50,37 @@ def assert_eager(outcomes, eager):
 
 
 @pytest.mark.parametrize("layout", ["whole", "split"])
-def test_swaps_lose_no_request_free_the_old_tables_and_pass_over_broken_versions(tmp_path, layout):
+def test_swaps_lose_no_request_free_the_old_tables_and_pass_over_broken_versions(tmp_path, trained, layout):
+    def ship(version):
+        """Three archives take turns, and keep their times, so that each is prepared only once."""
+        archive, eager[version] = trained[int(version) % 3]
+        shutil.copy2(archive, place(model, version))
+
     model, eager = tmp_path / "models/ranker", {}
-    data, eager["0"] = export(tmp_path, 0)
-    ship(model, 0, data)
-    with serving(model.parent, "--layout", layout, "--workers", 2, "--poll-seconds", 0.05) as server:
+    ship("0")
+    flags = "--layout", layout, "--workers", 2, "--poll-seconds", 0.05, "--cache-dir", tmp_path / "cache"
+    with serving(model.parent, *flags) as server:
         first = mapped_tables(server)
         assert len(first) == 1
         with traffic(server, request) as outcomes:
             wait_for_more(server, outcomes)
             for version in map(str, range(1, SWAPS + 1)):
-                data, eager[version] = export(tmp_path, int(version))
-                ship(model, version, data)
+                ship(version)
                 server.wait_for(lambda v=version: any(o.status and o.answer.get("version") == v for o in outcomes[-9:]))
             server.wait_for(lambda: len(mapped_tables(server)) == 1)
             assert mapped_tables(server) != first
 
-            data, eager["22"] = export(tmp_path, 22)
-            ship(model, 21, data[:9_000_000] + bytes(100) + data[9_000_100:])
-            ship(model, 22, data[: len(data) // 2])
+            archive, eager["22"] = trained[3]
+            data = archive.read_bytes()
+            place(model, 21).write_bytes(data[:9_000_000] + bytes(100) + data[9_000_100:])
+            place(model, 22).write_bytes(data[: len(data) // 2])
             expect(server, {"20": 1}, ["21", "22"])
             for version in ("21", "22"):
                 assert server.metric("serrate_model_load_failed", version=version) == 1
                 assert f"can't serve version {version}" in server.output
             wait_for_more(server, outcomes)
             assert outcomes[-1].answer["version"] == "20"
-            ship(model, 22, data)
+            place(model, 22).write_bytes(data)
             expect(server, {"22": 1})
             wait_for_more(server, outcomes)
         assert_eager(outcomes, eager)

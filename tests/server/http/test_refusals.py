@@ -35,7 +35,6 @@ def _no_collector():
     gc.disable()
     yield
     gc.enable()
-    gc.unfreeze()
 
 
 @pytest.fixture(params=["whole", "split"])
