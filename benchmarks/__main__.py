@@ -94,6 +94,9 @@ def build_parser(quick: bool) -> ArgumentParser:
     number(own, "rounds", 3, "how often each figure is taken")
     number(own, "seconds", 2, "the length of a run")
 
+    own = command("lookups", "host_lookups", "lookups on the host for a GPU's batch, on one thread and on several")
+    number(own, "rounds", 15, "how often each figure is taken")
+
     own = command("engine", "in_process", "the decoder and engine with no HTTP")
     some_of(own, "parts", ["engines", "exports", "scaling"])
     number(own, "rounds", 5, "how often each figure is taken")

@@ -60,9 +60,11 @@ class PyPooling {
 public:
     using Given = std::vector<std::tuple<py::object, size_t, std::vector<float>>>;
 
-    PyPooling(Array<uint8_t> matrix, std::string_view format, size_t width, const Given& given, py::list changed)
+    PyPooling(Array<uint8_t> matrix, std::string_view format, size_t width, const Given& given, py::list changed,
+              size_t threads)
         : matrix_(matrix),
           changed_(changed),
+          threads_(threads),
           pooling_(matrix.data(), matrix.shape(0), matrix.shape(1), named<Format>(format, FORMAT_NAMES), width,
                    lookups_of(given)) {
         for (const Lookup& lookup : pooling_.lookups) (lookup.reads_lists() ? reads_lists_ : reads_columns_) = true;
@@ -85,7 +87,7 @@ public:
         float* vectors = result.mutable_data();
         {
             py::gil_scoped_release released;
-            pooling_.pool(batch, changed, vectors);
+            pooling_.pool(batch, changed, vectors, threads_);
         }
         return into;
     }
@@ -168,6 +170,7 @@ private:
 
     Array<uint8_t> matrix_;  // keeps its memory alive
     py::list changed_;       // its owner replaces the contents between batches
+    size_t threads_;
     Pooling pooling_;
     bool reads_lists_ = false, reads_columns_ = false;
     const py::object index_ = name("index"), values_ = name("values"), lengths_ = name("lengths"),
@@ -254,7 +257,7 @@ PYBIND11_MODULE(_native, module) {
     bind_scan(module);
 
     py::class_<PyPooling>(module, "Pooling")
-        .def(py::init<Array<uint8_t>, std::string_view, size_t, const PyPooling::Given&, py::list>())
+        .def(py::init<Array<uint8_t>, std::string_view, size_t, const PyPooling::Given&, py::list, size_t>())
         .def("pool", &PyPooling::pool, py::arg("rows"), py::arg("into") = py::none());
 
     py::class_<Linear, std::shared_ptr<Linear>>(module, "Linear")

@@ -5,10 +5,14 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "crew.h"
+
 namespace serrate {
 namespace {
 
-constexpr size_t TERMS_AT_ONCE = 2048;
+constexpr size_t TERMS_AT_ONCE = 2048, REMEMBERED_BAGS = 4096;
+constexpr size_t NUMBERS_FOR_A_THREAD = 1 << 17;  // read or written; fewer take about as long as waking it does
+constexpr size_t PARTS_FOR_A_THREAD = 8;          // so that one which is held up leaves its share to the others
 
 inline void require(bool holds, const char* otherwise) {
     if (!holds) throw std::out_of_range(otherwise);
@@ -63,20 +67,18 @@ inline const uint8_t* row_in(const ChangedRows& changed, size_t place) {
 
 }  // namespace
 
-// One batch. It lists the tables' rows a few thousand at a time, so that the kernel can ask for them well ahead.
+// Some rows of a batch. It lists the tables' rows a few thousand at a time, so that the kernel can ask for them well ahead.
 class Pooling::Pass {
 public:
-    Pass(const Pooling& pooling, const Ids& batch, const std::vector<ChangedRows>& changed, float* result)
-        : pooling_(pooling), batch_(batch), changed_(changed), width_(pooling.width_), next_(result), bags_(batch.bags) {
-        for (size_t bag = 0, start = 0; bag < batch.bags; start += batch.lengths[bag++]) {
-            require(size_t(batch.lengths[bag]) <= batch.ids - start, "a bag is longer than the ids");
-            bags_[bag].start = start;
-        }
+    Pass(const Pooling& pooling, const Ids& batch, const size_t* starts, const std::vector<ChangedRows>& changed,
+         float* result)
+        : pooling_(pooling), batch_(batch), starts_(starts), changed_(changed), width_(pooling.width_), next_(result),
+          bags_(std::min(batch.bags, REMEMBERED_BAGS)) {
         make_room(TERMS_AT_ONCE);
     }
 
-    void run() {
-        for (size_t row = 0; row < batch_.rows; row++) {
+    void run(size_t first, size_t end) {
+        for (size_t row = first; row < end; row++) {
             for (const Lookup& lookup : pooling_.lookups)
                 lookup.reads_lists() ? read_list(lookup, row) : read_columns(lookup, row);
         }
@@ -85,9 +87,10 @@ public:
     }
 
 private:
+    // A bag that was read lately, by which lookup, and where that put its vectors. Rows often share their bags.
     struct Bag {
-        size_t start;
-        const Lookup* reader;  // the last to read it, if any, and where that put its vectors
+        size_t number;
+        const Lookup* reader;
         const float* result;
     };
     struct Repeat {
@@ -111,16 +114,16 @@ private:
         const size_t number = bag_of(batch_, row, source);
         const size_t length = std::min<size_t>(batch_.lengths[number], lookup.pad_to.value_or(SIZE_MAX));
         if (!length && lookup.mode != Mode::none) return close_bag(lookup, end_);
-        Bag& bag = bags_[number];
-        if (bag.reader == &lookup) {
+        Bag& bag = bags_[number % REMEMBERED_BAGS];
+        if (bag.reader == &lookup && bag.number == number) {
             const size_t count = (lookup.jagged() ? length : lookup.slots()) * width_;
             repeats_.push_back({bag.result, next_, count});
             next_ += count;
             return;
         }
-        bag.reader = &lookup, bag.result = next_;
+        bag = {number, &lookup, next_};
         make_room(lookup.pad_to.value_or(length));
-        const int64_t* ids = batch_.values + bag.start;
+        const int64_t* ids = batch_.values + starts_[number];
         if (lookup.mode == Mode::none) {
             for (size_t i = 0; i < length; i++, next_ += width_) add(lookup, row_for(source, ids[i]), 1);
             for (size_t i = length; i < lookup.pad_to.value_or(0); i++, next_ += width_) {
@@ -128,7 +131,7 @@ private:
             }
             return;
         }
-        const float* weights = lookup.weighted && batch_.weights ? batch_.weights + bag.start : nullptr;
+        const float* weights = lookup.weighted && batch_.weights ? batch_.weights + starts_[number] : nullptr;
         if (!lookup.position_weights.empty()) {
             require(length <= lookup.position_weights.size(), "a bag is longer than its position weights");
             weights = lookup.position_weights.data();
@@ -176,6 +179,7 @@ private:
 
     const Pooling& pooling_;
     const Ids& batch_;
+    const size_t* starts_;  // of each bag, among the ids
     const std::vector<ChangedRows>& changed_;
     const size_t width_;
     float* next_;  // where the next vector goes
@@ -206,13 +210,17 @@ Pooling::Pooling(const uint8_t* matrix, size_t height, size_t row_bytes, Format 
 }
 
 std::pair<size_t, size_t> Pooling::shape(const Ids& batch) const {
-    if (!lookups[0].jagged()) return {batch.rows, slots_ * width_};
-    size_t ids = 0;
-    for (size_t row = 0; row < batch.rows; row++) ids += batch.lengths[bag_of(batch, row, lookups[0].sources[0])];
-    return {ids, width_};
+    return {height(batch, 0, batch.rows), slots_ * width_};
 }
 
-void Pooling::pool(const Ids& batch, const std::vector<ChangedRows>& changed, float* result) const {
+size_t Pooling::height(const Ids& batch, size_t first, size_t end) const {
+    if (!lookups[0].jagged()) return end - first;
+    size_t ids = 0;
+    for (size_t row = first; row < end; row++) ids += batch.lengths[bag_of(batch, row, lookups[0].sources[0])];
+    return ids;
+}
+
+void Pooling::pool(const Ids& batch, const std::vector<ChangedRows>& changed, float* result, size_t threads) const {
     for (const ChangedRows& each : changed) require(each.row_bytes == row_bytes_, "changed rows have another width");
     for (const Lookup& lookup : lookups) {
         for (const Source& source : lookup.sources) {
@@ -222,7 +230,23 @@ void Pooling::pool(const Ids& batch, const std::vector<ChangedRows>& changed, fl
             require(there || !batch.rows, "a lookup reads a column that is not there");
         }
     }
-    Pass(*this, batch, changed, result).run();
+    std::vector<size_t> starts(batch.bags);
+    for (size_t bag = 0, start = 0; bag < batch.bags; start += batch.lengths[bag++]) {
+        require(size_t(batch.lengths[bag]) <= batch.ids - start, "a bag is longer than the ids");
+        starts[bag] = start;
+    }
+    const size_t numbers = (batch.rows * slots_ + batch.ids * lookups.size() / std::max<size_t>(1, batch.features)) * width_;
+    threads = std::min({threads, numbers / NUMBERS_FOR_A_THREAD, batch.rows});
+    if (threads < 2) return Pass(*this, batch, starts.data(), changed, result).run(0, batch.rows);
+
+    const size_t parts = std::min(threads * PARTS_FOR_A_THREAD, batch.rows);
+    const auto first_row = [&](size_t part) { return batch.rows * part / parts; };
+    std::vector<float*> results{result};
+    for (size_t part = 0; part < parts; part++)
+        results.push_back(results.back() + height(batch, first_row(part), first_row(part + 1)) * slots_ * width_);
+    share_out(parts, threads, [&](size_t part) {
+        Pass(*this, batch, starts.data(), changed, results[part]).run(first_row(part), first_row(part + 1));
+    });
 }
 
 }  // namespace serrate

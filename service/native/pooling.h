@@ -63,13 +63,15 @@ public:
 
     // Of the result: a row for each of the batch's or, if the lookup is jagged, for each id.
     std::pair<size_t, size_t> shape(const Ids& batch) const;
-    // Where several of `changed` have a row, the last one wins.
-    void pool(const Ids& batch, const std::vector<ChangedRows>& changed, float* result) const;
+    // Where several of `changed` have a row, the last one wins. A large batch is shared by up to `threads` threads.
+    void pool(const Ids& batch, const std::vector<ChangedRows>& changed, float* result, size_t threads) const;
 
     const std::vector<Lookup> lookups;
 
 private:
     class Pass;
+
+    size_t height(const Ids& batch, size_t first, size_t end) const;  // of the result for those rows
 
     const uint8_t* matrix_;
     size_t row_bytes_, width_, slots_ = 0;

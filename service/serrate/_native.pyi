@@ -56,6 +56,7 @@ class Pooling:
         width: int,
         lookups: Sequence[tuple[Any, int, Sequence[float]]],  # a `Lookup`, its table's first row, its position weights
         changed: list[Any],  # `ChangedRows`, oldest first. Each call reads the list anew.
+        threads: int,  # the most that share a large batch
         /,
     ) -> None: ...
     def pool(self, rows: Rows, into: Array | None = None) -> Array:

@@ -1,7 +1,9 @@
 """The native kernels, in each instruction set: layers against torch, and lookups against `ir/lookup.py`."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -246,10 +248,10 @@ def random_rows(rng, count):
     return Rows(values, rng.random(ids, np.float32), lengths, features, index, DenseBlocks.of(dense))
 
 
-def pooling_of(group, tables, weights):
+def pooling_of(group, tables, weights, threads=1):
     kind = tables[0].kind
     matrix = Matrix(torch.cat([FORMATS[kind.format].pack(weights[table.name]) for table in tables]), kind)
-    return NativeLookups({kind: matrix}, first_rows(tables)).pooling(group, weights)
+    return NativeLookups({kind: matrix}, first_rows(tables), threads).pooling(group, weights)
 
 
 @pytest.mark.parametrize(
@@ -277,6 +279,26 @@ def test_any_group_of_lookups_gives_what_the_operator_means(dtype, held):
         assert pool(rows, into) is into
         np.testing.assert_array_equal(pool(rows), into)
         np.testing.assert_allclose(into, expected, rtol=1e-4, atol=1e-3 if rows.lengths.max() > 100 else 1e-5)
+
+
+def test_threads_that_share_a_batch_give_what_one_gives_and_pass_its_errors_on():
+    rng, tables = np.random.default_rng(0), [Table(name, 30, 256, "float32") for name in "ab"]
+    weights = {"a": normal(rng, 30, 256), "b": normal(rng, 30, 256), "positions": normal(rng, 2500)}
+    cases = [(random_group(rng, tables), random_rows(rng, int(rng.choice([3, 1100, 2500])))) for _ in range(24)]
+
+    def compare(group, rows):
+        rows = replace(rows, lengths=rows.lengths.clip(max=7)) if group.lookups[0].jagged else rows
+        rows = replace(rows, values=rows.values % 20)
+        one, many = (pooling_of(group, tables, weights, threads)(rows) for threads in (1, 9))
+        np.testing.assert_array_equal(one, many)
+
+    with ThreadPoolExecutor(3) as models:
+        list(models.map(compare, *zip(*cases, strict=True)))
+    assert [name.read_text() for name in Path("/proc/self/task").glob("*/comm")].count("serrate-crew\n") >= 8
+    pool = pooling_of(LookupGroup((Lookup(tables[0], (Source(0),), "sum"),)), tables, weights, 4)
+    ids = np.where(np.arange(4000) == 3000, 30, 1)
+    with pytest.raises(IndexError, match="outside its table"):
+        pool(Rows(ids, None, np.ones(4000, int), np.zeros(4000, int), np.arange(4000)[:, None], NO_DENSE))
 
 
 @pytest.mark.parametrize(

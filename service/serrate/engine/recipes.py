@@ -58,7 +58,7 @@ class Recipes:
             elif tables.device.matrices:
                 self._lookups[TRITON] = triton.TritonLookups(copies, *tables.device)
             if (self._on_cpu or tables.on_host) and settings.native and not extension.NO_KERNELS:
-                self._lookups[HOST_LOOKUPS] = NativeLookups(*tables.host)
+                self._lookups[HOST_LOOKUPS] = NativeLookups(*tables.host, torch.get_num_threads())
         signature = document.signature
         pads = signature.shapes.rows_independent and not document.report.mixing and not signature.free_widths
         graphs = settings.cuda_graphs and not self._on_cpu and pads

@@ -19,8 +19,8 @@ from serrate.graph.tables.table import TableKind
 class NativeLookups:
     name = "native"
 
-    def __init__(self, matrices: Mapping[TableKind, Matrix], first_rows: Mapping[str, int]) -> None:
-        self._matrices, self._first_rows = matrices, first_rows
+    def __init__(self, matrices: Mapping[TableKind, Matrix], first_rows: Mapping[str, int], threads: int) -> None:
+        self._matrices, self._first_rows, self._threads = matrices, first_rows, threads
 
     def refusal(self, node: fx.Node) -> str | None:
         if node.target is not lookup:
@@ -59,4 +59,4 @@ class NativeLookups:
         lookups = [(each, self._first_rows[each.table.name], position_weights(each)) for each in group.lookups]
         matrix = self._matrices[kind]
         data = matrix.data.view(torch.uint8).numpy()
-        return extension.native.Pooling(data, held, kind.width, lookups, matrix.changed).pool
+        return extension.native.Pooling(data, held, kind.width, lookups, matrix.changed, self._threads).pool
