@@ -3,16 +3,21 @@ from types import SimpleNamespace
 
 import msgspec
 import pytest
+from typer.testing import CliRunner
 
 from serrate.cli.inspection import inspection
+from serrate.cli.main import app
 from serrate.cli.replay.target import described
 from serrate.core.bounds import ranges_of
+from serrate.core.profile import Profile, RequestKind, Sparse, add_to_file
 from serrate.core.report import Report
 from serrate.core.signature import DenseFeature, IdRange, Signature, SparseFeature
+from serrate.errors import ConfigError
 from serrate.serving.description import describe
 from serrate.serving.model import ModelInfo
 from serrate.wire.request import Limits
 from tests.configs import read_model_config
+from tests.gpu.dlrm import dlrm
 
 FIELDS = [IdRange(0, 29), IdRange(-5, 24), IdRange(-5, 24), None]
 SIGNATURE = Signature(
@@ -44,3 +49,18 @@ def test_the_suggested_rules_can_be_pasted_and_are_then_not_suggested(model, tmp
 
 def test_replay_reads_the_ranges_back_from_the_description(model):
     assert described(msgspec.json.decode(msgspec.json.encode(describe(model)))).signature == SIGNATURE
+
+
+def test_inspect_shows_where_the_tables_would_go_on_a_gpu_and_follows_the_profile(tmp_path):
+    def inspect(memory):
+        done = CliRunner().invoke(app, ["inspect", str(path), "--gpu-memory", memory], catch_exceptions=False)
+        return {line.split()[0]: line.split()[-1] for line in done.output.splitlines() if line.startswith("bags.")}
+
+    path = dlrm((50, 5000, 50, 50, 50, 6000)).save(tmp_path / "model.pt2")
+    assert set(inspect("80GB").values()) == {"GPU"}
+    assert [name for name, place in inspect("700kB").items() if place == "host"] == ["bags.f.weight"]
+    seen = Profile(1, 0, 1, 1, 9, 0, 9, [RequestKind((), {1: 9})], {"b": Sparse(lengths={0.5: 9})}, {})
+    add_to_file(tmp_path / "model.profile.json", seen)
+    assert [name for name, place in inspect("700kB").items() if place == "host"] == ["bags.b.weight"]
+    with pytest.raises(ConfigError, match="must be a size"):
+        inspect("large")

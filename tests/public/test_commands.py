@@ -19,7 +19,7 @@ REPLAYING = """--profile --file --model --rate --seconds --rows --packed --seed 
 # For each command, the settings, which have a flag and a variable each, and then all else that its help must name.
 COMMANDS = {
     "serve": (SERVING, "--demo SERRATE_MODEL"),
-    "inspect": (f"{LOADING} shards", "--json --plan --node-memory"),
+    "inspect": (f"{LOADING} shards", "--json --plan --node-memory --gpu-memory"),
     "predict": (SCORING, "--output -o"),
     "compile": ("config device cache-dir import workers layout threads native", ""),
     "doctor": (f"{LOADING} threads backend precision compile cuda-graphs", ""),

@@ -11,11 +11,10 @@ from serrate.cli.summary import batches, span
 from serrate.core.bounds import ranges_of
 from serrate.core.config_files.toml import dotted_key
 from serrate.core.host import size
-from serrate.core.report import Report, RouteReport, TableReport
+from serrate.core.report import RouteReport, TableReport
 from serrate.core.rules import NO_RULES
 from serrate.core.signature import DenseFeature, IdRange, Output, SparseFeature
 from serrate.engine.job import PrepareJob
-from serrate.engine.shards.placement import NODE_SHARE, bytes_of, place, place_on_nodes
 from serrate.errors import ConfigError
 from serrate.serving.description import describe
 from serrate.serving.model import Model
@@ -62,33 +61,6 @@ def graph_after(job: PrepareJob, step: str | None) -> str:
         raise ConfigError(f"this model has no pass {step!r}; it has {', '.join(seen)}")
     programs = seen[step or "group_lookups"]
     return "\n\n".join("\n".join(map(printable, graph_lines(program))) for program in programs)
-
-
-def plan(report: Report, shards: int | None, node_memory: int) -> str:
-    """Where the tables would go: on that many `shards`, or else on the fewest that fit such nodes."""
-    fused = {table.name: table for table in report.tables if table.fused}
-    tables = list(fused.values())
-    placed = place(tables, shards) if shards else place_on_nodes(tables, node_memory)
-    if not placed:
-        return f"There is nothing to shard, since no table is fused: {printable(report.reason)}"
-    largest, sharded = max(map(bytes_of, placed)), sum(map(bytes_of, placed))
-    verdict = "fits" if largest <= node_memory * NODE_SHARE else "does not fit"
-    facts = [
-        ("tables", f"{size(sharded)} with --shards {len(placed)}"),
-        ("largest shard", f"{size(largest)}, which {verdict} in {NODE_SHARE:.0%} of a node of {size(node_memory)}"),
-        ("each replica", f"{size(report.weight_bytes - sharded)} of other weights"),
-    ]
-    parts = [
-        (
-            *((str(shard), size(bytes_of(own))) if part is own[0] else ("", "")),
-            part.table,
-            "all" if part.rows == fused[part.table].rows else f"{part.first_row} to {part.first_row + part.rows - 1}",
-            size(part.bytes),
-        )
-        for shard, own in enumerate(placed)
-        for part in own
-    ]
-    return "\n\n".join([aligned(facts), aligned([("SHARD", "HOLDS", "TABLE", "ROWS", "SIZE"), *parts])])
 
 
 def _sparse(feature: SparseFeature) -> tuple[str, ...]:

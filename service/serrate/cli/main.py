@@ -80,6 +80,9 @@ def inspect(
     node_memory: Annotated[
         str | None, typer.Option(help="For --plan: each node's memory, such as 64GB. By default this machine's.")
     ] = None,
+    gpu_memory: Annotated[
+        str | None, typer.Option(help="Show which tables would go on a GPU with this much memory, such as 80GB.")
+    ] = None,
     graph: Annotated[bool, typer.Option("--graph", help="Show its graph, with each value's axis.")] = False,
     after: Annotated[
         str | None, typer.Option(help="For --graph: the pass to show it after. By default the last.")
@@ -88,7 +91,8 @@ def inspect(
     """Show what a model takes and gives, and how it will run."""
     require_file(model)
 
-    from serrate.cli.inspection import graph_after, inspection, plan
+    from serrate.cli.inspection import graph_after, inspection
+    from serrate.cli.plans import gpu_plan, shard_plan
     from serrate.core.host import bytes_in, usable_memory
     from serrate.repository.steps import job_of
     from serrate.serving.description import describe
@@ -99,14 +103,16 @@ def inspect(
             raise ConfigError("--graph has no --json")
         print(graph_after(job_of(model, replace(settings, shards=None)), after), flush=True)
         return
+    if gpu_memory is not None:
+        if as_json or not (memory := bytes_in(gpu_memory)):
+            raise ConfigError("--gpu-memory has no --json" if as_json else "--gpu-memory must be a size, such as 80GB")
+        print(gpu_plan(job_of(model, replace(settings, shards=None)), memory), flush=True)
+        return
     if show_plan or node_memory:
         memory = bytes_in(node_memory) if node_memory else usable_memory()
         if as_json or not memory:
             raise ConfigError("--plan has no --json" if as_json else "--node-memory must be a size, such as 64GB")
-
-        from serrate.compiler.writing import survey
-
-        print(plan(survey(job_of(model, settings)), settings.shards, memory), flush=True)
+        print(shard_plan(job_of(model, settings), memory), flush=True)
         return
     loaded = start_model(open_here(model, replace(settings, compile=False, shards=None), lenient=True))
     print(json.dumps(describe(loaded), indent=2) if as_json else inspection(loaded), flush=True)

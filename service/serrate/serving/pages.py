@@ -120,6 +120,7 @@ class EnginePage(Struct):
     path: Literal["fused", "partly fused", "plain"]
     reason: str
     tables: list[TablePage]
+    tables_on_host: list[str]
     weight_bytes: int
     torch_version: str
     warnings: list[str]

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager, nullcontext
 
+from tests.gpu.stand_in.memory import TOTAL, free_bytes
 from tests.gpu.stand_in.streams import (
     CUDAGraph,
     Event,
@@ -53,7 +54,7 @@ def set_device(chosen):
 
 def mem_get_info(device=None):
     require_sound()
-    return 15 << 30, 16 << 30
+    return free_bytes(), TOTAL
 
 
 def get_device_name(device=None):

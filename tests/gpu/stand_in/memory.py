@@ -1,5 +1,6 @@
-"""Pinned host memory, and what memory holds before anything is written to it."""
+"""The device's memory, pinned host memory, and what memory holds before anything is written to it."""
 
+import os
 import weakref
 from functools import wraps
 
@@ -8,6 +9,23 @@ import torch
 
 _RUBBISH = 0x7B  # a huge number in every dtype, so it is a wrong score or a bad index
 _pinned = {}  # the start of each pinned allocation, and its end
+TOTAL = int(os.environ.get("STAND_IN_BYTES", 16 << 30))
+_LEAST_COUNTED = 1 << 16
+_allocated = {}  # by the id of its owner, the size of each allocation on the device
+
+
+def free_bytes():
+    return TOTAL - sum(_allocated.copy().values())
+
+
+def allocate(owner, size):
+    """They are taken for as long as `owner` lives."""
+    if size >= _LEAST_COUNTED:
+        if size > free_bytes():
+            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
+        _allocated[id(owner)] = size
+        weakref.finalize(owner, _allocated.pop, id(owner))
+    return owner
 
 
 def spoil(tensor):

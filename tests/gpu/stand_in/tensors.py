@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tests.gpu.stand_in import rules
-from tests.gpu.stand_in.memory import is_pinned, pinned_copy, spoil
+from tests.gpu.stand_in.memory import allocate, is_pinned, pinned_copy, spoil
 from tests.gpu.stand_in.streams import COUNTS, current_stream, fault, refuse, require_sound
 
 NAME = "standin"
@@ -199,7 +199,7 @@ def _submit(task, kind, tensors):
 def _new(held):
     if graph := current_stream().queue.graph:
         graph.made.append(held)
-    return DeviceTensor(held, _Allocation(graph))
+    return DeviceTensor(held, allocate(_Allocation(graph), held.nbytes))
 
 
 def _set_held(tensor, held):
