@@ -10,10 +10,11 @@ import socket
 from collections import deque
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import cast
+from typing import Any, cast
 
 import httptools
 from starlette.types import ASGIApp
+from uvicorn.server import ServerState
 
 from serrate.errors import MalformedBody, Overloaded, RequestError, TooLarge, UploadTimeout
 from serrate.server.http.backoff import Backoff
@@ -36,9 +37,9 @@ class Site:
 
     gateway: Gateway
     app: ASGIApp
+    state: ServerState
     gatherer: Gatherer
     backoff: Backoff = field(default_factory=Backoff)
-    connections: set["Connection"] = field(default_factory=set)
 
 
 class Connection(asyncio.Protocol):
@@ -61,16 +62,16 @@ class Connection(asyncio.Protocol):
         self._writable, self._backing_off, self._at_eof = True, False, False
         self._closing = not keep_alive
 
-    # What the event loop and the server call.
+    # What the event loop and uvicorn call.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._tls = bool(transport.get_extra_info("sslcontext"))
-        self._site.connections.add(self)
+        self._site.state.connections.add(cast(Any, self))
         self._timer = self._loop.call_later(self._stall_seconds / 4, self._check_time)
 
     def connection_lost(self, _: Exception | None) -> None:
-        self._site.connections.discard(self)
+        self._site.state.connections.discard(cast(Any, self))
         self._timer.cancel()
         self._abandon()
         del self._parser  # it refers back to this connection

@@ -1,9 +1,12 @@
-"""Serves the HTTP connections that it is handed, until it is drained."""
+"""uvicorn, tuned for small requests, serving the connections that it is handed."""
 
 import asyncio
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from time import monotonic
+
+import uvicorn
 
 from serrate.errors import ConfigError
 from serrate.server.http.app import Metrics, create_app
@@ -34,13 +37,21 @@ def url_of(listener: socket.socket, tls: bool) -> str:
     return f"http{'s' * tls}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-class Server:
+class Server(uvicorn.Server):
     """Without `keep_alive`, every connection closes after one answer."""
 
     def __init__(self, gateway: Gateway, metrics: Metrics, keep_alive: bool = True) -> None:
-        catalogue, settings = gateway.catalogue, gateway.settings
-        self._site = Site(gateway, create_app(gateway, metrics), Gatherer(gateway))
-        self._draining, self._arriving = asyncio.Event(), set[asyncio.Task[None]]()
+        app, catalogue, settings = create_app(gateway, metrics), gateway.catalogue, gateway.settings
+        config = uvicorn.Config(
+            app,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="warning",
+            server_header=False,
+        )
+        super().__init__(config)
+        self._site = Site(gateway, app, self.server_state, Gatherer(gateway))
         self._catalogue, self._stall_seconds, self._keep_alive = catalogue, settings.stall_seconds, keep_alive
         self._drain_seconds, self._descriptors = settings.drain_seconds, Descriptors()
         self._spares: dict[asyncio.Task[None], tuple[SpareConnection, float]] = {}  # each with when it came
@@ -61,25 +72,32 @@ class Server:
             self._spares[task] = spare, monotonic()
             task.add_done_callback(self._spares.pop)
         else:
-            keep_alive = self._keep_alive and not self._draining.is_set()
+            keep_alive = self._keep_alive and not self.should_exit
             task = asyncio.create_task(self._take(connection, Connection(self._site, keep_alive)))
-        self._arriving.add(task)
-        task.add_done_callback(self._arriving.discard)
+        self.server_state.tasks.add(task)
+        task.add_done_callback(self.server_state.tasks.discard)
 
     async def run_until_drained(self) -> None:
-        await self._draining.wait()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._drain_seconds):
-                await asyncio.sleep(0.1)  # a connection may still be on its way from the supervisor
-                while self._site.connections or self._arriving:
-                    await asyncio.sleep(0.05)
+        await self.serve(sockets=[])
 
     def drain(self) -> None:
         """Each connection gets the answer to the request that it has sent or is about to, and is then closed."""
-        self._catalogue.draining = True
-        self._draining.set()
-        for connection in list(self._site.connections):
+        self._catalogue.draining = self.should_exit = True
+        for connection in list(self.server_state.connections):
             connection.shutdown()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn's own would not wait for a connection that is still being handed over, or shaking hands."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._drain_seconds):
+                await asyncio.sleep(0.1)
+                while self.server_state.connections or self.server_state.tasks:
+                    await asyncio.sleep(0.05)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are for the process to handle, not for uvicorn."""
+        yield
 
     async def _take(self, connection: socket.socket, protocol: Connection) -> None:
         certificate = self._site.gateway.certificate
@@ -90,7 +108,7 @@ class Server:
                 ssl=tls_context(certificate) if certificate else None,
                 ssl_handshake_timeout=self._stall_seconds if certificate else None,
             )
-            if self._draining.is_set():
+            if self.should_exit:
                 protocol.shutdown()
             if isinstance(protocol, SpareConnection):
                 await protocol.until_lost()
