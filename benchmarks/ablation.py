@@ -31,6 +31,7 @@ from serrate.engine.plan import Plan
 from serrate.engine.recipes import Recipes
 from serrate.engine.route import Route
 from serrate.engine.routing import Router
+from serrate.engine.tables import PlacedTables
 from serrate.graph.program import Program
 from serrate.graph.scores import agree
 
@@ -91,7 +92,8 @@ class _Model:
         self._optimise = partial(pipeline.optimise, *optimise.call_args.args, **optimise.call_args.kwargs)
         prepared = Prepared.read(entry.document, entry.memory)
         jobs = {"": job, " (with no extension)": replace(job, settings=replace(job.settings, native=False))}
-        self._hosts = {host: partial(Recipes, own, _NO_CACHE, prepared, CPU, []) for host, own in jobs.items()}
+        tables = PlacedTables(prepared.document.tables, prepared.matrices)
+        self._hosts = {host: partial(Recipes, own, _NO_CACHE, prepared, CPU, [], tables) for host, own in jobs.items()}
         self._programs, signature = self._without(""), prepared.document.signature
         many = sample(signature, np.random.default_rng(0), ROWS)
         self._batches = {"1 row": sample(signature, np.random.default_rng(0), 1), f"{ROWS} rows": many}

@@ -52,11 +52,10 @@ def _keep_threads():
 def fake_compiler(monkeypatch):
     """It fills the cache with files that pass their checksums, but are not libraries."""
 
-    def build(backend, stages):
-        for path in map(backend.path_of, stages):
-            path.parent.mkdir(exist_ok=True)
-            path.write_bytes(b"no library")
-            path.with_suffix(".sha256").write_text(hashlib.sha256(b"no library").hexdigest())
+    def build(backend, stage):
+        (path := backend.path_of(stage)).parent.mkdir(exist_ok=True)
+        path.write_bytes(b"no library")
+        path.with_suffix(".sha256").write_text(hashlib.sha256(b"no library").hexdigest())
 
     monkeypatch.setattr(InductorBackend, "build", build)
 

@@ -12,6 +12,7 @@ from serrate.engine.device import CPU
 from serrate.engine.document import Prepared
 from serrate.engine.routing import Recipe, Router
 from serrate.engine.tuner import Tuner
+from serrate.engine.verifier import Verifier
 from serrate.errors import LoadError
 from tests.exports import Model, loaded
 
@@ -20,7 +21,7 @@ class Costly(EagerBackend):
     """A call takes `seconds(rows)` on the clock, and its results are off by `error(rows)`."""
 
     def __init__(self, name, clock, seconds, error=lambda _: 0, holds_gil=False):
-        super().__init__(DeviceCopies(CPU), {}, {})
+        super().__init__(DeviceCopies(CPU))
         self.name, self.clock, self.seconds, self.error, self.holds_gil = name, clock, seconds, error, holds_gil
 
     def compile(self, stage):
@@ -40,11 +41,13 @@ def tune(tmp_path_factory):
     entry = loaded(tmp_path_factory.mktemp("tuner"), model, {"x": torch.rand(4, 3)}).opened.entry
     prepared = Prepared.read(entry.document, entry.memory)
 
-    def tune(**backends):
+    def tune(timings=None, **backends):
         clock = [0.0]
         recipes = {name: Recipe([Costly(name, clock, **keywords)]) for name, keywords in backends.items()}
-        tuner = Tuner(Router(prepared.programs[:1], recipes, CPU), prepared.checks, 1e-4, lambda: clock[0])
-        tuning = tuner.tune()
+        eager = Recipe([EagerBackend(DeviceCopies(CPU))])
+        verifier = Verifier(Router(prepared.programs[:1], recipes, CPU), eager, prepared.checks, 1e-4)
+        verifier.clock = lambda: clock[0]
+        tuning = Tuner(verifier, timings=timings).tune()
         return [tuning.choices[0][rows.bit_length()].recipe for rows in (1, 100, 5000)], set(tuning.failures)
 
     return tune
@@ -65,6 +68,14 @@ def test_a_route_that_is_disturbed_in_its_first_turns_at_each_size_still_wins(tu
         return 0.03 if runs[rows] <= 3 else 0.0125  # the first is for its scores
 
     assert tune(steady={"seconds": lambda _: 0.02}, quicker={"seconds": disturbed})[0] == ["quicker"] * 3
+
+
+def test_timings_that_are_known_decide_and_the_scores_are_checked_all_the_same(tune):
+    timings, slow = {}, {"seconds": lambda _: 1}
+    assert tune(timings, steady=STEADY, nimble={"seconds": lambda _: 1e-6})[0] == ["nimble"] * 3
+    assert tune(timings, steady=STEADY, nimble=slow)[0] == ["nimble"] * 3
+    wrong = slow | {"error": lambda rows: rows > 300}
+    assert tune(timings, steady=STEADY, nimble=wrong) == (["steady"] * 3, {"nimble"})
 
 
 def test_a_rival_must_be_clearly_faster(tune):

@@ -142,16 +142,27 @@ def test_each_answer_across_swaps_has_its_own_versions_scores(server):
 @pytest.mark.parametrize(
     ("fault", "check", "symptom"),
     [
-        ("buffer_reused_too_soon", check_load, "wrong scores|id_out_of_range|device-side assert"),
         ("wait_during_capture", check_counts, "other counts.*not permitted when stream is capturing"),
         ("host_tensor_in_a_device_operator", check_scores, "on the same device"),
         ("unguarded_index", check_bad_index, "device-side assert"),
     ],
 )
 def test_a_planted_fault_fails_its_check(server, fault, check, symptom):
+    assert_fails(server, fault, lambda: check(server, fault, ship(server, "one", fault)), symptom)
+
+
+def test_a_buffer_that_is_reused_too_soon_costs_a_level_at_load_and_fails_the_check_later(server):
+    with planted(server, "buffer_reused_too_soon"):
+        check_load(server, "reused", ship(server, "one", "reused"))
+    assert "cuda graphs" in server.client.get("/models/reused").json()["engine"]["fallbacks"]
+    check = partial(check_load, server, "one", server.specs["one"])
+    assert_fails(server, "buffer_reused_too_soon", check, "wrong scores|id_out_of_range|device-side assert")
+
+
+def assert_fails(server, fault, check, symptom):
     earlier = len(server.output)
     with planted(server, fault), pytest.raises(AssertionError) as failure:
-        check(server, fault, ship(server, "one", fault))
+        check()
     # A caller that waited behind the batch that faulted the device is told only that the engine stopped.
     told = server.output[earlier:] if "the engine stopped" in str(failure.value) else str(failure.value)
     assert re.search(symptom, told), told

@@ -14,7 +14,7 @@ from serrate.core.collate import collate
 from serrate.core.rows import Array, Column, Rows
 from serrate.core.samples import Magnitudes
 from serrate.core.signature import Signature
-from serrate.engine.tuner import Check
+from serrate.engine.verifier import Check
 from serrate.errors import LoadError, RequestError
 from serrate.graph.pt2.archive import Archive
 from serrate.graph.pt2.members import add_members, read_members

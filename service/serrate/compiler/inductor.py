@@ -52,11 +52,11 @@ class Compilation:
             return "it has no stage of fixed shapes whose rows are independent"
         if not os.access(opened.entry.folder, os.W_OK):
             return "the cache can't be written"
-        if all(cached):
+        if opened.is_compiled_and_timed():
             return None
-        if missing := missing_tools(opened.device):
+        if not all(cached) and (missing := missing_tools(opened.device)):
             return missing
-        if usable_memory() - opened.report.weight_bytes < _MEMORY_NEEDED:
+        if not all(cached) and usable_memory() - opened.report.weight_bytes < _MEMORY_NEEDED:
             return "there is too little memory beside the model; run serrate compile elsewhere"
         if opened.device != CPU and free_memory(opened.device) - opened.report.unfused_bytes < _GPU_MEMORY_NEEDED:
             return f"{opened.device} has too little memory for the compiler; run serrate compile before serving"
@@ -72,7 +72,7 @@ class Compilation:
         opened = self._opened()
         if not opened or self._job.settings.backend is BackendName.INDUCTOR:
             return
-        if opened.entry.read_note(self._job.tuning_note(compiled=True)) and all(opened.compilable()):
+        if opened.is_compiled_and_timed():
             self._attempt(on_change)
         elif obstacle := self.obstacle():
             on_change(_unused(opened.report, obstacle))
@@ -84,7 +84,7 @@ class Compilation:
         """Blocks until the code is built and tuned, and replaces the engine's plan. Raises `LoadError`."""
         if not (opened := self._opened()):
             return None
-        done = opened.entry.read_note(self._job.tuning_note(compiled=True)) and all(opened.compilable())
+        done = opened.is_compiled_and_timed()
         ref, job = opened.entry.ref, replace(self._job, settings=replace(self._job.settings, api_key=()))
         del opened
         if not done:
@@ -113,7 +113,10 @@ def _unused(report: Report, reason: str) -> Report:
 
 
 def compile_and_tune(job: PrepareJob, prepared: EntryRef, progress: Progress | None) -> None:
-    """What the compiling process does. If the code crashes, it does so here, and not in a server."""
+    """What the compiling process does. It leaves the code and the routes' timings in the cache, for any server.
+
+    If the code crashes, it does so here, and not in a server.
+    """
     device = set_up(job.settings.device, job.settings.threads, job.settings.import_)
     if device != CPU:  # the tables need no second copy there
         job = replace(job, settings=replace(job.settings, tables_on_host=True))

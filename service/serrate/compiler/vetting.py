@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from serrate.engine.tuner import Check
+from serrate.engine.verifier import Check
 from serrate.errors import LoadError
 from serrate.graph.interpreter import interpret
 from serrate.graph.program import Program

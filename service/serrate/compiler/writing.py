@@ -24,7 +24,7 @@ from serrate.engine.document import Document, SavedCheck, SavedExport
 from serrate.engine.job import PrepareJob, explaining
 from serrate.engine.opening import Opened
 from serrate.engine.shards.start import locate
-from serrate.engine.tuner import Check
+from serrate.engine.verifier import Check
 from serrate.errors import LoadError
 from serrate.graph.nodes import argument, aten, value
 from serrate.graph.program import Program

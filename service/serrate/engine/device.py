@@ -62,6 +62,11 @@ def device_named(name: str) -> torch.device:
     return choose_device(name, 0 if name == "cpu" else count_gpus())
 
 
+def gpu_name(device: torch.device) -> str:
+    """Its model, such as `NVIDIA H100 80GB HBM3`. The CPU has none."""
+    return "" if device == CPU else str(torch.get_device_module(device).get_device_name(device))
+
+
 def set_up(name: str, threads: int | None, imports: Sequence[str]) -> torch.device:
     """What holds for the whole process, whatever the model. The device becomes this thread's current one."""
     for module in imports:

@@ -13,7 +13,7 @@ from serrate.core.rows import Array, Column, Rows
 from serrate.core.signature import Signature
 from serrate.engine.shards.start import Remote
 from serrate.engine.summary import Summary
-from serrate.engine.tuner import Check
+from serrate.engine.verifier import Check
 from serrate.graph.program import Program
 from serrate.graph.saving import SavedProgram, open_program
 from serrate.graph.tables.matrices import Matrix

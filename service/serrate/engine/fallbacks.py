@@ -27,12 +27,14 @@ class FallbackChain:
         return {level: _FAULTED for level in self._levels if level in found}
 
     def probe(self, trial: Callable[[str, Collection[str]], str | None], dropped: dict[str, str]) -> dict[str, str]:
-        """`dropped`, and the levels for which `trial`, given those dropped so far, has a cause."""
+        """`dropped`, and the levels for which `trial`, given those dropped so far, has a cause. Raises `LoadError`."""
         dropped = dict(dropped)
         for level in self._levels:
             with self._blaming(level):
                 if level not in dropped and (cause := trial(level, dropped)):
                     dropped[level] = cause
+            if EAGER in dropped:
+                raise LoadError(f"on {self._name}, with the back end {EAGER}, {dropped[EAGER]}")
         return dropped
 
     @contextmanager

@@ -36,16 +36,21 @@ class PrepareJob:
         return cache_dir_of(self.settings)
 
     @property
+    def compiled_dir(self) -> Path:
+        """For compiled code and its timings, which all models of one graph share."""
+        return self.cache_dir / "compiled"
+
+    @property
     def key(self) -> str:
         own = self.settings
         facts = self.identity, self.batching, own.table_dtype, bool(own.shards), own.import_, self.code
         return digest(*facts, self.has_items, self.magnitudes)
 
-    def tuning_note(self, compiled: bool = False) -> str:
-        """The name under which the tuner's choices lie beside the model."""
+    def tuning_note(self, *facts: object) -> str:
+        """The name under which the tuner's results are kept. `facts` are what else they depend on, as on a GPU."""
         own = self.settings
-        facts = own.device, own.threads, own.native, own.backend, own.cuda_graphs, own.tables_on_host, compiled
-        return f"tuning-{digest(*facts, own.precision, processor())}"
+        settings = own.threads, own.native, own.backend, own.cuda_graphs, own.precision
+        return f"tuning-{digest(*settings, processor(), *facts)}"
 
 
 def job_for(archive: Path, settings: Settings, batching: Batching = Batching.AUTO) -> PrepareJob:

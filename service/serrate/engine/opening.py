@@ -2,44 +2,49 @@
 
 import logging
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import msgspec
 import torch
 
-from serrate.core import extension
 from serrate.core.cache.entries import Entry
 from serrate.core.host import size
+from serrate.core.rows import Rows, Scores
 from serrate.core.settings import BackendName, Precision
+from serrate.core.writing import replacing
 from serrate.engine.auditing import Auditor
 from serrate.engine.backends import Backend
-from serrate.engine.device import CPU, free_memory, make_current
+from serrate.engine.backends.inductor import InductorBackend
+from serrate.engine.device import CPU, free_memory, gpu_name, make_current
 from serrate.engine.document import Prepared
 from serrate.engine.engine import Engine
-from serrate.engine.fallbacks import EAGER, GRAPHS, FallbackChain
+from serrate.engine.fallbacks import GRAPHS, INDUCTOR, FallbackChain
 from serrate.engine.job import PrepareJob
-from serrate.engine.pair_trial import PairTrial
 from serrate.engine.placement import ITEM_VALUES, Placement
 from serrate.engine.plan import Plan
 from serrate.engine.precapture import capture_all
 from serrate.engine.precision import TOLERANCES
-from serrate.engine.recipes import Recipes
+from serrate.engine.recipes import NATIVE, Recipes
 from serrate.engine.retrievers import Retrievers
-from serrate.engine.routing import Recipe, Router, route_by, stages_of
+from serrate.engine.routing import Recipe, Router, stages_of
 from serrate.engine.shards.start import StartShards, start_shards
 from serrate.engine.stage import Stage
 from serrate.engine.tables import PlacedTables
-from serrate.engine.tuner import OTHER_SCORES, Tuner, Tuning
+from serrate.engine.tuner import SIZES, Tuner, Tuning
+from serrate.engine.verifier import Verdict, Verifier
 from serrate.errors import LoadError
+from serrate.graph.program import Program
 from serrate.graph.tables.overlay import Overlay
 
 log = logging.getLogger(__name__)
 
 _WAITING = "it runs on the CPU until its other versions have left the GPU, which has no room for both"
 _NO_FASTER = "it measured no faster"
+_PROBED_SIZES = (1, 48)
 
 
 class Opened:
@@ -74,9 +79,8 @@ class Opened:
             shards, moved = [backend], size(sum(table.bytes for table in document.tables))
             self.report = replace(self.report, reason=f"{self.report.reason}; {moved} of tables sharded {count} ways")
         self._recipes = Recipes(job, entry, prepared, device, shards, tables)
-        self.retrievers = Retrievers(
-            job, entry.ref.key, prepared, self._recipes.eager, device, tables, ITEM_VALUES not in left_out
-        )
+        self._holds_values, self._proved = ITEM_VALUES not in left_out, set[str]()
+        self._sizes = SIZES if device == CPU else (*(n for n in SIZES if n < settings.batch_rows), settings.batch_rows)
         self._tuning, self._patched = threading.Lock(), False
         self.overlays: Sequence[Overlay] = ()
         """The changed rows that lookups now read."""
@@ -84,15 +88,18 @@ class Opened:
     def engine(self) -> Engine:
         """Ready to serve."""
         self._tables.page_in()
-        plan, settings = self.tuned(), self.job.settings
-        if (
-            (native := self.retrievers.recipes.get("native"))
-            and settings.precision is Precision.FP32
-            and self.job.has_items
-        ):
-            route = partial(route_by, native)
-            self.retrievers.trial = PairTrial(plan, route, self.tolerance, settings.backend is BackendName.AUTO)
-        return Engine(plan, self.device)
+        return Engine(self.tuned(), self.device)
+
+    def retrievers(self, plan: Plan) -> Retrievers:
+        """`plan` is its engine's, which does not serve yet."""
+        model = self.job, self.entry.ref.key, self._prepared, self._recipes
+        return Retrievers(*model, plan, self.report.fallbacks, self.device, self._tables, self._holds_values)
+
+    def verifier(
+        self, recipes: Mapping[str, Recipe], reference: Callable[[Program, Rows], Scores] | None = None
+    ) -> Verifier:
+        router = Router(self.programs, recipes, self.device)
+        return Verifier(router, self._recipes.baseline, self.checks, self.tolerance, reference)
 
     def recipes(self, compiled: bool) -> dict[str, Recipe]:
         """All that it could run on here, whether or not they work. The first needs the least."""
@@ -106,23 +113,21 @@ class Opened:
             self.compile()
         with self._tuning:
             if self._patched:  # the stored scores are of the tables as they were exported
-                self.checks, self._patched = self._tuner({EAGER: self._recipes.levels(False)[EAGER]}).rescored(), False
-            plan, tuning = self._plan(compiled) if self.device == CPU else self._plan_on_gpu(compiled)
-        precision = self.job.settings.precision.value  # of which `_moved` tells
-        fallbacks = {name: cause for name, cause in tuning.failures.items() if name != precision}
+                self.checks, self._patched = self.verifier({}).rescored(), False
+            plan, tuning, fallbacks = (*self._plan(compiled), {}) if self.device == CPU else self._probed(compiled)
+        for name, finding in tuning.failures.items():
+            if name not in self._recipes.reduced_names or finding.verdict is not Verdict.WRONG:  # `_moved` tells that
+                fallbacks[name] = finding.cause
         for name, cause in fallbacks.items():
             if name not in self.report.fallbacks:
                 log.warning("%s runs without %s: %s", self.job.archive, name, cause)
-        tuning.failures = tuning.refusals | tuning.failures
+        causes, no_native = tuning.refusals | fallbacks, self._recipes.why_not_native
         if forced not in (BackendName.AUTO, BackendName.EAGER) and not plan.sizes_using(forced, lookups=True):
-            obstacle = self._no_native() if forced is BackendName.NATIVE else "it has no layers on the CPU"
-            raise LoadError(f"--backend {forced} can run none of it: {tuning.failures.get(forced) or obstacle}")
-        if forced in (BackendName.AUTO, BackendName.NATIVE) and not self._no_native() and "native" not in fallbacks:
-            eager, native = self._recipes.levels(False)[EAGER], self._recipes.of(BackendName.NATIVE)
-            self.retrievers.recipes = {EAGER: eager, "native": native}
-        unused = {"native": self._why_not_native(plan, tuning)}
-        if (compiled or forced is BackendName.INDUCTOR) and not plan.sizes_using("inductor"):
-            unused["inductor"] = tuning.failures.get("inductor", _NO_FASTER)
+            obstacle = no_native if forced is BackendName.NATIVE else "it has no layers on the CPU"
+            raise LoadError(f"--backend {forced} can run none of it: {causes.get(forced) or obstacle}")
+        unused = {NATIVE: no_native or causes.get(NATIVE) or (None if plan.sizes_using(NATIVE) else _NO_FASTER)}
+        if (compiled or forced is BackendName.INDUCTOR) and not plan.sizes_using(INDUCTOR):
+            unused[INDUCTOR] = causes.get(INDUCTOR, _NO_FASTER)
         is_waiting = bool(self.placement and self.placement.is_waiting)
         self.report = replace(
             self.report,
@@ -155,28 +160,47 @@ class Opened:
 
     def compilable(self) -> list[bool]:
         """For each stage that Inductor would take, whether its code is in the cache."""
-        return [self._recipes.inductor.has(stage) for stage in self._inductor_stages()]
+        return [backend.has(stage) for stage, backend in self._inductor_stages()]
 
     def compile(self) -> None:
         """Build the code that is missing, here and now."""
-        self._recipes.inductor.build(self._inductor_stages())
+        for stage, backend in self._inductor_stages():
+            backend.build(stage)
 
-    def _inductor_stages(self) -> list[Stage]:
-        recipe = self._recipes.of(BackendName.INDUCTOR)
-        found = (pair for program in self.programs for pair in stages_of(program, recipe))
-        return [stage for stage, backend in found if backend is self._recipes.inductor]
+    def is_compiled_and_timed(self) -> bool:
+        """Whether the cache has all that a plan with compiled code needs, from this model or one of the same graph."""
+        return _read_timings(self._timings_path()) is not None and all(self.compilable())
+
+    def _inductor_stages(self) -> list[tuple[Stage, InductorBackend]]:
+        recipes = [own for own in self.recipes(True).values() if any(each.name == INDUCTOR for each in own.backends)]
+        found = (pair for recipe in recipes for program in self.programs for pair in stages_of(program, recipe))
+        return [(stage, backend) for stage, backend in found if isinstance(backend, InductorBackend)]
+
+    def _timings_path(self) -> Path:
+        """It follows from the graph and the hardware, and from neither the weights nor their placement."""
+        code = [backend.path_of(stage).name for stage, backend in self._inductor_stages()]
+        graphs = [(sorted(own.shared), [node.name for node in own.graph.nodes]) for own in self.programs]
+        return self.job.compiled_dir / f"{self.job.tuning_note(self.job.code, code, graphs, self._sizes)}.json"
 
     def _plan(self, compiled: bool, without: Collection[str] = ()) -> tuple[Plan, Tuning]:
-        tuner, note = self._tuner(self._recipes.candidates(compiled, without)), self.job.tuning_note(compiled)
-        if text := self.entry.read_note(note):
-            with suppress(LoadError, KeyError):  # they were made in another process, perhaps on another device
-                return tuner.plan(tuning := msgspec.json.decode(text, type=Tuning)), tuning
-        tuning = tuner.tune(always_hoist=self.job.settings.backend is not BackendName.AUTO)
-        self.entry.write_note(note, msgspec.json.encode(tuning))
-        return tuner.plan(tuning), tuning
+        tuner = partial(Tuner, self.verifier(self._recipes.candidates(compiled, without)), self._sizes)
+        always_hoist = self.job.settings.backend is not BackendName.AUTO
+        if compiled:  # the compiler's process has timed the routes, so a server only checks them with its own weights
+            known = _read_timings(path := self._timings_path())
+            tuning = tuner(timings := dict(known or {})).tune(always_hoist)
+            if timings != known:
+                with suppress(OSError), replacing(path) as draft:
+                    draft.write_bytes(msgspec.json.encode(timings))
+            return tuner().plan(tuning), tuning
+        gpu = () if self.device == CPU else (gpu_name(self.device), self.report.tables_on_host, self._sizes)
+        if text := self.entry.read_note(note := self.job.tuning_note(*gpu)):
+            with suppress(LoadError):  # they were made in another process
+                return tuner().plan(tuning := msgspec.json.decode(text, type=Tuning)), tuning
+        self.entry.write_note(note, msgspec.json.encode(tuning := tuner().tune(always_hoist)))
+        return tuner().plan(tuning), tuning
 
-    def _plan_on_gpu(self, compiled: bool) -> tuple[Plan, Tuning]:
-        """Every start probes the fallback chain again, since the driver or the card may have changed."""
+    def _probed(self, compiled: bool) -> tuple[Plan, Tuning, dict[str, str]]:
+        """A GPU's plan, and why each level is left out. Every start probes, since the driver may have changed."""
         chain = FallbackChain(self.entry, str(self.device), list(self._recipes.levels(compiled)))
         dropped = chain.probe(partial(self._trial, compiled), chain.faulted() | self.report.fallbacks)
         with chain.on_top(dropped):
@@ -185,15 +209,16 @@ class Opened:
                 dropped[GRAPHS] = failure
                 plan, tuning = self._plan(compiled, dropped)
         free_memory(self.device)
-        tuning.failures = self._recipes.missing | dropped | tuning.failures
-        return plan, tuning
+        return plan, tuning, self._recipes.missing | dropped
 
     def _trial(self, compiled: bool, level: str, without: Collection[str]) -> str | None:
-        levels = self._recipes.levels(compiled, without)
-        return self._tuner({name: levels[name] for name in (EAGER, level)}).trial(level)
-
-    def _tuner(self, recipes: dict[str, Recipe]) -> Tuner:
-        return Tuner(Router(self.programs, recipes, self.device), self.checks, self.tolerance)
+        """A level that has passed is not tried again when compiled code comes, since the model serves by then."""
+        if level not in self._proved:
+            verifier = self.verifier({level: self._recipes.levels(compiled, without)[level]})
+            if cause := verifier.examine(level, _PROBED_SIZES).cause:
+                return cause
+            self._proved.add(level)
+        return None
 
     def _moved(self, tuning: Tuning) -> list[str]:
         """What `--precision` did."""
@@ -201,18 +226,13 @@ class Opened:
             return []
         if tuning.difference is not None:
             return [f"its wide layers compute in {precision}, and scores move by up to {tuning.difference:.2g}"]
-        if tuning.failures.get(precision) == OTHER_SCORES:
+        if (failure := tuning.failures.get(precision)) and failure.verdict is Verdict.WRONG:
             return [f"--precision changes nothing: {precision} would move scores by over {TOLERANCES[precision]:.0%}"]
         return [f"--precision changes nothing: it has no layer that is quicker in {precision} here"]
 
-    def _why_not_native(self, plan: Plan, tuning: Tuning) -> str | None:
-        return (
-            self._no_native() or tuning.failures.get("native") or (None if plan.sizes_using("native") else _NO_FASTER)
-        )
 
-    def _no_native(self) -> str | None:
-        if not self.job.settings.native or self.job.settings.backend is BackendName.EAGER:
-            return "it is turned off"
-        if self.device != CPU or self.job.settings.shards:
-            return "it runs layers only on the CPU, with the tables in the same process"
-        return extension.NO_KERNELS
+def _read_timings(path: Path) -> dict[str, float] | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=dict[str, float])
+    except (OSError, msgspec.DecodeError):
+        return None

@@ -6,12 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from serrate.core.rows import FlaggedRows
 from serrate.engine.buckets import padded
 from serrate.engine.engine import Engine
 from serrate.engine.launching import DeviceRoute
 from serrate.engine.plan import SHARED_FROM_ROWS, SIZE_CLASSES, Plan
-from serrate.engine.tuner import REFUSED, Check
+from serrate.engine.verifier import REFUSED, Check, time_batch
 from serrate.errors import RequestError
 
 
@@ -33,8 +32,8 @@ def capture_all(plan: Plan, checks: Sequence[Check]) -> str | None:
     row, context = checks[0].rows.take(np.array([0])), next(iter(wanted))[1].context
     context.forget_graphs()  # the tuner's came in no order, and some are of routes that lost
     for count, route in sorted(wanted, key=lambda pair: -pair[0]):
-        with suppress(*REFUSED, RequestError, FlaggedRows):
-            Engine(Plan.of(route), context.device).score(padded(row, count, 0, False))
+        with suppress(*REFUSED, RequestError):
+            time_batch(Engine(Plan.of(route), context.device), padded(row, count, 0, False))
     for _, route in wanted:
         route.proved = True
     return next(filter(None, (route.failure for _, route in wanted)), None)

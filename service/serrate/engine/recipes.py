@@ -1,6 +1,7 @@
 """The back ends that a device and the settings allow, and the recipes that combine them."""
 
 from collections.abc import Collection
+from functools import partial
 
 import torch
 
@@ -25,6 +26,8 @@ from serrate.engine.job import PrepareJob
 from serrate.engine.routing import Recipe
 from serrate.engine.tables import PlacedTables
 
+NATIVE = BackendName.NATIVE.value
+
 
 class Recipes:
     """`shards` holds the back end for sharded tables, if there is one. `without` names levels that were dropped."""
@@ -42,13 +45,21 @@ class Recipes:
         self._on_cpu, self._shards, document = device == CPU, shards, prepared.document
         self._tables, copies = tables, DeviceCopies(device)
         self.eager = EagerBackend(copies, tables)
-        self.inductor = InductorBackend(copies, job.cache_dir / "compiled")
+        inductor = partial(InductorBackend, copies, job.compiled_dir, settings.batch_rows)
+        self._inductor = inductor()
         self._onnx: list[Backend] = [OnnxBackend(entry.note, torch.get_num_threads())] if self._on_cpu else []
         layers = layers_in(settings.precision, copies)
         self._reduced: list[Backend] = [layers, *self._onnx] if layers else []
         """What runs the layers under `--precision`."""
         if self._on_cpu and settings.precision is Precision.INT8:
             self._reduced = [OnnxBackend(entry.note, torch.get_num_threads(), Precision.INT8)]
+        self._reduced_compiled: list[Backend] = []
+        """The same with Inductor. TF32 is a flag for all of a stage's products, so its layers stay apart."""
+        if layers:
+            is_tf32 = settings.precision is Precision.TF32
+            self._reduced_compiled = [layers, self._inductor] if is_tf32 else [inductor(settings.precision), layers]
+        self.reduced_names = settings.precision.value, f"{INDUCTOR} {settings.precision}"
+        """Of the candidates that those two make."""
         self._lookups: dict[str, Backend] = {}
         self.missing: dict[str, str] = {}
         """Why a level is not on this host."""
@@ -64,49 +75,65 @@ class Recipes:
         graphs = settings.cuda_graphs and not self._on_cpu and pads
         self._buckets = buckets_for(signature.shapes, settings.batch_rows) if graphs else ()
 
+    @property
+    def baseline(self) -> Recipe:
+        """Torch's own operators, which the other recipes are held to and fall back to."""
+        return Recipe([*self._shards, self.eager])
+
+    @property
+    def why_not_native(self) -> str | None:
+        """Why the extension's kernels may run no layer and no scan."""
+        if not self._settings.native or self._settings.backend is BackendName.EAGER:
+            return "it is turned off"
+        if not self._on_cpu or self._settings.shards:
+            return "it runs layers only on the CPU, with the tables in the same process"
+        return extension.NO_KERNELS
+
     def levels(self, compiled: bool, without: Collection[str] = ()) -> dict[str, Recipe]:
         """A GPU's fallback chain, from the bottom."""
-        levels = {EAGER: Recipe([*self._shards, self.eager])}
+        levels = {EAGER: self.baseline}
         for at, name in enumerate(names := list(self._lookups), 1):
             levels[name] = self.of(BackendName.AUTO, (*without, *names[at:], GRAPHS))
         if self._buckets:
             levels[GRAPHS] = self.of(BackendName.AUTO, without)
-        if compiled or self._settings.backend is BackendName.INDUCTOR:
-            levels[INDUCTOR] = self.of(BackendName.INDUCTOR, without)
+        if (is_forced := self._settings.backend is BackendName.INDUCTOR) or compiled:
+            levels[INDUCTOR] = self.of(BackendName.INDUCTOR, without, reduced=is_forced)
         return {name: recipe for name, recipe in levels.items() if name not in without}
 
     def candidates(self, compiled: bool, without: Collection[str] = ()) -> dict[str, Recipe]:
         """What the tuner races. The first needs the least, and is the fallback."""
         if (forced := self._settings.backend) is not BackendName.AUTO:
             return {forced.value: self.of(forced, without, reduced=True)}
-        precision = self._settings.precision.value
+        reduced, reduced_compiled = self.reduced_names
         if self._on_cpu:
-            candidates = {EAGER: self.levels(False)[EAGER]}
-            if self._lookups:
+            candidates = {EAGER: self.baseline}
+            if not self.why_not_native:
                 native = self.of(BackendName.NATIVE)
-                candidates["native"] = native._replace(backends=[*native.backends[:-1], *self._onnx, self.eager])
+                candidates[NATIVE] = native._replace(backends=[*native.backends[:-1], *self._onnx, self.eager])
             candidates["onnx"] = self.of(BackendName.ONNX)
             if self._reduced:
-                candidates[precision] = self.of(BackendName.ONNX, reduced=True)
+                candidates[reduced] = self.of(BackendName.ONNX, reduced=True)
         else:
             candidates = dict([self.levels(False, without).popitem()])
             if self._reduced:
-                candidates[precision] = self.of(BackendName.AUTO, without, reduced=True)
+                candidates[reduced] = self.of(BackendName.AUTO, without, reduced=True)
         if compiled and INDUCTOR not in without:
             candidates[INDUCTOR] = self.of(BackendName.INDUCTOR, without)
+            if self._reduced_compiled:
+                candidates[reduced_compiled] = self.of(BackendName.INDUCTOR, without, reduced=True)
         return candidates
 
     def of(self, name: BackendName, without: Collection[str] = (), reduced: bool = False) -> Recipe:
         """That back end wherever it can run, with whatever else helps it."""
         backends = [*self._shards, *self._for_lookups(without)]
-        if name is BackendName.NATIVE and self._lookups and self._on_cpu:
+        if name is BackendName.NATIVE and not self.why_not_native:
             backends += [NativeLines(), NativeLayers()]
-        if reduced and self._reduced and (name is BackendName.ONNX or not self._on_cpu):
+        elif name is BackendName.INDUCTOR and INDUCTOR not in without:
+            backends += self._reduced_compiled if reduced and self._reduced_compiled else [self._inductor]
+        elif reduced and self._reduced and (name is BackendName.ONNX or not self._on_cpu):
             backends += self._reduced
         elif name is BackendName.ONNX:
             backends += self._onnx
-        if name is BackendName.INDUCTOR and INDUCTOR not in without:
-            backends.append(self.inductor)
         buckets = () if GRAPHS in without else self._buckets
         return Recipe([*backends, self.eager], buckets, main=backends[-1] if backends else None)
 

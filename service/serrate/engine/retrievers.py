@@ -1,21 +1,22 @@
 """Makes a model's `Retriever` for each of its revisions."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache, partial
 
 import torch
 
-from serrate.core import extension
 from serrate.core.cache.entries import Entry
 from serrate.core.digests import digest
 from serrate.core.host import size, usable_memory
 from serrate.core.items.stored import Items
-from serrate.core.settings import BackendName
+from serrate.core.settings import BackendName, Precision
 from serrate.engine.backends.eager import DeviceCopies, EagerBackend
 from serrate.engine.device import CPU, gpu_memory, make_current
 from serrate.engine.document import Prepared
+from serrate.engine.fallbacks import EAGER
 from serrate.engine.job import PrepareJob
-from serrate.engine.pair_trial import PairTrial
+from serrate.engine.plan import Plan
+from serrate.engine.recipes import NATIVE, Recipes
 from serrate.engine.retrieval.candidates import Candidates, PairRoutes
 from serrate.engine.retrieval.columns import OutputColumns
 from serrate.engine.retrieval.linear_scan import LinearScan, places_in
@@ -23,10 +24,9 @@ from serrate.engine.retrieval.retriever import Retriever
 from serrate.engine.retrieval.sides import Sides
 from serrate.engine.retrieval.towers import Towers
 from serrate.engine.retrieval.values import ValueBlocks, Weights, unheld_blocks
-from serrate.engine.routing import Recipe
 from serrate.engine.subgraph import Subgraph
 from serrate.engine.tables import PlacedTables
-from serrate.engine.user_tower import tune_user_tower
+from serrate.engine.tower_routes import held_values_may_pay, pair_routes, tune_user_tower
 from serrate.errors import LoadError, RequestError
 from serrate.graph.tables.overlay import Overlay, rows_by_table
 from serrate.wire.request import Limits
@@ -35,40 +35,45 @@ _VALUES_SHARE = 0.4  # of the memory; while an items file is replaced, there are
 
 
 class Retrievers:
-    """One thread at a time may use it. `name` is the prepared model's in the cache."""
+    """One thread at a time may use it. `name` is the prepared model's in the cache.
+
+    `plan` is the model's own, and must not serve before the first revision has its retriever. `fallbacks` names the
+    recipes that failed for the whole model, which then run no part of it.
+    """
 
     def __init__(
         self,
         job: PrepareJob,
         name: str,
         prepared: Prepared,
-        backend: EagerBackend,
+        recipes: Recipes,
+        plan: Plan,
+        fallbacks: Collection[str],
         device: torch.device,
         tables: PlacedTables,
         holds_values: bool,
     ) -> None:
-        self.recipes: dict[str, Recipe] = {}
-        """Those that may run a part of the model, since they passed for all of it. The first is eager torch's."""
         self._name, self._prepared, self._tables, self._device = name, prepared, tables, device
-        self._limits = Limits(job.settings.max_rows, job.settings.max_ids)
+        self._settings = settings = job.settings
+        self._limits = Limits(settings.max_rows, settings.max_ids)
         self._blocks = ValueBlocks(job.cache_dir, device if holds_values else CPU)
-        self._sides = cache(partial(_sides_for, prepared, backend, device))
-        is_allowed = job.settings.native and job.settings.backend is not BackendName.EAGER
-        self._is_native = is_allowed and device == CPU and not extension.NO_KERNELS
+        self._sides = cache(partial(_sides_for, prepared, recipes.eager, device))
         self._room = _VALUES_SHARE * max(usable_memory(), 0 if device == CPU else gpu_memory(device)[1])
+        self._scans_natively = not recipes.why_not_native
+        is_wanted = settings.backend in (BackendName.AUTO, BackendName.NATIVE) and NATIVE not in fallbacks
+        self._native = recipes.of(BackendName.NATIVE) if self._scans_natively and is_wanted else None
+        self._eager, self._tune = recipes.baseline, cache(self._tune_user_tower)
+        self._idle_plan = plan if job.has_items and settings.precision is Precision.FP32 else None
         self._pairs: PairRoutes | None = None
-        self.trial: PairTrial | None = None
-        """For the first revision, after which it is None."""
-        self._tune = cache(self._tune_user_tower)
 
     def of(self, items: Items, overlays: Sequence[tuple[str, Overlay]]) -> Retriever | None:
         """Each overlay comes with a name. None where the model's graph can't be taken apart. Raises `LoadError`."""
         make_current(self._device)
-        trial, self.trial = self.trial, None
+        plan, self._idle_plan = self._idle_plan, None
         if not (sides := self._sides(items.features, items.outputs)):
             return None
         retriever = partial(Retriever, sides, items, limits=self._limits)
-        sketched = places_in(sides.linear) if self._is_native else []
+        sketched = places_in(sides.linear) if self._scans_natively else []
         needed = (sides.item_bytes + sides.item_bytes // 4 * bool(sketched)) * len(items.alive)
         if needed > self._room:
             no_room = f", since the items' values need {size(needed)} and there is room for {size(self._room)}"
@@ -76,9 +81,10 @@ class Retrievers:
         has_product = any(sides.is_product([name]) for name in sides.outputs)
         if has_product:
             self._tune(sides.user_tower)
-        if trial and items.count and isinstance(sides, Towers) and trial.may_pay(sides):
+        if plan and self._native and items.count and isinstance(sides, Towers) and held_values_may_pay(sides):
             self._tune(sides.user_tower)
-            self._pairs = trial.routes_for(sides, items)
+            tolerance, must_gain = self._prepared.document.tolerance, self._settings.backend is BackendName.AUTO
+            self._pairs = pair_routes(sides, items, self._native, plan, tolerance, must_gain)
         pairs = self._pairs if self._pairs and self._pairs.towers is sides else None
         if has_product or pairs or items.count <= self._limits.max_rows:
             try:
@@ -92,7 +98,9 @@ class Retrievers:
         return retriever(unheld_blocks(items))
 
     def _tune_user_tower(self, tower: Subgraph) -> None:
-        tune_user_tower(tower, self.recipes, self._prepared.checks[0], self._prepared.document.tolerance)
+        if self._native:
+            recipes = {EAGER: self._eager, NATIVE: self._native}
+            tune_user_tower(tower, recipes, self._prepared.checks[0], self._prepared.document.tolerance)
 
     def _weights(self, named: Sequence[tuple[str, Overlay]]) -> list[Weights]:
         found = [Weights(self._name, {}, partial(self._on_host, []))]

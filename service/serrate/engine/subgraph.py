@@ -14,10 +14,11 @@ from serrate.engine.backends.eager import DeviceCopies, EagerBackend
 from serrate.engine.device import CPU, upload
 from serrate.engine.stage import Stage
 from serrate.errors import IdOutOfRange
-from serrate.graph.inputs import lay_out
+from serrate.graph.inputs import InputSpec, lay_out
 from serrate.graph.lookup import lookup
-from serrate.graph.nodes import EFFECT, FLAG, INPUT, WEIGHT, aten, calls, value
-from serrate.graph.program import Program
+from serrate.graph.nodes import EFFECT, FLAG, INPUT, VALUE, WEIGHT, aten, calls, placeholder, upstream, value
+from serrate.graph.outputs import OutputSpec
+from serrate.graph.program import Draft, Program, Results, set_results
 
 
 def sources_of(targets: Collection[fx.Node], is_given: Callable[[fx.Node], bool]) -> set[fx.Node]:
@@ -33,6 +34,28 @@ def sources_of(targets: Collection[fx.Node], is_given: Callable[[fx.Node], bool]
 def checks_of(program: Program) -> list[fx.Node]:
     """What must run although no output reads it: the guards' flags, and the model's own assertions."""
     return [*program.results.flags, *(node for node in calls(program.graph) if node.meta.get(EFFECT))]
+
+
+def cut_out(
+    program: Program,
+    given: Sequence[fx.Node],
+    results: Sequence[fx.Node],
+    checks: Sequence[fx.Node],
+    outputs: Sequence[OutputSpec],
+) -> Program:
+    """A Program that computes only `results` and `checks`, and reads the `given` nodes as further dense features."""
+    draft = Draft(program)
+    copies = dict(zip(program.graph.nodes, draft.graph.nodes, strict=True))
+    flags = tuple(copies[node] for node in checks if FLAG in node.meta)
+    set_results(draft.graph, Results(tuple(copies[node] for node in results), flags))
+    for at, node in enumerate(given, len(program.signature.dense)):
+        meta = {INPUT: InputSpec("dense", (at,), str(value(node).dtype)), VALUE: value(node)}
+        copies[node].replace_all_uses_with(placeholder(draft.graph, **meta))
+    needed = upstream(draft.graph, [draft.graph.output_node(), *(copies[node] for node in checks)])
+    for node in reversed(calls(draft.graph)):
+        if node not in needed:
+            draft.graph.erase_node(node)
+    return draft.finish(outputs=tuple(outputs))
 
 
 def constant_of(program: Program, node: fx.Node) -> Tensor:

@@ -22,7 +22,7 @@ from serrate.core.samples import Magnitudes
 from serrate.core.settings import BackendName, Settings
 from serrate.core.signature import RequestLimit, Signature
 from serrate.engine.job import job_for
-from serrate.engine.tuner import Check
+from serrate.engine.verifier import Check
 from serrate.errors import ImpureModel, LoadError, RequestError
 from serrate.exporting import ExportError
 from serrate.exporting.causes import failing_as

@@ -27,7 +27,6 @@ from serrate.serving.audit import Auditing
 from serrate.serving.model import Model, ModelInfo
 from serrate.serving.telemetry.metrics import Snapshot
 from serrate.serving.updates import Updates
-from serrate.serving.warmup import profile_batches, profile_of, warm_up, warm_up_searches
 
 if TYPE_CHECKING:
     from serrate.compiler.load import Loaded
@@ -42,6 +41,7 @@ class OpenRevision(NamedTuple):
 def import_engine() -> None:
     """All that opens a model. It starts no thread and touches no device, so the process can still fork."""
     import_module("serrate.compiler.inductor")
+    import_module("serrate.serving.warmup")
 
 
 def import_torch(settings: Settings) -> None:
@@ -59,6 +59,7 @@ def open_revision(
 ) -> OpenRevision:
     """It reads only the cache. The last two are as in an `Outlook`. Raises a `SerrateError`."""
     from serrate.compiler.load import Outlook, load
+    from serrate.serving.warmup import profile_of
 
     def profile() -> Profile | None:
         with suppress(ConfigError):  # the warm-up says what is wrong with it
@@ -103,6 +104,7 @@ def start_model(opened: OpenRevision, on_info: Callable[[], object] = lambda: No
     import torch
 
     from serrate.compiler.inductor import Compilation
+    from serrate.serving.warmup import profile_batches, warm_up, warm_up_searches
 
     info, loaded, updates = opened
     settings = loaded.opened.job.settings

@@ -37,6 +37,7 @@ class Updates:
     ) -> None:
         """`items_in` maps a revision's tables of items. Raises a `SerrateError`."""
         self._opened, self._engine, self._items_in = loaded.opened, loaded.engine, items_in
+        self._retrievers = loaded.opened.retrievers(loaded.engine.plan)
         self._current = Staged(replace(revision, deltas=DeltaLog()), [], None, lambda: None)
         self.commit(self.stage(revision), lambda change: change())
 
@@ -70,7 +71,7 @@ class Updates:
         if not items:
             return Staged(revision, overlays, None, lambda: None)
         named = [(layer.entry.key, overlay) for layer, overlay in zip(log.layers, overlays, strict=True)]
-        retriever = cache(partial(self._opened.retrievers.of, items, named))
+        retriever = cache(partial(self._retrievers.of, items, named))
         if items.is_declared:  # most models with a wide output are never asked to rank its columns
             retriever()
         return Staged(revision, overlays, items, retriever)

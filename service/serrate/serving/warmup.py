@@ -5,18 +5,19 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from serrate.core.chunks import Budget
 from serrate.core.collate import collate
 from serrate.core.profile import Profile, misfits, parse_profile, read_profile
-from serrate.core.rows import FlaggedRows, Rows, join
+from serrate.core.rows import Rows, join
 from serrate.core.samples import sample
 from serrate.core.search import Search
 from serrate.core.settings import Settings
 from serrate.core.signature import Signature
+from serrate.engine.engine import Engine
+from serrate.engine.verifier import time_batch
 from serrate.errors import ConfigError
 from serrate.repository.layout import PROFILE_SUFFIX
 from serrate.serving.batching.cost import Costs, SearchCosts
@@ -25,9 +26,6 @@ from serrate.serving.model import ModelInfo
 from serrate.serving.traffic.synthesis import Synthesizer
 from serrate.wire.request import Limits
 
-if TYPE_CHECKING:
-    from serrate.engine.engine import Engine
-
 log = logging.getLogger(__name__)
 
 REQUESTS_IN_A_BATCH = (1, 1, 1, 1, 2, 4, 8, 16, 32, 64)
@@ -35,21 +33,21 @@ _SIZES = ((1, 2), (8, 2), (8, 100), (64, 2), (256, 2))  # rows, and the longest 
 _ENOUGH_SECONDS = 0.05
 
 
-def warm_up(signature: Signature, engine: "Engine", typical: Iterable[Rows] = ()) -> Costs:
+def warm_up(signature: Signature, engine: Engine, typical: Iterable[Rows] = ()) -> Costs:
     """`typical` are ever larger batches like those that callers will send. Made-up ones cover the other sizes."""
     costs, rng = Costs(engine.buckets), np.random.default_rng(0)
     one_of_each_bucket = (sample(signature, rng, bucket, 2) for bucket in engine.buckets)
     for batches in ((sample(signature, rng, *size) for size in _SIZES), one_of_each_bucket, typical):
         for rows in batches:
             with suppress(Exception):  # a size that the model fails on is only one point fewer
-                seconds = min(_time(engine, rows) for _ in range(3))
+                seconds = min(_cost(engine, rows) for _ in range(3))
                 costs.record(len(rows), rows.lookups(signature), seconds)
                 if seconds > _ENOUGH_SECONDS:
                     break
     return costs
 
 
-def warm_up_searches(info: ModelInfo, engine: "Engine") -> SearchCosts:
+def warm_up_searches(info: ModelInfo, engine: Engine) -> SearchCosts:
     """Only where the engine holds the items' values for a scan. Other costs are learned from the first requests."""
     costs, items = SearchCosts(), info.items
     if not (items and items.is_declared and (retriever := engine.retriever()) and retriever.scanned_outputs):
@@ -108,9 +106,6 @@ def _batches(signature: Signature, profile: Profile, settings: Settings) -> Iter
         log.warning("the warm-up can't use the traffic profile: %r", error)
 
 
-def _time(engine: "Engine", rows: Rows) -> float:
-    start, staged, launched = perf_counter(), engine.prepare(rows), perf_counter()
-    with suppress(FlaggedRows):
-        engine.run(staged)
-    end = perf_counter()
-    return overlapped_cost(launched - start, end - launched, staged) if engine.in_flight > 1 else end - start
+def _cost(engine: Engine, rows: Rows) -> float:
+    timing = time_batch(engine, rows)
+    return overlapped_cost(*timing) if engine.in_flight > 1 else timing.host_to_host

@@ -11,10 +11,10 @@ import serrate
 from serrate.core import extension
 from serrate.core.rows import join
 from serrate.core.settings import Settings
-from serrate.engine.pair_trial import PairTrial
+from serrate.engine import tower_routes
 from serrate.engine.retrieval.candidates import PairRoutes
 from serrate.engine.retrieval.towers import Towers
-from serrate.engine.tuner import Tuner
+from serrate.engine.verifier import Finding, Verdict, Verifier
 from tests.exports import assert_close
 from tests.repository.following import Following
 from tests.repository.items import shop
@@ -92,9 +92,13 @@ def test_held_values_serve_a_catalogue_of_more_items_than_a_request_may_have_row
 
 
 def test_held_values_are_not_used_once_the_native_engine_has_given_other_scores(archive, tmp_path, monkeypatch):
-    passes = Tuner._passes
-    monkeypatch.setattr(Tuner, "_passes", lambda *given: given[1].recipe != "native" and passes(*given))
-    monkeypatch.setattr(PairTrial, "_passes", lambda *_: True)
+    def check(verifier, choice, real=Verifier.check):
+        if choice.recipe == "native":
+            verifier.findings[choice] = Finding(Verdict.WRONG, "planted")
+        return real(verifier, choice)
+
+    monkeypatch.setattr(Verifier, "check", check)
+    monkeypatch.setattr(tower_routes, "_is_clearly_quicker", lambda *_: True)
     settings = Settings(device="cpu", cache_dir=tmp_path / "cache")
     following = Following(shop.write_shop(archive, tmp_path, RULES), settings)
     assert following.engine.retriever().candidates is None

@@ -18,7 +18,7 @@ from serrate.core.samples import (
     with_wild_numbers,
 )
 from serrate.core.signature import Signature
-from serrate.engine.tuner import Check
+from serrate.engine.verifier import Check
 from serrate.errors import LoadError
 from serrate.graph.interpreter import interpret, results_for, scores_in
 from serrate.graph.nodes import INPUT, aten, packet

@@ -2,10 +2,12 @@
 
 import fcntl
 import hashlib
+import math
 import os
 import shutil
 from collections.abc import Sequence
 from importlib.util import find_spec
+from itertools import starmap
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,10 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from serrate.core.digests import digest
 from serrate.core.host import processor
+from serrate.core.settings import Precision
 from serrate.engine.backends import Kernel, Unsupported
 from serrate.engine.backends.eager import DeviceCopies, host_operand, module_on
-from serrate.engine.device import CPU
+from serrate.engine.backends.reduced import with_reduced_layers
+from serrate.engine.device import CPU, gpu_name
 from serrate.engine.stage import Stage, has_fixed_shapes
 from serrate.engine.tf32 import with_tf32
 from serrate.errors import LoadError
@@ -26,6 +31,8 @@ from serrate.graph.operators import guard
 from serrate.graph.traits import kind_of
 
 _FORMAT = 2
+_FEW_ROWS = 32
+_MOST_NUMBERS = 1 << 26  # in a tensor of the batch that a GPU's kernels are tuned for; it keeps any GPU busy
 _CUDA_HEADERS = ("cuda.h", "cuda_runtime_api.h", "crt/host_defines.h")
 
 
@@ -46,12 +53,18 @@ def missing_tools(device: torch.device) -> str | None:
 
 
 class InductorBackend:
-    """It takes its code from `folder`, where `build` puts it."""
+    """It takes its code from `folder`, where `build` puts it. Wide layers compute in `precision`: bf16 or fp16.
+
+    `batch_rows` is the most rows that a batch will have.
+    """
 
     name = "inductor"
 
-    def __init__(self, copies: DeviceCopies, folder: Path) -> None:
+    def __init__(
+        self, copies: DeviceCopies, folder: Path, batch_rows: int, precision: Precision = Precision.FP32
+    ) -> None:
         self._copies, self._device, self._folder = copies, copies.device, folder
+        self._batch_rows, self._precision = batch_rows, precision
 
     def refusal(self, node: fx.Node) -> str | None:
         if node.target is not guard and not (kind_of(node) and getattr(node.target, "namespace", "") == "aten"):
@@ -63,24 +76,29 @@ class InductorBackend:
     def compile(self, stage: Stage) -> Kernel:
         if not self.has(stage):
             raise Unsupported("its code is not in the cache")
-        path, weights = self.path_of(stage), list(map(self._copies.of, stage.weights.values()))
-        library = private.load_compiled(path, self._device)  # it checks no shapes, and is not thread-safe
+        held = with_reduced_layers(stage, self._precision)[1]
+        weights = list(starmap(self._copies.of, held))
+        precision = self._precision if any(convert for _, convert in held) else Precision.FP32
+        library = private.load_compiled(self.path_of(stage), self._device)  # it checks no shapes, nor is it thread-safe
 
         def run(*inputs: Tensor) -> Sequence[Tensor]:
             return library([*weights, *[each.contiguous() for each in inputs]])
 
-        return Kernel(run if self._device == CPU else with_tf32(False, run), holds_gil=True)
+        on_cpu = self._device == CPU  # on a GPU it holds the GIL only while it launches
+        return Kernel(run if on_cpu else with_tf32(False, run), holds_gil=on_cpu, precision=precision)
 
-    def build(self, stages: Sequence[Stage]) -> None:
-        """Those whose code is missing. Each takes most of a minute, and a C++ compiler. Processes take turns."""
-        if not all(map(self.has, stages)) and (missing := missing_tools(self._device)):
+    def build(self, stage: Stage) -> None:
+        """Unless its code is there. It takes most of a minute, and a C++ compiler. Processes take turns."""
+        if self.has(stage):
+            return
+        if missing := missing_tools(self._device):
             raise LoadError(f"it can't be compiled, since {missing}")
         self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         with (self._folder / "lock").open("w") as turn:
             fcntl.flock(turn, fcntl.LOCK_EX)
             for leftover in self._folder.glob("building-*"):  # of a compiler that was killed
                 shutil.rmtree(leftover, ignore_errors=True)
-            for stage in (stage for stage in stages if not self.has(stage)):
+            if not self.has(stage):
                 with TemporaryDirectory(prefix="building-", dir=self._folder) as scratch:
                     path, built = self.path_of(stage), Path(scratch, "stage.so")
                     private.compile_ahead(*self._exported(stage), built)
@@ -96,20 +114,34 @@ class InductorBackend:
 
     def path_of(self, stage: Stage) -> Path:
         """Its name follows from all that the code depends on."""
-        operands = [(value(n).dtype, value(n).shape, str(value(n).axis)) for n in (*stage.weights, *stage.inputs)]
-        shapes = stage.program.signature.shapes
-        gpu = "" if self._device == CPU else torch.get_device_module(self._device).get_device_name(self._device)
-        facts = (_FORMAT, module_on(stage.graph(), self._device).code, operands, shapes.min_rows, shapes.max_rows)
-        host = (torch.__version__, torch.get_num_threads(), processor(), gpu)
-        return self._folder / f"{hashlib.sha256(repr((facts, host)).encode()).hexdigest()[:32]}.so"
+        graph, weights = with_reduced_layers(stage, self._precision)
+        operands: list[object] = [(weight.dtype, weight.shape, weight.stride()) for weight, _ in weights]
+        operands += [(known.dtype, known.shape, str(known.axis)) for known in map(value, stage.inputs)]
+        code, shapes = module_on(graph, self._device).code, stage.program.signature.shapes
+        facts = _FORMAT, code, operands, shapes.min_rows, shapes.max_rows, self._tuned_rows(stage)
+        host = torch.__version__, torch.get_num_threads(), processor(), gpu_name(self._device)
+        return self._folder / f"{digest(facts, host)}.so"
+
+    def _tuned_rows(self, stage: Stage) -> int:
+        """The code takes any batch, and Inductor chooses its kernels' blocks for one of this size.
+
+        On a GPU that is a large one, since a small batch takes the time of its launches whatever the blocks. A CPU
+        runs only brief batches as compiled code, and shared work has only a row for each request.
+        """
+        rows, batched = _FEW_ROWS, [value(node) for node in stage.nodes if value(node).axis.batched]
+        if self._device != CPU and not any(known.per_request for known in batched):
+            widest = max((math.prod(known.shape) for known in batched), default=0) // stage.program.example_rows
+            rows = max(rows, min(self._batch_rows, _MOST_NUMBERS // max(1, widest)))
+        return stage.program.signature.shapes.nearest(rows)
 
     def _exported(self, stage: Stage) -> tuple[torch.export.ExportedProgram, tuple[Tensor, ...]]:
         shapes, example_rows = stage.program.signature.shapes, stage.program.example_rows
-        fixed, count = shapes.min_rows == shapes.max_rows, shapes.nearest(32)
+        fixed, count = shapes.min_rows == shapes.max_rows, self._tuned_rows(stage)
         if not fixed and count <= 2:
             raise Unsupported("a batch of 1 or 2 rows can't be compiled as one shape")
         rows: Any = None if fixed else torch.export.Dim("rows", min=max(shapes.min_rows, 2), max=shapes.max_rows)
-        inputs = list(map(self._copies.of, stage.weights.values()))
+        graph, weights = with_reduced_layers(stage, self._precision)
+        inputs = list(starmap(self._copies.of, weights))
         dynamic: list[Any] = [None] * len(inputs)
         for known in map(value, stage.inputs):
             shape, factor = list(known.shape), known.axis.outer * known.axis.inner
@@ -117,7 +149,7 @@ class InductorBackend:
                 shape[known.axis.dim] = shape[known.axis.dim] // example_rows * count
             inputs.append(torch.zeros(shape, dtype=getattr(torch, str(known.dtype)), device=self._device))
             dynamic.append({known.axis.dim: rows if factor == 1 else factor * rows} if varies and rows else None)
-        module = module_on(stage.graph(), self._device)
+        module = module_on(graph, self._device)
         return torch.export.export(module, tuple(inputs), dynamic_shapes=dynamic, strict=False), tuple(inputs)
 
 

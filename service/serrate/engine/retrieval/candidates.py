@@ -5,8 +5,6 @@ The user's side then runs once for each request, the items' side not at all, and
 
 from collections.abc import Callable, Sequence
 
-from torch import fx
-
 from serrate.core.dense import with_blocks
 from serrate.core.items.stored import Items
 from serrate.core.rows import Array, Ints, Rows
@@ -14,9 +12,9 @@ from serrate.engine.plan import SHARED_FROM_ROWS
 from serrate.engine.retrieval.towers import Towers
 from serrate.engine.retrieval.values import Block
 from serrate.engine.route import Route
-from serrate.graph.inputs import InputSpec
-from serrate.graph.nodes import INPUT, VALUE, placeholder, value
-from serrate.graph.program import Draft, Program
+from serrate.engine.subgraph import checks_of, cut_out
+from serrate.graph.nodes import INPUT, value
+from serrate.graph.program import Program
 
 
 class PairRoutes:
@@ -28,7 +26,8 @@ class PairRoutes:
         self.places = [at for at, node in enumerate(towers.of_items) if INPUT not in node.meta]
         """Of the values that it reads, among those that are held."""
         self.shared = frozenset[str]().union(*(value(node).features for node in of_user))
-        self.pairs = route(_beginning_with(program, [*of_user, *(towers.of_items[at] for at in self.places)]))
+        sides = [*of_user, *(towers.of_items[at] for at in self.places)]
+        self.pairs = route(cut_out(program, sides, program.results.tensors, checks_of(program), program.outputs))
 
     def with_sides(self, rows: Rows, of_items: Sequence[Array]) -> Rows:
         """What `pairs` reads. `of_items` have an entry for each row."""
@@ -69,12 +68,3 @@ class Candidates:
                 own[at] = values[places[at]]
             missing[at] = False
         return None if missing.any() else found
-
-
-def _beginning_with(program: Program, given: Sequence[fx.Node]) -> Program:
-    draft = Draft(program)
-    copies = dict(zip(program.graph.nodes, draft.graph.nodes, strict=True))
-    for at, node in enumerate(given, len(program.signature.dense)):
-        meta = {INPUT: InputSpec("dense", (at,), str(value(node).dtype)), VALUE: value(node)}
-        copies[node].replace_all_uses_with(placeholder(draft.graph, **meta))
-    return draft.finish()

@@ -111,13 +111,19 @@ class Retriever:
                 wanted, sifts = [user.wanted for user in chosen], [user.share > _SIFTED_SHARE for user in chosen]
                 yield chosen, self._linear.best(queries, _rows_of(chosen), wanted, sifts)
             group = [user for user in group if not is_finite[user.row]]
-        by_filter = defaultdict[Filter | None, list[_User]](list)
-        for user in group:
-            by_filter[None if user.share > _NARROW_SHARE else user.search.filter].append(user)
-        for narrow, chosen in by_filter.items():
+        for mask, chosen in self._by_mask(group):
             scorer = self._sides.scorer(self._items, users, values, _rows_of(chosen), _names(rank_by))
-            mask = chosen[0].wanted.passing if narrow else None if narrow is None else self._items.ranked
             yield chosen, self._scan(scorer, rank_by, [user.wanted for user in chosen], mask)
+
+    def _by_mask(self, group: list[_User]) -> Iterator[tuple[Array | None, list[_User]]]:
+        """Those who share one of torch's passes, with the items that it scores, or None for all."""
+        if wide := [user for user in group if user.share > _NARROW_SHARE]:
+            yield None, wide
+        by_filter = defaultdict[Filter, list[_User]](list)
+        for user in (user for user in group if user.share <= _NARROW_SHARE):
+            by_filter[user.search.filter].append(user)
+        for conditions, narrow in by_filter.items():
+            yield narrow[0].wanted.passing if conditions else self._items.ranked, narrow
 
     def _scan(self, scorer: Scorer, rank_by: Blend, wanted: list[Wanted], mask: Array | None) -> Found:
         """Over the items of a `mask`, or all."""
