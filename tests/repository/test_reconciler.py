@@ -404,6 +404,66 @@ def test_a_delta_that_names_no_weights_stays_with_those_that_it_was_first_seen_w
             world.restart()
 
 
+def pipeline(*stages):
+    return "".join(f'[[stage]]\nmodel = "m"\ntop_k = 5\n{stage}\n' for stage in stages)
+
+
+def serving(world):
+    """Each model's version that has the traffic, and the problems."""
+    shares = {name: each.version for name, own in world.plan.models.items() for each, share in own.shares if share}
+    return shares, [(problem.name, problem.version) for problem in world.plan.problems]
+
+
+def test_a_pipeline_that_ends_early_waits_until_that_is_meant(start):
+    world = start()
+    world.source.put("home/1/pipeline.toml", pipeline("", ""))
+    world.settle()
+    world.source.put("home/2/pipeline.toml", pipeline(""))
+    world.settle()
+    for _ in range(2):
+        assert serving(world) == ({"m": "1", "home": "1"}, [("home", "2")])
+        start_elsewhere(world)
+    world.source.put("home/2/pipeline.toml", 'drops = ["stages"]\n' + pipeline(""))
+    world.settle()
+    assert serving(world) == ({"m": "1", "home": "2"}, [])
+
+
+@pytest.fixture(scope="module")
+def renamed(tmp_path_factory):
+    """The same model, with its output called `click`."""
+    module = ramps.ramp()
+    model = exports.Model(
+        lambda m, item, tags_values, tags_offsets: {"click": m.inner(item, tags_values, tags_offsets)}, inner=module
+    )
+    return exports.save(tmp_path_factory.mktemp("renamed") / "model.pt2", model, ramps.EXAMPLE).read_bytes()
+
+
+@pytest.mark.parametrize(("version", "pin"), [("1", ""), ("1", "version = 1"), ("2", ""), ("2", "version = 2")])
+def test_a_model_that_would_break_a_pipeline_waits_for_one_that_fits(start, renamed, version, pin):
+    def run():
+        for _ in range(15):
+            world.settle(1)
+            if not world.plan.starting:
+                (feed,) = (each for each, share in world.plan.models["home"].shares if share)
+                used = feed.stages[0].pinned or serving(world)[0]["m"]
+                (model,) = (each for each in world.plan.serving if (each.name, each.version) == ("m", used))
+                assert feed.stages[0].rank_by in model.ranks.outputs
+
+    world = start()
+    world.source.put("home/1/pipeline.toml", pipeline('rank_by = "output"\n' + pin * (version == "1")))
+    world.settle()
+    ship(world, version, whole() | {"model.pt2": renamed})
+    for _ in range(2):
+        run()
+        assert serving(world) == ({"m": "1", "home": "1"}, [("m", version)])
+        assert "would break version 1 of the pipeline 'home'" in world.plan.problems[0].error
+        world.restart()
+    run()
+    world.source.put("home/2/pipeline.toml", pipeline(f'rank_by = "click"\n{pin}'))
+    run()
+    assert serving(world) == ({"m": version, "home": "2"}, [])
+
+
 class Editor:
     """Changes the source at random, and remembers every state of it that was whole. It shares no code with serrate."""
 

@@ -57,16 +57,19 @@ def repository(archives, tmp_path):  # noqa: F811
 
 
 def body(number=0):
-    filter = {"in_stock": True, "price": {"max": 20}}  # only the ranker has the price
+    filter = {"in_stock": True} | ({} if number % 2 else {"price": {"max": 20}})  # only the ranker has the price
     return {"shared": {"history": [number % 20, 7, 9]}, "top_k": 5, "filter": filter, "exclude": [7, 9]}
 
 
 def expected(sent, ranker="1", found=FOUND):
     """The answer's items and outputs, and how many the ranker lacks."""
     shared, filter = sent["shared"], sent["filter"]
+    if "price" in filter:
+        passing = {key for key, item in RANKED[ranker].items() if market.passes(item, {"price": filter["price"]})}
+        found = [item for item in found if item["history"] in passing]
     keys, _ = market.best(RETRIEVAL, found, shared, 60, "tied", {"in_stock": filter["in_stock"]}, sent["exclude"])
     known = [RANKED[ranker][key] for key in keys if key in RANKED[ranker]]
-    items, outputs = market.best(RANKER, known, shared, sent["top_k"], BLEND, {"price": filter["price"]})
+    items, outputs = market.best(RANKER, known, shared, sent["top_k"], BLEND)
     return {"items": items, "outputs": outputs}, len(keys) - len(known)
 
 
@@ -90,6 +93,39 @@ def test_serrate_load_runs_it(repository):
         assert (caught.value.status, caught.value.path) == (422, path)
 
 
+def assert_feed(predictor, sent, answer):
+    scores = {name: array.tolist() for name, array in predictor.predict(**sent).items()}
+    assert scores == answer["outputs"] | {"items": answer["items"]}
+
+
+def full_feed(number=1):
+    """A request for as many items as are retrieved, and its answer."""
+    sent = body(number) | {"top_k": 60}
+    return sent, expected(sent, found=[item for item in FOUND if item["history"] in RANKED["1"]])[0]
+
+
+def test_neither_a_later_stages_filter_nor_the_items_that_it_lacks_shorten_a_feed(repository, monkeypatch):
+    ranked = dict(RANKED["1"])
+    monkeypatch.setitem(RANKED, "1", ranked)
+    limit = sorted(item["price"] for item in ranked.values())[100]
+    cheap = body() | {"top_k": 20, "filter": {"in_stock": True, "price": {"max": limit}}}
+    for number in range(2):
+        predictor = serrate.load(repository / "home/1", device="cpu")
+        for sent, answer in ((cheap, expected(cheap)[0]), full_feed()):
+            assert len(answer["items"]) == sent["top_k"]
+            assert_feed(predictor, sent, answer)
+        first, second = expected(cheap)[0]["items"][:2]
+        ranked[first] = ranked[first] | {"price": limit + 1}
+        added = [
+            item | {"price": limit, "item": key} for key, item in zip(range(7, 200, 7), ranked.values(), strict=False)
+        ]
+        ranked |= {item["item"]: item for item in added}
+        changed = market.as_table([ranked[first], *(item for item in added if item["item"] not in (first, second))])
+        serrate.export_delta(
+            repository / f"ranker/1/deltas/{number}", items=changed, remove=[ranked.pop(second)["item"]]
+        )
+
+
 @pytest.mark.parametrize("changes", ["", "changed", "changed removed", "changed removed retrieval"])
 def test_stages_with_the_same_keys_hand_over_positions_and_look_up_only_what_deltas_moved(
     archives,  # noqa: F811
@@ -102,7 +138,7 @@ def test_stages_with_the_same_keys_hand_over_positions_and_look_up_only_what_del
     market.write_version(tmp_path / "retrieval/1", archives[NextItem], RETRIEVAL, found)
     market.write_version(tmp_path / "ranker/1", archives[Towers], RANKER, list(ranked.values()))
     write_pipeline(tmp_path / "home/1")
-    sent = body() | {"top_k": 60, "filter": {"in_stock": True, "price": {"max": 1e9}}}
+    sent = body(1) | {"top_k": 59}
     monkeypatch.setitem(RANKED, "1", ranked)
     first, second, third = expected(sent)[0]["items"][:3]
     if "changed" in changes:
@@ -113,9 +149,7 @@ def test_stages_with_the_same_keys_hand_over_positions_and_look_up_only_what_del
         serrate.export_delta(tmp_path / "retrieval/1/deltas/1.delta", items=market.as_table([found[third - 1]]))
     predictor, looked_up, words_of = serrate.load(tmp_path / "home/1", device="cpu"), [], Options._words_of
     monkeypatch.setattr(Options, "_words_of", lambda *given: looked_up.append(len(given[2])) or words_of(*given))
-    answer, _ = expected(sent)
-    scores = {name: array.tolist() for name, array in predictor.predict(**sent).items()}
-    assert scores == answer["outputs"] | {"items": answer["items"]}
+    assert_feed(predictor, sent, expected(sent)[0])
     assert looked_up[:1] == [len(changes.split())] * bool(changes)
 
 
@@ -134,8 +168,9 @@ def test_a_key_that_a_later_stage_cannot_spell_is_left_out(repository):
     (ranker / "model.toml").write_text(f"{rules}[features.item]\nbase = 16\n{RANKER.toml}")
     shutil.copy(retrieval / "words.txt", ranker)
     pd.DataFrame([RANKED["1"][key] | {"item": f"{key:x}"} for key in (10, 11, 12)]).to_parquet(ranker / "items.parquet")
-    found = serrate.load(repository / "home/1", device="cpu").predict(shared={"history": ["a"] * 3}, top_k=9)
-    assert sorted(found["items"]) == ["a", "b"]
+    predictor = serrate.load(repository / "home/1", device="cpu")
+    for filter in ({}, {"price": {"min": -1e9}}):
+        assert sorted(predictor.predict(shared={"history": ["a"] * 3}, top_k=9, filter=filter)["items"]) == ["a", "b"]
 
 
 @pytest.mark.parametrize(
@@ -176,6 +211,10 @@ def test_every_protocol_gets_the_feed_and_each_stage_is_counted_and_logged(repos
             assert server.metric("serrate_engine_busy_seconds_total", model=name) > 0
         assert server.metric("serrate_score_count", model="retrieval", output="tied") == 64 * 60
         assert server.metric("serrate_model_info", model="home", device="none") == 1
+
+        sent, answer = full_feed()
+        assert server.client.post("/predict", json=sent).json()["items"] == answer["items"]
+        assert server.metric("serrate_pipeline_missing_items_total") == sum(missing) + expected(sent)[1]
 
         sent, history = body(), np.array([body()["shared"]["history"]])
         asked = {"top_k": 5, "filter": json.dumps(sent["filter"]), "exclude": "[7, 9]"}

@@ -19,6 +19,8 @@ class Condition(NamedTuple):
     none_of: tuple[Any, ...] = ()
     min: float | None = None
     max: float | None = None
+    elsewhere: Any = None
+    """On the key: the `OtherItems` that it must be among."""
 
     @property
     def needs_a_value(self) -> bool:

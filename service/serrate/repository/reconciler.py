@@ -4,6 +4,7 @@ It is told what the source holds, how each build ended, and what each worker has
 and `plan_for` up to date.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -51,6 +52,8 @@ class _Model:
     """The versions that pipelines name. They stay loaded, even with none of the traffic."""
     served: dict[str, Revision] = field(default_factory=dict)
     """The last revision of each version that has served, and is still in the source."""
+    unfit: dict[str, str] = field(default_factory=dict)
+    """For each version that is loaded and gets no traffic because a pipeline would break, why."""
 
     @property
     def policy(self) -> Policy | None:
@@ -64,10 +67,15 @@ class _Model:
         return Routing(pairs, self.shadow) if pairs else None
 
     @property
+    def latest(self) -> tuple[tuple[Revision, float], ...]:
+        """What serves or, until anything does, what served before the restart."""
+        routing = self.routing or self.recorded
+        return routing.shares if routing else ()
+
+    @property
     def main(self) -> Revision | None:
         """The one that callers are written for."""
-        routing = self.routing or self.recorded
-        return max(routing.shares, key=lambda pair: pair[1])[0] if routing else None
+        return max(self.latest, key=lambda pair: pair[1])[0] if self.latest else None
 
 
 class Reconciler:
@@ -187,8 +195,18 @@ class Reconciler:
                 return Status.PENDING
             if version not in advanced:
                 advanced.add(version)
+                self._keep_fitting(model, model.versions[version], now)
                 self._advance(model.versions[version], files.versions.get(version), now)
             return model.versions[version].status
+
+        def status_for_traffic(version: str) -> Status:
+            found, live = status(version), model.versions[version].live
+            is_idle = policy and policy.weights and not policy.weights.get(version)
+            takes_over = (model.shares or present & {*earlier}) and not (model.shares or earlier).get(version)
+            if live and takes_over and not is_idle and (cause := self._why_breaking(live, is_routed=True)):
+                model.unfit[version] = cause
+                return Status.FAILED
+            return found
 
         if any(not model.versions[version].live for version in model.shares):
             model.recorded, model.shares = self._last_routing(model), {}
@@ -196,7 +214,8 @@ class Reconciler:
         if files.policy is None and not model.shares and (files.versions or files.arriving) and not overdue:
             return  # the policy has not lain still yet
         earlier = {r.version: share for r, share in recorded.shares if share} if recorded else {}
-        model.shares, wanted = decide(policy, present, status, model.shares, earlier, overdue)
+        model.unfit = {}
+        model.shares, wanted = decide(policy, present, status_for_traffic, model.shares, earlier, overdue)
         model.wanted = wanted if files.policy else list(dict.fromkeys([*wanted, *model.wanted]))  # it is being written
         shadow = model.shadow or (recorded and recorded.shadow) or None
         if policy:
@@ -242,6 +261,35 @@ class Reconciler:
             return
         state.advance(files, now)
 
+    def _keep_fitting(self, model: _Model, state: VersionState, now: float) -> None:
+        """A revision that would break a pipeline is refused, but only until the next pass."""
+        new, old = state.built, state.live or (state.good if state.is_reusable else None)
+        if new and old and new.ranks != old.ranks:
+            is_routed = any(share for each, share in model.latest if each.version == new.version)
+            if cause := self._why_breaking(new, is_routed):
+                state.refusals[new.base_key] = Refusal(cause, math.nextafter(now, math.inf))
+
+    def _why_breaking(self, new: Revision, is_routed: bool) -> str | None:
+        """Why a pipeline that serves could not run on it, unless one that can is waiting to take over."""
+
+        def why_not(pipeline: Revision, replaced: bool = True) -> str | None:
+            versions = [
+                [new]
+                if replaced and stage.model == new.name and (stage.pinned == new.version if stage.pinned else is_routed)
+                else _versions_for(stage, self._models.get(stage.model, _Model()).latest)
+                for stage in pipeline.stages
+            ]
+            return why_unfit(pipeline.stages, [[each.ranks for each in own] for own in versions])
+
+        for name, model in self._models.items():
+            successor = model.versions[model.wanted[0]].target if model.wanted else None
+            if successor and self.workers.all_have(successor) and not why_not(successor):
+                continue
+            for pipeline in (each for each, share in model.latest if share and each.stages):
+                if (cause := why_not(pipeline)) and not why_not(pipeline, replaced=False):
+                    return f"it would break version {pipeline.version} of the pipeline {name!r}, so it waits: {cause}"
+        return None
+
     def _stages_of(self, stages: Sequence[PipelineStage]) -> tuple[bool, str | None]:
         """Whether a pipeline can run now and, unless it only has to wait, why not."""
         found = list[list[Revision]]()
@@ -249,8 +297,7 @@ class Reconciler:
             if not (model := self._models.get(stage.model)):
                 hint = did_you_mean(stage.model, self._models)
                 return False, f"stage {number} names {stage.model!r}, and there is no such model{hint}"
-            shares = model.routing.shares if model.routing else ()
-            found.append([each for each, share in shares if (each.version == stage.pinned if stage.pinned else share)])
+            found.append(_versions_for(stage, model.routing.shares if model.routing else ()))
             if any(each.stages for each in found[-1]) or (not found[-1] and _has_pipelines(model)):
                 return False, f"stage {number} names {stage.model!r}, which is a pipeline itself"
             if not found[-1] and not _is_busy(model):
@@ -300,6 +347,10 @@ def _goes_on(running: Step, wanted: Step) -> bool:
     return running.inputs == wanted.inputs
 
 
+def _versions_for(stage: PipelineStage, shares: Sequence[tuple[Revision, float]]) -> list[Revision]:
+    return [each for each, share in shares if (each.version == stage.pinned if stage.pinned else share)]
+
+
 def _has_pipelines(model: _Model) -> bool:
     return any(files.is_pipeline for files in model.files.versions.values())
 
@@ -344,6 +395,7 @@ def _problems_of(model: _Model) -> Iterator[tuple[str, str]]:
         yield "", files.policy
     for version, key in files.restless.items():
         yield version, f"it waits while {key} keeps changing, since more files may follow: write that one elsewhere"
+    yield from model.unfit.items()
     for version in model.wanted:
         yield from ((version, error) for error in model.versions[version].problems)
         if policy and version not in files.versions and version not in files.arriving:

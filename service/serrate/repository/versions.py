@@ -90,9 +90,14 @@ class VersionState:
         return self._is_waiting and not self.obstacle
 
     @property
+    def built(self) -> Revision | None:
+        """From its latest files, without their deltas."""
+        return self._base.outcome.revision
+
+    @property
     def revisions(self) -> list[Revision]:
         """All whose entries must stay in the cache."""
-        found = self.good, self.live, self.target, self._base.outcome.revision, self._deltas.outcome.revision
+        found = self.good, self.live, self.target, self.built, self._deltas.outcome.revision
         return list(filter(None, found))
 
     @property
@@ -114,7 +119,7 @@ class VersionState:
         elif building.inputs != self._base.inputs:
             self.step = building
             return
-        built, applying = self._usable(self._base.outcome.revision), None
+        built, applying = self._usable(self.built), None
         if base := built or self._usable(self.live) or self._usable(self.good if self.is_reusable else None):
             inputs = _Deltas((base.base_key, base.items, base.drops), files.deltas if files else None, not built)
             applying = Step(inputs, files, base, not built)

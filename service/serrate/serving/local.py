@@ -168,11 +168,15 @@ class Predictor:
     def _last_stage(self, feed: DocumentFeed) -> Request:
         """Runs those before it."""
         require_fit(self._stages, self._models)
-        plan, kept = FeedPlan(self._stages, self._models, feed), None
-        for at, model in enumerate(self._models[:-1]):
-            request = plan.request(at, model, kept)
-            kept = kept_items(request, model.score_request(request))
-        return plan.request(len(self._models) - 1, self._models[-1], kept)
+        plan, at, kept = FeedPlan(self._stages, self._models, feed), 0, None
+        while True:
+            request = plan.request(at, model := self._models[at], kept)
+            if plan.starts_again(at, request, kept):
+                at, kept = 0, None
+            elif at == len(self._models) - 1:
+                return request
+            else:
+                at, kept = at + 1, kept_items(request, model.score_request(request))
 
     def __enter__(self) -> Self:
         return self

@@ -106,11 +106,14 @@ class _Run:
             raise DeadlineExceeded(f"the request's time ran out before stage {at + 1} of the pipeline")
         try:
             request = self._plan.request(at, model, kept)
-            scored = partial(self._scored, at, kept, request, model.info, start, perf_counter() - start)
-            self._ticket: Ticket = model.submit(request, self._deadline, scored, self._is_copy)
+            if not (starts_again := self._plan.starts_again(at, request, kept)):
+                scored = partial(self._scored, at, kept, request, model.info, start, perf_counter() - start)
+                self._ticket: Ticket = model.submit(request, self._deadline, scored, self._is_copy)
         except RequestError as error:
             self._count_failure(model, error, start)
             raise
+        if starts_again:
+            self._submit(0, None)
 
     def _scored(
         self,

@@ -1,13 +1,14 @@
 """Reads a request's `filter`, and holds it to the columns that the stored items have."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from serrate.core.items.filters import OtherItems
 from serrate.core.items.stored import Items
 from serrate.core.items.table import ColumnKind
 from serrate.core.rules import FeatureRules
@@ -29,8 +30,17 @@ Read = Callable[[object, str], Any]
 """From a value and its path to what a `Condition` holds."""
 
 
+class NarrowedFilter(NamedTuple):
+    """In place of the filter that was sent, for a pipeline's first stage."""
+
+    sent: object
+    later_stages: Iterable[OtherItems]
+
+
 def read_filter(sent: object, items: Items, key_rules: FeatureRules, most_values: int) -> Filter:
     conditions = []
+    if isinstance(sent, NarrowedFilter):
+        sent, conditions = sent.sent, [Condition(items.key, elsewhere=other) for other in sent.later_stages]
     for column, test in require_object(sent).items():
         path = below("filter", column)
         if column == items.key:

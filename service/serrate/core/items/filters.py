@@ -2,23 +2,28 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, lru_cache, partial, reduce
+from dataclasses import dataclass, field
+from functools import cached_property, partial, reduce
 from operator import ior
-from typing import Any
+from typing import Any, TypeAlias
 from unicodedata import normalize
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from serrate.core.items.stored import Items
-from serrate.core.items.table import ColumnKind, ItemTable
+from serrate.core.items.table import ColumnKind, ItemTable, NumberedTable
 from serrate.core.rows import Array, Ints, offsets_of, ranges
 from serrate.core.search import Condition, Filter
-from serrate.core.vocabulary import Word, key_of
+from serrate.core.vocabulary import Word, hex_bits_of, key_of
 
+_Table: TypeAlias = ItemTable | NumberedTable
+
+_KEYS_AT_ONCE = 1 << 16
 _FEW = 8  # values, which are quicker to compare with one by one
 _RECENT_BYTES, _MOST_RECENT, _SHORT = 1 << 24, 256, 64  # of masks; masks; values in a filter
 _ATTRIBUTES: WeakKeyDictionary[ItemTable, dict[str, "_Attribute"]] = WeakKeyDictionary()
+_MATCHES: WeakKeyDictionary[_Table, WeakKeyDictionary[_Table, tuple[Ints | slice, Ints | slice]]] = WeakKeyDictionary()
 
 
 def passing(items: Items, filter: Filter) -> Array:
@@ -26,28 +31,69 @@ def passing(items: Items, filter: Filter) -> Array:
     found = items.ranked.copy()
     for condition in filter:
         if condition.column == items.key:
-            found &= _keys_passing(items, condition)
+            found &= condition.elsewhere.among(items) if condition.elsewhere else _keys_passing(items, condition)
             continue
         for table, start in zip(items.files, items.starts.tolist(), strict=False):
             found[start : start + table.header.count] &= _attribute(table, condition.column).passing(condition)
     return found
 
 
+@dataclass(frozen=True)
+class OtherItems:
+    """Those of a pipeline's later stage that pass its filter. The first stage retrieves only their keys."""
+
+    revision: str
+    filter: Filter
+    items: Items = field(compare=False)
+
+    def among(self, ours: Items) -> Array:
+        """(positions,) which of `ours` have the key of one of them."""
+        found, wanted = np.zeros(len(ours.alive), np.bool_), passing(self.items, self.filter)
+        for table, start in zip(ours.tables, ours.starts, strict=False):
+            for other, other_start in zip(self.items.tables, self.items.starts, strict=False):
+                if other not in (known := _MATCHES.setdefault(table, WeakKeyDictionary())):
+                    known[other] = _rows_with_same_keys(table, other)
+                found[start:][known[other][0]] |= wanted[other_start:][known[other][1]]
+        return found
+
+
+def _rows_with_same_keys(table: _Table, other: _Table) -> tuple[Ints | slice, Ints | slice]:
+    count = table.header.count
+    if table.header.keys_digest and table.header.keys_digest == other.header.keys_digest:
+        return slice(count), slice(count)
+    if other.header.count < count and table.is_hexadecimal == other.is_hexadecimal:
+        return _rows_with_same_keys(other, table)[::-1]  # a delta's few keys are looked up, and not the file's
+    found = np.full(count, -1)
+    for rows in np.array_split(np.arange(count), count // _KEYS_AT_ONCE + 1):
+        keys = table.keys_at(rows)
+        if other.is_hexadecimal:
+            numbers = [hex_bits_of(str(key)) for key in keys]
+            rows, keys = rows[[each is not None for each in numbers]], [each for each in numbers if each is not None]
+        found[rows] = other.find_all(keys)
+    return (rows := np.flatnonzero(found >= 0)), found[rows]
+
+
 class RecentMasks:
     """Keeps what passes the latest short filters, since most requests repeat a few: a country, a category, in stock."""
 
     def __init__(self, items: Items) -> None:
-        self._fresh = partial(_mask_and_count, items)
-        self._recent = lru_cache(min(_MOST_RECENT, max(1, _RECENT_BYTES // max(1, len(items.alive)))))(self._fresh)
+        self._items, self._most = items, min(_MOST_RECENT, max(1, _RECENT_BYTES // max(1, len(items.alive))))
+        self._recent: dict[Filter, tuple[Array, int]] = {}
 
     def of(self, filter: Filter) -> tuple[Array, int]:
         """As `passing`, and how many those are. Nobody may change the mask."""
-        is_short = sum(len(condition.any_of or ()) + len(condition.none_of) for condition in filter) <= _SHORT
-        return self._recent(filter) if is_short else self._fresh(filter)
-
-
-def _mask_and_count(items: Items, filter: Filter) -> tuple[Array, int]:
-    return (mask := passing(items, filter)), int(np.count_nonzero(mask))
+        others = [condition.elsewhere for condition in filter if condition.elsewhere]
+        conditions = [*filter, *(condition for other in others for condition in other.filter)]
+        # A key that held another model's items would keep them mapped after they were replaced.
+        key = tuple(
+            c._replace(elsewhere=(c.elsewhere.revision, c.elsewhere.filter)) if c.elsewhere else c for c in filter
+        )
+        found = self._recent.pop(key, None) or ((mask := passing(self._items, filter)), int(np.count_nonzero(mask)))
+        if sum(len(condition.any_of or ()) + len(condition.none_of) for condition in conditions) <= _SHORT:
+            self._recent[key] = found
+            if len(self._recent) > self._most:
+                del self._recent[next(iter(self._recent))]
+        return found
 
 
 def candidates_passing(items: Items, filter: Filter, positions: Ints, unknown: dict[int, Word | None]) -> Array:

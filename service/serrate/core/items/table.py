@@ -65,7 +65,8 @@ class ItemTable(FlatTable):
         self.order = self._arrays.get("order")
         """Likewise, (rows,) each one's place among all the items. One that was changed keeps its own."""
         self._record = _record_of(header)
-        self._spelled = Vocabulary(self._arrays["spelled"].data) if "spelled" in self._arrays else self.positions
+        self.is_hexadecimal = "spelled" in self._arrays
+        self._spelled = Vocabulary(self._arrays["spelled"].data) if self.is_hexadecimal else self.positions
 
     @staticmethod
     def laid_out(
@@ -160,7 +161,7 @@ class NumberedTable:
 
     def __init__(self, key: str, columns: int, words: Vocabulary | None = None, is_hexadecimal: bool = False) -> None:
         self.rows = columns if words is None else min(columns, len(words))
-        self.header, self._words, self._is_hexadecimal = Header(key, [], [], self.rows), words, is_hexadecimal
+        self.header, self._words, self.is_hexadecimal = Header(key, [], [], self.rows), words, is_hexadecimal
 
     @property
     def ids(self) -> Ints:
@@ -181,7 +182,7 @@ class NumberedTable:
 
     def keys_at(self, rows: Ints) -> list[Word]:
         keys: list[Any] = rows.tolist() if self._words is None else self._words.words(rows)
-        return [f"{key % 2**64:x}" for key in keys] if self._is_hexadecimal else keys
+        return [f"{key % 2**64:x}" for key in keys] if self.is_hexadecimal else keys
 
 
 def _record_of(header: Header) -> np.dtype[Any]:
