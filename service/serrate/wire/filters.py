@@ -40,7 +40,8 @@ class NarrowedFilter(NamedTuple):
 def read_filter(sent: object, items: Items, key_rules: FeatureRules, most_values: int) -> Filter:
     conditions = []
     if isinstance(sent, NarrowedFilter):
-        sent, conditions = sent.sent, [Condition(items.key, elsewhere=other) for other in sent.later_stages]
+        conditions = [Condition(items.key, elsewhere=other) for other in sent.later_stages]
+        sent = sent.sent
     for column, test in require_object(sent).items():
         path = below("filter", column)
         if column == items.key:
