@@ -8,7 +8,7 @@ PYTEST := -m pytest -n 2 --dist loadfile
 GPU_PYTEST := -m pytest -m gpu -p xdist -n 8 -q -W default --tb=short --show-capture=stdout
 BUILD := pyproject.toml constraints.txt setup.py $(wildcard service/native/*)
 
-.PHONY: demo test test-slow test-gpu test-image lint bench bench-libraries bench-operations bench-engine
+.PHONY: demo test test-slow test-gpu gpu-packages test-image lint bench bench-libraries bench-operations bench-engine
 
 ## Serve the demo's models, from an environment that has no TorchRec. `make demo ARGS="--port 9000"` passes options.
 demo: $(DEMO)/installed
@@ -25,23 +25,37 @@ test: lint
 test-slow: $(TEST)/installed $(TEST)/triton/installed $(DEMO)/installed
 	SERRATE_TEST_PYTHON="$(CURDIR)/$(DEMO)/bin/python" $(TEST)/bin/python $(PYTEST) -m slow
 
-## On a host with a GPU: the tests that need one, and the engine beside torch. It uses $(PYTHON)'s own packages, and
-## installs nothing. GPU_TESTS narrows the tests, and `ARGS=--help` lists the benchmark's options.
-## The client's tests need TorchRec, and are left out.
-test-gpu: GPU_TESTS ?= $(shell grep -rl --include='test_*.py' --exclude-dir=clients 'mark\.gpu' tests)
+## On a host with a GPU: the tests that need one, and the engine beside torch. It uses $(PYTHON)'s own packages and
+## those in build/gpu-packages, and installs nothing. Each step has a time limit, and the benchmark gets what is left.
+## GPU_TESTS has more arguments for pytest, such as --stand-in, and `ARGS=--help` lists the benchmark's options.
+test-gpu: BUILD_SECONDS ?= 80
 test-gpu: TEST_SECONDS ?= 220
+test-gpu: ALL_SECONDS ?= 450
 test-gpu: REPORT ?= build/gpu-report.md
 test-gpu: SHELL := bash
-test-gpu: export PYTHONPATH := $(CURDIR)/service$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu: export PYTHONPATH := $(CURDIR)/service:$(CURDIR)/build/gpu-packages$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-gpu: export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
 test-gpu: export PYTHONUNBUFFERED := 1
 test-gpu:
-	$(PYTHON) -c 'import torch; torch.ones(1, device="cuda")'
 	mkdir -p $(dir $(REPORT))
 	set -o pipefail; { \
+		timeout -k 5 60 $(PYTHON) -m tests.gpu.preflight $(GPU_TESTS) || exit; \
+		$(PYTHON) -c 'import serrate._native' 2>/dev/null \
+			|| CPPFLAGS=-g0 timeout -k 5 $(BUILD_SECONDS) $(PYTHON) setup.py -q build_ext --inplace; \
+		$(PYTHON) -c 'from serrate.core.extension import NO_KERNELS; print("Extension:", NO_KERNELS or "found")'; \
 		echo '```'; timeout -s INT -k 10 $(TEST_SECONDS) $(PYTHON) $(GPU_PYTEST) $(GPU_TESTS); tests=$$?; echo '```'; \
-		$(PYTHON) -m benchmarks.gpu $(ARGS) && exit $$tests; \
+		left=$$(($(ALL_SECONDS) - SECONDS)); \
+		timeout -k 5 $$((left + 10)) $(PYTHON) -m benchmarks.gpu --limit $$left $(ARGS) && exit $$tests; \
 	} 2>&1 | tee $(REPORT)
+
+## For a GPU host with no network: fetch the packages that it lacks into build/gpu-packages, to be copied there.
+gpu-packages: GPU_PYTHON ?= 3.12
+gpu-packages: GPU_MACHINE ?= x86_64
+gpu-packages: GPU_PACKAGES ?= fastapi uvicorn httptools msgspec mmh3
+gpu-packages:
+	$(PYTHON) $(PIP_INSTALL) --upgrade --no-compile --target build/gpu-packages --only-binary :all: \
+		--python-version $(GPU_PYTHON) --platform manylinux_2_28_$(GPU_MACHINE) --platform manylinux2014_$(GPU_MACHINE) \
+		$(GPU_PACKAGES)
 
 ## Build the CPU image with buildah, and run it. Needs root and debootstrap, and takes minutes.
 test-image: $(TEST)/installed

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 
+pytest_plugins = ["tests.gpu.plugin"]
+
 LONGEST = [
+    "gpu/test_stand_in.py",
     "wire/test_fuzz.py",
     "test_conformance.py",
     "server/processes/test_supervisor.py",
     "compiler/passes/test_zoo.py",
-    "gpu/test_real_device_on_stand_in.py",
     "server/ray/test_cluster.py",
     "gpu/test_shared_models.py",
     "cli/test_replay.py",
@@ -56,19 +58,3 @@ def _scratch_cache(tmp_path_factory, pytestconfig):
         patch.setenv("SERRATE_WORKERS", "1")  # the same on any machine
         patch.setenv("SERRATE_COMPILE", "false")  # a minute of CPU for each model; its own tests turn it on
         yield
-
-
-@pytest.fixture
-def gpu():
-    """For a test that is marked `gpu`: the device that `cuda` means."""
-    from serrate.engine.device import set_up
-
-    return set_up("cuda", None, ())
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and "tests.gpu.stand_in" not in sys.modules:  # as with `-p tests.gpu.stand_in`
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device, and there is none")

@@ -23,7 +23,11 @@ ROOT = Path(__file__).resolve().parents[2]
 PRICE = torch.tensor([10.0, 55.0, 90.0])
 HISTORY, ITEM = [[13, 23, 53], [], [7, 7]], [[73], [78], [5]]
 WEIGHTS = torch.tensor([0.5, 2, -1, 3, 0.25, 1.5, 4, -2])
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.getfixturevalue("gpu") if request.param == "cuda" else "cpu"
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +92,6 @@ def served(server):
         yield lambda model="plain", **columns: client.predict({"price": PRICE, **columns}, model=model)["click"]
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("spans", [("lengths",), ("offsets",), ("lengths", "offsets")])
 @pytest.mark.parametrize(("model", "weights"), [("plain", None), ("weighted", WEIGHTS)])
 def test_a_kjt_scores_as_in_the_eager_model_whole_or_key_by_key(served, eager, kjt, model, weights, spans, device):
@@ -122,7 +125,6 @@ def test_a_kjt_that_contradicts_itself_is_refused(served, kjt):
         served(ids=kjt(stride_per_key_per_rank=[[3], [3]], inverse_indices=(["history"], torch.tensor([[0, 1, 2]]))))
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_a_narrowed_tensor_scores_without_its_holes(served, eager, kjt, device):
     padded = torch.tensor([[99, 13, 23, 53], [99, 99, 99, 99], [7, 7, -1, 99]], device=device)
     starts, lengths = torch.tensor([[1, 2, 0], [3, 0, 2]], device=device)

@@ -97,6 +97,7 @@ def test_a_failed_compile_says_why(tmp_path, monkeypatch):
 def test_a_server_compiles_while_it_serves_and_a_retrained_model_reuses_the_code_with_its_own_scores(tmp_path, device):
     path = save(tmp_path / "first.pt2", trained(0), batch(5)[1])
     flags = ["--cache-dir", str(tmp_path), "--threads", "1", "--device", device]
+    stage = "inductor" if device == "cpu" else "inductor in a CUDA graph"
     with serving(path, "--compile", "--layout", "split", *flags) as server:
 
         def compiled():
@@ -105,7 +106,7 @@ def test_a_server_compiles_while_it_serves_and_a_retrained_model_reuses_the_code
             engine = server.client.get("/models").json()["models"][0]["engine"]
             return engine["unused"].get("inductor") != "compiling" and engine
 
-        assert "inductor" in server.wait_for(compiled, seconds=900)["routes"][0]["stages"]
+        assert stage in server.wait_for(compiled, seconds=900)["routes"][0]["stages"]
         assert compiled()
 
     def libraries():
@@ -116,6 +117,6 @@ def test_a_server_compiles_while_it_serves_and_a_retrained_model_reuses_the_code
     done = subprocess.run([*SERRATE, "compile", retrained, *flags], capture_output=True, text=True, check=True)
     assert done.stdout.partition("Compiled: ")[2].startswith(FROM_ONE_ROW)
     assert libraries() == built != {}
-    assert all("inductor" in route.stages for route in loaded.report.routes)
+    assert all(stage in route.stages for route in loaded.report.routes)
     for rows in (1, 2, 7, 300):
         assert_close(score(loaded, batch(rows)[0])[0]["output"], trained(1)(**batch(rows)[1]), 1e-4)

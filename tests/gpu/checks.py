@@ -15,6 +15,7 @@ import numpy as np
 from tests.gpu.counts import VARIABLE, Counts
 from tests.servers import serving
 
+HERE = Path(__file__).parent
 BATCH_ROWS = 48  # few buckets, but some of each spacing
 ONE_BATCH = {"copies_in": 1, "graph_launches": 1, "copies_out": 1, "waits": 1}
 
@@ -23,9 +24,9 @@ ONE_BATCH = {"copies_in": 1, "graph_launches": 1, "copies_out": 1, "waits": 1}
 def on_stand_in(models, *flags, env=None):
     """A server of that folder. Its `counts` are those of its engine's device."""
     counts = models.with_suffix(".counts")
-    path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    path = [str(HERE / "engine_only"), str(HERE.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {"PYTHONPATH": os.pathsep.join(path), VARIABLE: str(counts)} | (env or {})
-    flags = ("--import", "tests.gpu.stand_in", "--device", "cuda", "--batch-rows", BATCH_ROWS, *flags)
+    flags = ("--device", "cuda", "--batch-rows", BATCH_ROWS, *flags)
     shown = Counts(counts)
     with serving(models, "--target-ms", 60_000, *flags, env=env, ready=False) as server:
         assert "engine-0" in server.wait_for(lambda: len(found := server.children()) > 1 and found)

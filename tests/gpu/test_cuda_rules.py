@@ -1,4 +1,4 @@
-"""Where CUDA differs from the CPU. `pytest -p tests.gpu.stand_in` runs these on the stand-in."""
+"""Where CUDA differs from the CPU."""
 
 import sys
 import threading
@@ -56,7 +56,7 @@ def test_weights_go_up_in_chunks_and_are_complete_for_any_stream(gpu, api, monke
 def test_another_threads_capture_survives_an_upload_and_the_check_for_a_fault(gpu, api):
     ones, graph, found = devices.upload(torch.ones(4), gpu), api.CUDAGraph(), []
     other = threading.Thread(target=lambda: found.extend([devices.is_lost(gpu), devices.upload(torch.ones(2), gpu)]))
-    with api.stream(api.Stream(gpu, priority=-1)):
+    with api.stream(api.Stream(gpu, priority=-1)), torch.inference_mode():  # as every capture of an engine's is
         twos = ones + ones
         graph.capture_begin(api.graph_pool_handle(), capture_error_mode="thread_local")
         other.start()

@@ -1,4 +1,4 @@
-"""Each kind of model gives its eager scores on a GPU. `pytest -p tests.gpu.stand_in` runs these on the stand-in."""
+"""Each kind of model gives its eager scores on a GPU."""
 
 import sys
 from collections import deque
@@ -55,7 +55,7 @@ def engines(served):
 def check(tmp_path, device, build, tolerance=EXACT, **settings):
     """Runs every rung one batch at a time, and with batches in flight. Gives all the stages that there were."""
     kind = kinds.make(build)
-    served = load(kind.save(tmp_path / "model.pt2"), **device, **settings)
+    served = load(kind.save(tmp_path / "model.pt2"), **device | {"batch_rows": 1280} | settings)
     assert served.report.device != "cpu"
     assert served.report.fallbacks == {}
     assert bool(kind.shared) <= (len(served.opened.programs) > 1)

@@ -1,4 +1,4 @@
-"""The Triton lookups against `ir/lookup.py`: with the kernel's twin, under the interpreter, and on a GPU."""
+"""The Triton lookups against `graph/lookup.py`: with the kernel's twin, under the interpreter, and on a GPU."""
 
 import importlib.util
 import os
@@ -16,6 +16,7 @@ from serrate.core.dense import DenseBlocks
 from serrate.core.signature import DenseFeature, Width
 from serrate.engine.backends import Ragged
 from serrate.engine.backends.triton import lookups
+from serrate.engine.cuda_graphs import GraphPool
 from serrate.graph.lookup import Lookup, LookupGroup, Source, lookup
 from serrate.graph.tables.table import Table
 from tests.gpu import lookup_twin
@@ -138,30 +139,30 @@ def test_triton_is_usable_beside_a_gpu():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
-def test_on_a_gpu_the_kernel_matches_the_operator(variant):
+def test_on_a_gpu_the_kernel_matches_the_operator(gpu, variant):
     rng = np.random.default_rng(0)
     for _ in range(5):
-        check(variant, rng, "cuda")
+        check(variant, rng, gpu)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("variant", "rows_before"), FAR, ids=str)
-def test_on_a_gpu_a_table_may_lie_past_32_bits(variant, rows_before):
-    check(variant, np.random.default_rng(0), "cuda", rows_before)
-    torch.cuda.empty_cache()
+def test_on_a_gpu_a_table_may_lie_past_32_bits(gpu, variant, rows_before):
+    check(variant, np.random.default_rng(0), gpu, rows_before)
+    torch.get_device_module(gpu).empty_cache()
 
 
 @pytest.mark.gpu
-def test_a_captured_stage_replays_on_other_batches_of_its_size():
+@torch.inference_mode()
+def test_a_captured_stage_replays_on_other_batches_of_its_size(gpu):
     rng = np.random.default_rng(0)
     groups, weights = stage_of(rng, [variant for variant in VARIANTS if variant.reads != "jagged"])
-    kernel, graph = compiled(groups, weights, "cuda"), torch.cuda.CUDAGraph()
-    fixed = sent(kernel.read(random_rows(rng, 100)), "cuda")
+    kernel, pool = compiled(groups, weights, gpu), GraphPool(gpu)
+    fixed = sent(kernel.read(random_rows(rng, 100)), gpu)
     kernel.run(*fixed)
-    with torch.cuda.graph(graph):
-        results = kernel.run(*fixed)
+    graph, results = pool.capture(lambda: kernel.run(*fixed))
     for rows in [random_rows(rng, 100) for _ in range(3)]:
-        for place, fresh in zip(fixed, sent(kernel.read(rows), "cuda"), strict=True):
+        for place, fresh in zip(fixed, sent(kernel.read(rows), gpu), strict=True):
             place.copy_(fresh)
         graph.replay()
         for group, found in zip(groups, results, strict=True):

@@ -65,7 +65,8 @@ def compiled_for(capability):
         for count in (1, 2, 16, 17):
             kernel.run(*lookup_cases.sent(kernel.read(lookup_cases.random_rows(rng, count)), "cpu", skew=count % 2))
         assert len(made) == 1, "a batch's size or address caused a compilation"
-        assert f".target sm_{capability}" in (built := made.pop()).asm["ptx"]
+        built = made.pop()
+        assert f".target sm_{capability}" in built.asm["ptx"]
         assert_lean(built, variant)
 
 

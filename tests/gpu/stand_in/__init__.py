@@ -3,7 +3,7 @@
     serrate serve MODEL --import tests.gpu.stand_in --device cuda
 
 It can't be unregistered, so tests use it only in processes of their own. It shows nothing about speed, CUDA's
-rounding, or a real capture.
+rounding, a real capture, or Inductor's code.
 """
 
 from functools import partial
@@ -14,7 +14,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 from serrate.engine import device as _product
 from serrate.engine.backends.triton import lookups
 from tests.gpu import lookup_twin
-from tests.gpu.stand_in import api, memory, streams, tensors
+from tests.gpu.stand_in import api, compiler, memory, streams, tensors
 from tests.gpu.stand_in.streams import COUNTS
 from tests.gpu.stand_in.tensors import launch
 
@@ -24,6 +24,7 @@ _setup_privateuseone_for_python_backend(tensors.NAME, api)
 DEVICE = torch.device(tensors.NAME, 0)
 tensors.register()
 memory.offer_pinning()
+compiler.register()
 torch._C._cuda_endAllocateToPool, torch._C._cuda_releasePool = streams.end_allocating_to, streams.release_pool
 
 

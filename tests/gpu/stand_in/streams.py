@@ -251,6 +251,8 @@ class _Workspace:
 class CUDAGraph:
     """A failed capture is left as torch 2.11 leaves it: its pool is in use, and is still being recorded to."""
 
+    _cleans_up_a_failure = torch.__version__ >= "2.14"
+
     def __init__(self):
         self.queue = self.ruined = None
         self._ended = False
@@ -280,7 +282,7 @@ class CUDAGraph:
             self.borrowed.add(weakref.ref(workspace))
 
     def __del__(self):
-        if self._ended or (self.queue and torch.__version__ >= "2.14"):  # which also cleans up after a failure
+        if self._ended or (self.queue and self._cleans_up_a_failure):
             self._pool.is_recording &= self._ended
             self._pool.users -= 1
             self.queue.workspace = None

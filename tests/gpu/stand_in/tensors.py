@@ -16,6 +16,7 @@ _CPU = torch.device("cpu")
 _ALLOCATIONS = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"}
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_assert_tensor_metadata"}
 _FACTORIES = "empty empty_strided zeros ones full arange linspace eye scalar_tensor tril_indices triu_indices"
+_LEAST_UNSPOILT_BYTES = 1 << 30  # filling so much would take seconds, and as much of the host's memory
 _libraries = []
 
 
@@ -40,6 +41,8 @@ class DeviceTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+        if any(kind not in (cls, Tensor) for kind in types):  # a nested tensor, which may hold one of these
+            return NotImplemented
         return _dispatch(operator, *args, **kwargs or {})
 
     def __repr__(self):
@@ -50,6 +53,11 @@ class DeviceTensor(Tensor):
 
     def tolist(self):
         return self.cpu().tolist()
+
+    def numpy(self, *, force=False):
+        if not force:
+            raise TypeError("can't convert cuda:0 device type tensor to numpy")
+        return self.detach().cpu().numpy()
 
     def record_stream(self, stream):
         """Queued work keeps its tensors alive here."""
@@ -89,7 +97,8 @@ def _dispatch(operator, *arguments, **options):
         return _set_held(arguments[0], operator(aten.alias(arguments[0].held), *_held(arguments[1:]), **options))
     require_sound()
     if rules.name_of(operator) in _ALLOCATIONS:
-        made = spoil(operator(*_held(arguments), **_held(options)))
+        made = operator(*_held(arguments), **_held(options))
+        made = spoil(made) if made.nbytes < _LEAST_UNSPOILT_BYTES else made
         return made if options.get("device") == _CPU else _new(made)
     return _compute(operator, arguments, options)
 
