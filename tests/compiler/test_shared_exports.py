@@ -43,7 +43,7 @@ def test_the_native_back_end_takes_all_of_movielens():
 @pytest.mark.parametrize("name", FUSED + OTHERS)
 def test_the_engine_gives_the_eager_scores(name, device):
     path, truth = shared_export(name)
-    model = load(path, device=device)
+    model = load(path, device=device, batch_rows=64)  # on a GPU each bucket is captured
     cases = [case for case in truth["cases"] if len(case["instances"]) <= truth.get("max_batch", 1000)]
     assert cases
     for case in cases:

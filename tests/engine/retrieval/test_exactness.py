@@ -118,4 +118,4 @@ def test_it_is_a_plain_sort_of_the_eager_models_scores(archives, tmp_path, monke
 @pytest.mark.parametrize("kind", [Towers, NextItem])
 @pytest.mark.parametrize("tables_on_host", [False, True])
 def test_it_is_so_on_a_gpu(archives, tmp_path, kind, tables_on_host):
-    assert_exact(kind(), archives[kind], tmp_path, 1, 3, device="cuda", tables_on_host=tables_on_host)
+    assert_exact(kind(), archives[kind], tmp_path, 1, 3, device="cuda", tables_on_host=tables_on_host, batch_rows=64)

@@ -72,7 +72,7 @@ def test_deltas_reach_every_route_and_the_items_values_and_leave_the_cache_alone
 @pytest.mark.gpu
 @pytest.mark.parametrize("tables_on_host", [False, True])
 def test_deltas_reach_a_gpu(archive, tmp_path, tables_on_host):
-    assert_follows_a_delta(archive, tmp_path, device="cuda", tables_on_host=tables_on_host)
+    assert_follows_a_delta(archive, tmp_path, device="cuda", tables_on_host=tables_on_host, batch_rows=64)
 
 
 def test_a_model_can_be_tuned_again_after_a_delta(archive, tmp_path):
