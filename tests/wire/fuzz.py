@@ -26,6 +26,21 @@ import pybind11
 NATIVE = Path(__file__).parents[2] / "service/native"
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 CHECKED_CONTAINERS = ["-D_GLIBCXX_ASSERTIONS", "-D_GLIBCXX_SANITIZE_VECTOR"]
+PLAIN_SOURCES = ["reader.cpp", "bind.cpp", "columns.cpp", "tensors.cpp"]
+MODULE = """
+#include "describing.cpp"
+#include "heads.cpp"
+#include "objects.cpp"
+#include "ranking.cpp"
+#include "requests.cpp"
+
+PYBIND11_MODULE(_native, module) {
+    serrate::bind_reader(module);
+    serrate::bind_ranking(module);
+    module.attr("HAS_KERNELS") = false;
+}
+"""
+"""The extension as it is on a processor that has no kernels. It is one unit, since pybind11 is slow to compile."""
 PATCHES = [
     *(bytes([byte]) for byte in b'0123456789-+.eE ,:"[]{}\\\t\0\x80\x90\xa0\xc0\xc2\xc4\xca\xcf\xd3\xdc\xdf\xff'),
     *(
@@ -50,15 +65,12 @@ def build(sources, folder):
 
     def compiled(source):
         if not (target := folder / f"{source.stem}.o").exists():
-            subprocess.run(["g++", *flags, "-c", source, "-o", target], check=True)
+            subprocess.run(["g++", *flags, f"-I{sources}", "-c", source, "-o", target], check=True)
         return target
 
+    (module := folder / "module.cpp").write_text(MODULE)
     with ThreadPoolExecutor(2) as pool:
-        objects = list(
-            pool.map(
-                compiled, sorted(sources.glob("*.cpp"), key=lambda path: path.stem not in ("requests", "describing"))
-            )
-        )
+        objects = list(pool.map(compiled, [module, *(sources / name for name in PLAIN_SOURCES)]))
     objects.sort(key=lambda path: path.stem != "reader")  # the first copy of an inline function is the one that runs
     subprocess.run(["g++", "-shared", *SANITIZERS, *objects, "-o", library := folder / "_native.so"], check=True)
     return library
