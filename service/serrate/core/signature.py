@@ -76,11 +76,8 @@ class DenseFeature:
     """Some value with a range is no id, but a length or a position within the row's own data."""
     width: Width | None = None
     """Set where a batch may have another `shape[0]` than this one, the example's."""
-    field_sizes: tuple[int | None, ...] = ()
-    """Where columns are fields that share a table by their offsets, each one's own number of ids.
-
-    They are the feature's `ids` rule unless it has one.
-    """
+    fields: tuple[IdRange | None, ...] = ()
+    """Where columns share a table by their offsets, each one's own ids. An `ids` rule takes their place."""
 
     @cached_property
     def period(self) -> int:

@@ -23,7 +23,7 @@ def fields_at(starts, folder):
         ([20, 0, 0], [9, 19, 19], [[-1, 0, 0], [0, 0, 20]]),
         ([0, 1, 10], [9, 8, 19], [[10, 0, 0], [0, 9, 0]]),  # the 1 only steps past a padding row
         ([0, 1, 2], [29, -1, 27], []),
-        ([1, 6, 16], [-1, -1, -1], []),  # each field may have a row for -1
+        ([1, 6, 16], [-1, -1, 13], [[5, 0, 0], [0, -2, 0]]),  # each field may have a row for -1
     ],
 )
 def test_an_id_past_its_field_is_refused(tmp_path, starts, valid, refused):

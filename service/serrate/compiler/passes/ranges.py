@@ -13,6 +13,7 @@ from serrate.compiler.analysis.analyse import batches_of, first_columns
 from serrate.compiler.analysis.facts import Facts, constant_of, facts, size_of
 from serrate.compiler.analysis.sizes import ROWS
 from serrate.compiler.passes.guards import flag_of
+from serrate.core.bounds import overlap
 from serrate.core.signature import IdRange, Signature, SparseFeature
 from serrate.errors import LoadError
 from serrate.graph import jagged
@@ -69,7 +70,7 @@ class _Limits:
         self._columns: dict[int, list[IdRange]] = defaultdict(list)
         self._lengths: dict[int, list[int]] = defaultdict(list)
         self._id_columns: set[int] = set()
-        self._field_sizes: dict[int, list[int]] = defaultdict(list)
+        self._fields: dict[int, IdRange] = {}
 
     def cover(self, index: Facts, valid: IdRange, positional: bool) -> bool:
         """Note what `index` needs of the request, and say whether that is all that it needs."""
@@ -88,8 +89,7 @@ class _Limits:
             covered += [column and _note(self._columns[column], valid, *rest) for column, *rest in kinds]
             if not positional:
                 self._id_columns |= {column for column, *_ in kinds}
-                for column, size in _field_sizes(kinds, valid.max + 1).items():
-                    self._field_sizes[column].append(size)
+                self._fields |= {at: overlap(self._fields.get(at), ids) for at, ids in _fields(kinds, valid).items()}
         return bool(covered) and all(covered)
 
     def applied_to(self, signature: Signature) -> Signature:
@@ -97,8 +97,8 @@ class _Limits:
         for feature, first, end in zip(signature.dense, firsts := first_columns(signature), firsts[1:], strict=False):
             ranges = [_common(self._columns[at], feature.name) for at in range(first, end)]
             positional = any(self._columns[at] and at not in self._id_columns for at in range(first, end))
-            sizes = tuple(min(self._field_sizes[at], default=None) for at in range(first, end))
-            feature = replace(feature, positional=positional, field_sizes=sizes if any(sizes) else ())
+            fields = tuple(map(self._fields.get, range(first, end)))
+            feature = replace(feature, positional=positional, fields=fields if any(fields) else ())
             dense.append(feature.with_ranges(ranges))
         sparse = tuple(self._limited(feature, at) for at, feature in enumerate(signature.sparse))
         return replace(signature, sparse=sparse, dense=tuple(dense))
@@ -117,18 +117,21 @@ def _note(ranges: list[IdRange], valid: IdRange, offset: int, modulus: int) -> b
     return True
 
 
-def _field_sizes(kinds: list[list[int]], rows: int) -> dict[int, int]:
+def _fields(kinds: list[list[int]], rows: IdRange) -> dict[int, IdRange]:
     """By column, where one lookup reads `columns + offsets`: each field's ids end where the next one's begin.
 
-    An offset that is one above another is a shift past a padding row, and so starts no field. Nor is it clear where
-    fields start if a column is read at two offsets, or if the least offset is not 0.
+    An offset that is one above another is a shift past a padding row, and so starts no field. The least offset may be
+    such a shift in every field. Where a column is read at two offsets, it is not clear that there are fields at all.
     """
-    offsets = {column: offset for column, offset, modulus in kinds if column and not modulus}
+    offsets = [(column, offset) for column, offset, modulus in kinds if column and not modulus]
     starts = sorted({offset for column, offset, _ in kinds if column})
     ends = [after for before, after in pairwise(starts) if after - before > 1]
-    if not ends or starts[0] or len(offsets) < sum(bool(column and not modulus) for column, _, modulus in kinds):
+    if not ends or starts[0] < 0 or len(dict(offsets)) < len(offsets):
         return {}
-    return {column: next((end for end in ends if end > start), rows) - start for column, start in offsets.items()}
+    return {
+        column: IdRange(-starts[0], next((end - 1 for end in ends if end > start), rows.max) - start)
+        for column, start in offsets
+    }
 
 
 def _common(ranges: list[IdRange], name: str) -> IdRange | None:

@@ -60,12 +60,10 @@ def narrowed(feature: F, counts: int | tuple[int | None, ...]) -> F:
 
 def within_fields(feature: F) -> F:
     """With no id that would read another field's row of a shared table."""
-    if isinstance(feature, SparseFeature) or not feature.field_sizes or feature.width:
+    if isinstance(feature, SparseFeature) or not feature.fields or feature.width:
         return feature
-    pairs = zip(feature.ranges, feature.field_sizes, strict=True)
-    return feature.with_ranges(
-        [overlap(ids, IdRange(0, size - 1)) if ids and size and ids.min <= 0 else ids for ids, size in pairs]
-    )
+    pairs = zip(feature.ranges, feature.fields, strict=True)
+    return feature.with_ranges([overlap(ids, own) if ids and own and ids.min <= own.max else ids for ids, own in pairs])
 
 
 def fit(entry: FeatureEntry, vocabulary: Vocabulary | None, feature: Feature, for_all: OutOfRange) -> FeatureRules:
