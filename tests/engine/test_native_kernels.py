@@ -298,7 +298,7 @@ def test_threads_that_share_a_batch_give_what_one_gives_and_pass_its_errors_on()
     pool = pooling_of(LookupGroup((Lookup(tables[0], (Source(0),), "sum"),)), tables, weights, 4)
     ids = np.where(np.arange(4000) == 3000, 30, 1)
     with pytest.raises(IndexError, match="outside its table"):
-        pool(Rows(ids, None, np.ones(4000, int), np.zeros(4000, int), np.arange(4000)[:, None], NO_DENSE))
+        pool(Rows(ids, None, np.ones(4000, int), np.zeros(4000, int), np.arange(4000)[:, None], DenseBlocks.of(())))
 
 
 @pytest.mark.parametrize(

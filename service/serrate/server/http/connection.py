@@ -218,15 +218,15 @@ class Connection(asyncio.Protocol):
     def _pause_after(self, refused: Exchange) -> float:
         return self._site.backoff.pause_after(refused.size, self._heard, grouped=not refused.started)
 
-    def send_scores(self, first_lines: bytes, headers: Headers, body: bytes) -> None:
-        """A quicker `respond`, for a member of a group."""
+    def send_whole(self, answer: bytes) -> bool:
+        """Quicker than `respond`, for a member of a group. False, with nothing sent, where more is to be done."""
         transport = self._transport
         if self._closing or self._fault or len(self._unanswered) != 1 or transport.is_closing():
-            self.respond(200, headers, body)
-        else:
-            self._unanswered.clear()
-            transport.write(b"".join((first_lines, headers, b"\r\n", body)))
-            self._heard = monotonic()
+            return False
+        self._unanswered.clear()
+        transport.write(answer)
+        self._heard = monotonic()
+        return True
 
     def _go_on(self) -> None:
         self._backing_off = False

@@ -11,7 +11,7 @@ from serrate.core import extension
 from serrate.errors import RequestError
 from serrate.server.http.exchange import Exchange, first_lines, path_of
 from serrate.server.http.predict import TIMEOUT, Endpoint, PredictCall, Respond, route_of, scored_headers, timeout_in
-from serrate.server.http.replies import CONTENT_TYPE, Headers, closed, error_reply
+from serrate.server.http.replies import CONTENT_TYPE, Headers, closed, error_reply, id_line
 from serrate.serving.admission import UNCOUNTED_BYTES
 from serrate.serving.call import REQUEST_ID, ROUTE_KEY, Gateway, printable_id
 from serrate.serving.group import CallGroup, GroupJob, Member
@@ -29,7 +29,7 @@ _UNUSUAL = b"content-encoding", b"transfer-encoding", b"expect", b"upgrade", b"p
 class Caller(Protocol):
     """A connection, whose first unanswered request is in a group."""
 
-    def send_scores(self, first_lines: bytes, headers: Headers, body: bytes) -> None: ...
+    def send_whole(self, answer: bytes) -> bool: ...
     def respond(self, status: int, headers: Headers, body: bytes) -> None: ...
     def advance(self) -> None: ...
 
@@ -91,9 +91,12 @@ class _PredictGroup(CallGroup):
         self.head = head
 
     def answer(self, members: Sequence[Member], bodies: list[bytes], stages: Stages, revision: str) -> None:
-        first, headers = first_lines(200), scored_headers(CONTENT_TYPE[self.answer_as], stages, revision)
+        headers = scored_headers(CONTENT_TYPE[self.answer_as], stages, revision)
+        start = first_lines(200) + headers
         for member, body in zip(cast(Sequence[WholeExchange], members), bodies, strict=True):
-            member.caller.send_scores(first, closed(headers, body, member.sent_id and member.request_id), body)
+            own = start + id_line(member.request_id) if member.sent_id else start
+            if not member.caller.send_whole(b"%bcontent-length: %d\r\n\r\n%b" % (own, len(body), body)):
+                member.caller.respond(200, closed(headers, body, member.request_id), body)
 
     def refuse(self, members: Sequence[Member], error: RequestError) -> None:
         status, headers, body = error_reply(error, self.head.headers.get(b"accept"))

@@ -30,9 +30,11 @@ def server_timing(stages: Stages) -> Headers:
 
 def closed(headers: Headers, body: bytes, request_id: bytes | None = None) -> Headers:
     """With the last lines, which differ from one request to the next."""
-    if request_id:
-        headers += b"x-request-id: %b\r\n" % request_id
-    return b"%bcontent-length: %d\r\n" % (headers, len(body))
+    return b"%b%bcontent-length: %d\r\n" % (headers, id_line(request_id), len(body))
+
+
+def id_line(request_id: bytes | None) -> Headers:
+    return b"x-request-id: %b\r\n" % request_id if request_id else b""
 
 
 def error_reply(error: RequestError, accept: bytes | None) -> Reply:
