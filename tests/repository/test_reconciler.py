@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -402,6 +403,16 @@ def test_a_delta_that_names_no_weights_stays_with_those_that_it_was_first_seen_w
             world.settle()
             assert [(each.version, len(each.deltas.applied)) for each in world.plan.serving] == [(version, applied)]
             world.restart()
+
+
+@pytest.mark.parametrize("shards", [None, 2])
+def test_tables_that_go_to_shards_need_no_room_beside_the_version_that_serves(start, settings, shards):
+    world = start()
+    (serves,) = world.plan.serving
+    world.reconciler._settings, world.reconciler._room = replace(settings, shards=shards), 2 * serves.weight_bytes
+    ship(world, 2, whole())
+    world.settle(hung="2")
+    assert bool(world.reconciler.why_no_room(world.reconciler.builds["m", "2"])) == (not shards)
 
 
 def pipeline(*stages):

@@ -332,9 +332,12 @@ class Reconciler:
             return None
         loaded = {each.model_key: each for state in self._states() for each in (state.live, state.target) if each}
         held = sum(revision.weight_bytes for revision in loaded.values())
-        if (held or self._settings.max_model_bytes) and held + files.archive.size > self._room:
+        needed, main = files.archive.size, self._models[build.name].main
+        if self._settings.shards:  # most of the archive goes to them, and only an earlier version tells how much stays
+            needed = main.weight_bytes if main else 0
+        if (held or self._settings.max_model_bytes) and held + needed > self._room:
             return (
-                f"{files.archive.key} needs {size(files.archive.size)} beside the {size(held)} that are loaded, "
+                f"{files.archive.key} needs {size(needed)} beside the {size(held)} that are loaded, "
                 f"and there is room for {size(self._room)} in all: add memory, or raise --max-model-bytes"
             )
         return None

@@ -1,6 +1,5 @@
 """A model's shards as Ray actors: finds or starts them, calls them, and watches over them."""
 
-import hashlib
 import logging
 import threading
 import time
@@ -11,6 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
+from serrate.core.digests import digest
 from serrate.core.host import size
 from serrate.core.rows import Array
 from serrate.engine.shards.actor import ShardActor, ShardStatus
@@ -76,7 +76,7 @@ class RayShards:
         self._troubles, self._away = troubles, bool(troubles) or not self._actors
 
     def _find_or_start(self, at: int) -> Any:
-        plan, model = self._plans[at], hashlib.sha256(repr(self._plans).encode()).hexdigest()[:16]
+        plan, model = self._plans[at], digest(self._plans)[:16]
         return (
             ray.remote(ShardActor)
             .options(

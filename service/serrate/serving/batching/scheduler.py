@@ -89,13 +89,10 @@ class Scheduler:
     @property
     def wait(self) -> float:
         """The seconds that a request would wait if it came now."""
-        line, queue = self._line, self._queue
+        line, search, queue = self._line, self._search_line, self._queue
         seconds = line.per_row * queue.rows + line.per_id * queue.ids + self._pipeline.seconds
         if users := len(queue.searching):
-            line_of_searches = self._search_line
-            seconds += (
-                line_of_searches.fixed * math.ceil(users / self._budget.searches) + line_of_searches.per_row * users
-            )
+            seconds += search.fixed * math.ceil(users / self._budget.searches) + search.per_row * users
         return (seconds + line.fixed * len(queue) if self._budget.alone else seconds) * self._slowdown
 
     def submit(self, rows: Rows, deadline: float, done: Done) -> Ticket:
