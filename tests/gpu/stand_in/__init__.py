@@ -33,4 +33,5 @@ def _choose_device(name, *others, _real=_product.choose_device):
 
 
 _product.choose_device = _choose_device
+torch.cuda.current_stream = api.current_stream  # which TorchRec waits on, for any tensor that `is_cuda`
 lookups.launch, lookups.missing = partial(launch, lookup_twin.launch), lambda: None
