@@ -3,27 +3,43 @@ DEMO := .venv-demo
 TEST := .venv-test
 BENCH := .venv-bench
 PIP_INSTALL := -m pip install --disable-pip-version-check --constraint constraints.txt
-PYTEST := -m pytest -n 2 --dist loadfile
+# Python compiles the modules that are used, which are a fraction of those installed, and keeps the result.
+QUICK_INSTALL := $(PIP_INSTALL) --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+# tests/conftest.py puts the longest files first.
+PYTEST := -m pytest --dist loadfile --no-loadscope-reorder
 # A GPU host's packages are not pinned, so their plugins stay out and their warnings are no errors.
 GPU_PYTEST := -m pytest -m gpu -p xdist -n 8 -q -W default --tb=short --show-capture=stdout
 BUILD := pyproject.toml constraints.txt setup.py $(wildcard service/native/*)
 
-.PHONY: demo test test-slow test-gpu gpu-packages test-image lint bench bench-libraries bench-operations bench-engine
+# With ccache, the extension is compiled once for all the environments that the tests install it in. ccache goes by
+# the headers' paths, and pip would put pybind11's in a new folder for each build.
+ifneq ($(wildcard /usr/lib/ccache/g++),)
+test test-slow: export PATH := /usr/lib/ccache:$(PATH)
+test test-slow: export CCACHE_DIR ?= $(CURDIR)/$(TEST)/ccache
+test test-slow: export CPPFLAGS += -I$(CURDIR)/$(TEST)/headers/pybind11/include
+endif
+
+.PHONY: demo test test-quick test-slow test-gpu gpu-packages test-image lint bench bench-libraries bench-operations bench-engine
 
 ## Serve the demo's models, from an environment that has no TorchRec. `make demo ARGS="--port 9000"` passes options.
 demo: $(DEMO)/installed
 	$(DEMO)/bin/serrate serve --demo-feed $(ARGS)
 
 # The test processes share the cores, and torch's idle threads would spin on them.
-test test-slow test-gpu: export OMP_NUM_THREADS := 1
+test-quick test-slow test-gpu: export OMP_NUM_THREADS := 1
 
 ## The checks and the quick tests.
-test: lint
-	$(TEST)/bin/python $(PYTEST) -m "not slow"
+test: $(TEST)/installed
+	$(MAKE) --no-print-directory --jobs=2 lint test-quick
+
+test-quick: $(TEST)/installed
+	$(TEST)/bin/python $(PYTEST) -n 2 -m "not slow"
 
 ## The other tests. Those that serve real exports do so without TorchRec.
+## They often wait for a server, so it takes three to keep two cores busy.
 test-slow: $(TEST)/installed $(TEST)/triton/installed $(DEMO)/installed
-	SERRATE_TEST_PYTHON="$(CURDIR)/$(DEMO)/bin/python" $(TEST)/bin/python $(PYTEST) -m slow
+	SERRATE_TEST_PYTHON="$(CURDIR)/$(DEMO)/bin/python" $(TEST)/bin/python $(PYTEST) -n 3 -m slow
 
 ## On a host with a GPU: the tests that need one, and the engine beside torch. It uses $(PYTHON)'s own packages and
 ## those in build/gpu-packages, and installs nothing. Each step has a time limit, and the benchmark gets what is left.
@@ -85,21 +101,22 @@ bench-engine: $(BENCH)/installed
 
 $(DEMO)/installed: $(BUILD)
 	$(PYTHON) -m venv $(DEMO)
-	$(DEMO)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable ".[arrow]"
+	$(DEMO)/bin/python $(QUICK_INSTALL) torch==2.13.0 --editable ".[arrow]"
 	touch $@
 
 # TorchRec's metadata asks for the CUDA build of fbgemm, so its dependencies are named here instead.
 $(TEST)/installed: $(BUILD)
 	$(PYTHON) -m venv $(TEST)
-	$(TEST)/bin/python $(PIP_INSTALL) torch==2.13.0 --editable ".[arrow,grpc,otel,ray,storage,test]"
-	$(TEST)/bin/python $(PIP_INSTALL) fbgemm-gpu-cpu tensordict torchmetrics tqdm pyre-extensions
-	$(TEST)/bin/python $(PIP_INSTALL) --no-deps torchrec
+	$(TEST)/bin/python $(QUICK_INSTALL) --upgrade --target $(TEST)/headers pybind11
+	$(TEST)/bin/python $(QUICK_INSTALL) torch==2.13.0 --editable ".[arrow,grpc,otel,ray,storage,test]"
+	$(TEST)/bin/python $(QUICK_INSTALL) fbgemm-gpu-cpu tensordict torchmetrics tqdm pyre-extensions
+	$(TEST)/bin/python $(QUICK_INSTALL) --no-deps torchrec
 	touch $@
 
 # Triton has a folder of its own, so that only the kernels' tests see it. In constraints.txt its version would
 # clash with the one that torch's CUDA build asks for.
 $(TEST)/triton/installed: $(TEST)/installed
-	$(TEST)/bin/python $(PIP_INSTALL) --no-deps --upgrade --target $(@D) triton==3.6.0
+	$(TEST)/bin/python $(QUICK_INSTALL) --no-deps --upgrade --target $(@D) triton==3.6.0
 	touch $@
 
 # OpenVINO comes without its telemetry package. PyTriton holds the real Triton, whose Python back end needs NumPy 1.

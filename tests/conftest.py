@@ -10,12 +10,14 @@ pytest_plugins = ["tests.gpu.plugin"]
 
 LONGEST = [
     "gpu/test_stand_in.py",
+    "gpu/test_stand_in.py",
     "wire/test_fuzz.py",
     "test_conformance.py",
     "server/processes/test_supervisor.py",
     "compiler/passes/test_zoo.py",
     "server/ray/test_cluster.py",
     "gpu/test_shared_models.py",
+    "gpu/test_large_models.py",
     "cli/test_replay.py",
     "docs/test_examples.py",
     "test_install.py",

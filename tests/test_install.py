@@ -34,8 +34,8 @@ def environment_with(requirement, folder):
     """
     site = "import sysconfig; print(sysconfig.get_path('purelib'))"
     python = folder / "bin/python"
-    run(sys.executable, "-m", "venv", folder)
-    run(python, "-m", "pip", "install", "--no-deps", requirement)
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement)
     Path(run(python, "-c", site), "borrowed.pth").write_text(run(PYTHON, "-c", site))
     assert Path(run(python, "-I", "-c", "import serrate; print(serrate.__file__)")).is_relative_to(folder)
     return folder
