@@ -47,7 +47,7 @@ def tune(tmp_path_factory):
         eager = Recipe([EagerBackend(DeviceCopies(CPU))])
         verifier = Verifier(Router(prepared.programs[:1], recipes, CPU), eager, prepared.checks, 1e-4)
         verifier.clock = lambda: clock[0]
-        tuning = Tuner(verifier, timings=timings).tune()
+        tuning = Tuner(verifier).tune({} if timings is None else timings)
         return [tuning.choices[0][rows.bit_length()].recipe for rows in (1, 100, 5000)], set(tuning.failures)
 
     return tune

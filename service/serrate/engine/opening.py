@@ -183,21 +183,27 @@ class Opened:
         return self.job.compiled_dir / f"{self.job.tuning_note(self.job.code, code, graphs, self._sizes)}.json"
 
     def _plan(self, compiled: bool, without: Collection[str] = ()) -> tuple[Plan, Tuning]:
-        tuner = partial(Tuner, self.verifier(self._recipes.candidates(compiled, without)), self._sizes)
-        always_hoist = self.job.settings.backend is not BackendName.AUTO
-        if compiled:  # the compiler's process has timed the routes, so a server only checks them with its own weights
-            known = _read_timings(path := self._timings_path())
-            tuning = tuner(timings := dict(known or {})).tune(always_hoist)
-            if timings != known:
-                with suppress(OSError), replacing(path) as draft:
-                    draft.write_bytes(msgspec.json.encode(timings))
-            return tuner().plan(tuning), tuning
+        verifier = self.verifier(self._recipes.candidates(compiled, without))
+        tuner = Tuner(verifier, self._sizes, always_hoist=self.job.settings.backend is not BackendName.AUTO)
+        return self._plan_by_timings(tuner) if compiled else self._plan_by_choices(tuner)
+
+    def _plan_by_choices(self, tuner: Tuner) -> tuple[Plan, Tuning]:
+        """Those that lie beside the model, unless one of their routes is wrong in this process."""
         gpu = () if self.device == CPU else (gpu_name(self.device), self.report.tables_on_host, self._sizes)
         if text := self.entry.read_note(note := self.job.tuning_note(*gpu)):
-            with suppress(LoadError):  # they were made in another process
-                return tuner().plan(tuning := msgspec.json.decode(text, type=Tuning)), tuning
-        self.entry.write_note(note, msgspec.json.encode(tuning := tuner().tune(always_hoist)))
-        return tuner().plan(tuning), tuning
+            with suppress(LoadError):
+                return tuner.plan(tuning := msgspec.json.decode(text, type=Tuning)), tuning
+        self.entry.write_note(note, msgspec.json.encode(tuning := tuner.tune({})))
+        return tuner.plan(tuning), tuning
+
+    def _plan_by_timings(self, tuner: Tuner) -> tuple[Plan, Tuning]:
+        """The compiler's process measures them, so a server only checks the routes, with its own weights."""
+        known = _read_timings(path := self._timings_path())
+        tuning = tuner.tune(timings := dict(known or {}))
+        if timings != known:
+            with suppress(OSError), replacing(path) as draft:
+                draft.write_bytes(msgspec.json.encode(timings))
+        return tuner.plan(tuning), tuning
 
     def _probed(self, compiled: bool) -> tuple[Plan, Tuning, dict[str, str]]:
         """A GPU's plan, and why each level is left out. Every start probes, since the driver may have changed."""

@@ -51,7 +51,7 @@ def tune_user_tower(tower: Subgraph, recipes: Mapping[str, Recipe], checks: Sequ
         router = Router([cut_out(tower.program, [], nodes, guards, outputs)], recipes, CPU)
         verifier = partial(Verifier, router, recipes[EAGER], tolerance=tolerance)
         tuner = Tuner(verifier(verifier([checks]).rescored()))
-        engine = Engine(tuner.plan(tuner.tune()))
+        engine = Engine(tuner.plan(tuner.tune({})))
     except Exception as error:
         log.warning("the users' side of a retrieval runs in eager torch: %s", cause_of(error))
         return

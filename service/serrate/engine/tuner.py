@@ -31,24 +31,21 @@ class Tuning(msgspec.Struct):
 
 
 class Tuner:
-    """The router's first recipe is the fallback, and must be right.
+    """The router's first recipe is the fallback, and must be right."""
 
-    It adds what it measures to `timings`, and runs no race whose result is there already.
-    """
+    def __init__(self, verifier: Verifier, sizes: Sequence[int] = SIZES, always_hoist: bool = False) -> None:
+        self._verifier, self._router, self._sizes, self._always_hoist = verifier, verifier.router, sizes, always_hoist
 
-    def __init__(
-        self, verifier: Verifier, sizes: Sequence[int] = SIZES, timings: dict[str, float] | None = None
-    ) -> None:
-        self._verifier, self._router, self._sizes = verifier, verifier.router, sizes
-        self._timings = {} if timings is None else timings
+    def tune(self, timings: dict[str, float]) -> Tuning:
+        """It runs no race whose result is in `timings`, and adds the others' results there.
 
-    def tune(self, always_hoist: bool = False) -> Tuning:
-        """Raises `LoadError` if not even the first recipe gives the right scores."""
+        Raises `LoadError` if not even the first recipe gives the right scores.
+        """
         findings, fallback = self._verifier.findings, Choice(0, next(iter(self._router.recipes)))
         if cause := self._verifier.check(fallback).cause:
             raise LoadError(f"on {self._router.device}, with the back end {fallback.recipe}, {cause}")
         while True:  # a route may turn out wrong after it has been chosen for other batches
-            choices = [self._fastest_by_size(kind, always_hoist) for kind in range(len(self._router.programs))]
+            choices = [self._fastest_by_size(kind, timings) for kind in range(len(self._router.programs))]
             chosen = {choice for own in choices for choice in own}
             if not any(findings[choice].cause for choice in chosen):
                 break
@@ -77,16 +74,16 @@ class Tuner:
                 found.setdefault(self._router.route(*choice).methods, choice)
         return list(found.values())
 
-    def _fastest_by_size(self, kind: int, always_hoist: bool) -> list[Choice]:
+    def _fastest_by_size(self, kind: int, timings: dict[str, float]) -> list[Choice]:
         hoisted = self._working(kind) if kind else []
-        candidates = hoisted if hoisted and always_hoist else [*self._working(0), *hoisted]
+        candidates = hoisted if hoisted and self._always_hoist else [*self._working(0), *hoisted]
         chosen, beyond, fallback = list[Choice](), candidates[0], candidates[0]
         for size in self._verifier.sizes(kind, self._sizes) if len(candidates) > 1 else ():
             if not (batches := [check.rows for check in self._verifier.batches(kind, size)]):
                 continue
             right = [c for c in candidates if c == fallback or not self._verifier.compare(c, kind, size).cause]
             try:
-                seconds = self._seconds(candidates := right or [fallback], kind, batches)
+                seconds = self._seconds(candidates := right or [fallback], kind, batches, timings)
             except MemoryError:
                 break
             yielding = [choice for choice in candidates if not self._holds_gil(choice)] or candidates
@@ -102,14 +99,16 @@ class Tuner:
     def _holds_gil(self, choice: Choice) -> bool:
         return any(step.kernel.holds_gil for step in self._router.route(*choice).steps)
 
-    def _seconds(self, candidates: list[Choice], kind: int, batches: list[Rows]) -> dict[Choice, float]:
+    def _seconds(
+        self, candidates: list[Choice], kind: int, batches: list[Rows], timings: dict[str, float]
+    ) -> dict[Choice, float]:
         """A recipe goes by its position, since its name may follow from where the tables are."""
         recipes = list(self._router.recipes)
         keys = {c: f"{kind} {len(batches[0])} {c.program} {recipes.index(c.recipe)}" for c in candidates}
-        if not self._timings.keys() >= set(keys.values()):
+        if not timings.keys() >= set(keys.values()):
             timers = {key: partial(self._time, choice) for choice, key in keys.items()}
-            self._timings |= race(timers, batches, self._verifier.clock)
-        return {choice: self._timings[key] for choice, key in keys.items()}
+            timings |= race(timers, batches, self._verifier.clock)
+        return {choice: timings[key] for choice, key in keys.items()}
 
     def _time(self, choice: Choice, rows: Rows) -> float:
         """On a GPU by the device's own clock, which leaves out lookups on the host and the wait for other models."""
