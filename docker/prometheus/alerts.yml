@@ -73,11 +73,11 @@ groups:
           summary: "{{ $labels.instance }} keeps replacing its processes. Its log says why."
 
       - alert: SerrateGpuMemoryFull
-        expr: serrate_gpu_memory_used_bytes / serrate_gpu_memory_total_bytes > 0.9
+        expr: serrate_gpu_memory_used_bytes / serrate_gpu_memory_total_bytes > 0.97  # large tables take about 90% by design
         for: 15m
         labels: {severity: ticket}
         annotations:
-          summary: "{{ $labels.device }} of {{ $labels.instance }} is nearly full, so the next version may not fit."
+          summary: "{{ $labels.device }} of {{ $labels.instance }} is nearly full, so large batches may fail."
 
       # Not for a shadow. A version that a pipeline names has callers even with no share of its model's traffic.
       - alert: SerrateNonFiniteScores

@@ -136,16 +136,16 @@ tests:
   - name: a full GPU makes a ticket
     interval: 1m
     input_series:
-      - {series: 'serrate_gpu_memory_used_bytes{instance="a", device="cuda:0"}', values: 95x16}
+      - {series: 'serrate_gpu_memory_used_bytes{instance="a", device="cuda:0"}', values: 98x16}
       - {series: 'serrate_gpu_memory_total_bytes{instance="a", device="cuda:0"}', values: 100x16}
-      - {series: 'serrate_gpu_memory_used_bytes{instance="a", device="cuda:1"}', values: 85x16}
+      - {series: 'serrate_gpu_memory_used_bytes{instance="a", device="cuda:1"}', values: 92x16}
       - {series: 'serrate_gpu_memory_total_bytes{instance="a", device="cuda:1"}', values: 100x16}
     alert_rule_test:
       - alertname: SerrateGpuMemoryFull
         eval_time: 16m
         exp_alerts:
           - exp_labels: {severity: ticket, instance: a, device: "cuda:0"}
-            exp_annotations: {summary: "cuda:0 of a is nearly full, so the next version may not fit."}
+            exp_annotations: {summary: "cuda:0 of a is nearly full, so large batches may fail."}
 
   - name: NaN pages for a version with traffic, and not for a shadow
     interval: 1m
