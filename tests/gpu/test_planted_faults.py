@@ -148,7 +148,8 @@ def test_each_answer_across_swaps_has_its_own_versions_scores(server):
     ],
 )
 def test_a_planted_fault_fails_its_check(server, fault, check, symptom):
-    assert_fails(server, fault, lambda: check(server, fault, ship(server, "one", fault)), symptom)
+    """Not with a copy of "one", since a fault at load costs every copy of its model a level."""
+    assert_fails(server, fault, lambda: check(server, fault, ship(server, "other", fault)), symptom)
 
 
 def test_a_buffer_that_is_reused_too_soon_costs_a_level_at_load_and_fails_the_check_later(server):
