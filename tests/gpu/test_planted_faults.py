@@ -148,15 +148,18 @@ def test_each_answer_across_swaps_has_its_own_versions_scores(server):
     ],
 )
 def test_a_planted_fault_fails_its_check(server, fault, check, symptom):
-    """Not with a copy of "one", since a fault at load costs every copy of its model a level."""
-    assert_fails(server, fault, lambda: check(server, fault, ship(server, "other", fault)), symptom)
+    assert_fails(server, fault, lambda: check(server, fault, ship(server, "one", fault)), symptom)
 
 
 def test_a_buffer_that_is_reused_too_soon_costs_a_level_at_load_and_fails_the_check_later(server):
+    """With a new model, since those that were loaded under an earlier fault may have lost a level to it."""
+    server.specs["new"] = export(path := server.models.with_suffix(".pt2"))
+    path.rename(server.models / "new.pt2")
+    wait_for_load(server, "new")
     with planted(server, "buffer_reused_too_soon"):
-        check_load(server, "reused", ship(server, "one", "reused"))
+        check_load(server, "reused", ship(server, "new", "reused"))
     assert "cuda graphs" in server.client.get("/models/reused").json()["engine"]["fallbacks"]
-    check = partial(check_load, server, "one", server.specs["one"])
+    check = partial(check_load, server, "new", server.specs["new"])
     assert_fails(server, "buffer_reused_too_soon", check, "wrong scores|id_out_of_range|device-side assert")
 
 
