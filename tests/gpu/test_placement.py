@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from serrate.compiler.load import Outlook, load
+from serrate.core.extension import NO_KERNELS
 from serrate.core.settings import Settings
 from serrate.engine.job import job_for
 from serrate.engine.placement import ITEM_VALUES, Placement
@@ -42,6 +43,8 @@ def with_room_for(monkeypatch, chosen):
     ],
 )
 def test_every_level_gives_eager_scores(tmp_path, device, monkeypatch, build, settings, stage):  # noqa: F811
+    if NO_KERNELS and "native" in stage:
+        pytest.skip(NO_KERNELS)
     with_room_for(monkeypatch, lambda names: names[1::2])
     stages = check(tmp_path, device, build, **settings)
     assert (has(stages, stage), has(stages, "triton")) == (True, True)

@@ -75,14 +75,12 @@ class GraphPool:
     def __init__(self, device: torch.device) -> None:
         self._device, self._api = device, torch.get_device_module(device)
         self._handle = self._api.graph_pool_handle()
-        priorities = (priority for priority in _CAPTURE_PRIORITIES for _ in range(_STREAMS_PER_PRIORITY))
-        streams = (self._api.Stream(device, priority=priority) for priority in priorities)
         with CAPTURE_LOCK:
-            taken = {serving_stream(device), *_CAPTURE_STREAMS.values()}
-            self.stream: Any = next((stream for stream in streams if stream not in taken), None)
+            taken = {serving_stream(device), *_TAKEN_STREAMS.values()}
+            self.stream: Any = next((stream for stream in _capture_streams(device) if stream not in taken), None)
             if self.stream is None:
                 raise RuntimeError(f"{device} has so many models that torch has no stream left to capture on")
-            _CAPTURE_STREAMS[self] = self.stream
+            _TAKEN_STREAMS[self] = self.stream
             self._reset_stream()
 
     def capture(self, work: Callable[[], Values]) -> tuple[Any, Values]:
@@ -111,7 +109,14 @@ class GraphPool:
                 graph.capture_end()
 
 
-_CAPTURE_STREAMS: WeakKeyDictionary[GraphPool, Any] = WeakKeyDictionary()
+_TAKEN_STREAMS: WeakKeyDictionary[GraphPool, Any] = WeakKeyDictionary()
+
+
+@cache
+def _capture_streams(device: torch.device) -> list[Any]:
+    """Always tried in one order, since an older torch keeps a workspace for each that has ever been used."""
+    stream = torch.get_device_module(device).Stream
+    return [stream(device, priority=each) for each in _CAPTURE_PRIORITIES for _ in range(_STREAMS_PER_PRIORITY)]
 
 
 @cache
