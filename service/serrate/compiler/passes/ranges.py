@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import reduce
 from itertools import pairwise
 from typing import Any
 
@@ -70,7 +71,7 @@ class _Limits:
         self._columns: dict[int, list[IdRange]] = defaultdict(list)
         self._lengths: dict[int, list[int]] = defaultdict(list)
         self._id_columns: set[int] = set()
-        self._fields: dict[int, IdRange] = {}
+        self._fields: list[dict[int, IdRange]] = []  # for each lookup
 
     def cover(self, index: Facts, valid: IdRange, positional: bool) -> bool:
         """Note what `index` needs of the request, and say whether that is all that it needs."""
@@ -89,7 +90,7 @@ class _Limits:
             covered += [column and _note(self._columns[column], valid, *rest) for column, *rest in kinds]
             if not positional:
                 self._id_columns |= {column for column, *_ in kinds}
-                self._fields |= {at: overlap(self._fields.get(at), ids) for at, ids in _fields(kinds, valid).items()}
+                self._fields.append(_fields(kinds, valid))
         return bool(covered) and all(covered)
 
     def applied_to(self, signature: Signature) -> Signature:
@@ -97,7 +98,8 @@ class _Limits:
         for feature, first, end in zip(signature.dense, firsts := first_columns(signature), firsts[1:], strict=False):
             ranges = [_common(self._columns[at], feature.name) for at in range(first, end)]
             positional = any(self._columns[at] and at not in self._id_columns for at in range(first, end))
-            fields = tuple(map(self._fields.get, range(first, end)))
+            own = [each for each in self._fields if each.keys() <= set(range(first, end))]  # of this feature alone
+            fields = tuple(reduce(overlap, [each[at] for each in own if at in each], None) for at in range(first, end))
             feature = replace(feature, positional=positional, fields=fields if any(fields) else ())
             dense.append(feature.with_ranges(ranges))
         sparse = tuple(self._limited(feature, at) for at, feature in enumerate(signature.sparse))
@@ -120,18 +122,16 @@ def _note(ranges: list[IdRange], valid: IdRange, offset: int, modulus: int) -> b
 def _fields(kinds: list[list[int]], rows: IdRange) -> dict[int, IdRange]:
     """By column, where one lookup reads `columns + offsets`: each field's ids end where the next one's begin.
 
-    An offset that is one above another is a shift past a padding row, and so starts no field. The least offset may be
-    such a shift in every field. Where a column is read at two offsets, it is not clear that there are fields at all.
+    Columns that share an offset, or whose offsets are one apart, may only be shifted past special rows, and are then
+    no fields. The least offset may be such a shift in every field.
     """
-    offsets = [(column, offset) for column, offset, modulus in kinds if column and not modulus]
-    starts = sorted({offset for column, offset, _ in kinds if column})
-    ends = [after for before, after in pairwise(starts) if after - before > 1]
-    if not ends or starts[0] < 0 or len(dict(offsets)) < len(offsets):
+    starts = sorted(offset for column, offset, modulus in kinds if column and not modulus)
+    if len({column for column, *_ in kinds}) != len(kinds) or len(starts) != len(kinds) or len(starts) < 2:
         return {}
-    return {
-        column: IdRange(-starts[0], next((end - 1 for end in ends if end > start), rows.max) - start)
-        for column, start in offsets
-    }
+    ends = dict(pairwise([*starts, rows.max + 1]))
+    if starts[0] < 0 or any(after - before < 2 for before, after in pairwise(starts)):
+        return {}
+    return {column: IdRange(-starts[0], ends[start] - 1 - start) for column, start, _ in kinds}
 
 
 def _common(ranges: list[IdRange], name: str) -> IdRange | None:

@@ -34,6 +34,11 @@ class FeatureEntry(msgspec.Struct):
     length_of: str | None = None
     aligned_with: str | bool | None = None
 
+    @property
+    def maps_ids(self) -> bool:
+        """Whether it may give an id that depends on the feature's range."""
+        return bool(self.hash or self.vocabulary is not None or self.fallback_id is not None)
+
 
 class Misfit(Exception):
     """Its arguments are an option's key and what is wrong with it."""

@@ -139,7 +139,10 @@ class ModelConfig:
             name, entry = feature.name, entries.get(feature.name, FeatureEntry())
             with blaming(name):
                 counts = None if entry.ids is None else id_counts(entry.ids, feature)
-                feature = within_fields(feature) if counts is None else narrowed(feature, counts)
+                if counts is not None:
+                    feature = narrowed(feature, counts)
+                elif (entry.out_of_range or out_of_range) is OutOfRange.REJECT and not entry.maps_ids:
+                    feature = within_fields(feature)  # they are inferred, so they may refuse an id but never change one
                 words = vocabulary(entry.vocabulary, entry.base)
                 rules[name] = replace(fit(entry, words, feature, out_of_range), ids=counts)
                 if entry.length_of is not None:
