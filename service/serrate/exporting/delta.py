@@ -1,26 +1,19 @@
 """`serrate.export_delta`."""
 
 import os
-import time
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from serrate.core.config_files.model import parse_rules
-from serrate.core.config_files.source import SMALL_MEMBERS, source_beside, stored_source
-from serrate.core.digests import file_digest
 from serrate.core.rows import Array
 from serrate.core.writing import replacing
-from serrate.errors import ConfigError, LoadError
+from serrate.errors import LoadError
 from serrate.exporting import ExportError
 from serrate.graph.pt2.container import open_zip, weights_digest
-from serrate.graph.pt2.members import read_members
-from serrate.graph.tables.deltas import Delta, ItemsOrigin, TableRows, archive_beside, delta_bytes
+from serrate.graph.tables.deltas import TableRows, archive_beside, delta_bytes
 from serrate.wire.arrow import require_arrow
 
 
@@ -40,14 +33,13 @@ def export_delta(
     default the one beside the delta's folder. A server applies the delta to those weights only. Raises `ExportError`.
     """
     target = Path(path)
-    weights = _weights_of(archive := _archive_for(target) if base is None else Path(base))
+    weights = _weights_of(_archive_for(target) if base is None else Path(base))
     changed, removed = b"" if items is None else _arrow_stream(items), [] if remove is None else _keys(remove)
-    origin = _origin(archive) if changed or removed else None
     try:
         given = {
             name: TableRows(_ids(_array(ids)), _rows(_array(rows))) for name, (ids, rows) in (tables or {}).items()
         }
-        data = delta_bytes(Delta(weights, given, changed, tuple(removed), origin))
+        data = delta_bytes(weights, given, changed, removed)
     except (LoadError, TypeError, ValueError, AttributeError) as error:
         raise ExportError(f"can't write this delta, of (row_ids, rows) for each table: {error}") from None
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -69,23 +61,6 @@ def _weights_of(archive: Path) -> str:
             return weights_digest(zipped)
     except LoadError as error:
         raise ExportError(f"can't use {archive} as the delta's base: {error}") from None
-
-
-def _origin(archive: Path) -> ItemsOrigin | None:
-    """None unless the items file that the archive's rules name is there."""
-    with suppress(OSError, ValueError, ConfigError):
-        stored = stored_source(archive, read_members(archive, SMALL_MEMBERS), with_files=False)
-        for source in filter(None, (source_beside(archive), stored)):
-            if name := parse_rules(source).items.file:
-                found = (path := archive.parent / name).stat()
-                return ItemsOrigin(_digest_of(path, found.st_ino, found.st_size, found.st_ctime_ns), time.time())
-    return None
-
-
-@lru_cache(16)
-def _digest_of(path: Path, *_stamp: int) -> str:
-    with path.open("rb") as file:
-        return file_digest(file)
 
 
 def _arrow_stream(items: Any) -> bytes:

@@ -70,9 +70,9 @@ class Applier:
         is_same = bool(last and (last.version, last.archive.weights) == (base.version, base.archive.weights))
         log = last.deltas if last and is_same else DeltaLog()
         layers = log.layers if log.tables == tables and self._are_whole(log.layers) else ()
-        has_same_items = log.items == self._beneath_items(log.applied)
-        item_layers = log.item_layers if has_same_items and self._are_whole(log.item_layers) else ()
-        is_held = layers == log.layers and bool(item_layers) == any(map(base.changes_items, log.applied))
+        items = base.items.entry.key if base.items else ""
+        item_layers = log.item_layers if log.items == items and self._are_whole(log.item_layers) else ()
+        is_held = layers == log.layers and bool(item_layers) == any(delta.has_items for delta in log.applied)
         found = self._sort(files or (), log, last)
         accepted, skipped, broken = found.accepted, self._why_skipped(found.foreign), found.broken
         if [delta.content for delta, _ in accepted[: len(log.applied)]] != [delta.content for delta in log.applied]:
@@ -91,7 +91,7 @@ class Applier:
             layers = item_layers = ()
         while True:
             try:
-                item_layers = self._with_items(item_layers, [pair for pair in accepted if base.changes_items(pair[0])])
+                item_layers = self._with_items(item_layers, [pair for pair in accepted if pair[0].has_items])
                 break
             except _Misfit as error:
                 file, cause = error.args
@@ -104,7 +104,7 @@ class Applier:
                     raise LoadError(broken) from None  # no revision may lack a delta that has served
         layers = self._with_rows(layers, tables, [pair for pair in accepted if pair[0].has_rows], found.sizes)
         applied, foreign = (tuple(delta for delta, _ in pairs) for pairs in (accepted, found.foreign))
-        log = DeltaLog(applied, layers, tables, foreign, item_layers, self._beneath_items(applied))
+        log = DeltaLog(applied, layers, tables, foreign, item_layers, items)
         return Finished(replace(base, deltas=log), broken, skipped)
 
     def _with_last_items(
@@ -118,9 +118,6 @@ class Applier:
             f"fit it: {cause}; remove the deltas whose changes the new file includes"
         )
         return found._replace(skipped=(waiting, *found.skipped))
-
-    def _beneath_items(self, deltas: Sequence[AppliedDelta]) -> str:
-        return digest(self._base.items and self._base.items.entry.key, self._base.outdated(deltas))
 
     def _are_whole(self, layers: Sequence[Layer]) -> bool:
         with suppress(EntryMissing):

@@ -254,7 +254,7 @@ class Builder:
         key = f"items-{digest(content, features, rules.entry.key, *reading)}"
         arguments = key, local, (model.prepared, rules, replace(settings, api_key=())), self._is_stand_in
         entry = self._cache.get(key, lambda to: self._preparer.run(_WRITE_ITEMS, to, *arguments, size=file.size))
-        return ItemsFacts(entry.ref, content, map_items(entry.ref).header.count, file.modified)
+        return ItemsFacts(entry.ref, content, map_items(entry.ref).header.count)
 
     def _hold_to(
         self, last: Revision | None, rules: ChosenRules, has: Collection[str], signature: Signature | None

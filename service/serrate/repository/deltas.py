@@ -13,7 +13,7 @@ from serrate.core.processes.job_main import Progress
 from serrate.core.rows import Array, Ints
 from serrate.engine.summary import Summary, summary_of
 from serrate.errors import ConfigError, LoadError
-from serrate.graph.tables.deltas import Delta, ItemsOrigin, TableRows, parse_delta
+from serrate.graph.tables.deltas import Delta, TableRows, parse_delta
 from serrate.graph.tables.overlay import Overlay, TablePlace, laid_out, merged, read_overlay
 from serrate.repository.revision import AppliedDelta, ArchiveFacts, Layer
 from serrate.repository.sources import Changed, File, LocalFile
@@ -41,14 +41,14 @@ def inspect_deltas(
     summary, found = summary_of(prepared.open()), list[Inspected | str]()
     for file, local in files:
         try:
-            base, tables, items, remove, origin = parse_delta(data := local.read())
+            base, tables, items, remove = parse_delta(data := local.read())
             is_foreign = base != archive.weights if base else archive.format > 1
             size = 0 if is_foreign else sum(rows.nbytes for _, (_, rows) in _packed(tables, summary))
         except Changed:
             raise
         except (LoadError, ConfigError) as error:
             return [*found, str(error)]
-        holds = bool(base), bool(size), bool(items or remove), origin or ItemsOrigin(items_file)
+        holds = bool(base), bool(size), bool(items or remove), items_file
         delta = AppliedDelta(file.name, file.stamp, xxh3_128_hexdigest(data), file.modified, *holds)
         found.append(Inspected(delta, is_foreign, size))
     return found

@@ -41,9 +41,9 @@ def _log_revision(old: Revision | None, new: Revision, starting: bool) -> None:
         if new.rules and new.rules.overrides and not starting:  # or else the summary says so
             log.warning("%s has its rules %s", which, new.rules.origin)
     elif new.items and old.base_key != new.base_key:
-        outdated = len(new.outdated(new.deltas.applied))
-        replacing = f", in place of what {outdated} earlier deltas changed" * bool(outdated)
-        log.info("%s now has %d stored items%s, at revision %s", which, new.items.number, replacing, new.id)
+        log.info("%s now has %d stored items, at revision %s", which, new.items.number, new.id)
+        if count := sum(delta.has_items and delta.items_file != new.items.content for delta in new.deltas.applied):
+            log.warning("%s has %d earlier deltas over its new items file: delete those that it includes", which, count)
     had, has = ([(delta.name, delta.content) for delta in each.deltas.applied] if each else [] for each in (old, new))
     for name, _ in sorted({*had} - {*has}):
         log.warning("%s no longer has the delta %s", which, name)

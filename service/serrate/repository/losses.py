@@ -87,9 +87,8 @@ def why_pruned(base: Revision, applied: Sequence[AppliedDelta], present: Sequenc
     """Deleting a delta undoes it. But if the oldest goes and later ones stay, a job may be clearing out old files."""
 
     def counts(delta: AppliedDelta) -> bool:
-        """One that names no items file is meant to be deleted when a new file includes it."""
-        is_current = delta.origin.time is not None or (base.items and base.items.content == delta.origin.file)
-        return delta.has_rows or bool(is_current and base.changes_items(delta))
+        """One that changes only items is meant to be deleted once a new items file includes it."""
+        return delta.has_rows or bool(delta.has_items and base.items and base.items.content == delta.items_file)
 
     oldest = next(filter(counts, applied), None)
     if OLD_DELTAS in base.drops or not oldest or not present or by_number(present[-1].name) < by_number(oldest.name):

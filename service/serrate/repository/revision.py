@@ -1,17 +1,13 @@
 """A revision: one whole state of a version, complete in the cache, and named by its content. Plain data."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from serrate.core.cache.entries import EntryRef
 from serrate.core.digests import digest
-from serrate.graph.tables.deltas import ItemsOrigin
 from serrate.repository.changes import Change, Interface
 from serrate.repository.pipelines import PipelineStage, RankingFacts
-
-_CLOCK_TICK_SECONDS = 0.02  # by which a file's time may lag
 
 
 class ArchiveFacts(NamedTuple):
@@ -42,12 +38,6 @@ class ItemsFacts(NamedTuple):
     entry: EntryRef
     content: str
     number: int
-    modified: float = 0.0
-
-    def replaces(self, origin: ItemsOrigin) -> bool:
-        """Whether it was written after those changes. Time alone can't tell, since a copy of a file gets a new one."""
-        file, time = origin
-        return file != self.content and time is not None and time < self.modified + _CLOCK_TICK_SECONDS
 
 
 class AppliedDelta(NamedTuple):
@@ -59,8 +49,8 @@ class AppliedDelta(NamedTuple):
     names_weights: bool
     has_rows: bool = True
     has_items: bool = False
-    origin: ItemsOrigin = ItemsOrigin("")
-    """For one that names none, the items file that it was first applied to."""
+    items_file: str = ""
+    """The content of the one that it was first applied to."""
 
 
 class Layer(NamedTuple):
@@ -83,7 +73,7 @@ class DeltaLog(NamedTuple):
     item_layers: tuple[Layer, ...] = ()
     """As `layers` are for rows."""
     items: str = ""
-    """A digest of the file's table that they lie over, and of the deltas whose changes that file has replaced."""
+    """The key of the file's table that they lie over."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,15 +107,7 @@ class Revision:
     def id(self) -> str:
         """The same on every host, for the same archive, rules, vocabularies, items and deltas."""
         parts = self.archive.content, self.rules and self.rules.content, self.items and self.items.content
-        applied = self.deltas.applied
-        return digest(*parts, [delta.content for delta in applied], *self.outdated(applied))[:16]
-
-    def changes_items(self, delta: AppliedDelta) -> bool:
-        return delta.has_items and not (self.items and self.items.replaces(delta.origin))
-
-    def outdated(self, deltas: Iterable[AppliedDelta]) -> list[str]:
-        """The contents of those whose item changes its items file has replaced."""
-        return [delta.content for delta in deltas if delta.has_items and not self.changes_items(delta)]
+        return digest(*parts, [delta.content for delta in self.deltas.applied])[:16]
 
     @cached_property
     def model_key(self) -> str:

@@ -1,9 +1,6 @@
 """Deltas that change items. `tests/engine/retrieval/` holds their results to the eager model."""
 
-import os
 import re
-import shutil
-import time
 from datetime import date
 
 import pandas as pd
@@ -57,49 +54,9 @@ def test_a_delta_whose_items_do_not_fit_changes_nothing_and_later_ones_wait(arch
     assert (following.apply_deltas(), count(following)) == (None, len(ITEMS) - 2)
 
 
-def test_a_newer_file_replaces_earlier_changes_on_every_host_and_keeps_their_rows(archive, tmp_path):
-    def assert_serves(model, item):
-        assert_close(model.predict(shared=USER, inputs={"item": [0]})["dot"], eager([item], module)["dot"])
-
-    def copy(name):
-        """Its items file gets a later time than its deltas."""
-        shutil.copytree(folder, tmp_path / name)
-        (tmp_path / name / "items.parquet").touch()
-        return Following(tmp_path / name / "model.pt2", settings)
-
-    settings, module = Settings(device="cpu"), shop.model().requires_grad_(False)
-    following = Following(shop.write_shop(archive, folder := tmp_path / "1"), settings)
-    module.history.weight[2] = 1
-    tables, changed = {"history.weight": ([2], torch.ones(1, 16))}, pd.DataFrame([{"item": 0, "tags": [5]}])
-    serrate.export_delta(folder / "deltas/1", tables, items=changed, remove=[3])
-    following.apply_deltas()
-    for model in (following, copy("before")):
-        assert_serves(model, ITEMS[0] | {"tags": [5]})
-
-    shop.write_items(folder, [item := ITEMS[0] | {"size": [7.0, 7.0]}, *ITEMS[1:]])
-    serrate.export_delta(folder / "deltas/2", items=pd.DataFrame([{"item": 6, "tags": [6]}]))
-    serrate.export_delta(folder / "deltas/3", remove=[9])
-    following.apply_deltas()  # as while the new file is broken
-    assert count(following) == len(ITEMS) - 2
-    after = copy("after")
-    assert not following.follow(after.revision).broken
-    for model in (following, after):
-        assert_serves(model, item)
-        assert (count(model), model.revision.id) == (len(ITEMS) - 1, after.revision.id)
-
-
-def test_a_change_that_is_made_while_a_new_file_is_on_its_way_outlasts_it(archive, tmp_path):
+def test_changes_lie_over_a_new_file_and_go_with_their_delta(archive, tmp_path):
     following = Following(shop.write_shop(archive, tmp_path), Settings(device="cpu"))
-    serrate.export_delta(tmp_path / "deltas/1", remove=[3])
-    shop.write_items(tmp_path, ITEMS[:9])
-    os.utime(tmp_path / "items.parquet", (0, time.time() - 60))
-    following.rebuild()
-    assert count(following) == 8
-
-
-def test_changes_that_name_no_file_lie_over_a_new_one_and_go_with_their_delta(archive, tmp_path):
-    following = Following(shop.write_shop(archive, tmp_path), Settings(device="cpu"))
-    serrate.export_delta(tmp_path / "deltas/1", items=pd.DataFrame([{"item": 0, "tags": [5]}]), base=archive)
+    serrate.export_delta(tmp_path / "deltas/1", items=pd.DataFrame([{"item": 0, "tags": [5]}]))
     following.apply_deltas()
     shop.write_items(tmp_path, [item := ITEMS[0] | {"size": [7.0, 7.0]}])
     following.rebuild()
@@ -111,7 +68,7 @@ def test_changes_that_name_no_file_lie_over_a_new_one_and_go_with_their_delta(ar
 
 def test_a_new_file_that_an_applied_delta_does_not_fit_waits_and_holds_up_no_delta(archive, tmp_path):
     path, settings = shop.write_shop(archive, tmp_path), Settings(device="cpu")
-    serrate.export_delta(tmp_path / "deltas/1", items=pd.DataFrame([{"item": 0, "tags": [5]}]), base=archive)
+    serrate.export_delta(tmp_path / "deltas/1", items=pd.DataFrame([{"item": 0, "tags": [5]}]))
     following = Following(path, settings)
     shop.write_items(tmp_path, ITEMS[1:3])
     (tmp_path / "deltas").rename(tmp_path / "aside")
@@ -135,8 +92,8 @@ def with_attribute(archive, folder, column):
 @pytest.mark.parametrize("kind", [pa.date32(), pa.timestamp("s"), pa.timestamp("ms", "Europe/Paris")], ids=str)
 def test_a_time_keeps_its_precision_whatever_the_files_is(archive, tmp_path, kind):
     following = with_attribute(archive, tmp_path, pa.array([date(2026, 1, 1)] * len(ITEMS)).cast(kind))
-    for at, moment in enumerate(["2026-03-01 12:00:00.000001", "2026-03-01 13:00:00.000001+01:00"]):
-        changed = pd.DataFrame({"item": [ITEMS[at]["item"]], "note": [pd.Timestamp(moment)]})
+    for at, time in enumerate(["2026-03-01 12:00:00.000001", "2026-03-01 13:00:00.000001+01:00"]):
+        changed = pd.DataFrame({"item": [ITEMS[at]["item"]], "note": [pd.Timestamp(time)]})
         serrate.export_delta(tmp_path / f"deltas/{at}", items=changed)
     serrate.export_delta(tmp_path / "deltas/2", items=pd.DataFrame(ITEMS[:3]).drop(columns="size"))
     assert not following.apply_deltas()

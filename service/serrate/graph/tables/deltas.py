@@ -1,6 +1,6 @@
 """The file of a delta: safetensors with `NAME:ids` and `NAME:rows` for each table that it changes, and any items."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Literal, NamedTuple
 
@@ -19,8 +19,6 @@ BASE_KEY = "base"
 """Two uint64: the digest of the weights that the delta is for. Format 1 has none."""
 ITEMS_KEY, REMOVE_KEY = "items", "remove"
 """Bytes: an Arrow stream of the items that it adds or changes, and a JSON list of the keys that it removes."""
-ORIGIN_KEY = "items_origin"
-"""Bytes: an `ItemsOrigin` in JSON."""
 FOLDER = "deltas"
 
 
@@ -29,21 +27,11 @@ class TableRows(NamedTuple):
     rows: Array  # (rows, width) finite floats
 
 
-class ItemsOrigin(NamedTuple):
-    """When a delta's item changes were made, which tells whether an items file came after them."""
-
-    file: str
-    """The digest of the items file that was there."""
-    time: float | None = None
-    """By the wall clock. None if the delta does not say, so that no file takes the place of its changes."""
-
-
 class Delta(NamedTuple):
     base: str | None
     tables: dict[str, TableRows]
     items: bytes = b""
     remove: tuple[str | int, ...] = ()
-    origin: ItemsOrigin | None = None
 
 
 class _Entry(msgspec.Struct):
@@ -62,16 +50,16 @@ def archive_beside(folder: str) -> str:
     return f"{folder.removesuffix(f'.{FOLDER}')}.pt2" if folder.endswith(f".{FOLDER}") else "model.pt2"
 
 
-def delta_bytes(delta: Delta) -> bytes:
+def delta_bytes(
+    base: str, tables: Mapping[str, TableRows], items: bytes = b"", remove: Sequence[str | int] = ()
+) -> bytes:
     """Raises `LoadError` for what no model would take."""
-    base, tables, items, remove, origin = delta
-    assert base
     for name, own in tables.items():
         _check(name, own)
     tensors = {f"{name}:{part}": array for name, own in tables.items() for part, array in own._asdict().items()}
     tensors[BASE_KEY] = np.frombuffer(bytes.fromhex(base), np.uint64)
-    parts = {key: msgspec.json.encode(own) for key, own in ((REMOVE_KEY, remove), (ORIGIN_KEY, origin)) if own}
-    tensors |= {key: np.frombuffer(data, np.uint8) for key, data in (parts | {ITEMS_KEY: items}).items() if data}
+    parts = {ITEMS_KEY: items, REMOVE_KEY: msgspec.json.encode(remove) if remove else b""}
+    tensors |= {key: np.frombuffer(data, np.uint8) for key, data in parts.items() if data}
     numbers = {FORMAT_KEY: FORMAT, CHECKSUM_KEY: _checksum(tensors)}
     return save(tensors | {key: np.array([number], np.uint64) for key, number in numbers.items()})
 
@@ -87,8 +75,10 @@ def parse_delta(data: bytes) -> Delta:
         raise LoadError("it has no format version: write it with serrate.export_delta")
     if found[0] > FORMAT:
         raise LoadError(f"it is in format {found[0]}, and this serrate reads up to {FORMAT}; upgrade serrate")
-    tables, others = {}, (BASE_KEY, ITEMS_KEY, REMOVE_KEY, ORIGIN_KEY)
-    for name in dict.fromkeys(key.rpartition(":")[0] for key in sorted(tensors.keys() - others)):
+    tables = {}
+    for name in dict.fromkeys(
+        key.rpartition(":")[0] for key in sorted(tensors.keys() - {BASE_KEY, ITEMS_KEY, REMOVE_KEY})
+    ):
         if not all(f"{name}:{part}" in tensors for part in TableRows._fields):
             raise LoadError(f"it lacks the ids or the rows of {name!r:.200}")
         tables[name] = TableRows(tensors[f"{name}:ids"], tensors[f"{name}:rows"])
@@ -97,13 +87,11 @@ def parse_delta(data: bytes) -> Delta:
         raise LoadError("it is damaged, or is still being written: its checksum is wrong")
     if found[0] > 1 and BASE_KEY not in tensors:
         raise LoadError("it does not name the weights that it is for: write it with serrate.export_delta")
-    base, items, keys, origin = (tensors.get(key, np.zeros(0)).tobytes() for key in others)
+    base, items, keys = (tensors.get(key, np.zeros(0)).tobytes() for key in (BASE_KEY, ITEMS_KEY, REMOVE_KEY))
     try:
-        remove = msgspec.json.decode(keys or b"[]", type=tuple[str | int, ...])
-        made = msgspec.json.decode(origin, type=ItemsOrigin) if origin else None
+        return Delta(base.hex() or None, tables, items, msgspec.json.decode(keys or b"[]", type=tuple[str | int, ...]))
     except msgspec.DecodeError as error:
-        raise LoadError(f"its {REMOVE_KEY!r} or {ORIGIN_KEY!r} is not the JSON that it should be: {error}") from None
-    return Delta(base.hex() or None, tables, items, remove, made)
+        raise LoadError(f"the keys that it removes are no JSON list of strings or integers: {error}") from None
 
 
 def _tensors_in(data: bytes) -> dict[str, Array]:
