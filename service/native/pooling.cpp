@@ -230,14 +230,19 @@ void Pooling::pool(const Ids& batch, const std::vector<ChangedRows>& changed, fl
             require(there || !batch.rows, "a lookup reads a column that is not there");
         }
     }
-    std::vector<size_t> starts(batch.bags);
+    thread_local std::vector<size_t> room;  // fresh memory would have to be paged in for every large batch
+    if (room.size() < batch.bags) room.resize(batch.bags);
+    size_t* const starts = room.data();
     for (size_t bag = 0, start = 0; bag < batch.bags; start += batch.lengths[bag++]) {
         require(size_t(batch.lengths[bag]) <= batch.ids - start, "a bag is longer than the ids");
         starts[bag] = start;
     }
-    const size_t numbers = (batch.rows * slots_ + batch.ids * lookups.size() / std::max<size_t>(1, batch.features)) * width_;
-    threads = std::min({threads, numbers / NUMBERS_FOR_A_THREAD, batch.rows});
-    if (threads < 2) return Pass(*this, batch, starts.data(), changed, result).run(0, batch.rows);
+    size_t vectors = batch.rows * slots_;  // that are written, and then about as many as are read
+    const size_t ids_in_a_feature = batch.ids / std::max<size_t>(1, batch.features);
+    for (const Lookup& lookup : lookups)
+        vectors += lookup.reads_lists() ? ids_in_a_feature : batch.rows * lookup.sources.size();
+    threads = std::min({threads, vectors * width_ / NUMBERS_FOR_A_THREAD, batch.rows});
+    if (threads < 2) return Pass(*this, batch, starts, changed, result).run(0, batch.rows);
 
     const size_t parts = std::min(threads * PARTS_FOR_A_THREAD, batch.rows);
     const auto first_row = [&](size_t part) { return batch.rows * part / parts; };
@@ -245,7 +250,7 @@ void Pooling::pool(const Ids& batch, const std::vector<ChangedRows>& changed, fl
     for (size_t part = 0; part < parts; part++)
         results.push_back(results.back() + height(batch, first_row(part), first_row(part + 1)) * slots_ * width_);
     share_out(parts, threads, [&](size_t part) {
-        Pass(*this, batch, starts.data(), changed, results[part]).run(first_row(part), first_row(part + 1));
+        Pass(*this, batch, starts, changed, results[part]).run(first_row(part), first_row(part + 1));
     });
 }
 
