@@ -9,7 +9,7 @@ from serrate.compiler.load import Outlook, load
 from serrate.core.extension import NO_KERNELS
 from serrate.core.settings import Settings
 from serrate.engine.job import job_for
-from serrate.engine.placement import ITEM_VALUES, Placement
+from serrate.engine.placement import ITEM_VALUES, Claims, Placement
 from serrate.errors import LoadError
 from tests.engine.retrieval.market import NextItem, Towers
 from tests.engine.retrieval.test_exactness import assert_exact
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.gpu
 def with_room_for(monkeypatch, chosen):
     """`chosen` picks from the sorted names of all that may go on the GPU."""
 
-    def within(self, memory, leaving=0):
+    def within(self, *_, **__):
         placed.append(replace(self, on_gpu=frozenset(chosen(sorted(each.name for each in self.demands)))))
         return placed[-1]
 
@@ -67,12 +67,12 @@ def test_layers_that_fit_only_without_the_old_version_wait_on_the_cpu(tmp_path, 
     monkeypatch.setattr(api, "mem_get_info", lambda _: (free, 16 << 30))
     with pytest.raises(LoadError, match="has room for 100 B"):
         load(job)
-    waiting = load(job, outlook=Outlook(predecessor_bytes=10**6))
-    assert (waiting.report.device, waiting.better_placement()) == ("cpu", None)
-    assert "until its other versions have left the GPU" in waiting.report.warnings[-1]
+    waiting = load(job, outlook=Outlook(claims=Claims(has_company=True)))
+    assert (waiting.report.device, waiting.can_improve(Claims())) == ("cpu", False)
+    assert "leave room for its layers" in waiting.report.warnings[-1]
     free = 8 << 30
-    moved = load(job, outlook=Outlook(placement=waiting.better_placement()))
-    assert (moved.report.device != "cpu", moved.report.tables_on_host, moved.better_placement()) == (True, (), None)
+    moved = load(job, outlook=Outlook(replaces=waiting.opened.placement))
+    assert (moved.report.device != "cpu", moved.report.tables_on_host, moved.can_improve(Claims())) == (True, (), False)
     body, expected = kind.request(5, 0)
     for served in (waiting, moved):
         assert_near(score(served, body)[0]["output"], expected)

@@ -104,8 +104,10 @@ def inspect(
         print(graph_after(job_of(model, replace(settings, shards=None)), after), flush=True)
         return
     if gpu_memory is not None:
-        if as_json or not (memory := bytes_in(gpu_memory)):
-            raise ConfigError("--gpu-memory has no --json" if as_json else "--gpu-memory must be a size, such as 80GB")
+        if as_json or show_plan or node_memory:
+            raise ConfigError("--gpu-memory can't go with --json, --plan or --node-memory")
+        if not (memory := bytes_in(gpu_memory)):
+            raise ConfigError("--gpu-memory must be a size, such as 80GB")
         print(gpu_plan(job_of(model, replace(settings, shards=None)), memory), flush=True)
         return
     if show_plan or node_memory:

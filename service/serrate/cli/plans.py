@@ -7,16 +7,17 @@ from serrate.core.report import Report
 from serrate.engine.job import PrepareJob
 from serrate.engine.placement import Memory, Placement
 from serrate.engine.shards.placement import NODE_SHARE, bytes_of, place, place_on_nodes
+from serrate.errors import LoadError
 from serrate.repository.layout import PROFILE_SUFFIX
 from serrate.serving.telemetry.logs import printable
 
 
 def gpu_plan(job: PrepareJob, gpu_bytes: int) -> str:
-    """For a GPU that holds nothing else. Raises `ConfigError` for a profile that can't be read."""
+    """For a GPU that holds nothing else. Raises a `SerrateError`."""
     report, path = _survey(job), job.archive.with_name(job.archive.stem + PROFILE_SUFFIX)
     profile, memory = read_profile(path) if path.exists() else None, Memory(gpu_bytes, gpu_bytes)
     if report.unfused_bytes > memory.room_for_weights:
-        return f"It does not fit: the weights that are not fused tables need {size(report.unfused_bytes)}"
+        raise LoadError(f"it does not fit: the weights that are not fused tables need {size(report.unfused_bytes)}")
     placement = Placement.of(report, profile).within(Memory(0, 0) if job.settings.tables_on_host else memory)
     on_host = sum(each.bytes for each in placement.demands if each.name in placement.on_host)
     facts = [

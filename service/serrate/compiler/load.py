@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from serrate.engine.device import CPU, device_named, memory_of, set_up
 from serrate.engine.engine import Engine
 from serrate.engine.job import PrepareJob, explaining
 from serrate.engine.opening import Opened
-from serrate.engine.placement import Placement
+from serrate.engine.placement import NO_CLAIMS, Claims, Placement
 from serrate.engine.retrievers import value_bytes
 from serrate.engine.shards.start import StartShards
 from serrate.engine.summary import summary_of
@@ -32,10 +32,9 @@ class Outlook(NamedTuple):
 
     profile: Callable[[], Profile | None] = lambda: None
     items: Callable[[], Items | None] = lambda: None
-    predecessor_bytes: int = 0
-    """What the model's other versions hold of the GPU."""
-    placement: Placement | None = None
-    """From `Loaded.better_placement`."""
+    claims: Claims = NO_CLAIMS
+    replaces: Placement | None = None
+    """That of a copy of it which serves, and which this one should improve on."""
 
 
 class Loaded(NamedTuple):
@@ -50,13 +49,10 @@ class Loaded(NamedTuple):
     def report(self) -> Report:
         return self.opened.report
 
-    def better_placement(self) -> Placement | None:
-        """For a copy that is loaded now to replace it, if the GPU has come to have room for one."""
-        placement, settings = self.opened.placement, self.opened.job.settings
-        if not placement or not (placement.on_host or placement.is_waiting):
-            return None
-        with _PLACING:
-            return placement.improved(memory_of(device_named(settings.device)))
+    def can_improve(self, claims: Claims) -> bool:
+        """Whether a copy that is loaded now to replace it would be better placed."""
+        placement, device = self.opened.placement, device_named(self.opened.job.settings.device)
+        return bool(placement and placement.improved(memory_of(device), claims))
 
 
 def load(
@@ -65,7 +61,7 @@ def load(
     """Without an `entry`, it is fetched, and prepared in this process if need be. Raises `LoadError`."""
     device = set_up(job.settings.device, job.settings.threads, job.settings.import_)
     entry = entry or fetch(job)
-    with explaining(job.archive):
+    with explaining(job.archive), nullcontext() if device == CPU else _PLACING:
         opened = open_placed(job, entry, device, start, outlook)
         return Loaded(opened, opened.engine())
 
@@ -79,30 +75,23 @@ def open_placed(
 ) -> Opened:
     if device == CPU:
         return Opened(job, entry, device, start)
-    profile, items, predecessor_bytes, given = outlook or Outlook()
-    wanted = given or Placement.of(
+    profile, items, claims, replaced = outlook or Outlook()
+    wanted = replaced or Placement.of(
         summary_of(entry).report, profile(), job.settings.tables_on_host, value_bytes(entry, items())
     )
 
-    def opened(placement: Placement) -> Opened:
-        return Opened(job, entry, CPU if placement.is_waiting else device, start, placement)
+    def opened() -> Opened:
+        memory = memory_of(device)
+        if placement := replaced.improved(memory, claims) if replaced else wanted.first(memory, claims):
+            return Opened(job, entry, CPU if placement.is_waiting else device, start, placement)
+        if replaced:
+            raise LoadError(f"the room on {device} has been taken")
+        raise LoadError(
+            f"the weights that are not fused tables need {size(wanted.weight_bytes)} on {device}, which has room for "
+            f"{size(memory.room_for_weights)}: free some, or use --device cpu"
+        )
 
-    with _PLACING:
-        try:
-            return opened(given or _placed(wanted, device, predecessor_bytes))
-        except torch.OutOfMemoryError:  # another process has taken the room since it was measured
-            pass
-        release_memory()
-        return opened(_placed(wanted, device, predecessor_bytes))
-
-
-def _placed(wanted: Placement, device: torch.device, predecessor_bytes: int) -> Placement:
-    memory = memory_of(device)
-    if wanted.weight_bytes <= memory.room_for_weights:
-        return wanted.within(memory)
-    if wanted.weight_bytes <= memory._replace(free=memory.free + predecessor_bytes).room_for_weights:
-        return replace(wanted, on_gpu=frozenset(), is_waiting=True)
-    raise LoadError(
-        f"the weights that are not fused tables need {size(wanted.weight_bytes)} on {device}, which has room for "
-        f"{size(memory.room_for_weights)}: free some, or use --device cpu"
-    )
+    with suppress(torch.OutOfMemoryError):  # another process has taken the room since it was measured
+        return opened()
+    release_memory()
+    return opened()

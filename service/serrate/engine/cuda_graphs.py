@@ -1,7 +1,9 @@
 """CUDA graphs: which operators can be captured, and a run of kernels that is replayed with one launch."""
 
+import gc
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -86,7 +88,7 @@ class GraphPool:
     def capture(self, work: Callable[[], Values]) -> tuple[Any, Values]:
         """torch's graph of `work`, and its results. After an error the pool is of no more use."""
         graph = self._api.CUDAGraph()
-        with CAPTURE_LOCK, self._api.stream(self.stream):
+        with CAPTURE_LOCK, self._api.stream(self.stream), _no_collections():
             graph.capture_begin(self._handle, capture_error_mode="thread_local")  # other models go on serving
             try:
                 return graph, work()
@@ -110,6 +112,18 @@ class GraphPool:
 
 
 _TAKEN_STREAMS: WeakKeyDictionary[GraphPool, Any] = WeakKeyDictionary()
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """One on the capturing thread could destroy another model's graph, which would break the capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @cache

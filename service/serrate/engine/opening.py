@@ -42,7 +42,7 @@ from serrate.graph.tables.overlay import Overlay
 
 log = logging.getLogger(__name__)
 
-_WAITING = "it runs on the CPU until its other versions have left the GPU, which has no room for both"
+_WAITING = "it runs on the CPU until other models or versions leave room for its layers on the GPU"
 _NO_FASTER = "it measured no faster"
 _PROBED_SIZES = (1, 48)
 

@@ -29,6 +29,24 @@ class Memory(NamedTuple):
         return min(self.free - least, soon - max(least, min(soon / 4, 4e9 + soon / 20)))
 
 
+class Claims(NamedTuple):
+    """What a worker's other models mean for one's placement. Any model's layers come before any model's tables."""
+
+    layer_bytes: int = 0
+    """Of those that are not on the GPU yet."""
+    table_bytes: int = 0
+    """That the tables of all its models hold, and could give up."""
+    has_company: bool = False
+    """Whether anything else is loaded, loading or being freed, so that a full GPU may come to have room."""
+
+    def reserved(self, memory: Memory, arriving: int = 0) -> int:
+        """Nothing, if those layers would not fit beside the `arriving` ones even with no tables there."""
+        return self.layer_bytes * (self.layer_bytes + arriving <= memory.room_for_weights + self.table_bytes)
+
+
+NO_CLAIMS = Claims()
+
+
 class Demand(NamedTuple):
     name: str
     bytes: int
@@ -46,7 +64,7 @@ class Placement:
     """Those that save the most for their bytes come first."""
     on_gpu: frozenset[str] = frozenset()
     is_waiting: bool = False
-    """Whether the whole model runs on the CPU, until the version before it has left the GPU."""
+    """Whether the whole model runs on the CPU, until the GPU has room for its layers."""
     hoped_for: float = 0.0
     """The most that it has given up its tables to save, so that it does not do so again and again."""
 
@@ -63,10 +81,13 @@ class Placement:
         return frozenset(each.name for each in self.demands) - self.on_gpu
 
     @property
+    def table_bytes(self) -> int:
+        return sum(each.bytes for each in self.demands if each.name in self.on_gpu and each.name != ITEM_VALUES)
+
+    @property
     def held_bytes(self) -> int:
         """What is sure to be freed when the model goes."""
-        tables = (each.bytes for each in self.demands if each.name in self.on_gpu and each.name != ITEM_VALUES)
-        return 0 if self.is_waiting else self.weight_bytes + sum(tables)
+        return 0 if self.is_waiting else self.weight_bytes + self.table_bytes
 
     @property
     def share_of_lookups(self) -> float:
@@ -77,25 +98,36 @@ class Placement:
     def saved(self) -> float:
         return self.share_of_lookups + sum(each.is_read_whole and each.name in self.on_gpu for each in self.demands)
 
-    def within(self, memory: Memory, leaving: float = 0) -> Self:
-        room, chosen = memory.room_for_tables(leaving) - self.weight_bytes, set()
+    def within(self, memory: Memory, leaving: float = 0, reserved: float = 0) -> Self:
+        room, chosen = memory.room_for_tables(leaving) - reserved - self.weight_bytes, set()
         for each in self.demands:
             if each.bytes <= room:
                 room -= each.bytes
                 chosen.add(each.name)
         return replace(self, on_gpu=frozenset(chosen), is_waiting=False)
 
-    def improved(self, memory: Memory) -> Self | None:
+    def first(self, memory: Memory, claims: Claims = NO_CLAIMS) -> Self | None:
+        """For a model that is not loaded yet. None if its layers don't fit, and there is nothing to wait for."""
+        if self.weight_bytes <= memory.room_for_weights:
+            return self.within(memory, reserved=claims.reserved(memory, self.weight_bytes))
+        may_fit = claims.has_company and self.weight_bytes <= Memory(memory.total, memory.total).room_for_weights
+        return replace(self, on_gpu=frozenset(), is_waiting=True) if may_fit else None
+
+    def improved(self, memory: Memory, claims: Claims = NO_CLAIMS) -> Self | None:
         """For a second copy of a model that has this placement, and goes once the copy serves. None if none is better.
 
-        Where its own tables are what is in the way, the copy has them all on the host, and the one after it gains.
+        If its tables are in the way of another model's layers, or of a much better placement of its own, the copy
+        has them all on the host. A later copy then takes the room that is left.
         """
         if self.weight_bytes > memory.room_for_weights:
             return None
-        now = self.within(memory, self.held_bytes)
+        reserved = claims.reserved(memory)
+        if self.table_bytes and reserved > memory.room_for_weights:
+            return replace(self, on_gpu=frozenset(), hoped_for=0.0)
+        now = self.within(memory, self.held_bytes, reserved)
         if self.is_waiting or now.saved > self.saved + _WORTH_OPENING_AGAIN or (self.on_host and not now.on_host):
             return now
-        best = self.within(memory._replace(free=memory.free + self.held_bytes))
+        best = self.within(memory._replace(free=memory.free + self.held_bytes), reserved=reserved)
         if best.saved > max(self.saved, self.hoped_for) + _WORTH_A_TURN_ON_THE_HOST:
             return replace(self, on_gpu=frozenset(), hoped_for=best.saved)
         return None

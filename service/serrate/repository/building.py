@@ -105,7 +105,8 @@ class Builder:
         job = self._job(archive, map_config(entry))
         summary = summary_of(prepared := self._prepare(job))
         facts = name, version, archive, prepared.ref, made_for(self._settings), summary.report.weight_bytes
-        bare = Revision(*facts, Interface.of(version, Signature(), {}), profile=self._profile())
+        interface, unfused = Interface.of(version, Signature(), {}), summary.report.unfused_bytes
+        bare = Revision(*facts, interface, profile=self._profile(), unfused_bytes=unfused)
         revision, signature = self._fitted(bare, rules, entry, job.settings)
 
         if earlier and earlier_rules:

@@ -102,6 +102,8 @@ class Revision:
     """Where it may be a pipeline's stage."""
     stages: tuple[PipelineStage, ...] = ()
     """Where it is a pipeline. Its `archive` is then its file, and `prepared` a copy of that."""
+    unfused_bytes: int = 0
+    """Of the weights that must be on a GPU."""
 
     @cached_property
     def id(self) -> str:

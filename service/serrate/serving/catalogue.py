@@ -37,6 +37,8 @@ class Catalogue:
         self.draining = False
         """Its process takes no new connections, but still answers those that it has."""
         self.watchers: list[Callable[[], None]] = []
+        self.releasing = 0
+        """How many models have been discarded, and may still hold their memory."""
         self.on_release: Callable[[], None] = lambda: None
         """Hears that a model's memory has been given back."""
         self.after_answer: list[Listener] = []
@@ -74,6 +76,7 @@ class Catalogue:
     def discard(self, model: Model) -> None:
         """Frees a model that does not serve, once its last request has ended."""
         self._retiring.add(model)
+        self.releasing += 1
         self._tasks.start(self._retire([model]))
 
     def notify(self) -> None:
@@ -187,6 +190,7 @@ class Catalogue:
             await asyncio.to_thread(release_memory)
             if remains() is None:
                 break
+        self.releasing -= 1
         self.on_release()
 
 

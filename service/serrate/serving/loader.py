@@ -13,13 +13,14 @@ from serrate.core.cache.entries import EntryMissing
 from serrate.core.host import release_memory
 from serrate.core.settings import Settings
 from serrate.core.tasks import Tasks, in_thread
-from serrate.engine.placement import Placement
+from serrate.engine.placement import Claims, Placement
 from serrate.errors import DeviceLost, LoadError, SerrateError
 from serrate.repository.plan import OpenFailure, Plan, Shadow, WorkerReport
 from serrate.repository.revision import Revision
 from serrate.serving.batching.scheduler import Scheduler
 from serrate.serving.catalogue import Catalogue
 from serrate.serving.model import Model
+from serrate.serving.moves import Moves, claims_on
 from serrate.serving.opening import check_entries, import_torch, open_revision, start_model
 from serrate.serving.pipelines import NoQueue, PipelineModel, pipeline_info
 from serrate.serving.updates import Staged, Updates
@@ -41,13 +42,7 @@ class _Open:
     updates: Updates | None = None
     """None for a pipeline, whose every revision is another model."""
     loaded: "Loaded | None" = None
-    may_move: bool = False
-    """Whether memory has been freed since it was placed, so that a GPU may hold more of it."""
     staged: dict[Revision, Staged] = field(default_factory=dict)
-
-    @property
-    def placement(self) -> Placement | None:
-        return self.loaded.opened.placement if self.loaded else None
 
     def is_at(self, revision: Revision) -> bool:
         return self.updates is None or revision == self.updates.revision
@@ -67,7 +62,8 @@ class Loader:
         self._failed: dict[str, OpenFailure] = {}
         self._reported = WorkerReport()
         self._is_ready = self._is_replacement = False
-        catalogue.on_release = self._offer_room
+        self._moves = Moves(self._placed, self._due.set)
+        catalogue.on_release = self._moves.offer_room
 
     def follow(self, plan: Plan) -> None:
         self._plan = plan
@@ -87,36 +83,46 @@ class Loader:
             await self._due.wait()
 
     def _step(self) -> None:
-        plan = self._plan
+        plan, loop = self._plan, asyncio.get_running_loop()
         serving, wanted = list(plan.serving), [*plan.serving, *plan.next]
         self._forget_all_but(wanted)
         self._publish(serving)
         for revision in (each for each in wanted if each.model_key not in self._busy and each.key not in self._failed):
             if (own := self._open.get(revision.model_key)) is None:
                 if revision.stages or self._may_open(revision in serving):
-                    others = (each.placement for each in self._open.values() if each.model.name == revision.name)
-                    held = sum(placement.held_bytes for placement in others if placement)
-                    self._start(revision, partial(self._load, revision, asyncio.get_running_loop(), held))
+                    self._start(revision, partial(self._load, revision, loop, self._claims_on(revision, wanted)))
             elif own.updates and not own.has(revision):
                 self._start(revision, partial(own.updates.stage, revision))
             elif own.updates and revision in serving and not own.is_at(revision):
-                between = partial(
-                    _between_requests, asyncio.get_running_loop(), own.model, own.updates, self._catalogue
-                )
+                between = partial(_between_requests, loop, own.model, own.updates, self._catalogue)
                 self._start(revision, partial(own.updates.commit, own.staged[revision], between))
-            elif own.may_move and own.loaded and revision in serving and own.model in list(self._catalogue):
-                own.may_move = False
-                self._start(revision, partial(self._move, revision, asyncio.get_running_loop(), own.loaded))
+        self._move_next(serving, wanted)
         self._tell(wanted)
         if self._catalogue.lost and not self._is_ready:
             raise DeviceLost(self._catalogue.lost)
         if self._is_replacement and not self._is_ready and not plan.busy:
             self._give_up_if_hopeless(serving)
 
-    def _offer_room(self) -> None:
-        for own in self._open.values():
-            own.may_move = own.placement is not None
-        self._due.set()
+    def _placed(self) -> dict[str, Placement]:
+        found = {key: own.loaded and own.loaded.opened.placement for key, own in self._open.items()}
+        return {key: placement for key, placement in found.items() if placement}
+
+    def _claims_on(self, revision: Revision, wanted: list[Revision]) -> Claims:
+        has_company = bool(self._placed() or self._busy or self._catalogue.releasing)
+        return claims_on(
+            revision, (each for each in wanted if each.key not in self._failed), self._placed(), has_company
+        )
+
+    def _move_next(self, serving: list[Revision], wanted: list[Revision]) -> None:
+        """Only while nothing else comes or goes, so that the room which it finds is there to stay."""
+        if self._busy or self._catalogue.releasing:
+            return
+        ready = {each.model_key: each for each in serving if each.model_key in self._open}
+        if key := self._moves.take(key for key in ready if self._open[key].model in list(self._catalogue)):
+            revision, loop = ready[key], asyncio.get_running_loop()
+            self._start(
+                revision, partial(self._move, revision, loop, self._claims_on(revision, wanted), self._open[key])
+            )
 
     def _give_up_if_hopeless(self, serving: list[Revision]) -> None:
         """What is missing from the cache is built again. If that has failed, the plan lists it."""
@@ -162,35 +168,35 @@ class Loader:
         else:
             if isinstance(result, _Open):
                 self._open[revision.model_key] = result
+                self._moves.offer_room()
             elif result and (own := self._open.get(revision.model_key)):
                 own.staged[revision] = result
         del self._busy[revision.model_key]
         self._due.set()
 
     def _load(
-        self, revision: Revision, loop: asyncio.AbstractEventLoop, held: int, placement: Placement | None = None
+        self, revision: Revision, loop: asyncio.AbstractEventLoop, claims: Claims, replaces: Placement | None = None
     ) -> _Open:
         if revision.stages:
             return _Open(PipelineModel(pipeline_info(revision), NoQueue, self._settings, self._catalogue))
         if self._is_replacement and not self._is_ready:
             check_entries(revision)
-        opened = open_revision(revision, self._settings, held, placement)
+        opened = open_revision(revision, self._settings, claims, replaces)
         model = start_model(opened, partial(loop.call_soon_threadsafe, self._catalogue.notify))
-        return _Open(model, opened.updates, opened.loaded, may_move=opened.loaded.opened.placement is not None)
+        return _Open(model, opened.updates, opened.loaded)
 
-    def _move(self, revision: Revision, loop: asyncio.AbstractEventLoop, loaded: "Loaded") -> _Open | None:
-        """A second copy, with more of it on the GPU. It takes over as a new version does, or else the first stays."""
+    def _move(self, revision: Revision, loop: asyncio.AbstractEventLoop, claims: Claims, own: _Open) -> _Open | None:
+        """A second copy with a better placement. It takes over as a new version does, or else the first stays."""
         try:
-            if not (placement := loaded.better_placement()):
+            if not (own.loaded and own.loaded.can_improve(claims)):
                 return None
-            moved = self._load(revision, loop, 0, placement)
+            moved = self._load(revision, loop, claims, own.loaded.opened.placement)
         except Exception as error:
             if isinstance(error, DeviceLost) or isinstance(error.__cause__, DeviceLost):
                 raise
             log.warning("%r, version %s stays where it is: %s", revision.name, revision.version, error)
             return None
         log.info("%r, version %s now has %s", revision.name, revision.version, moved.model.report.where)
-        moved.may_move = False  # until the first has gone
         return moved
 
     def _publish(self, serving: list[Revision]) -> None:

@@ -15,7 +15,7 @@ from serrate.core.host import usable_memory
 from serrate.core.profile import Profile
 from serrate.core.report import Report
 from serrate.core.settings import Settings
-from serrate.engine.placement import Placement
+from serrate.engine.placement import NO_CLAIMS, Claims, Placement
 from serrate.engine.summary import summary_of
 from serrate.errors import ConfigError
 from serrate.repository.building import prepare_job
@@ -55,7 +55,7 @@ def import_torch(settings: Settings) -> None:
 
 
 def open_revision(
-    revision: Revision, settings: Settings, predecessor_bytes: int = 0, placement: Placement | None = None
+    revision: Revision, settings: Settings, claims: Claims = NO_CLAIMS, replaces: Placement | None = None
 ) -> OpenRevision:
     """It reads only the cache. The last two are as in an `Outlook`. Raises a `SerrateError`."""
     from serrate.compiler.load import Outlook, load
@@ -72,7 +72,7 @@ def open_revision(
     summary = summary_of(entry := revision.prepared.open())
     signature, rules = config.apply(summary.signature, settings.out_of_range)
     items_in = partial(items_of, config, signature, rules, summary.padding)
-    outlook = Outlook(profile, partial(items_in, revision.item_entries), predecessor_bytes, placement)
+    outlook = Outlook(profile, partial(items_in, revision.item_entries), claims, replaces)
     loaded = load(job, entry, shards, outlook)
     info = ModelInfo(
         *(revision.name, revision.version, signature, loaded.report, rules),
