@@ -1,7 +1,7 @@
 """The extension's reader. It takes every valid request, and explains no mistake."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
@@ -25,6 +25,12 @@ from serrate.wire.words import SURROGATE
 
 JOINED_OPTIONS = "outputs", "top_k", "rank_by"
 _MOST = 2**31  # the extension counts in 32 bits
+_ADMITTERS: dict[str, Callable[[InputSpec, int], None]] = {
+    "rows": InputSpec.admit_rows,
+    "ids": InputSpec.admit_ids,
+    "values": InputSpec.admit_values,
+    "misplaced": InputSpec.admit_misplaced,
+}
 _PARSERS = {Encoding.JSON: msgspec.json.decode, Encoding.MSGPACK: msgspec.msgpack.decode}
 
 Found: TypeAlias = tuple[Bound, dict[str, Any]]
@@ -106,7 +112,7 @@ class NativeReader:
             return None
         if len(found) == 2:  # a count has passed its limit; in a small body, Python may find an earlier mistake
             if size > SMALL_BODY:
-                getattr(self._spec, f"admit_{found[0]}")(found[1])
+                _ADMITTERS[found[0]](self._spec, found[1])
             return None
         values, weights, lengths, features, index, blocks, shared, uses, had_unknown, retrieves, items, rest = found
         if counts and shared:  # such a feature's block comes with a row for each request

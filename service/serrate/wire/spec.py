@@ -59,6 +59,10 @@ class InputSpec:
         if values > (limit := self.most_values):
             raise TooLarge(f"the body has over {limit} values, more than the limits on rows and ids allow; split it")
 
+    def admit_misplaced(self, values: int) -> None:
+        if values > HARMLESS_CELLS:
+            raise TooLarge(f"the body has over {HARMLESS_CELLS} lists and objects where single values belong")
+
     def admit_defaults(self, values: int) -> None:
         if values > (limit := self.most_cells):
             raise TooLarge(f"the request needs {values} padding or default values, and the limit is {limit}; split it")

@@ -21,13 +21,13 @@ NO_ROOM_SECONDS = 0.005
 SPARE_SECONDS = 0.1  # after this, a spare connection gives way to one that is waiting
 
 
-def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
+def listen(host: str, port: int, flags: str = "--host or --port") -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=BACKLOG)
     except (OSError, TypeError) as error:  # TypeError is how bind refuses a host name that can't be encoded
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise ConfigError(f"can't listen on {host!r}, port {port}: {cause}; choose another --host or {flag}") from None
+        raise ConfigError(f"can't listen on {host!r}, port {port}: {cause}; choose another {flags}") from None
 
 
 def url_of(listener: socket.socket, tls: bool) -> str:
