@@ -10,7 +10,6 @@ pytest_plugins = ["tests.gpu.plugin"]
 
 LONGEST = [
     "gpu/test_stand_in.py",
-    "gpu/test_stand_in.py",
     "wire/test_fuzz.py",
     "test_conformance.py",
     "server/processes/test_supervisor.py",

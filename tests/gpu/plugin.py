@@ -26,7 +26,7 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` imports only the files with such tests. The others take long, and need what a GPU host may lack."""
-    if config.getoption("markexpr") == "gpu":
+    if config.getoption("markexpr") == "gpu" and collection_path.is_relative_to(config.rootpath / "tests"):
         files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
         return not any(map(_names_the_mark, files)) or None
     return None
