@@ -75,6 +75,7 @@ def test_a_load_that_crashes_hoards_or_hangs_is_a_problem_while_the_old_version_
     flags = ("--poll-seconds", 0.05, "--prepare-seconds", 15, "--prepare-bytes", fault_operator.MEMORY_LIMIT)
     faults = {2: ("crash", "SIGSEGV"), 3: ("hoard", "--prepare-bytes"), 4: ("hang", "--prepare-seconds")}
     with serving_from(tmp_path, *flags) as server:
+        server.wait_for(lambda: not any(map(psutil.pid_exists, server.callers())))  # version 1's lingers for a moment
         with traffic(server, lambda _: REQUEST, callers=1) as outcomes:
             for version, (fault, named) in faults.items():
                 ship(tmp_path, version, fault)
