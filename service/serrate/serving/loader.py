@@ -108,9 +108,9 @@ class Loader:
         return {key: placement for key, placement in found.items() if placement}
 
     def _claims_on(self, revision: Revision, wanted: list[Revision]) -> Claims:
-        has_company = bool(self._placed() or self._busy or self._catalogue.releasing)
+        placed, loadable = self._placed(), (each for each in wanted if each.key not in self._failed)
         return claims_on(
-            revision, (each for each in wanted if each.key not in self._failed), self._placed(), has_company
+            revision, loadable, placed, has_company=bool(placed or self._busy or self._catalogue.releasing)
         )
 
     def _move_next(self, serving: list[Revision], wanted: list[Revision]) -> None:
@@ -161,7 +161,7 @@ class Loader:
             result = await in_thread(work)
         except Exception as error:  # whatever a new revision does, the old ones go on serving
             cause = str(error) if isinstance(error, SerrateError) else f"can't open it: {error!r:.200}"
-            if isinstance(error, DeviceLost) or isinstance(error.__cause__, DeviceLost):
+            if _has_lost_the_device(error):
                 self._catalogue.lost = f"the engine is lost, and needs a restart: {cause}"
             self._failed[revision.key] = OpenFailure(cause, isinstance(error, EntryMissing))
             self._tasks.start(asyncio.to_thread(release_memory))
@@ -192,7 +192,7 @@ class Loader:
                 return None
             moved = self._load(revision, loop, claims, own.loaded.opened.placement)
         except Exception as error:
-            if isinstance(error, DeviceLost) or isinstance(error.__cause__, DeviceLost):
+            if _has_lost_the_device(error):
                 raise
             log.warning("%r, version %s stays where it is: %s", revision.name, revision.version, error)
             return None
@@ -239,6 +239,11 @@ class Loader:
         if report != self._reported:
             self._reported = report
             self._report(report)
+
+
+def _has_lost_the_device(error: Exception) -> bool:
+    """Loading wraps whatever goes wrong in a `LoadError`."""
+    return isinstance(error, DeviceLost) or isinstance(error.__cause__, DeviceLost)
 
 
 def _between_requests(
